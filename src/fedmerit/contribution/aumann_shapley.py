@@ -7,97 +7,79 @@ held-out loss, g_i the site's gradient and H the total Hessian,
 
 Each fold judges a model of the others, which is one Newton step from the shared θ(t). So the sums
 that train are the sums that judge, and no site reports a score. The path ends where U is greatest:
-beyond that point rows only overfit.
+beyond that point rows only overfit. The coordinator sees only totals, and each site works out its φ_i.
 """
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
 from fedmerit.contribution.normal_scores import normal_scores
 from fedmerit.contribution.overlaps import find_overlaps, row_weights
+from fedmerit.contribution.own_values import own_values
+from fedmerit.contribution.path import Node, Path
 from fedmerit.contribution.path_end import weights_to_peak
+from fedmerit.contribution.safe_basis import choose_folds, choose_inputs
+from fedmerit.core.errors import InputError
+from fedmerit.data.schema import Schema
 from fedmerit.federation.server import Federation
-from fedmerit.ledger.valuation_records import BasisSize, RowValues, ValuedSite
-from fedmerit.models.fold_sums import GROUPS, FoldSums, complement, marginal_value, value_map
-from fedmerit.protocol import COORDINATOR, Sums
-from fedmerit.protocol.statistics import (
-    SKETCH_BUCKETS,
-    FoldSlope,
-    OwnValue,
-    PathPoint,
-    PathSums,
-    RowSketch,
-)
+from fedmerit.ledger.valuation_records import BasisSize, RowValues, ValuedInputs, ValuedSite
+from fedmerit.models.design import DesignMatrix
+from fedmerit.models.fold_sums import GROUPS
+from fedmerit.protocol import Sums
+from fedmerit.protocol.valuation import SKETCH_BUCKETS, PathPoint
+from fedmerit.queries.valuation import FoldGradients, FoldSlope, RowSketch
 
-FOLDS = 5
 # Nodes lie evenly in log(t + t0), this far apart. t0 is _START over the number of rows.
 _SPACING, _START, _LAST_TIME = 0.9, 0.3, 30
-# A first rise, from the plain columns, can end before that from their interactions begins.
-_FIRST_STOP, _FLAT = 0.3, 0.02
-_MOST_IN_MATRIX, _AT_ONCE = 60, 32
-
-
-@dataclass(frozen=True)
-class Node:
-    """Derivatives by t at one point of the path.
-
-    Attributes:
-        total: That of the utility, `[1 + GROUPS]`.
-        values: `[sites, 1 + GROUPS]`, on all rows and then for the jackknife.
-        by_judge: `[sites, sites]`, or empty.
-        point, models: The shared point, and each fold's model.
-    """
-
-    total: np.ndarray
-    values: np.ndarray
-    by_judge: np.ndarray
-    point: PathPoint
-    models: np.ndarray
+_MOST_IN_MATRIX = 60
+TOO_FEW = (
+    "needs --min-count people of each of two classes, or with the event, in each half of the rows"
+)
 
 
 def value_rows(
-    federation: Federation, basis: BasisSize, classes: int, is_stratified: bool
+    federation: Federation, schema: Schema, size: BasisSize, also_withheld: np.ndarray | None = None
 ) -> RowValues:
-    """`classes` is 0 for a numeric label. A stratified model has a baseline for each site."""
-    sites = [site for site in federation.sites if site not in federation.lost]
+    """`also_withheld` are columns of the design that other totals of the study would otherwise show."""
+    sites, target = (
+        [site for site in federation.sites if site not in federation.lost],
+        schema.target,
+    )
     request = RowSketch(shape=(3 if federation.totals else 4 + SKETCH_BUCKETS,))
     sketches = {s: r.sums for s, r in federation.ask(dict.fromkeys(sites, request), Sums).items()}
     units, overlaps = {site: int(sketches[site][0]) for site in sites}, find_overlaps(sketches)
     weights = row_weights(units, overlaps)
-    cuts, scores = (np.zeros(0), np.zeros(1)) if classes else normal_scores(federation)
+    if (chosen := choose_folds(federation, schema)) is None:
+        raise InputError(f"aumann-shapley {TOO_FEW}. Start again with another --measure.")
     # Validation rows have no site. With intercepts by site, nobody could teach their subgroups' rates.
-    is_shared = federation.has_validator and not is_stratified
-    origin = np.zeros((classes if classes > 2 else 1, basis.linear + basis.features + is_shared))
+    is_shared, (folds, rare_classes) = federation.has_validator and target.time is None, chosen
+    basis = choose_inputs(federation, schema, size, folds, is_shared, also_withheld)
+    cuts, scores = (np.zeros(0), np.zeros(1)) if target.classes else normal_scores(federation)
     point = PathPoint(
-        model=origin,
-        mean_gradient=origin,
-        linear=basis.linear,
-        has_constant=is_shared,
+        model=np.zeros((target.outputs, basis.width)),
+        basis=basis,
         own_intercept=not is_shared,
-        folds=1 if federation.has_validator else FOLDS,
+        folds=folds,
         cuts=cuts,
         scores=scores,
+        rare_classes=rare_classes,
     )
-    rows = {site: units[site] * weights[site] for site in sites}
-    path = _Path(federation, weights, rows)
-    start = _START / sum(rows.values())
+    path = Path(federation, weights, {site: units[site] * weights[site] for site in sites})
+    start = _START / sum(path.rows.values())
     places = start * np.exp(np.arange(0, math.log(_LAST_TIME / start), _SPACING))
-    nodes = path.follow(point, places - start)
-    places = places[: len(nodes)]
-    totals = np.array([node.total for node in nodes])
-    parts, end = weights_to_peak(totals * places[:, None])
+    path.follow(point, places - start)
+    places = places[: len(path.nodes)]
+    parts, end = weights_to_peak(np.array([node.total for node in path.nodes]) * places[:, None])
     steps = parts * places[:, None] * _SPACING
-    values = np.einsum("nr,nsr->sr", steps, [node.values for node in nodes])
-    by_judge = np.tensordot(steps[:, 0], [node.by_judge for node in nodes], 1)
+    found = own_values(path, steps, federation.rule.is_few(list(units.values())))
+    values = found.values
     errors = (values[:, 1:] - values[:, :1]) * math.sqrt(GROUPS / (GROUPS - 1))
-    slopes, unexplained = {} if federation.totals else path.slopes(nodes[round(end)]), None
-    if federation.totals:
-        claimed = np.array([node.values[:, 0] for node in nodes]) * places[:, None]
-        missed = np.abs(claimed.sum(axis=1) - totals[:, 0] * places).sum()
-        unexplained = round(missed / max(np.abs(claimed).sum(), 1e-9), 6)
+    slopes = {} if federation.totals else _slopes(path, path.nodes[round(end)])
+    has_matrix = (
+        not (federation.totals or federation.has_validator) and len(sites) <= _MOST_IN_MATRIX
+    )
+    by_judge = _by_judge(path, steps[:, 0], values[:, 0]) if has_matrix else {}
     return RowValues(
         number=0,
         lost=tuple(sorted(federation.lost)),
@@ -109,96 +91,61 @@ def value_rows(
                 value=_rounded(values[i, 0]),
                 errors=tuple(_rounded(error, 5) for error in errors[i]),
                 slope=slopes.get(site),
-                by_judge=dict(zip(sites, map(_rounded, by_judge[i]), strict=False)),
+                by_judge={judge: _rounded(own[i]) for judge, own in by_judge.items()},
             )
             for i, site in enumerate(sites)
         },
         overlaps=tuple(overlaps),
         folds=point.folds,
         penalty=_rounded(1 / (start * math.exp(end * _SPACING)), 3),
-        unexplained=unexplained,
+        unexplained=round(found.unexplained, 6),
+        corrected=tuple(found.corrected),
+        inputs=ValuedInputs(
+            linear=basis.linear,
+            features=basis.features - len(basis.idle),
+            merged=DesignMatrix(schema).left_out(basis.withheld),
+            rare_classes=tuple(target.classes[place].name for place in rare_classes),
+        ),
     )
 
 
-@dataclass(frozen=True)
-class _Path:
-    federation: Federation
-    weights: Mapping[str, float]
-    rows: Mapping[str, float]
+def _slopes(path: Path, node: Node) -> dict[str, tuple[float, float]]:
+    request = FoldSlope(shape=(2,), point=node.point, models=node.point.model + node.shifts[..., 0])
+    found = path.federation.sums(dict.fromkeys(path.weights, request))
+    return {s: (_rounded(own[0], 4), _rounded(own[1], 4)) for s, own in found.items() if own[1] > 0}
 
-    def follow(self, point: PathPoint, times: np.ndarray) -> list[Node]:
-        """Until the utility has stopped rising."""
-        nodes, identity, steepest = [], np.eye(point.model.shape[1]), 0.0
-        for time, following in zip(times, [*times[1:], times[-1]], strict=True):
-            node, total = self._node(point, time)
-            nodes.append(node)
-            steepest = max(steepest, time * node.total[0])
-            if time > _FIRST_STOP and time * node.total[0] <= _FLAT * steepest:
-                break
-            slope = following * total.gradients.sum(axis=0) + point.model
-            step = np.linalg.solve(
-                following * total.hessians.sum(axis=0) + identity, slope[..., None]
-            )
-            model = point.model - step[..., 0]
-            mean = -model / (following * sum(self.rows.values()))
-            point = point.model_copy(update={"model": model, "mean_gradient": mean})
-        return nodes
 
-    def slopes(self, node: Node) -> dict[str, tuple[float, float]]:
-        request = FoldSlope(shape=(2,), point=node.point, models=node.models)
-        found = self.federation.sums(dict.fromkeys(self.weights, request))
-        return {
-            s: (_rounded(own[0], 4), _rounded(own[1], 4)) for s, own in found.items() if own[1] > 0
-        }
-
-    def _node(self, point: PathPoint, time: float) -> tuple[Node, FoldSums]:
-        federation, shape = self.federation, (point.folds, *point.model.shape)
-        length = (FoldSums.length(*shape),)
-        points = {w: point.model_copy(update={"weight": w}) for w in set(self.weights.values())}
-        requests = {w: PathSums(shape=length, point=own) for w, own in points.items()}
-        present = self.weights.keys() - federation.lost
-        packed = federation.sums({site: requests[w] for site, w in self.weights.items()})
-        total = judge = FoldSums.unpacked(np.asarray(sum(packed.values())), *shape)
-        judges = sum(self.rows.values())
-        if federation.has_validator:
-            judging = PathSums(shape=length, point=point.model_copy(update={"own_intercept": True}))
-            own = federation.sums({COORDINATOR: judging})[COORDINATOR]
-            judge = FoldSums.unpacked(own, *shape)
-            judges = judge.units.sum()
-        inverse = np.linalg.inv(time * complement(total.hessians) + np.eye(shape[2]))
-        shifts = -inverse @ (time * total.outside_fold() + point.model[..., None])
-        directions = inverse @ judge.by_fold(shifts) / judges
-        whole, count = marginal_value(total, shifts, directions), len(self.weights)
-        by_judge, models = np.zeros((count, 0)), point.model + shifts[..., 0]
-        if federation.totals:
-            asked = {
-                site: OwnValue(
-                    shape=(1 + GROUPS,), point=points[w], shifts=shifts, directions=directions
-                )
-                for site, w in self.weights.items()
-            }
-            replies = federation.totals.summing.ask(asked, Sums)
-            values = np.array(
-                [replies[s].sums if s in replies else np.zeros(1 + GROUPS) for s in asked]
-            )
-            # A site that left may be in this total without a value to check against it.
-            whole = whole if replies.keys() == present else values.sum(axis=0)
-            return Node(whole, values, by_judge, point, models), total
-        if count > _MOST_IN_MATRIX:
-            matrix, each = value_map(shifts, directions), list(packed.values())
-            parts = [np.array(each[i : i + _AT_ONCE]) @ matrix for i in range(0, count, _AT_ONCE)]
-            return Node(whole, np.concatenate(parts), by_judge, point, models), total
-        values, trained, judged = np.zeros((count, 1 + GROUPS)), [], []
-        for i, (site, own) in enumerate(packed.items()):
-            sums = FoldSums.unpacked(own, *shape)
-            gradients = sums.outside_fold(shifts)
-            values[i] = np.einsum("fewr,fewr->r", gradients, directions)
-            if not federation.has_validator:
-                trained.append(gradients[..., 0].ravel())
-                judged.append((inverse @ sums.by_fold(shifts)[..., :1]).ravel() / self.rows[site])
-        if trained:
-            by_judge = np.array(trained) @ np.array(judged).T
-        return Node(whole, values, by_judge, point, models), total
+def _by_judge(path: Path, steps: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:
+    """Every site's value as each judge's rows see it. Weighted by those rows, they add up to `values`."""
+    nodes, steps = (
+        [node for node, step in zip(path.nodes, steps, strict=True) if step],
+        steps[steps != 0],
+    )
+    shifts = np.array([node.shifts[..., 0] for node in nodes])
+    if not shifts.size:
+        return {}
+    query = FoldGradients(
+        shape=(len(nodes), 2, *shifts.shape[1:]),
+        point=nodes[0].point,
+        models=np.array([node.point.model for node in nodes]),
+        shifts=shifts,
+    )
+    asked = {
+        site: query.model_copy(update={"point": own})
+        for site, own in path.points(query.point).items()
+    }
+    own, rows = (
+        np.array(list(path.federation.sums(asked).values())),
+        np.array(list(path.rows.values())),
+    )
+    judged = [
+        node.inverse @ np.moveaxis(own[:, n, 1], 0, -1) * steps[n] for n, node in enumerate(nodes)
+    ]
+    matrix = own[:, :, 0].reshape(len(own), -1) @ np.reshape(judged, (-1, len(own))) / rows
+    if not (judges := np.count_nonzero(own.reshape(len(own), -1), axis=1) > 0).any():
+        return {}
+    matrix += (values - matrix[:, judges] @ rows[judges] / rows[judges].sum())[:, None]
+    return {site: matrix[:, place] for place, site in enumerate(path.rows) if judges[place]}
 
 
 def _rounded(number: float, digits: int = 9) -> float:

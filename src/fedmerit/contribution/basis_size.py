@@ -2,7 +2,7 @@
 
 import math
 
-from fedmerit.contribution.aumann_shapley import FOLDS
+from fedmerit.contribution.safe_basis import FOLDS
 from fedmerit.ledger.valuation_records import BasisSize
 
 _MOST_FEATURES, _ROWS_A_FEATURE = 128, 40

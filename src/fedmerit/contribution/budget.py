@@ -4,7 +4,7 @@ Work is counted, never timed, so the same study makes the same choice on every m
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fedmerit.contribution.coalitions import smallest_budget
 from fedmerit.contribution.measures import MEASURES, SHAPLEY_ESTIMATORS
@@ -29,6 +29,8 @@ class Budget:
     estimator: str
     coalitions: dict[GameName, int]
     notices: list[Notice]
+    # What the sites' smallest count changes about the measures.
+    limits: list[Notice] = field(default_factory=list)
 
     def beside(self, paid: str) -> "Budget":
         """With a measure that needs no coalitions put first. The rest are then only for comparison."""

@@ -10,7 +10,8 @@ from fedmerit.core.errors import RunError
 from fedmerit.core.quadrature import path_gradient, path_nodes
 from fedmerit.federation.server import Federation
 from fedmerit.ledger.records import Plan
-from fedmerit.protocol import Differentiate, Gradients
+from fedmerit.protocol import Gradients
+from fedmerit.queries import Differentiate
 
 _DAMPINGS = {"linear": (1e-5, 1e-3), "other": (0.01, 0.1, 1, 10, 100)}
 _MOST_STEPS, _RESIDUAL = 60, 1e-3

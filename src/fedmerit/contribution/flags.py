@@ -104,7 +104,9 @@ def _absent(plan: Plan, rounds: Sequence[Round]) -> Iterator[Flag]:
 
 
 def free_riders(plan: Plan, rounds: Sequence[Round]) -> Iterator[Flag]:
-    idle = Counter(site for record in rounds for site in record.unchanged)
+    idle = Counter(
+        site for record in rounds for site in record.unchanged if site not in plan.small_sites
+    )
     signals: dict[str, list[Signals]] = defaultdict(list)
     for record in rounds:
         for site in record.signals.keys() - set(record.unchanged):

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from fedmerit.federation.server import Federation
-from fedmerit.protocol.statistics import LabelCounts
+from fedmerit.queries.valuation import LabelCounts
 
 _LEVELS, _REFINEMENTS = ndtr(np.linspace(-2.3, 2.3, 15)), 5
 

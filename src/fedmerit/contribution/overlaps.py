@@ -8,7 +8,7 @@ import numpy as np
 
 from fedmerit.core.chunks import chunks
 from fedmerit.ledger.valuation_records import Overlap
-from fedmerit.protocol.statistics import SKETCH_BUCKETS
+from fedmerit.protocol.valuation import SKETCH_BUCKETS
 
 # In standard errors, beyond the largest that chance gives among all pairs.
 _SAFETY = 2.5

@@ -53,7 +53,11 @@ class Valuation:
 def value_by_rows(plan: Plan, record: RowValues, rounds: Sequence[Round]) -> Valuation:
     """The Aumann-Shapley value. It is taken once, so it stands the same in every round."""
     scorers, found = list(plan.without(rounds[-1].lost).scorers), record.sites
-    if not (has_judges := any(own.by_judge for own in found.values())):
+    if not (
+        has_judges := any(
+            own.by_judge and own.by_judge.keys() >= {*scorers} for own in found.values()
+        )
+    ):
         scorers = []
     table = np.zeros((len(plan.sites), 1 + GROUPS + len(scorers)))
     for row, site in zip(table, plan.sites, strict=True):

@@ -25,3 +25,9 @@ def mixed(hashes: np.ndarray, values: np.ndarray | int) -> np.ndarray:
         hashes ^= hashes >> shift
         hashes *= factor
     return hashes
+
+
+def keyed_uniform(key: bytes, purpose: str, count: int) -> np.ndarray:
+    """Draws from [0, 1) that repeat for the same key and purpose, and that no one else can foresee."""
+    stream = hashlib.shake_256(key + purpose.encode(errors="backslashreplace")).digest(8 * count)
+    return (np.frombuffer(stream, "<u8") >> np.uint64(11)) / 2.0**53

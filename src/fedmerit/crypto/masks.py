@@ -1,5 +1,6 @@
 """The parts of secure aggregation (Bonawitz et al. 2017) that sites and the coordinator share."""
 
+import hashlib
 import secrets
 from collections.abc import Mapping
 from functools import lru_cache
@@ -86,3 +87,9 @@ def _lagrange(places: tuple[int, ...]) -> list[int]:
             above, below = above * other, below * (other - place)
         weights.append(above * pow(below, -1, _PRIME) % _PRIME)
     return weights
+
+
+def derived(key: bytes, purpose: str) -> bytes:
+    return hashlib.blake2b(
+        purpose.encode(errors="backslashreplace"), key=key, digest_size=SECRET_BYTES
+    ).digest()

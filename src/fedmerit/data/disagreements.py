@@ -10,7 +10,7 @@ from fedmerit.core.options import by_site
 from fedmerit.data.kinds import column_names
 from fedmerit.data.schema import CategoryFeature, NumberFeature
 from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Categories, Moments, Profile, Summary
+from fedmerit.data.summaries import Categories, Moments, Profile, Summary, at_most
 
 _ENOUGH_ROWS = 20
 
@@ -22,7 +22,7 @@ def file_notices(profiles: Mapping[str, Profile], one_file: bool) -> Iterator[No
             yield Notice(kind="reading", site=None if one_file else site, detail=detail)
     if unlabelled := {site: p.unlabelled for site, p in profiles.items() if p.unlabelled}:
         detail = (
-            f"Rows without a label are left out: {sum(unlabelled.values()):,} "
+            f"Rows without a label are left out: {at_most(unlabelled, profiles)} "
             f"at {listed(unlabelled)}."
         )
         yield Notice(kind="unlabelled-rows", site=_only(list(unlabelled)), detail=detail)
@@ -77,13 +77,6 @@ def number_notices(feature: NumberFeature, by_site: Mapping[str, Moments]) -> It
     if empty := [site for site, moments in by_site.items() if not moments.count]:
         detail = f"Column {quoted(name)} has no values at {listed(empty)}."
         yield Notice(kind="empty-column", column=name, site=_only(empty), detail=detail)
-    withheld = {site: own.count for site, own in by_site.items() if own.count and own.mean is None}
-    if 20 * sum(withheld.values()) >= sum(own.count for own in by_site.values()) > 0:
-        detail = (
-            f"The mean and spread of column {quoted(name)} leave out {sum(withheld.values()):,} values at "
-            f"{listed(withheld, 6)}, which has fewer than --min-count. They are still trained on."
-        )
-        yield Notice(kind="withheld-values", column=name, site=_only(list(withheld)), detail=detail)
     known = {
         site: (moments.mean, math.sqrt(moments.variance or 0))
         for site, moments in by_site.items()
@@ -183,7 +176,7 @@ def category_notices(
 def rarity_notices(features: Iterable[CategoryFeature], min_count: int) -> Iterator[Notice]:
     if names := [feature.name for feature in features if feature.has_rare]:
         detail = (
-            f"Sites withheld categories with under {min_count} rows in {listed(names)}. "
+            f"Sites withheld categories with under {min_count} people in {listed(names)}. "
             "Those that no site names are pooled as one."
         )
         yield Notice(kind="rare-categories", detail=detail, caution=False)

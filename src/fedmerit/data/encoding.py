@@ -135,7 +135,8 @@ def _codes(table: Table, feature: CategoryFeature) -> np.ndarray | int:
 def encode_labels(table: Table, target: Target) -> np.ndarray:
     column = table.require(target.name, "--label")
     if target.task == "regression":
-        return (table.values(column) - target.mean) / target.scale
+        limit = target.limit or np.inf
+        return ((table.values(column) - target.mean) / target.scale).clip(-limit, limit)
     known = {key: index for index, group in enumerate(target.classes) for key in group.keys}
     keys = label_keys(table, column, target.numeric)
     targets = np.array([known.get(key, -1) for key in keys])[column.codes]

@@ -10,7 +10,7 @@ from fedmerit.core.notices import Notice
 from fedmerit.data import labels
 from fedmerit.data.schema import LabelClass, Target
 from fedmerit.data.spelling import FLAGS, category_key
-from fedmerit.data.summaries import Classes, ColumnProfile, Profile
+from fedmerit.data.summaries import Classes, ColumnProfile, Profile, at_most
 from fedmerit.data.table import Table
 
 _ROUND_NUMBERS, _MOST_STEPS, _EARLY_POINTS = (1, 2, 3, 5), 16, 5
@@ -49,7 +49,7 @@ def timed_rows(table: Table, name: str) -> Table:
 def untimed_notices(name: str, profiles: Mapping[str, Profile]) -> Iterator[Notice]:
     if counts := {s or "the validation file": p.untimed for s, p in profiles.items() if p.untimed}:
         detail = (
-            f"Rows without a time in {quoted(name)} are left out: {sum(counts.values()):,}, at "
+            f"Rows without a time in {quoted(name)} are left out: {at_most({s: p.untimed for s, p in profiles.items()}, profiles)}, at "
             f"{listed(counts, 6)}. Someone who had no event still needs one: that of the last contact."
         )
         yield Notice(kind="untimed-rows", column=name, detail=detail)
@@ -89,13 +89,15 @@ def agree_event(
     return Target(key=key, name=name, task="survival", numeric=numeric, classes=classes)
 
 
-def eventless_notices(target: Target, by_site: Mapping[str, Classes]) -> Iterator[Notice]:
+def eventless_notices(
+    target: Target, by_site: Mapping[str, Classes], least: int
+) -> Iterator[Notice]:
     event = target.classes[1]
     if sites := [site for site, own in by_site.items() if own.counts.keys().isdisjoint(event.keys)]:
         detail = (
-            f"No row has the event ({quoted(event.name)} in {quoted(target.name)}) at {listed(sites)}. "
-            "Rows are compared only within their site, so these add nothing to the hazard ratios, have "
-            "no concordance and earn no merit. If the event is written otherwise there, add that "
+            f"{f'Under {least} people have' if least > 1 else 'No row has'} the event ({quoted(event.name)} in {quoted(target.name)}) at {listed(sites)}. "
+            "Rows are compared only within their site, so one without events adds nothing to the hazard ratios, has "
+            "no concordance and earns no merit. If the event is written otherwise there, add that "
             "spelling to --positive."
         )
         site = sites[0] if len(sites) == 1 else None

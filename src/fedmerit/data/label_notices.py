@@ -24,7 +24,11 @@ _CODES |= {-7, -8, -9, -77, -88, -98, -99, -999, -9999}
 
 
 def class_notices(
-    target: Target, by_site: Mapping[str, Classes], are_exact: bool, task_is_open: bool
+    target: Target,
+    by_site: Mapping[str, Classes],
+    are_exact: bool,
+    task_is_open: bool,
+    least: int = 1,
 ) -> Iterator[Notice]:
     """Only if the counts `are_exact` are they each site's own."""
     spellings = {key: text for own in by_site.values() for key, text in own.spellings.items()}
@@ -36,8 +40,8 @@ def class_notices(
             f"other. If it stands for 'unknown', leave those rows out with {options}."
         )
         yield Notice(kind="stand-in", column=target.name, detail=detail)
-    odd = list(_odd_classes(target, by_site, unknown)) if are_exact else []
-    yield from _site_notices(target, by_site) if are_exact else ()
+    odd = list(_odd_classes(target, by_site, unknown, least)) if are_exact else []
+    yield from _site_notices(target, by_site, least) if are_exact else ()
     grades = len(target.classes) - len(unknown)
     if (
         target.numeric
@@ -87,12 +91,12 @@ def _held(target: Target, by_site: Mapping[str, Classes]) -> dict[str, list[str]
     }
 
 
-def _site_notices(target: Target, by_site: Mapping[str, Classes]) -> Iterator[Notice]:
+def _site_notices(target: Target, by_site: Mapping[str, Classes], least: int) -> Iterator[Notice]:
     held = _held(target, by_site)
     if lone := [site for site, names in held.items() if len(names) == 1]:
         detail = (
-            f"The label has one class only at {listed(lone)}. Such a site trains and is valued, "
-            "but has no AUROC of its own and no say in that score."
+            f"The label has one class only at {listed(lone)}{f', or under {least} people of any other' * (least > 1)}. Such a site trains and is valued, "
+            "but with one class it has no AUROC of its own and no say in that score."
         )
         yield Notice(
             kind="one-class",
@@ -121,24 +125,31 @@ def _site_notices(target: Target, by_site: Mapping[str, Classes]) -> Iterator[No
 
 
 def _odd_classes(
-    target: Target, by_site: Mapping[str, Classes], unknown: Collection[str]
+    target: Target, by_site: Mapping[str, Classes], unknown: Collection[str], least: int
 ) -> Iterator[Notice]:
     held = _held(target, by_site)
     for group in target.classes if len(target.classes) > 2 else ():
         if group.name in unknown:
             continue
         holders = [site for site, names in held.items() if group.name in names]
+        # Beside a class that is too small, the next smallest has only the sites' rounded counts.
+        is_rough = any(other.rows < least for other in target.classes)
+        rows = (
+            f"under {least} people"
+            if group.rows < least
+            else f"{'about ' * is_rough}{group.rows:,} rows"
+        )
         if len(holders) == 1 < len(held):
             detail = (
-                f"The label's class {quoted(group.name)} occurs only at {listed(holders)} "
-                f"({group.rows:,} rows). If it is a misspelling, correct it: it makes a class of its own."
+                f"The label's class {quoted(group.name)} is named only by {listed(holders)} "
+                f"({rows}). If it is a misspelling, correct it: it makes a class of its own."
             )
             yield Notice(kind="own-class", column=target.name, site=holders[0], detail=detail)
         elif group.rows < max(
             10, sum(other.rows for other in target.classes) / (20 * len(target.classes))
         ):
             detail = (
-                f"The label's class {quoted(group.name)} has only {group.rows:,} rows. "
+                f"The label's class {quoted(group.name)} has only {rows}. "
                 "If it stands for 'unknown', name it with --missing."
             )
             yield Notice(kind="rare-class", column=target.name, detail=detail)

@@ -86,6 +86,15 @@ def agree_classes(
     )
 
 
+def with_rows(target: Target, rows: Mapping[str, int]) -> Target:
+    """With the rows of each class taken from those of its keys."""
+    classes = (
+        own.model_copy(update={"rows": sum(rows.get(key, 0) for key in own.keys)})
+        for own in target.classes
+    )
+    return target.model_copy(update={"classes": tuple(classes)})
+
+
 def _find_class(value: str, shown: Mapping[str, str], numeric: bool, label: str) -> str:
     if not numeric and code_key(value) in shown:
         return code_key(value)

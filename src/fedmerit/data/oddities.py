@@ -100,8 +100,8 @@ def _stands_apart(own: np.ndarray, rows: np.ndarray, top: int, side: int, are_da
     return bool(beyond > (10 if upper > lower else 100) * span)
 
 
-def without_wild(values: np.ndarray, are_dates: bool) -> np.ndarray:
-    return values[~np.isin(values, [value for value, _, far in outliers(values, are_dates) if far])]
+def are_wild(values: np.ndarray, are_dates: bool) -> np.ndarray:
+    return np.isin(values, [value for value, _, far in outliers(values, are_dates) if far])
 
 
 def of_numbers(
@@ -148,4 +148,6 @@ def _oddity(table: Table, column: Column, rows: np.ndarray, **found: Any) -> Odd
     first = int(np.argmax(rows))
     same = column.codes == column.codes[first]
     cell = column.cells[int(column.codes[first])][:100]
-    return Oddity(cell=cell, rows=int((same & rows).sum()), line=int(table.lines[first]), **found)
+    people = None if table.persons is None else len(np.unique(table.persons[same & rows]))
+    line = int(table.lines[first])
+    return Oddity(cell=cell, rows=int((same & rows).sum()), people=people, line=line, **found)

@@ -30,6 +30,7 @@ def pool_moments(parts: Iterable[Moments]) -> tuple[float, float] | None:
 def pool_features(
     kinds: Mapping[str, Kind],
     names: Mapping[str, str],
+    moments: Mapping[str, Moments],
     summaries: Iterable[Summary],
     rows: int,
     noised: bool = False,
@@ -44,8 +45,7 @@ def pool_features(
             counts = [*matched_codes(held).values()]
             features.append(_category_feature(key, names[key], counts, rows))
         else:
-            moments = [s.moments[key] for s in summaries if key in s.moments]
-            features.append(_number_feature(key, names[key], kind == "date", moments, rows))
+            features.append(_number_feature(key, names[key], kind == "date", moments[key], rows))
         if noised and isinstance(features[-1], Notice):
             # Noise can hide any column, so no other cause can be named.
             features[-1] = left_out(names[key], _DROWNED)
@@ -65,13 +65,13 @@ def common_spellings(parts: Iterable[Categories]) -> dict[str, str]:
 
 
 def _number_feature(
-    key: str, name: str, is_date: bool, parts: list[Moments], rows: int
+    key: str, name: str, is_date: bool, moments: Moments, rows: int
 ) -> NumberFeature | Notice:
-    pooled = pool_moments(parts)
+    pooled = pool_moments([moments])
     if pooled is None:
-        return left_out(name, "no site has enough values to summarise it (see --min-count)")
+        return left_out(name, "fewer than --min-count people have a value in it")
     mean, scale = pooled
-    has_gaps = sum(part.count for part in parts) < rows
+    has_gaps = moments.count < rows
     if scale == 0 and not has_gaps:
         return left_out(name, "it has the same value in every row")
     return NumberFeature(
@@ -84,8 +84,10 @@ def _category_feature(
 ) -> CategoryFeature | Notice:
     named = sorted({category for part in parts for category in part.counts})
     rare = sum(part.rare for part in parts)
-    present = rare + sum(sum(part.counts.values()) for part in parts)
-    if not named or rare > (1 - _LEAST_NAMED_SHARE) * present:
+    counts = [
+        sum(part.counts.get(name, 0) for part in parts) for name in named[: limits.CATEGORIES]
+    ]
+    if not named or rare > (1 - _LEAST_NAMED_SHARE) * (rare + sum(counts)):
         return left_out(name, "its values rarely repeat, as in identifiers or free text")
     if len(named) > limits.CATEGORIES:
         raise InputError(
@@ -98,7 +100,8 @@ def _category_feature(
         name=name,
         categories=tuple(named),
         spellings=tuple(spellings.get(c, c) for c in named),
-        has_gaps=present < rows,
+        commonest=counts.index(max(counts)),
+        has_gaps=sum(part.present for part in parts) < rows,
         has_rare=rare > 0,
     )
     return (

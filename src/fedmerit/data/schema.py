@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Literal
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from fedmerit.core.frozen import Frozen
 
@@ -16,7 +16,7 @@ class NumberFeature(Frozen):
     """Standardised. A gap takes the mean and, if any site has gaps, sets an input of its own.
 
     `in_words` says that some site writes it as yes and no. If it `has_wild` cells, the mean and scale
-    are those of the others, and a model that is trained by SGD clips it at `limit` deviations.
+    are those of the others. With a `limit`, it is cut off at that many deviations.
     """
 
     key: str
@@ -32,7 +32,10 @@ class NumberFeature(Frozen):
 
 
 class CategoryFeature(Frozen):
-    """Coded in the order of `categories`, followed by one code for gaps and one for all else."""
+    """Coded in the order of `categories`, followed by one code for gaps and one for all else.
+
+    If it `merges`, a regression counts a code that has no column as the `commonest` category.
+    """
 
     key: str
     name: str
@@ -40,6 +43,8 @@ class CategoryFeature(Frozen):
     has_gaps: bool
     has_rare: bool
     spellings: tuple[str, ...] = ()
+    commonest: NonNegativeInt = 0
+    merges: bool = False
 
     @property
     def codes(self) -> int:
@@ -76,7 +81,8 @@ class FollowUp(Frozen):
 class Target(Frozen):
     """The label. The second of two classes is the positive one or, with a `time`, the event.
 
-    A binary task predicts it above a probability of `threshold`, or else of one half.
+    A binary task predicts it above a probability of `threshold`, or else of one half. A number with a
+    `limit` is cut off at that many deviations.
     """
 
     key: str
@@ -88,6 +94,7 @@ class Target(Frozen):
     scale: PositiveFloat = 1.0
     time: FollowUp | None = None
     threshold: float | None = Field(default=None, gt=0, lt=1)
+    limit: PositiveFloat | None = None
 
     @property
     def cut(self) -> float:

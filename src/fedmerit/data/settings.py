@@ -42,7 +42,7 @@ class DataSettings(Frozen):
     complete_cases: bool = option(
         False, "Data", "", "Leave out rows with a missing input, in place of filling it in.")
     min_count: int = option(
-        5, "Data", "N", "The fewest rows behind any category or mean that a site reports.", ge=1)
+        5, "Data", "N", "The fewest people behind any number that leaves a site. 1 turns the rule off.", ge=1)
     # fmt: on
 
 

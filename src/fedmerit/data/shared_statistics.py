@@ -46,9 +46,7 @@ def shared_statistics(
         }
 
     present = {key: found.count for key, found in summary.moments.items()}
-    present |= {
-        key: found.rare + sum(found.counts.values()) for key, found in summary.categories.items()
-    }
+    present |= {key: found.present for key, found in summary.categories.items()}
     labels = of_label.classes.counts if of_label.classes else {}
     return Statistics(
         rows=profile.rows,

@@ -1,5 +1,6 @@
 """All that a site reveals about its table: counts, moments and common categories."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -25,7 +26,7 @@ class ColumnProfile(Frozen):
 
 
 class Profile(Frozen):
-    """A real site sets the fields from `min_count` on by its policy."""
+    """Counts up to `min_count` are upper bounds. The fields after it tell of the site's policy."""
 
     file: str
     sha256: str
@@ -53,12 +54,20 @@ class Moments(Frozen):
 
 
 class Categories(Frozen):
-    """Counts of the categories common enough to name; `rare` counts the other cells."""
+    """Counts of the categories common enough to name; `rare` counts the other cells.
+
+    Where those are rounded, `filled` is still below the site's rows just if the column has gaps.
+    """
 
     counts: dict[str, NonNegativeInt]
     rare: NonNegativeInt
     merges_case: bool
     spellings: dict[str, str] = Field(default_factory=dict)
+    filled: NonNegativeInt | None = None
+
+    @property
+    def present(self) -> int:
+        return self.rare + sum(self.counts.values()) if self.filled is None else self.filled
 
 
 class Classes(Frozen):
@@ -69,7 +78,7 @@ class Classes(Frozen):
 class Oddity(Frozen):
     """One value that may not mean what it is read as, with its `rows` and its first `line`.
 
-    A real site withholds a `cell` that too few rows share. A `far` one would flatten its column.
+    A site withholds a `cell` that too few `people` share. A `far` one would flatten its column.
     """
 
     kind: Literal["stand-in", "wild", "bound", "ticks", "digits", "real-value"]
@@ -77,6 +86,7 @@ class Oddity(Frozen):
     rows: PositiveInt
     line: NonNegativeInt
     far: bool = False
+    people: PositiveInt | None = None
 
 
 class Summary(Frozen):
@@ -84,3 +94,9 @@ class Summary(Frozen):
     categories: dict[str, Categories]
     classes: Classes | None
     oddities: dict[str, tuple[Oddity, ...]] = Field(default_factory=dict)
+
+
+def at_most(counts: Mapping[str, int], profiles: Mapping[str, Profile]) -> str:
+    """The total of these sites' counts of rows, any of which may have been raised."""
+    is_raised = any(count == profiles[site].min_count > 1 for site, count in counts.items())
+    return f"{'up to ' * is_raised}{sum(counts.values()):,}"

@@ -1,6 +1,7 @@
 """Computing, at a site, the summaries from which a schema is agreed."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import compress
 
@@ -11,7 +12,7 @@ from fedmerit.core.errors import InputError, listed, quoted
 from fedmerit.data.columns import Column
 from fedmerit.data.persons import repeats_like_id
 from fedmerit.data.spelling import DIGITS_AS_WORDS, tidy
-from fedmerit.data.summaries import Categories, Classes, ColumnProfile, Moments
+from fedmerit.data.summaries import Categories, Classes, ColumnProfile
 from fedmerit.data.table import Table
 
 _ENOUGH_TO_JUDGE = 20
@@ -80,13 +81,17 @@ def profile_column(column: Column) -> ColumnProfile:
     )
 
 
-def moments(values: np.ndarray, min_count: int) -> Moments:
-    values = values[np.isfinite(values)]
-    if len(values) < min_count:
-        return Moments(count=len(values), mean=None, variance=None)
-    if np.ptp(values) == 0:
-        return Moments(count=len(values), mean=float(values[0]), variance=0.0)
-    return Moments(count=len(values), mean=float(values.mean()), variance=float(values.var()))
+def people_by_key(table: Table, column: Column, keys: Sequence[str]) -> dict[str, int]:
+    """Those who have a row with each key, where `keys` has that of each distinct cell."""
+    names, which = np.unique(keys, return_inverse=True)
+    if table.persons is None:
+        counts = np.bincount(which, column.counts, len(names))
+    else:
+        owners = np.unique(table.persons, return_inverse=True)[1]
+        counts = np.bincount(
+            np.unique(which[column.codes] + len(names) * owners) % len(names), None, len(names)
+        )
+    return dict(zip(names.tolist(), counts.astype(int).tolist(), strict=True))
 
 
 def category_counts(column: Column) -> Counter[str]:
@@ -100,7 +105,8 @@ def categories(table: Table, column: Column, min_count: int) -> Categories:
     counts = category_counts(column)
     cells = column.cells.to_list()
     common = set(compress(cells, (column.counts >= min_count) & ~column.blank))
-    named = {key: count for key, count in sorted(counts.items()) if count >= min_count}
+    people = counts if table.persons is None else people_by_key(table, column, column.keys)
+    named = {key: count for key, count in sorted(counts.items()) if people[key] >= min_count}
     if _mostly_unique(counts):
         named = {}
     if len(named) > limits.CATEGORIES:
@@ -113,6 +119,7 @@ def categories(table: Table, column: Column, min_count: int) -> Categories:
     return Categories(
         counts=named,
         rare=counts.total() - sum(named.values()),
+        filled=counts.total(),
         spellings={column.keys[c]: tidy(cells[c]) for c in by_count if column.keys[c] in named},
         merges_case=len(set(map(str.casefold, common))) < len(common),
     )

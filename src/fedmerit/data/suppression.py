@@ -5,9 +5,14 @@ one. A total over sites is then given as a range, built only from what a reader 
 subtracting the other sites from it shows nothing more.
 """
 
-from collections.abc import Collection, Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import TypeVar
+
+from pydantic import NonNegativeInt
+
+from fedmerit.core.frozen import Frozen
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -22,6 +27,58 @@ class Cell:
     @property
     def count(self) -> int | None:
         return self.low if self.low == self.high else None
+
+
+class ColumnCells(Frozen):
+    """The least and most rows with a value or with each level, then with any other, and with a gap."""
+
+    bounds: tuple[tuple[NonNegativeInt, NonNegativeInt], ...]
+
+    @staticmethod
+    def of(cells: Iterable[Cell]) -> "ColumnCells":
+        return ColumnCells(bounds=tuple((cell.low, cell.high) for cell in cells))
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [Cell(*own) for own in self.bounds]
+
+
+def number_cells(filled: int, rows: int, people: tuple[int, int], min_count: int) -> ColumnCells:
+    counts = {"filled": filled, "gaps": rows - filled}
+    few = [count for count, own in zip(counts.values(), people, strict=True) if own < min_count]
+    return ColumnCells.of(suppress(counts, rows, _covering(min_count, few), "").values())
+
+
+def category_cells(
+    levels: Sequence[str],
+    named: Mapping[str, int],
+    rare: int,
+    rows: int,
+    min_count: int,
+    are_few: tuple[bool, bool] = (False, False),
+    is_total: bool = False,
+) -> ColumnCells:
+    """`are_few` says whether the `rare` rows and the gaps are a few people's, however many they are."""
+    other, gaps, missing = len(levels), len(levels) + 1, rows - rare - sum(named.values())
+    unnamed = [level for level in levels if level not in named] * bool(rare)
+    order = sorted(range(len(levels)), key=lambda place: named.get(levels[place], 0))
+    counts = {
+        place: None if levels[place] in unnamed else named.get(levels[place], 0) for place in order
+    }
+    counts |= {other: None if unnamed else rare, gaps: missing}
+    cells = suppress(counts, rows, _covering(min_count, compress((rare, missing), are_few)), other)
+    if rare and (is_total or not named):
+        # A level may then have any number of rows among the unnamed ones.
+        lows = {key: 0 if key == other else cell.low for key, cell in cells.items()}
+        spare = rows - sum(lows.values())
+        for key in (key for key in range(gaps) if is_total or cells[key].count is None):
+            cells[key] = Cell(lows[key], max(cells[key].high, lows[key] + spare))
+    return ColumnCells.of(cells[key] for key in range(gaps + 1))
+
+
+def _covering(min_count: int, few: Iterable[int]) -> int:
+    """A smallest cell that hides all these rows of a few people, and does not say how many they are."""
+    return min_count * (1 + max(few, default=0) // min_count)
 
 
 def site_rows(rows: int, min_count: int) -> Cell:

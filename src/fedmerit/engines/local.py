@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from copy import copy
 from functools import cache, cached_property
 from typing import Any
 
@@ -11,20 +11,23 @@ from threadpoolctl import ThreadpoolController
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.machine import available_cores
-from fedmerit.data.table import Table, read_table
 from fedmerit.engines import POOLED
-from fedmerit.protocol import Describe, Prepare, Request, Sum, Summarise
-from fedmerit.site.client import Build, Site
+from fedmerit.engines.simulated import Simulation
+from fedmerit.holdings.learner import Learner
+from fedmerit.holdings.site_data import Reader
+from fedmerit.queries import Describe, NameClasses, NoisedSummary, Prepare, Sum, Summarise
+from fedmerit.queries.numbers import NumberCensus
+from fedmerit.site.policy import SimulationPolicy
+from fedmerit.site.release import Release
 
-Reader = Callable[[Describe], Table]
 _CROWD, _ROOM_FOR_TWO = 30, 8
-_ON_TABLES = Describe, Summarise, Prepare
+_ON_TABLES = Describe, NameClasses, NumberCensus, Summarise, NoisedSummary, Prepare
 
 
 class LocalEngine:
     can_pool, at_once = True, 1
 
-    def __init__(self, sites: Mapping[str, Site], callers: Executor, frugal: bool) -> None:
+    def __init__(self, sites: Mapping[str, Release], callers: Executor, frugal: bool) -> None:
         self._sites, self._callers, self._frugal = sites, callers, frugal
         self.sites = tuple(sorted(sites))
 
@@ -32,7 +35,7 @@ class LocalEngine:
         pass
 
     def exchange(
-        self, requests: Mapping[str, Request], announce: Callable[[], None]
+        self, requests: Mapping[str, Any], announce: Callable[[], None]
     ) -> dict[str, Frozen]:
         announce()
         if self._frugal and all(isinstance(one, _ON_TABLES) for one in requests.values()):
@@ -43,41 +46,43 @@ class LocalEngine:
         is_crowd = len(requests) > _CROWD
         apart = [
             name
-            for name, site in ((name, self._site(name)) for name in requests)
-            if not (in_turn or (is_crowd and site.is_tiny) or site.is_brief(requests[name]))
+            for name, data in ((name, self._site(name).data) for name in requests)
+            if not (
+                in_turn or (is_crowd and _is_tiny(data.prepared)) or requests[name].is_brief(data)
+            )
         ]
         # The largest start first, so that none is left working alone at the end.
-        apart.sort(key=lambda name: -self._site(name).size)
+        apart.sort(key=lambda name: -_size(self._site(name).data.prepared))
         started = {n: self._callers.submit(self._site(n).answer, requests[n]) for n in apart}
         own = {n: self._site(n).answer(one) for n, one in requests.items() if n not in started}
         return {name: own[name] if name in own else started[name].result() for name in requests}
 
-    def _few_at_a_time(self, requests: Mapping[str, Request]) -> dict[str, Frozen]:
+    def _few_at_a_time(self, requests: Mapping[str, Any]) -> dict[str, Frozen]:
         """A table as text takes about as much memory as four sites' encoded rows."""
         if len(requests) < _ROOM_FOR_TWO:
             return {name: self._site(name).answer(one) for name, one in requests.items()}
         with ThreadPoolExecutor(2) as pair:
-            replies = pair.map(Site.answer, map(self._site, requests), requests.values())
+            replies = pair.map(Release.answer, map(self._site, requests), requests.values())
             return dict(zip(requests, replies, strict=True))
 
-    def _site(self, name: str) -> Site:
+    def _site(self, name: str) -> Release:
         return self._pooled if name == POOLED else self._sites[name]
 
     @cached_property
-    def _pooled(self) -> Site:
-        return Site.pooling([self._sites[name] for name in self.sites])
+    def _pooled(self) -> Release:
+        """It is no site's reply, and shows what the sites' safeguards cost."""
+        data = copy(self._sites[self.sites[0]].data)
+        data.prepared = Learner.pooling([self._sites[name].data.learner for name in self.sites])
+        data.guarded = False
+        return Release(data, SimulationPolicy())
 
 
-@dataclass(frozen=True)
-class SourceReader:
-    """Reads a path, data frame or dataset."""
+def _is_tiny(learner: Learner | None) -> bool:
+    return learner is None or learner.is_tiny
 
-    source: Any
-    site: str | None
 
-    def __call__(self, request: Describe) -> Table:
-        expected = [request.label] if request.label else []
-        return read_table(self.source, request.dialect, self.site, expected)
+def _size(learner: Learner | None) -> int:
+    return 0 if learner is None else len(learner.rows("training"))
 
 
 _thread_pools = cache(ThreadpoolController)
@@ -85,19 +90,17 @@ _thread_pools = cache(ThreadpoolController)
 
 @contextmanager
 def local_engine(
-    readers: Mapping[str, Reader], workers: int | None, build: Build, frugal: bool = False
+    readers: Mapping[str, Reader], workers: int | None, simulation: Simulation
 ) -> Iterator[LocalEngine]:
-    """If `frugal`, only one or two sites at a time have their tables in memory."""
+    """If it is `frugal`, only one or two sites at a time have their tables in memory."""
     # Callers mostly wait. Sites share one pool of workers, so a large site cannot idle a core.
     workers = workers or available_cores()
     callers, computers = ThreadPoolExecutor(workers + 1), ThreadPoolExecutor(workers)
-    sites = {
-        name: Site(name, read, computers, build, frugal=frugal) for name, read in readers.items()
-    }
+    sites = {name: simulation.site(name, read, computers) for name, read in readers.items()}
     try:
         # The workers already fill the cores, and BLAS's own threads would only spin beside them.
         with _thread_pools().limit(limits=1, user_api="blas"):
-            yield LocalEngine(sites, callers, frugal)
+            yield LocalEngine(sites, callers, simulation.frugal)
     finally:
         computers.shutdown(cancel_futures=True)
         callers.shutdown(cancel_futures=True)

@@ -17,11 +17,12 @@ from typing import Any
 from fedmerit.core.errors import DivergedError, FedmeritError, InputError, RunError
 from fedmerit.core.frozen import Frozen
 from fedmerit.engines import stacks
-from fedmerit.engines.local import Reader, SourceReader
 from fedmerit.engines.ray_cluster import connected
 from fedmerit.engines.settings import EngineSettings
-from fedmerit.protocol import Describe, Join, Prepare, Request
-from fedmerit.site.client import Build, Site
+from fedmerit.engines.simulated import Simulation, SourceReader
+from fedmerit.holdings.site_data import Reader
+from fedmerit.queries import Describe, Join, Prepare, Query
+from fedmerit.site.release import Release
 
 _RETRIES = 5
 _PULSE_SECONDS, _NOTICE_SECONDS = 1, 20
@@ -29,7 +30,7 @@ _RESUME = "Finished rounds are saved: continue with --resume."
 # These change a site, so a new worker must be sent them again.
 _SETUP = (Describe, Prepare, Join)
 # A site's name, how many set-up requests it has had, the request, and what to build the site from.
-Job = tuple[str, int, Request, tuple[Any, list[Request]] | None]
+Job = tuple[str, int, Query, tuple[Any, list[Query]] | None]
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ class _File:
 
 
 class Worker:
-    def __init__(self, build: Build) -> None:
-        self._build, self._thread = build, ThreadPoolExecutor(1)
-        self._sites: dict[str, tuple[int, Site]] = {}
+    def __init__(self, simulation: Simulation) -> None:
+        self._simulation, self._thread = simulation, ThreadPoolExecutor(1)
+        self._sites: dict[str, tuple[int, Release]] = {}
 
     def pulse(self) -> None:
         """Called on a thread of its own, so that a long task differs from a worker that is gone."""
@@ -61,7 +62,7 @@ class Worker:
         return [self._answer(*job) for job in jobs]
 
     def _answer(
-        self, name: str, stage: int, request: Request, source: tuple[Any, list[Request]] | None
+        self, name: str, stage: int, request: Query, source: tuple[Any, list[Query]] | None
     ) -> Any:
         import ray
 
@@ -74,7 +75,7 @@ class Worker:
                     read = SourceReader(origin.path, name)
                 else:
                     return False
-                site = Site(name, read, self._thread, self._build)
+                site = self._simulation.site(name, read, self._thread)
                 for step in earlier:
                     site.answer(step)
                 self._sites[name] = stage, site
@@ -107,13 +108,13 @@ class RayEngine:
         self._homes = {site: place % len(workers) for place, site in enumerate(self.sites)}
         self._tables: dict[str, Any] = {}
         self._first: dict[str, Describe] = {}
-        self._setup: dict[str, list[Request]] = defaultdict(list)
+        self._setup: dict[str, list[Query]] = defaultdict(list)
 
     def drop(self, sites: Collection[str]) -> None:
         pass
 
     def exchange(
-        self, requests: Mapping[str, Request], announce: Callable[[], None]
+        self, requests: Mapping[str, Any], announce: Callable[[], None]
     ) -> dict[str, Frozen]:
         announce()
         # With more workers than sites, a site's coalitions, folds and repeats are spread too.
@@ -149,9 +150,11 @@ class RayEngine:
         return _File.of(Path(source).absolute()) if isinstance(source, str | Path) else None
 
     def _placed(self, site: str) -> Any:
-        return self._ray.put(self._readers[site](self._first[site]))
+        return self._ray.put(
+            self._readers[site](self._first[site].dialect, self._first[site].label)
+        )
 
-    def _send(self, parts: list[tuple[int, str, Request]], with_sources: bool) -> list[Any]:
+    def _send(self, parts: list[tuple[int, str, Query]], with_sources: bool) -> list[Any]:
         jobs: dict[int, list[Job]] = defaultdict(list)
         for worker, site, request in parts:
             source = (self._tables[site], self._setup[site]) if with_sources else None
@@ -199,7 +202,7 @@ class RayEngine:
 def ray_engine(
     readers: Mapping[str, Reader],
     settings: EngineSettings,
-    build: Build,
+    simulation: Simulation,
     status: Callable[[str], None],
 ) -> Iterator[RayEngine]:
     with ExitStack() as stack:
@@ -219,6 +222,6 @@ def ray_engine(
             concurrency_groups={"pulse": 1},
         )
         kind = remote(Worker)
-        actors = [kind.remote(build) for _ in range(min(settings.workers or cores, cores))]
+        actors = [kind.remote(simulation) for _ in range(min(settings.workers or cores, cores))]
         stack.callback(lambda: [ray.kill(actor) for actor in actors])
         yield RayEngine(ray, readers, actors, settings.timeout, status)

@@ -13,8 +13,9 @@ from fedmerit.core.errors import InputError, RunError, SitesLostError, listed, q
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.summaries import Profile
 from fedmerit.engines import Answer
-from fedmerit.protocol import Describe, Failure, Join, Prepare, Propose, Request, wire
+from fedmerit.protocol import Failure, Request, wire
 from fedmerit.protocol.study_plan import StudyPlan
+from fedmerit.queries import Describe, Join, Prepare, Propose
 
 _PAUSE_SECONDS = 0.5
 _JOB_START_SECONDS = 90

@@ -20,6 +20,9 @@ class EngineSettings(Frozen):
         None, "Running", "N",
         "Threads, or Ray workers, that train and score. Default: one a core.", ge=1, le=1024)
     resume: bool = option(False, "Running", "", "Continue the unfinished run in --out.")
+    keep_replies: Annotated[str | None, BeforeValidator(str)] = option(
+        None, "Running", "DIR",
+        "Store every reply as the analyst receives it, with an index. With it, one file is enough for a run.")
     kit: Annotated[str | None, BeforeValidator(str)] = option(
         None, "Real sites", "DIR", "The analyst's kit, from `fedmerit provision`.")
     sites: Names = option((), "Real sites", "A,B", "The sites to invite. Default: all in the kit.")

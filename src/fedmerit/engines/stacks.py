@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from fedmerit.protocol import Request, Score, Scores, Sums, Train, Trained
-from fedmerit.protocol.statistics import NewtonSums
+from fedmerit.protocol import Scores, Sums, Trained
+from fedmerit.queries import NewtonSums, Query, Score, Train
 
 
-def split(request: Request, ways: int) -> list[Request]:
-    if isinstance(request, NewtonSums) and not request.is_first_order:
+def split(request: Query, ways: int) -> list[Query]:
+    if isinstance(request, NewtonSums) and not (request.is_first_order or request.ring):
         return [_some_fits(request, part) for part in _slices(len(request.fits), ways)]
     # Noised scores are accounted by the request.
     if (
@@ -22,7 +22,7 @@ def split(request: Request, ways: int) -> list[Request]:
         or (isinstance(request, Score) and request.noise)
     ):
         return [request]
-    parts = list[Request]()
+    parts = list[Query]()
     for part in _slices(len(request.models), ways):
         modifiers = getattr(request, "modifiers", None)
         changes = {"models": request.models[part]} | (

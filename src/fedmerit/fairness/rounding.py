@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmerit.core.errors import listed, quoted
+from fedmerit.disclosure.tables import count_bounds
 from fedmerit.fairness import gaps
 from fedmerit.fairness.views import View
 from fedmerit.ledger.fairness_records import Fairness, Outcomes, summed
-from fedmerit.protocol.groups import count_bounds
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ import numpy as np
 from fedmerit.fairness.server import FairnessServer
 from fedmerit.federation.secure_aggregation import Totals
 from fedmerit.models.treatment import Treatment
-from fedmerit.protocol import COORDINATOR, Count, CountKind, Metric, Train
+from fedmerit.protocol import COORDINATOR, CountKind, Metric
+from fedmerit.queries import Count, Train
 from fedmerit.training.scoring import ModelStack
 from fedmerit.training.secure import score_request
 

@@ -16,8 +16,9 @@ from fedmerit.ledger.fairness_records import flat
 from fedmerit.ledger.records import Plan
 from fedmerit.models.averaging import coefficients
 from fedmerit.models.treatment import Treatment
-from fedmerit.protocol import Count, CountKind, Metric, Score, Scores, Sums, Train, Trained
-from fedmerit.protocol.statistics import ERROR_SUMS
+from fedmerit.protocol import CountKind, Metric, Scores, Sums, Trained
+from fedmerit.protocol.groups import ERROR_SUMS
+from fedmerit.queries import Count, Score, Train
 from fedmerit.training.context import TrainingContext
 from fedmerit.training.local_jobs import require_stable
 from fedmerit.training.scoring import ModelStack

@@ -13,8 +13,9 @@ from fedmerit.fairness.settings import FairnessSettings
 from fedmerit.ledger.fairness_records import Outcomes, flat
 from fedmerit.ledger.records import State
 from fedmerit.models.treatment import Treatment
-from fedmerit.protocol import COORDINATOR, Count, CountKind, Metric, PartyOperation
+from fedmerit.protocol import COORDINATOR, CountKind, Metric
 from fedmerit.protocol.vertical import ENCRYPTED
+from fedmerit.queries import Count, PartyOperation
 from fedmerit.training.loop import RoundLoop
 from fedmerit.training.scoring import ModelStack
 from fedmerit.training.vertical.rounds import VerticalRounds

@@ -8,18 +8,21 @@ import numpy as np
 
 from fedmerit.core.errors import RunError, quoted
 from fedmerit.core.frozen import Frozen
-from fedmerit.engines import Engine
+from fedmerit.engines import POOLED, Engine
+from fedmerit.federation.kept_replies import KeptReplies
 from fedmerit.federation.privacy_budget import PrivacyBudget
-from fedmerit.protocol import COORDINATOR, Request
+from fedmerit.protocol import COORDINATOR
 from fedmerit.protocol.consent import Approval
-from fedmerit.protocol.reply_checks import fits
+from fedmerit.queries import Query
 
 Reply = TypeVar("Reply", bound=Frozen)
 
 
 class Connection:
-    def __init__(self, engine: Engine, validator: Engine | None = None) -> None:
-        self._engine, self._validator = engine, validator
+    def __init__(
+        self, engine: Engine, validator: Engine | None = None, kept: KeptReplies | None = None
+    ) -> None:
+        self._engine, self._validator, self._kept = engine, validator, kept
         self.sites = engine.sites
         self.has_validator = validator is not None
         self.can_pool = engine.can_pool
@@ -37,7 +40,7 @@ class Connection:
         self.lost |= set(sites)
         self._engine.drop(sites)
 
-    def ask(self, requests: Mapping[str, Request], expected: type[Reply]) -> dict[str, Reply]:
+    def ask(self, requests: Mapping[str, Query], expected: type[Reply]) -> dict[str, Reply]:
         requests = {site: request for site, request in requests.items() if site not in self.lost}
         for_sites = {site: request for site, request in requests.items() if site != COORDINATOR}
         if self.budget is not None:
@@ -45,18 +48,26 @@ class Connection:
             requests |= for_sites
         announce = partial(self.budget.count, for_sites) if self.budget else lambda: None
         replies = self._engine.exchange(for_sites, announce) if for_sites else {}
+        if self._kept:
+            self._kept.keep(
+                for_sites, {site: own for site, own in replies.items() if site != POOLED}
+            )
         if self._validator is not None and COORDINATOR in requests:
             replies |= self._validator.exchange({COORDINATOR: requests[COORDINATOR]}, lambda: None)
         checked = {}
         for site, request in requests.items():
             reply = replies[site]
-            if not isinstance(reply, expected) or not fits(request, reply):
+            if not isinstance(reply, expected) or not request.accepts(reply):
                 raise RunError(
                     f"Site {quoted(site)} sent a malformed reply to a {type(request).__name__} "
                     "request. Check that it runs the same version of fedmerit, then --resume."
                 )
             checked[site] = reply
         return checked
+
+    def keep_total(self, query: Query, total: np.ndarray) -> None:
+        if self._kept:
+            self._kept.keep_total(query, total)
 
 
 def require_finite(scorer: str, when: str, scores: Iterable[np.ndarray | None]) -> None:

@@ -7,31 +7,30 @@ from typing import Any
 
 from fedmerit.core.errors import RunError
 from fedmerit.federation.settings import PrivacySettings
-from fedmerit.protocol import (
-    CountCells,
-    CountRows,
-    Describe,
-    Noise,
-    Prepare,
-    Request,
-    Score,
-    SelfReport,
-    Sum,
-    Summarise,
-    Train,
-)
+from fedmerit.protocol import Noise
 from fedmerit.protocol.privacy_accounting import (
     Event,
     Noises,
     epsilon_of,
-    event_of,
     least_noise,
     summary_delta,
 )
-from fedmerit.protocol.statistics import NoisedNewtonSums
+from fedmerit.queries import (
+    CountCells,
+    CountRows,
+    Describe,
+    NoisedNewtonSums,
+    NoisedSummary,
+    Prepare,
+    Query,
+    Score,
+    SelfReport,
+    Sum,
+    Train,
+)
 
 # Parts of the budget, in the sense in which Gaussian releases add up.
-_PARTS: dict[type[Request], float] = {Summarise: 0.06, CountCells: 0.03, CountRows: 0.02}
+_PARTS: dict[type[Query], float] = {NoisedSummary: 0.06, CountCells: 0.03, CountRows: 0.02}
 
 
 # Takes the releases about to be made, and each site's epsilon with them.
@@ -69,11 +68,9 @@ class PrivacyBudget:
         if not recorded:
             self._write({site: list(own.summaries) for site, own in noises.items()})
 
-    def count(self, requests: Mapping[str, Request]) -> None:
+    def count(self, requests: Mapping[str, Query]) -> None:
         """Before they are sent, since a reply that is lost may still have been seen."""
-        events = {
-            site: [event] for site, request in requests.items() if (event := event_of(request))
-        }
+        events = {site: [event] for site, request in requests.items() if (event := request.event)}
         if events:
             self._write(events)
 
@@ -85,15 +82,15 @@ class PrivacyBudget:
                 events, {s: epsilon_of(self.events[s], self.privacy.delta) for s in events}
             )
 
-    def protect(self, requests: Mapping[str, Request]) -> dict[str, Request]:
+    def protect(self, requests: Mapping[str, Query]) -> dict[str, Query]:
         return {site: self._noised(site, request) for site, request in requests.items()}
 
-    def multiplier(self, request: CountCells | CountRows | Summarise) -> float:
+    def multiplier(self, request: CountCells | CountRows | NoisedSummary) -> float:
         whole = Event(rows="all", noise=1, count=1)
         least = least_noise((), whole, self._epsilon, self.privacy.delta)
         return least / math.sqrt(_PARTS[type(request)])
 
-    def _noised(self, site: str, request: Request) -> Request:
+    def _noised(self, site: str, request: Query) -> Query:
         privacy, noises = self.privacy, self._noises.get(site)
         match request:
             case Describe():
@@ -103,11 +100,11 @@ class PrivacyBudget:
             case Prepare() | SelfReport(measures=()) | Sum(addend=None):
                 return request
             case Sum(addend=addend) if addend and (addend.train or addend.statistic):
-                parts = {n: self._noised(site, p) for n, p in addend if isinstance(p, Request)}
+                parts = {n: self._noised(site, p) for n, p in addend.parts.items()}
                 return request.model_copy(update={"addend": addend.model_copy(update=parts)})
             case CountCells() | CountRows():
                 noise = Noise(multiplier=self.multiplier(request))
-            case Summarise():
+            case NoisedSummary():
                 noise = Noise(
                     multiplier=self.multiplier(request),
                     delta=summary_delta(privacy.delta),

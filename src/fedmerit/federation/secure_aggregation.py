@@ -10,25 +10,15 @@ from fedmerit.core.errors import RunError
 from fedmerit.core.quadrature import path_gradient
 from fedmerit.crypto.fixed_point import decode
 from fedmerit.data.pooling import common_spellings
-from fedmerit.data.summaries import Classes, Summary
+from fedmerit.data.summaries import Categories, Summary
 from fedmerit.federation.connection import Connection, require_finite
 from fedmerit.federation.secure_sum import SecureSum
 from fedmerit.models.averaging import Normalisation, coefficients
-from fedmerit.protocol import (
-    COORDINATOR,
-    Addend,
-    AnyStatistic,
-    Differentiate,
-    Gradients,
-    Metric,
-    Prepared,
-    Score,
-    Scores,
-    Summarise,
-    Train,
-    addends,
-)
+from fedmerit.protocol import COORDINATOR, Gradients, Metric, Prepared, Scores
 from fedmerit.protocol.secure_sums import ALL_SITES
+from fedmerit.queries import Addend, Differentiate, Score, Statistic, Summarise, Train
+from fedmerit.queries.secure_sums import BITS, read_metrics
+from fedmerit.queries.summaries import CategoryCounts
 
 
 class Totals:
@@ -44,51 +34,42 @@ class Totals:
         # What each site last named openly.
         self.named: dict[str, Summary] = {}
 
-    def summaries(self, request: Summarise) -> dict[str, Summary]:
-        """Sites name their common categories and classes openly; the numbers are summed."""
+    def summaries(self, query: Summarise) -> dict[str, Summary]:
+        """Sites name their common categories openly, and the counts are summed."""
         sites = self._federation.sites
-        named = self._federation.ask(
-            dict.fromkeys(sites, request.model_copy(update={"names_only": True})), Summary
+        self.named = self._federation.ask(
+            dict.fromkeys(sites, query.model_copy(update={"names_only": True})), Summary
         )
-        names = {
-            key: tuple(
-                sorted(
-                    {
-                        name
-                        for s in named.values()
-                        if key in s.categories
-                        for name in s.categories[key].counts
-                    }
-                )
-            )
-            for key in request.kinds
-        }
-        classes = {site: found.classes for site, found in named.items() if found.classes}
-        names[""] = tuple(sorted({name for found in classes.values() for name in found.counts}))
-        for key in request.kinds:
-            self.lone[key] = _named_once(
-                {s: own.categories[key].counts for s, own in named.items() if key in own.categories}
-            )
-        if classes:
-            self.lone[""] = _named_once({site: own.counts for site, own in classes.items()})
-        total, _ = self.summing.total(dict.fromkeys(sites, Addend(summarise=request, names=names)))
-        pooled = addends.read_summary(total, request, names)
-        if pooled.classes is None:
-            categories = {
-                key: found.model_copy(update={"spellings": _spellings(key, named.values())})
-                for key, found in pooled.categories.items()
+        held = {
+            key: {
+                site: own.categories[key]
+                for site, own in self.named.items()
+                if key in own.categories
             }
-            self.named = named
-            return {ALL_SITES: pooled.model_copy(update={"categories": categories})}
-        # Sites keep their own spellings, so that a clash shows. A class's total goes to the first.
-        left = dict(pooled.classes.counts)
-        own = {
-            s: Classes(counts={n: left.pop(n, 0) for n in c.counts}, spellings=c.spellings)
-            for s, c in classes.items()
+            for key, kind in query.kinds.items()
+            if kind == "category"
         }
-        return {
-            site: Summary(moments={}, categories={}, classes=found) for site, found in own.items()
+        names = {
+            key: tuple(sorted({n for own in held[key].values() for n in own.counts}))
+            for key in held
         }
+        self.lone |= {
+            key: named_once({s: own.counts for s, own in held[key].items()}) for key in held
+        }
+        size, categories = sum(1 + len(own) for own in names.values()), {}
+        counts = iter(
+            self.sums(dict.fromkeys(sites, CategoryCounts(names=names, shape=(size,))))
+            if size
+            else ()
+        )
+        for key, own in names.items():
+            categories[key] = Categories(
+                rare=int(next(counts)),
+                counts={name: int(next(counts)) for name in own},
+                merges_case=False,
+                spellings=common_spellings(held[key].values()),
+            )
+        return {ALL_SITES: Summary(moments={}, categories=categories, classes=None)}
 
     def with_holder(self, prepared: Mapping[str, Prepared]) -> dict[str, Prepared]:
         if self._federation.has_validator:
@@ -101,9 +82,7 @@ class Totals:
         totals = self._over_held_out(Addend(score=request, of_guessing=True))
         # A score that some site lacks would value it at nothing, and might be one other site's own.
         complete = dict(zip(request.metrics, totals[1::2] > 1 - 1e-7, strict=True))
-        chance = {
-            m: v for m, v in addends.read_metrics(totals, request.metrics).items() if complete[m]
-        }
+        chance = {m: v for m, v in read_metrics(totals, request.metrics).items() if complete[m]}
         whole = Prepared(
             rows_train=0, rows_validation=rows, chance=chance, predictive_power={}, groups=0
         )
@@ -121,11 +100,15 @@ class Totals:
         present = sum(weights[site] for site in sites)
         factors = coefficients({site: sizes[site] for site in sites}, normalisation)
         scale = 1 if normalisation is None else sum(factors.values())
-        return decode(total, addends.BITS) * whole / present * scale, factors
+        return decode(total, BITS) * whole / present * scale, factors
 
-    def sums(self, requests: Mapping[str, AnyStatistic]) -> np.ndarray:
-        total, _ = self.summing.total({s: Addend(statistic=own) for s, own in requests.items()})
-        return addends.read_statistic(total).reshape(next(iter(requests.values())).shape)
+    def sums(self, queries: Mapping[str, Statistic]) -> np.ndarray:
+        everyone, first = self.summing.everyone, next(iter(queries.values()))
+        total, _ = self.summing.total(
+            {s: Addend(statistic=own, sites=everyone) for s, own in queries.items()}
+        )
+        self._federation.keep_total(first, found := first.read(total, everyone))
+        return found
 
     def scores(
         self, request: Score, path: np.ndarray | None = None
@@ -140,7 +123,7 @@ class Totals:
             return {m: float(v[0]) for m, v in found.items()}, gradient
         values = self._over_held_out(Addend(score=request, path=slopes))
         metrics, rest = (
-            addends.read_metrics(values, request.metrics),
+            read_metrics(values, request.metrics),
             values[2 * len(request.metrics) :],
         )
         if len(metrics) < len(request.metrics):
@@ -154,13 +137,9 @@ class Totals:
             site: addend.model_copy(update={"weight": share})
             for site, share in self._held_out.items()
         }
-        return decode(self.summing.total(own)[0], addends.BITS)
+        return decode(self.summing.total(own)[0], BITS)
 
 
-def _named_once(by_site: Mapping[str, Iterable[str]]) -> dict[str, str]:
+def named_once(by_site: Mapping[str, Iterable[str]]) -> dict[str, str]:
     holders = Counter(name for names in by_site.values() for name in names)
     return {name: site for site, names in by_site.items() for name in names if holders[name] == 1}
-
-
-def _spellings(key: str, summaries: Iterable[Summary]) -> dict[str, str]:
-    return common_spellings([own.categories[key] for own in summaries if key in own.categories])

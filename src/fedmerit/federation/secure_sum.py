@@ -10,7 +10,8 @@ from fedmerit.core.errors import RunError, SitesLostError, listed, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.crypto import masks
 from fedmerit.federation.connection import Connection
-from fedmerit.protocol import Addend, Request, Routed, Sum
+from fedmerit.protocol import Routed
+from fedmerit.queries import Addend, Query, Sum
 
 Reply = TypeVar("Reply", bound=Frozen)
 
@@ -25,13 +26,13 @@ class SecureSum:
         self._keys: dict[str, np.ndarray] = {}
 
     @property
-    def _everyone(self) -> int:
+    def everyone(self) -> int:
         return len({*self._federation.sites, *self._federation.lost})
 
     @property
     def threshold(self) -> int:
         """Of the whole study: one of the sites that are left could shrink, sum by sum, to three."""
-        return masks.threshold(self._everyone)
+        return masks.threshold(self.everyone)
 
     def total(self, addends: Mapping[str, Addend]) -> tuple[np.ndarray, list[str]]:
         """The sum modulo 2**64, and the sites that are in it."""
@@ -53,7 +54,7 @@ class SecureSum:
             return replies
 
         keys = {site: self._keys[site] for site in sites}
-        opening = Sum(stage="share", name=name, keys=keys, absent=self._everyone - len(sites))
+        opening = Sum(stage="share", id=name, keys=keys, absent=self.everyone - len(sites))
         shared = stage(dict.fromkeys(sites, opening))
         publics = {
             site: _clear(site, reply, "key", (32,), np.uint8).tobytes()
@@ -69,7 +70,7 @@ class SecureSum:
         }
         masked = stage(
             {
-                s: Sum(stage="mask", name=name, mail=mail, addend=addends[s])
+                s: Sum(stage="mask", id=name, mail=mail, addend=addends[s])
                 for s, mail in inboxes.items()
             }
         )
@@ -79,7 +80,7 @@ class SecureSum:
             axis=0,
         )
         helpers = stage(
-            dict.fromkeys(masked, Sum(stage="unmask", name=name, survivors=tuple(masked)))
+            dict.fromkeys(masked, Sum(stage="unmask", id=name, survivors=tuple(masked)))
         )
         shares = {
             1 + sites.index(site): _clear(
@@ -99,7 +100,7 @@ class SecureSum:
                 )
         return total, list(masked)
 
-    def ask(self, requests: Mapping[str, Request], expected: type[Reply]) -> dict[str, Reply]:
+    def ask(self, requests: Mapping[str, Query], expected: type[Reply]) -> dict[str, Reply]:
         while True:
             try:
                 return self._federation.ask(requests, expected)

@@ -1,26 +1,55 @@
-"""The sites as the server sees them: one by one or, under secure aggregation, only in total."""
+"""The sites as the server sees them: one by one, or only in total."""
 
 from collections.abc import Collection, Mapping
 from copy import copy
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from fedmerit.data.summaries import Summary
+from fedmerit.data.summaries import Profile
+from fedmerit.disclosure.rule import Rule
 from fedmerit.engines import Engine
 from fedmerit.federation.connection import Connection
-from fedmerit.protocol import COORDINATOR, Among, AnyStatistic, Summarise, Sums
+from fedmerit.federation.kept_replies import KeptReplies
+from fedmerit.federation.masked_sums import MaskedSums
+from fedmerit.protocol import COORDINATOR, Among, Sums
 from fedmerit.protocol.secure_sums import ALL_SITES
+from fedmerit.queries import Describe, Poll, Query, Statistic
 
 if TYPE_CHECKING:
     from fedmerit.federation.secure_aggregation import Totals
 
+Asked = TypeVar("Asked", bound=Query)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """For each count of a poll: whether all sites together have `anyone`, and `enough` people."""
+
+    anyone: np.ndarray
+    enough: np.ndarray
+
+    @property
+    def few(self) -> np.ndarray:
+        return self.anyone & ~self.enough
+
 
 class Federation(Connection):
-    def __init__(self, engine: Engine, validator: Engine | None = None) -> None:
-        super().__init__(engine, validator)
+    """
+    Attributes:
+        matched: In a vertical study, the people to whom each party keeps its summaries.
+        totals: Set under --secure-aggregation.
+        rule: The strictest of the study's and the sites' own.
+    """
+
+    def __init__(
+        self, engine: Engine, validator: Engine | None = None, kept: KeptReplies | None = None
+    ) -> None:
+        super().__init__(engine, validator, kept)
         self.matched: dict[str, Among] = {}
         self.totals: Totals | None = None
+        self.masked, self.rule = MaskedSums(self), Rule()
 
     def among(self, sites: Collection[str]) -> "Federation":
         """The same federation, with only these as its sites."""
@@ -34,22 +63,28 @@ class Federation(Connection):
         part.has_validator, part.totals, part.budget = False, None, None
         return part
 
-    def summaries(self, request: Summarise) -> dict[str, Summary]:
-        """Each site's or, under secure aggregation, their total."""
-        if self.totals is not None:
-            return self.totals.summaries(request)
-        own = {
-            site: request.model_copy(update={"among": self.matched.get(site)})
-            for site in self.sites
-        }
-        return self.ask(own, Summary)
+    def described(self, queries: Mapping[str, Describe]) -> dict[str, Profile]:
+        profiles = self.ask(queries, Profile)
+        self.rule = Rule(max([self.rule.least, *(own.min_count for own in profiles.values())]))
+        return profiles
 
-    def sums(self, requests: Mapping[str, AnyStatistic]) -> dict[str, np.ndarray]:
-        """Each site's statistic or, under secure aggregation, only their total, as `ALL_SITES`."""
-        if self.totals is not None and COORDINATOR not in requests:
-            return {ALL_SITES: self.totals.sums(requests)}
-        return {site: reply.sums for site, reply in self.ask(requests, Sums).items()}
+    def to_all(self, query: Asked) -> dict[str, Asked]:
+        if self.matched and "among" in type(query).model_fields:
+            return {s: query.model_copy(update={"among": self.matched.get(s)}) for s in self.sites}
+        return dict.fromkeys(self.sites, query)
 
-    def total(self, request: AnyStatistic) -> np.ndarray:
-        """One statistic over the rows of all sites."""
-        return np.asarray(sum(self.sums(dict.fromkeys(self.sites, request)).values()))
+    def sums(self, queries: Mapping[str, Statistic]) -> dict[str, np.ndarray]:
+        """Each site's own or, under secure aggregation, only their total, as `ALL_SITES`."""
+        if self.totals is not None and COORDINATOR not in queries:
+            return {ALL_SITES: self.totals.sums(queries)}
+        return {site: reply.sums for site, reply in self.ask(queries, Sums).items()}
+
+    def total(self, asked: Statistic | Mapping[str, Statistic]) -> np.ndarray:
+        """Over all sites, or over those that get a query. No site's own part is seen."""
+        queries = self.to_all(asked) if isinstance(asked, Statistic) else asked
+        if self.totals is not None and COORDINATOR not in queries:
+            return self.totals.sums(queries)
+        return self.masked.total(queries)
+
+    def poll(self, query: Poll) -> Verdict:
+        return Verdict(*self.masked.total(self.to_all(query)))

@@ -75,6 +75,8 @@ class Plan(Frozen):
         decay: The L2 penalty of the default training.
         own_models: Whether each site has a model of its own beside the shared one.
         incomplete: By site, the rows with a missing input.
+        smallest_count: The strictest in the study. A site's count of incomplete rows is raised to it.
+        small_sites: Those with fewer people, which add to totals but send no model of their own.
         basis: The inputs on which `aumann-shapley` values the rows.
         threshold: The fewest sites in a secure sum. None without masks, and in the first release.
         model: Its name. Empty in a run from before calibration was measured.
@@ -116,6 +118,8 @@ class Plan(Frozen):
     threshold: int | None = None
     model: str = ""
     revision: int = 1
+    smallest_count: int = 1
+    small_sites: tuple[str, ...] = ()
 
     @property
     def sign(self) -> int:

@@ -5,8 +5,10 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
+from pydantic import NonNegativeInt, PositiveInt
 from scipy import sparse
 
+from fedmerit.core.frozen import Frozen
 from fedmerit.core.randomness import stream
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import Schema
@@ -20,6 +22,30 @@ def linear_width(schema: Schema) -> int:
     return DesignMatrix(schema).width - 1
 
 
+class BasisShape(Frozen):
+    """
+    Attributes:
+        linear: How many inputs are the table's own.
+        withheld, idle: The design's columns, and the features, that too few people stand behind.
+        has_constant: Whether the last input is a constant, for an intercept that sites share.
+    """
+
+    linear: NonNegativeInt
+    features: NonNegativeInt = 0
+    withheld: tuple[PositiveInt, ...] = ()
+    idle: tuple[NonNegativeInt, ...] = ()
+    has_constant: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.linear + self.features - len(self.idle) + self.has_constant
+
+
+def drawn_in(numbers: np.ndarray) -> np.ndarray:
+    """Without long tails, so that a few wild cells cannot decide a payout."""
+    return 2 * np.arcsinh(numbers / 2)
+
+
 @dataclass(frozen=True)
 class Basis:
     """The linear model's inputs, then random ReLU features of two or three columns, then any constant.
@@ -28,53 +54,69 @@ class Basis:
     """
 
     design: DesignMatrix
-    linear: int
-    features: int
-    has_constant: bool
-
-    @property
-    def width(self) -> int:
-        return self.linear + self.features + self.has_constant
+    shape: BasisShape
 
     def of(self, rows: Rows) -> np.ndarray:
         """`[rows, width]`."""
-        inputs = self.design.of(rows)
-        # Long tails are drawn in, so that a few wild cells cannot decide a payout.
+        inputs, shape = self.design.of(rows), self.shape
         numbers = inputs[:, inputs.shape[1] - rows.numbers.shape[1] :]
-        numbers[:] = 2 * np.arcsinh(numbers / 2)
-        linear = inputs[:, 1:] if self._hashing is None else inputs[:, 1:] @ self._hashing
-        features = [np.maximum(inputs @ self._weights, 0)] if self.features else []
-        return np.hstack([linear, *features, inputs[:, : int(self.has_constant)]])
+        numbers[:] = drawn_in(numbers)
+        linear = inputs[:, self._kept[1:]]
+        linear = linear if self._hashing is None else linear @ self._hashing
+        features = [np.maximum(inputs @ self._weights, 0)] if shape.features else []
+        return np.hstack([linear, *features, inputs[:, : int(shape.has_constant)]])
 
     def as_sparse(self, rows: Rows) -> "SparseInputs":
         """The same after a constant."""
         indicators, ones, _ = plain = self.design.as_sparse(rows)
         if self._hashing is not None:
             indicators, ones = 1, ones[:, :1].copy()
+        elif self.shape.withheld:
+            indicators, ones = int(self._kept.searchsorted(indicators)), self._places.take(ones)
+            ones.sort(axis=1)
         numbers = self.of(rows)[:, indicators - 1 :].copy()
         return plain._replace(indicators=indicators, ones=ones, numbers=numbers)
 
     @cached_property
+    def _kept(self) -> np.ndarray:
+        return np.delete(np.arange(self.design.width), self.shape.withheld)
+
+    @cached_property
+    def _places(self) -> np.ndarray:
+        """Of each of the design's columns among the kept ones, or past the end."""
+        places = np.full(self.design.width + 1, self.design.width, np.uint32)
+        places[self._kept] = np.arange(len(self._kept))
+        return places
+
+    @cached_property
     def _hashing(self) -> sparse.csr_array | None:
-        count, random = self.design.width - 1, stream(0, "hashing")
-        if self.linear == count:
+        count, linear, random = len(self._kept) - 1, self.shape.linear, stream(0, "hashing")
+        if linear == count:
             return None
-        places = np.arange(count), random.permutation(count) % self.linear
-        return sparse.csr_array((random.choice([-1.0, 1.0], count), places), (count, self.linear))
+        places = np.arange(count), random.permutation(count) % linear
+        return sparse.csr_array((random.choice([-1.0, 1.0], count), places), (count, linear))
 
     @cached_property
     def _weights(self) -> np.ndarray:
         blocks = [block for block in self.design.blocks if block.kind in ("number", "category")]
-        weights, random = np.zeros((self.design.width, self.features)), stream(0, "basis")
+        features, random = self.shape.features, stream(0, "basis")
+        weights = np.zeros((self.design.width, features))
         for index, feature in enumerate(weights.T):
             chosen = random.permutation(len(blocks))[: 2 + index % 2]
             for block in (blocks[place] for place in chosen):
                 feature[block.columns] = random.normal(size=len(block.levels)) / len(chosen) ** 0.5
             feature[0] = random.normal(scale=0.5)
+        for block, commonest in self.design.commonest_levels:
+            # A withheld level is the commonest one in every feature.
+            shared = weights[commonest].copy() * (commonest in self.shape.withheld)
+            weights[0] += shared
+            weights[block.columns] -= shared
+        weights[list(self.shape.withheld)] = 0
         # Together they weigh about as much as the columns themselves.
-        return weights * min(1, 2 * (len(blocks) / self.features) ** 0.5)
+        scale = min(1, 2 * (len(blocks) / features) ** 0.5)
+        return np.delete(weights, self.shape.idle, axis=1) * scale
 
 
 @lru_cache(4)
-def basis_of(schema: Schema, linear: int, features: int, has_constant: bool) -> Basis:
-    return Basis(DesignMatrix(schema), linear, features, has_constant)
+def basis_of(schema: Schema, shape: BasisShape) -> Basis:
+    return Basis(DesignMatrix(schema), shape)

@@ -1,6 +1,7 @@
 """The design matrix of a linear predictor: which column stands for what."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -55,7 +56,12 @@ class DesignMatrix:
             add("site", "", SITE, self.sites)
         for category in self.schema.categories:
             names = (*(category.spellings or category.categories), MISSING, RARE)
-            add("category", category.key, category.name, tuple(names[c] for c in _codes(category)))
+            add(
+                "category",
+                category.key,
+                category.name,
+                tuple(names[c] for c in level_codes(category)),
+            )
         for number in self.schema.numbers:
             add("number", number.key, number.name)
         for number in (number for number in self.schema.numbers if number.has_gaps):
@@ -73,15 +79,39 @@ class DesignMatrix:
         return self.width - len(self.sites) - references
 
     @cached_property
+    def commonest_levels(self) -> list[tuple[Block, int]]:
+        """Each categorical column's block, and the column of its commonest level."""
+        blocks = (block for block in self.blocks if block.kind == "category")
+        return [
+            (block, block.start + level_codes(category).index(category.commonest))
+            for category, block in zip(self.schema.categories, blocks, strict=True)
+        ]
+
+    @property
+    def number_columns(self) -> range:
+        first = self.width - self.schema.numeric_inputs
+        return range(first, first + len(self.schema.numbers))
+
+    def left_out(self, withheld: Collection[int]) -> tuple[str, ...]:
+        """Such as `age`, or `country[Peru]`. The commonest level only takes others in, and is not named."""
+        names = [
+            f"{b.name}[{level}]" if level else b.name for b in self.blocks for level in b.levels
+        ]
+        joined = {
+            c for block, c in self.commonest_levels if len({*block.columns} & {*withheld}) > 1
+        }
+        return tuple(names[column] for column in sorted({*withheld} - joined))
+
+    @cached_property
     def _lookup(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each code lies, and where each column's codes start. Those never seen lie past the end."""
-        lookups, blocks = (
+        lookups, pairs = (
             [np.zeros(0, int)],
-            (block for block in self.blocks if block.kind == "category"),
+            zip(self.schema.categories, self.commonest_levels, strict=True),
         )
-        for category, block in zip(self.schema.categories, blocks, strict=True):
-            lookups.append(np.full(category.codes, self.width))
-            lookups[-1][_codes(category)] = block.columns
+        for category, (block, commonest) in pairs:
+            lookups.append(np.full(category.codes, commonest if category.merges else self.width))
+            lookups[-1][level_codes(category)] = block.columns
         return np.concatenate(lookups), np.cumsum([len(own) for own in lookups])[:-1]
 
     @property
@@ -112,7 +142,7 @@ class DesignMatrix:
         return SparseInputs(self.width - numbers.shape[1], ones, numbers)
 
 
-def _codes(category: CategoryFeature) -> list[int]:
+def level_codes(category: CategoryFeature) -> list[int]:
     """Those that occur, with categories that are all numbers in numerical order."""
     named = list(range(len(category.categories)))
     if all(re.fullmatch(r"-?\d+(\.\d+)?", text) for text in category.categories):

@@ -1,7 +1,7 @@
 """A loss's derivatives by fold, from which Aumann-Shapley values follow. They add up over sites.
 
-Every row lies in one of `GROUPS` groups, and group k in fold k modulo the number of folds. A label
-of several classes has one equation for each, against the rest.
+Errors come from `GROUPS` replicates. Replicate k weighs the rows of fold k, modulo the number of folds,
+at random. A label of several classes has one equation for each, against the rest.
 """
 
 from dataclasses import dataclass
@@ -17,34 +17,36 @@ GROUPS = 20
 class FoldSums:
     """
     Attributes:
-        units: The rows, or people, in each group.
+        units: The rows, or people.
         gradients: `[folds, equations, width]`.
-        deviations: Each group's gradient less its part of the site's, `[GROUPS, equations, width]`.
+        deviations: Each replicate's random sum of gradients about the site's mean, `[GROUPS, equations, width]`.
         hessians: `[folds, equations, width, width]`.
     """
 
-    units: np.ndarray
+    units: float
     gradients: np.ndarray
     deviations: np.ndarray
     hessians: np.ndarray
 
     @staticmethod
     def length(folds: int, equations: int, width: int) -> int:
-        return GROUPS + equations * width * (folds + GROUPS) + folds * equations * _half(width)
+        return 1 + equations * width * (folds + GROUPS) + folds * equations * _half(width)
 
     @staticmethod
     def packed(
-        units: np.ndarray, gradients: np.ndarray, deviations: np.ndarray, triangles: np.ndarray
+        units: float, gradients: np.ndarray, deviations: np.ndarray, triangles: np.ndarray
     ) -> np.ndarray:
         """With only the upper triangle of each Hessian."""
-        return np.concatenate([part.ravel() for part in (units, gradients, deviations, triangles)])
+        return np.concatenate(
+            [np.ravel(part) for part in (units, gradients, deviations, triangles)]
+        )
 
     @classmethod
     def unpacked(cls, sums: np.ndarray, folds: int, equations: int, width: int) -> "FoldSums":
-        middle, end = (GROUPS + equations * width * count for count in (folds, folds + GROUPS))
+        middle, end = (1 + equations * width * count for count in (folds, folds + GROUPS))
         return cls(
-            sums[:GROUPS],
-            sums[GROUPS:middle].reshape(folds, equations, width),
+            sums[0],
+            sums[1:middle].reshape(folds, equations, width),
             sums[middle:end].reshape(GROUPS, equations, width),
             sums[end:].reshape(folds, equations, -1).take(triangle_places(width), axis=2),
         )
@@ -52,8 +54,8 @@ class FoldSums:
     def by_fold(self, shifts: np.ndarray) -> np.ndarray:
         """Each fold's gradient at that fold's model.
 
-        Both are `[folds, equations, width, 1 + GROUPS]`: on all rows, and then with each group in
-        turn replaced by average rows, for a jackknife. `shifts` lead from the shared point to the models.
+        Both are `[folds, equations, width, 1 + GROUPS]`: on all rows, and then in each replicate.
+        `shifts` lead from the shared point to the models.
         """
         return self._replicates() + self.hessians @ shifts
 
@@ -78,16 +80,13 @@ def marginal_value(sums: FoldSums, shifts: np.ndarray, directions: np.ndarray) -
     return np.einsum("fewr,fewr->r", sums.outside_fold(shifts), directions)
 
 
-def value_map(shifts: np.ndarray, directions: np.ndarray) -> np.ndarray:
-    """`marginal_value` is linear in the packed sums. For many sites, this matrix is the faster way."""
-    (folds, _, width, replicates), groups = shifts.shape, np.arange(GROUPS)
-    by_gradient, (row, column) = complement(directions), np.triu_indices(width)
-    by_deviation = np.zeros((GROUPS, *shifts.shape[1:]))
-    by_deviation[groups, :, :, 1 + groups] = -by_gradient[groups % folds, :, :, 1 + groups]
+def value_weights(shifts: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """The value on all rows is the packed sums times these, for `[folds, equations, width]` arrays."""
+    (_, equations, width), (row, column) = shifts.shape, np.triu_indices(shifts.shape[2])
     by_hessian = directions[:, :, row] * shifts[:, :, column]
-    by_hessian += directions[:, :, column] * shifts[:, :, row] * (row != column)[:, None]
-    parts = np.zeros((GROUPS, replicates)), by_gradient, by_deviation, complement(by_hessian)
-    return np.concatenate([part.reshape(-1, replicates) for part in parts])
+    by_hessian += directions[:, :, column] * shifts[:, :, row] * (row != column)
+    unused = np.zeros((GROUPS, equations, width))
+    return FoldSums.packed(0, complement(directions), unused, complement(by_hessian))
 
 
 def _half(width: int) -> int:

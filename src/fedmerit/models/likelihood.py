@@ -12,6 +12,9 @@ from fedmerit.models.families import Family
 if TYPE_CHECKING:
     from fedmerit.models.sparse_inputs import SparseInputs
 
+# Twice the log-likelihood that a step expects to gain. One more step then ends at full precision.
+SETTLED = 1e-8
+
 
 @dataclass(frozen=True)
 class Likelihood:
@@ -26,6 +29,12 @@ class Likelihood:
     @staticmethod
     def length(parameters: int) -> int:
         return 3 + parameters + parameters * (parameters + 1) // 2
+
+    @staticmethod
+    def mask(kept: np.ndarray) -> np.ndarray:
+        """Which of the packed sums are of the `kept` parameters alone."""
+        row, column = _upper(len(kept))
+        return np.concatenate([np.ones(3, bool), kept, kept[row] & kept[column]])
 
     def packed(self) -> np.ndarray:
         """`[K, length]`, with half of the symmetric Hessian."""
@@ -86,6 +95,14 @@ def add_likelihood(
         own = weights * curvature[:, one, other]
         own = np.maximum(own, 0) if one == other else own
         inputs.add_products(hessian, own, together, fit.size, (one * width, other * width))
+
+
+def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """For a positive definite matrix, which separation can bring within rounding of singular."""
+    scales = np.sqrt(matrix.diagonal().clip(1e-300))
+    balanced = matrix / scales / scales[:, None]
+    balanced.flat[:: len(matrix) + 1] += 1e-15
+    return (np.linalg.solve(balanced, (right.T / scales).T).T / scales).T
 
 
 @cache

@@ -3,7 +3,7 @@
 from typing import ClassVar
 
 import numpy as np
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.models.tasks import Metric as Metric
@@ -49,3 +49,28 @@ class Failure(Frozen):
     message: str = Field(max_length=5000)
     bad_input: bool
     withdrawn: bool = False
+
+
+class Sums(Frozen):
+    """`rounded_to` is the step to which the site rounded counts by group, or 0 if it did not."""
+
+    sums: np.ndarray
+    rounded_to: NonNegativeInt = 0
+
+
+class Ring(Frozen):
+    """With whom a site masks its part of one total.
+
+    Attributes:
+        session, nonce: Name the sites' keys, and this total.
+        neighbours: Their public keys, each sealed for this site.
+        lead: The site that made the key with which polls are blinded.
+        blind: From the lead, its public key and that key, sealed for this site.
+    """
+
+    session: str = Field(max_length=64)
+    nonce: str = Field(max_length=64)
+    sites: PositiveInt
+    neighbours: dict[str, np.ndarray]
+    lead: str
+    blind: np.ndarray | None = None

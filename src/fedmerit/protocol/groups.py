@@ -1,11 +1,52 @@
 """Counting by sensitive group."""
 
+from typing import Literal
+
 import numpy as np
-from pydantic import Field, NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from fedmerit.core.frozen import Frozen
-from fedmerit.data.schema import Grouping, Target
-from fedmerit.protocol.base import Request
+from fedmerit.models.treatment import Treatment
+
+CountKind = Literal[
+    "outcomes",
+    "consistency",
+    "scores",
+    "histogram",
+    "values",
+    "complete",
+    "agreement",
+    "kernels",
+    "waves",
+    "wave-sums",
+    "errors",
+]
+# Of a number: rows, and the prediction, the error and the absolute error with their squares.
+ERROR_SUMS = (
+    "rows",
+    "prediction",
+    "prediction squared",
+    "error",
+    "error squared",
+    "absolute error",
+)
+
+
+class Counting(Frozen):
+    """Which sums by sensitive group.
+
+    Attributes:
+        outcome: What counts as positive: one of several classes, or a standardised number's exceeding this.
+        half: In an encrypted vertical study, which half of the held-out rows to count.
+    """
+
+    shape: tuple[PositiveInt, ...]
+    kind: CountKind
+    models: np.ndarray
+    rows: Literal["training", "validation"]
+    treatment: Treatment | None = None
+    outcome: float | None = None
+    half: Literal[0, 1] | None = None
 
 
 class Audited(Frozen):
@@ -18,26 +59,3 @@ class Audited(Frozen):
     consistency: np.ndarray
     seen: tuple[bool, ...]
     rounded_to: NonNegativeInt = 0
-
-
-class Audit(Request):
-    """Count your rows by sensitive group, label and the decision in the column `prediction`."""
-
-    permission = "audit"
-    reply = Audited
-    prediction: str
-    predicted: tuple[str, ...]
-    threshold: float | None
-    target: Target | None
-    groupings: tuple[Grouping, ...] = Field(min_length=1)
-    drop: tuple[str, ...]
-
-
-def count_bounds(reported: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
-    """What counts can truly be, if those under `step` were withheld and the others rounded to it.
-
-    >>> [end.tolist() for end in count_bounds(np.array([0, 5, 20]), 5)]
-    [[0, 5, 16], [4, 9, 24]]
-    """
-    slack = max(0, step - 1)
-    return np.maximum(reported - slack, np.minimum(reported, step)), reported + slack

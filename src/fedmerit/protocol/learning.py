@@ -1,15 +1,11 @@
 """Training and scoring stacks of models."""
 
-from typing import Literal
-
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedmerit.core import limits
 from fedmerit.core.frozen import Frozen
-from fedmerit.models.interface import StepModifiers
-from fedmerit.models.treatment import Treatment
-from fedmerit.protocol.base import Metric, Noise, Request
+from fedmerit.protocol.base import Metric
 
 
 class Trained(Frozen):
@@ -44,19 +40,6 @@ class Step(Frozen):
         return min(self.learning_rate, (self.reach or np.inf) / self.steps(rows))
 
 
-class Train(Request):
-    """Train each of `[K, P]` models for one round; if asked, also give its mean loss beforehand."""
-
-    permission = "train"
-    reply = Trained
-    models: np.ndarray
-    step: Step
-    modifiers: StepModifiers | None = None
-    with_start_losses: bool = False
-    noise: Noise | None = None
-    treatment: Treatment | None = None
-
-
 class Scores(Frozen):
     """One number a model, for each requested metric that the validation rows define.
 
@@ -68,28 +51,5 @@ class Scores(Frozen):
     errors: np.ndarray | None = None
 
 
-class Score(Request):
-    """Score each of `[K, P]` models on your validation rows."""
-
-    permission = "score"
-    reply = Scores
-    models: np.ndarray
-    metrics: tuple[Metric, ...]
-    errors_of: Metric | None = None
-    groups: int = Field(default=0, ge=0, le=100)
-    noise: Noise | None = None
-    treatment: Treatment | None = None
-
-
 class Gradients(Frozen):
     gradients: np.ndarray
-
-
-class Differentiate(Request):
-    """The mean loss's gradient at each of `[K, P]` models, or its Hessian times `direction`."""
-
-    permission = "differentiate"
-    reply = Gradients
-    models: np.ndarray
-    rows: Literal["training", "validation"]
-    direction: np.ndarray | None = None

@@ -14,19 +14,6 @@ import numpy as np
 
 from fedmerit.core.errors import InputError
 from fedmerit.core.frozen import Frozen
-from fedmerit.protocol import (
-    CountCells,
-    CountRows,
-    Describe,
-    Prepare,
-    Request,
-    Score,
-    SelfReport,
-    Sum,
-    Summarise,
-    Train,
-)
-from fedmerit.protocol.statistics import NoisedNewtonSums
 
 ORDERS = (*range(2, 65), 96, 128, 256, 512)
 # The label and the columns are summarised apart. Stored runs were planned for one more.
@@ -54,62 +41,6 @@ def schedule(rows: int, batch_size: int, epochs: int) -> tuple[float, int]:
 def summary_delta(delta: float) -> float:
     """What one summary may spend on naming categories."""
     return delta / 2 / _MOST_SUMMARIES
-
-
-def is_private(request: Request) -> bool:
-    """Whether the reply is noised, or else does not depend on the rows. A new request is neither."""
-    match request:
-        case Describe():
-            return request.dialect.by_cell and request.label is not None and request.time is None
-        case CountCells() | CountRows() | NoisedNewtonSums():
-            return request.noise is not None
-        case Summarise():
-            return request.noise is not None and request.among is None
-        case Prepare():
-            # These would put a row on both sides, or choose its side by the other rows.
-            resplits = request.every_row or request.trial or request.model.folds
-            exact = request.as_peer or request.own_guess or request.agreed.target.time is not None
-            return request.protection == "noise" and not (resplits or exact)
-        case Train():
-            exact = request.with_start_losses or request.treatment is not None
-            return request.noise is not None and not exact
-        case Score():
-            return request.noise is not None and request.treatment is None
-        case Sum(addend=addend):
-            parts = [part for _, part in addend or () if isinstance(part, Request)]
-            # A request is one event in the account, so a second part would go uncounted.
-            return len(parts) < 2 and all(
-                isinstance(part, Train | NoisedNewtonSums) and is_private(part) for part in parts
-            )
-        case SelfReport():
-            return not request.measures
-    return False
-
-
-def event_of(request: Request) -> Event | None:
-    match request:
-        case Sum(addend=addend) if addend and addend.train:
-            return event_of(addend.train)
-        case Sum(addend=addend) if addend and addend.statistic:
-            return event_of(addend.statistic)
-        case NoisedNewtonSums(noise=noise) if noise:
-            return Event(rows="training", noise=noise.multiplier, count=1)
-        case CountCells(noise=noise) | CountRows(noise=noise) if noise:
-            return Event(rows="all", noise=noise.multiplier, count=1)
-        case Summarise(noise=noise) if noise:
-            return Event(rows="all", noise=noise.multiplier, count=1, delta=noise.delta)
-        case Score(noise=noise) if noise:
-            numbers = len(request.models) * len(request.metrics) + ("auroc" in request.metrics)
-            return Event(rows="validation", noise=noise.multiplier, count=numbers)
-        case Train(noise=noise) if noise:
-            rate, steps = schedule(noise.rows, request.step.batch_size, request.step.epochs)
-            return Event(
-                rows="training",
-                noise=noise.multiplier,
-                count=steps * len(request.models),
-                rate=rate,
-            )
-    return None
 
 
 def epsilon_of(events: Iterable[Event], delta: float) -> float:

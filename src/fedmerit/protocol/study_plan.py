@@ -105,6 +105,23 @@ class StudyPlan(Frozen):
     amends: Digest | None = None
 
     @property
+    def traits(self) -> set[str]:
+        """What kind of study it is, in the words by which a query says where it is used."""
+        models = {recipe.model.name for recipe in self.recipes}
+        holds = {
+            "epsilon": self.privacy is not None,
+            "exact": self.privacy is None,
+            "open": not self.secure_aggregation,
+            "horizontal": self.vertical is None,
+            "regression": bool(models & {"glm", "cox"}),
+            "cox": "cox" in models,
+            "sgd": any(recipe.batch_size for recipe in self.recipes),
+            "person": self.columns.person is not None,
+            "table": not self.recipes,
+        }
+        return {trait for trait, applies in holds.items() if applies}
+
+    @property
     def digest(self) -> str:
         """Defaults are left out, so that a later release's new fields do not change it."""
         fields = self.model_dump(mode="json", exclude_defaults=True)

@@ -10,10 +10,9 @@ from fedmerit.data.schema import Grouping, Schema, Target
 from fedmerit.models.interface import ModelSpec
 from fedmerit.models.split_network import Optimizer
 from fedmerit.models.treatment import Treatment
-from fedmerit.protocol.base import Mail, Metric, Request, Routed
+from fedmerit.protocol.base import Mail, Metric
+from fedmerit.protocol.groups import Counting
 from fedmerit.protocol.learning import Step
-from fedmerit.protocol.setup import Fault, Prepared
-from fedmerit.protocol.statistics import Count
 
 Protocol = Literal["split", "vfb2", "paillier", "secureml", "secureboost"]
 
@@ -44,11 +43,9 @@ class Roles(Frozen):
         return self.protocol == "vfb2" and len(self.passive) > 1
 
 
-class Align(Request):
+class Matching(Frozen):
     """Take one step toward a list of the people whom every party has."""
 
-    permission = "align"
-    reply = Routed
     operation: Literal[
         "id_style", "psi_request", "psi_response", "intersect", "send_labels", "hold_out"
     ]
@@ -64,11 +61,9 @@ class Align(Request):
     mail: Mail = Field(default_factory=dict)
 
 
-class Join(Request):
+class Joining(Frozen):
     """Encode your columns for the people whom the label holder has listed."""
 
-    permission = "join"
-    reply = Prepared
     roles: Roles
     id: str
     as_numbers: bool
@@ -76,8 +71,6 @@ class Join(Request):
     model: ModelSpec
     all_inputs: PositiveInt
     optimizer: Optimizer
-    faults: tuple[Fault, ...]
-    min_count: PositiveInt
     label_epsilon: float | None = Field(default=None, ge=0.1, le=20)
     mail: Mail
 
@@ -94,11 +87,9 @@ class Growth(Frozen):
     patience: PositiveInt
 
 
-class Predict(Request):
+class Predicting(Frozen):
     """Send the label holder your part of a finished model's output or, as that holder, add the parts."""
 
-    permission = "predict"
-    reply = Routed
     operation: Literal["send_part", "combine"]
     roles: Roles
     id: str
@@ -109,7 +100,7 @@ class Predict(Request):
     mail: Mail = Field(default_factory=dict)
 
 
-class PartyOperation(Request):
+class Operation(Frozen):
     """Run one operation of the protocol, for `[K, parties]` coalitions, everyone first.
 
     Attributes:
@@ -118,8 +109,6 @@ class PartyOperation(Request):
         variance_reduction: A snapshot only renews SVRG's stored gradients; SAGA renews them as it goes.
     """
 
-    permission = "move"
-    reply = Routed
     operation: str
     coalitions: np.ndarray
     seed: int = 0
@@ -128,7 +117,7 @@ class PartyOperation(Request):
     forward: tuple[NonNegativeInt, PositiveInt] | None = None
     utility: Metric | None = None
     rows: Literal["training", "validation"] = "validation"
-    count: Count | None = None
+    count: Counting | None = None
     treatment: Treatment | None = None
     variance_reduction: Literal["snapshot", "svrg", "saga"] | None = None
     growth: Growth | None = None

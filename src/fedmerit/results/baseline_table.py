@@ -1,18 +1,16 @@
 """The baseline table, from the sites' summaries: a line for each site, column and level."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import date, timedelta
 from typing import Any
 
 from fedmerit.core.files import csv_bytes
-from fedmerit.data.pooling import common_spellings, pool_moments
+from fedmerit.data.pooling import pool_moments
 from fedmerit.data.quantiles import Spread, pooled_quartiles
-from fedmerit.data.spelling import DIGITS_AS_WORDS
-from fedmerit.data.summaries import Categories, Moments
-from fedmerit.data.suppression import Cell, site_rows, suppress
+from fedmerit.data.summaries import Moments
+from fedmerit.data.suppression import Cell, ColumnCells, site_rows
 
 BASELINE = "baseline.csv"
 TEXTS = ("column", "kind", "level", "site")
@@ -25,7 +23,6 @@ Key = tuple[str, str | None]
 _OTHER: Key = ("other", None)
 _MISSING: Key = ("missing", None)
 _NO_MOMENTS = Moments(count=0, mean=None, variance=None)
-_NO_CATEGORIES = Categories(counts={}, rare=0, merges_case=False)
 
 
 @dataclass(frozen=True)
@@ -49,11 +46,11 @@ class Tabulation:
         moments: Mapping[str, Moments],
         spreads: Mapping[str, Spread],
         whole: bool,
+        counts: Mapping[str, ColumnCells],
     ) -> None:
         key, own = (kind, None), {site: moments.get(site, _NO_MOMENTS) for site in self.rows}
         cells = {
-            site: self._suppressed(site, {key: m.count, _MISSING: self.rows[site] - m.count})
-            for site, m in own.items()
+            site: dict(zip((key, _MISSING), counts[site].cells, strict=True)) for site in self.rows
         }
         # Overall figures rest on just the sites that show theirs, so none can be had by subtraction.
         known = {site: m for site, m in own.items() if m.mean is not None}
@@ -75,36 +72,20 @@ class Tabulation:
         self.lines.extend(self._lines(name, _MISSING, cells))
 
     def add_categories(
-        self, name: str, categories: Mapping[str, Categories], distinct: Mapping[str, int]
+        self,
+        name: str,
+        levels: Mapping[str, str],
+        counts: Mapping[str, ColumnCells],
+        has_other: bool,
     ) -> None:
-        """`distinct` is how many different values each site has, named or not."""
-        own = _with_one_spelling({site: categories.get(site, _NO_CATEGORIES) for site in self.rows})
-        totals = sum((Counter(found.counts) for found in own.values()), Counter[str]())
-        cells, has_other = {}, False
-        for site, found in own.items():
-            unnamed = [level for level in totals if level not in found.counts] * bool(found.rare)
-            counts: dict[Key, int | None] = {
-                ("level", level): None if level in unnamed else found.counts.get(level, 0)
-                for level in sorted(totals, key=lambda level: (totals[level], level))
-            }
-            counts[_OTHER] = None if unnamed else found.rare
-            counts[_MISSING] = self.rows[site] - found.rare - sum(found.counts.values())
-            cells[site] = self._suppressed(site, counts)
-            has_other |= bool(found.rare) and distinct.get(site, len(totals) + 1) > len(totals)
-            if found.rare and (self.totals_only or not found.counts):
-                # A level may then have any number of rows among the unnamed ones.
-                cells[site] = _widened(cells[site], self.rows[site], self.totals_only)
-        spellings = common_spellings(own.values())
-        for level in sorted(totals, key=_in_order):
+        """`levels` has the spelling of each."""
+        keys = (*(("level", level) for level in levels), _OTHER, _MISSING)
+        cells = {site: dict(zip(keys, counts[site].cells, strict=True)) for site in self.rows}
+        for level in sorted(levels, key=_in_order):
             for line in self._lines(name, ("level", level), cells):
-                self.lines.append(
-                    line | {"level": level if _is_number(level) else spellings.get(level, level)}
-                )
+                self.lines.append(line | {"level": level if _is_number(level) else levels[level]})
         for key in (*[_OTHER] * has_other, _MISSING):
             self.lines.extend(self._lines(name, key, cells))
-
-    def _suppressed(self, site: str, counts: Mapping[Key, int | None]) -> dict[Key, Cell]:
-        return suppress(counts, self.rows[site], self.min_counts[site], _OTHER)
 
     def _lines(
         self, column: str | None, key: Key, cells: Mapping[str, Mapping[Key, Cell]]
@@ -155,31 +136,6 @@ def _figures(
         mean, sd = round(mean, digits), round(sd, digits)
         quartiles = [round(q, min(digits, 0) if whole else digits) for q in quartiles or ()]
     return {"mean": mean, "sd": sd, **dict(zip(VALUES[1:], quartiles or (), strict=False))}
-
-
-def _widened(cells: Mapping[Key, Cell], rows: int, shown_too: bool) -> dict[Key, Cell]:
-    """Let the levels, and all else, take any part of the rows that no cell is sure to have."""
-    lows = {key: 0 if key == _OTHER else cell.low for key, cell in cells.items()}
-    spare = rows - sum(lows.values())
-    return {
-        key: Cell(lows[key], max(cell.high, lows[key] + spare))
-        if key != _MISSING and (shown_too or cell.count is None)
-        else cell
-        for key, cell in cells.items()
-    }
-
-
-def _with_one_spelling(sites: dict[str, Categories]) -> dict[str, Categories]:
-    """One site may write yes and no where another writes 1 and 0."""
-    levels = {level for found in sites.values() for level in found.counts}
-    words = set(DIGITS_AS_WORDS.values())
-    if not (levels <= words | DIGITS_AS_WORDS.keys() and levels & words):
-        return sites
-    merged = {site: Counter[str]() for site in sites}
-    for site, found in sites.items():
-        for level, count in found.counts.items():
-            merged[site][DIGITS_AS_WORDS.get(level, level)] += count
-    return {site: own.model_copy(update={"counts": merged[site]}) for site, own in sites.items()}
 
 
 def _in_order(level: str) -> tuple[float, str]:

@@ -14,7 +14,8 @@ from fedmerit.data.shared_statistics import Statistics
 from fedmerit.ledger.fairness_records import Fairness
 from fedmerit.ledger.records import FORMAT, Alone, Plan, Record, Round
 from fedmerit.ledger.valuation_records import RowValues
-from fedmerit.protocol import COORDINATOR, ROC_GRID, Metric
+from fedmerit.models.ranking import ROC_GRID
+from fedmerit.protocol import COORDINATOR, Metric
 from fedmerit.results import cautions
 from fedmerit.results.coefficients import add_coefficients
 from fedmerit.results.contributions import add_contributions, add_peer_values

@@ -7,11 +7,11 @@ import numpy as np
 
 from fedmerit.contribution.row_flags import typical_slopes
 from fedmerit.contribution.valuation import Valuation
+from fedmerit.core.errors import listed, quoted
 from fedmerit.core.notices import Notice
 from fedmerit.ledger.records import Plan
-from fedmerit.ledger.valuation_records import RowValues
+from fedmerit.ledger.valuation_records import MOST_UNEXPLAINED, RowValues
 
-_MOST_UNEXPLAINED = 1e-3
 # The least part of the model's gain in log loss that the values must account for.
 _LEAST_COVERED, _NOTABLE_GAIN = 0.4, 0.02
 
@@ -25,12 +25,12 @@ def add_valuation(results: dict[str, Any], plan: Plan, record: RowValues, found:
         "gain_low": gain - margin,
         "gain_high": gain + margin,
         "measurable": not found.is_noise,
-        "adds_up": None if record.unexplained is None else record.unexplained <= _MOST_UNEXPLAINED,
+        "adds_up": None if record.unexplained is None else record.unexplained <= MOST_UNEXPLAINED,
         "unit": "people" if plan.settings.get("person") else "rows",
         "folds": record.folds,
         "penalty": record.penalty,
-        "inputs": plan.basis.linear,
-        "random_features": plan.basis.features,
+        "inputs": (record.inputs or plan.basis).linear,
+        "random_features": (record.inputs or plan.basis).features,
         "sites": {
             site: {
                 "counted": round(own.units * own.weight, 6),
@@ -53,6 +53,18 @@ def _cautions(results: Mapping[str, Any], record: RowValues) -> Iterator[Notice]
             "one site misreported, so nothing can be paid on them."
         )
         yield Notice(kind="reports-disagree", detail=detail)
+    for site in record.corrected:
+        detail = (
+            f"Site {quoted(site)} misreported its aumann-shapley value. The one shown follows from the masked "
+            "sums that it had sent before. Its interval is still by its own account."
+        )
+        yield Notice(kind="misreported-value", site=site, detail=detail)
+    if record.inputs and (merged := [*record.inputs.merged, *record.inputs.rare_classes]):
+        detail = (
+            f"The aumann-shapley values do not see {listed(merged, 6)}: in some fold, fewer than --min-count "
+            "people would stand behind the sums. Such a level or class counts as its column's commonest."
+        )
+        yield Notice(kind="unvalued-inputs", detail=detail, caution=not record.inputs.linear)
     rows = [own.units * own.weight for own in record.sites.values()]
     below = np.average([own.value < 0 for own in record.sites.values()], weights=rows)
     if record.folds == 1 and valuation["measurable"] and below > 0.5:

@@ -7,9 +7,9 @@ from pathlib import Path
 from fedmerit.core.errors import FedmeritError, InputError, quoted
 from fedmerit.data.dialect import Dialect
 from fedmerit.data.table import Table
-from fedmerit.protocol import Describe, Request
 from fedmerit.protocol.consent import Attestation, Decision
 from fedmerit.protocol.study_plan import StudyPlan
+from fedmerit.queries import Describe, Query
 from fedmerit.site.plan_limits import PlanLimits
 from fedmerit.site.plan_store import PlanStore, Proposal, now, state_of
 from fedmerit.site.plan_wording import REPEAT_ALLOWANCE
@@ -55,7 +55,7 @@ class Consent:
             state=state, reason=verdict.reason if verdict and state == "declined" else ""
         )
 
-    def admit(self, request: Request) -> None:
+    def admit(self, request: Query) -> None:
         verdict = self._store.verdict(self.digest)
         state, site = state_of(self._proposal, verdict, self._asks), f"Site {quoted(self._site)}"
         if verdict and state == "declined":
@@ -77,7 +77,7 @@ class Consent:
                 "Keep to that plan, or start a new study with a new --out."
             )
 
-    def afford(self, request: Request) -> Request:
+    def afford(self, request: Query) -> Query:
         """Keep the study's own account, beside that of the policy. It is what the officer agreed to."""
         if not (self._asks and (privacy := self.plan.privacy)):
             return request
@@ -90,7 +90,7 @@ class Consent:
                 f"{self.plan.id}. Start a new study, with a new --out."
             ) from None
 
-    def note(self, answered: Request) -> None:
+    def note(self, answered: Query) -> None:
         self._limits.note(answered)
 
     def require_same_file(self, table: Table) -> None:

@@ -19,37 +19,26 @@ from fedmerit.crypto.channels import Channel
 from fedmerit.data.dialect import Dialect
 from fedmerit.data.schema import Schema
 from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Profile, Summary
+from fedmerit.data.summaries import Profile
 from fedmerit.data.table import Table, read_table
+from fedmerit.holdings.own_key import own_key
+from fedmerit.holdings.site_data import SiteData
 from fedmerit.models import build_model
 from fedmerit.models.factories import load_factory
 from fedmerit.models.interface import Model, ModelSpec
-from fedmerit.protocol import (
-    PERMISSIONS,
-    REQUESTS,
-    Deliver,
-    Describe,
-    Failure,
-    Join,
-    Prepare,
-    Prepared,
-    Propose,
-    Request,
-    Statistic,
-    Sum,
-    wire,
-)
+from fedmerit.protocol import Failure, Prepared, Request, wire
+from fedmerit.protocol.consent import Deliver, Propose
 from fedmerit.protocol.study_plan import ID_LENGTH
-from fedmerit.site.client import Site
+from fedmerit.queries import REQUESTS, Query, Sum
 from fedmerit.site.consent import Consent, DeclinedError
 from fedmerit.site.logbook import SENT
 from fedmerit.site.plan_store import now
 from fedmerit.site.policy import POLICY, read_policy
 from fedmerit.site.receipts import receive
-from fedmerit.site.small_cells import SmallCells
+from fedmerit.site.release import Release
 from fedmerit.site.spending import spend, version_of
 
-ERRORS, SECRETS = "errors.log", "secure-sum.json"
+ERRORS = "errors.log"
 _MOST_LOGGED_NUMBERS = 4096
 
 
@@ -66,7 +55,7 @@ class Gateway:
     def __init__(self, own: OwnSettings, folder: Path, post: Channel) -> None:
         self._own, self._folder, self._post = own, folder, post
         self._policy = read_policy(folder / POLICY)
-        self._site, self._training_rows = self._new_site(), 1
+        self._site = self._new_site()
         self._study, self._sha256 = uuid.uuid4().hex, ""
         self._consent: Consent | None = None
         self._last_decision: tuple[str | None, bytes] | None = None
@@ -87,15 +76,12 @@ class Gateway:
         self._last_decision = decision
         return encoded
 
-    def _new_site(self) -> Site:
-        return Site(
-            self._own.name,
-            self._read,
-            ThreadPoolExecutor(available_cores()),
-            self._build,
-            self._post,
-            self._folder / SECRETS,
+    def _new_site(self) -> Release:
+        workers, secret = ThreadPoolExecutor(available_cores()), own_key(self._folder)
+        data = SiteData(
+            self._own.name, self._read, workers, self._build, secret, self._post, self._folder
         )
+        return Release(data, self._policy, [self._within_plan, self._within_budget])
 
     def _reply_to(self, request: Request) -> Frozen:
         if isinstance(request, Propose):
@@ -107,17 +93,26 @@ class Gateway:
                 f"Site {quoted(self._own.name)} answers only within a plan that it has approved, and "
                 "this study has none. Start it again with a new --out, and the site's version of fedmerit."
             )
-        policy, asked = self._policy, request
-        request = policy.admit(self._own.name, asked)
-        if self._consent:
-            self._consent.admit(asked)
-        policy.admit_fit(self._own.name, request, self._training_rows)
-        if self._consent:
-            request = self._consent.afford(request)
-        reply = self._within_policy(request)
+        assert isinstance(request, Query)
+        reply = self._site.answer(request)
         if self._consent:
             self._consent.note(request)
+        if isinstance(reply, Prepared):
+            self._study = uuid.uuid4().hex
+        if isinstance(reply, Profile) and not reply.sha256:
+            return reply.model_copy(update={"sha256": version_of(self._folder, self._sha256)})
         return reply
+
+    def _within_plan(self, query: Query) -> Query:
+        if self._consent is None:
+            return query
+        self._consent.admit(query)
+        return self._consent.afford(query)
+
+    def _within_budget(self, query: Query) -> Query:
+        if (epsilon := self._policy.epsilon) is None:
+            return query
+        return spend(self._own.name, self._folder, self._study, query, epsilon, self._policy.delta)
 
     def _consider(self, request: Propose) -> Frozen:
         # An officer may mend the policy or the file while the plan waits.
@@ -132,39 +127,8 @@ class Gateway:
             self._consent, self._filed_under = consent, under
         return self._consent.decision()
 
-    def _within_policy(self, request: Request) -> Frozen:
-        policy = self._policy
-        if policy.epsilon is not None:
-            request = spend(
-                self._own.name, self._folder, self._study, request, policy.epsilon, policy.delta
-            )
-        reply = SmallCells(policy.min_count, self._folder).protect(
-            request, self._site.answer(request), self._site.answer
-        )
-        if isinstance(reply, Prepared):
-            self._training_rows, self._study = reply.rows_train, uuid.uuid4().hex
-        try:
-            self._policy.release(self._own.name, request, reply)
-        except InputError:
-            if isinstance(request, Prepare | Join):
-                self._site = self._new_site()
-            raise
-        if isinstance(reply, Summary) and reply.oddities:
-            return _without_rare_cells(reply, policy.min_count)
-        if isinstance(reply, Profile):
-            return reply.model_copy(
-                update={
-                    "sha256": reply.sha256 or version_of(self._folder, self._sha256),
-                    "min_count": self._policy.min_count,
-                    "shares_statistics": self._policy.share_statistics,
-                    "refuses": tuple(p for p in PERMISSIONS if p not in self._policy.requests),
-                    "max_parameter_ratio": self._policy.max_parameter_ratio,
-                }
-            )
-        return reply
-
-    def _read(self, request: Describe) -> Table:
-        table = self._table(request.dialect)
+    def _read(self, dialect: Dialect, label: str | None) -> Table:
+        table = self._table(dialect)
         if self._consent:
             self._consent.require_same_file(table)
         return table
@@ -240,7 +204,7 @@ class Gateway:
             "time": now(),
             "study": self._study_of(request),
             "request": None if request is None else request.permission,
-            **({"statistic": name} if (name := _statistic_name(request)) else {}),
+            **({"statistic": name} if (name := _query_name(request)) else {}),
             "round": getattr(getattr(request, "step", request), "round", None),
             "bytes": len(encoded),
             "sha256": digest,
@@ -252,19 +216,9 @@ class Gateway:
         append(self._folder / SENT, (json.dumps(entry, default=_loggable) + "\n").encode())
 
 
-def _without_rare_cells(reply: Summary, min_count: int) -> Summary:
-    """The line is enough for the site to find the cell."""
-    withheld = {"cell": "", "rows": 1}
-    oddities = {
-        key: tuple(own.model_copy(update=withheld if own.rows < min_count else {}) for own in found)
-        for key, found in reply.oddities.items()
-    }
-    return reply.model_copy(update={"oddities": oddities})
-
-
-def _statistic_name(request: Request | None) -> str | None:
+def _query_name(request: Request | None) -> str | None:
     asked = request.addend.statistic if isinstance(request, Sum) and request.addend else request
-    return asked.model_dump(include={"name"})["name"] if isinstance(asked, Statistic) else None
+    return asked.name if isinstance(asked, Query) and asked.name != asked.permission else None
 
 
 def _loggable(array: np.ndarray) -> Any:

@@ -40,6 +40,7 @@ def summarise_log(path: Path) -> list[StudyLog]:
                 entry = json.loads(line)
                 study, time, size = entry.get("study"), entry["time"], int(entry["bytes"])
                 kind, reply = entry["request"] or "malformed", dict(entry["reply"])
+                kind = entry.get("statistic", kind)
                 own = studies.setdefault(study, StudyLog(study))
             except (ValueError, KeyError, TypeError, AttributeError):
                 studies.setdefault(None, StudyLog(None)).unreadable += 1

@@ -7,29 +7,26 @@ from fedmerit.data.dialect import Dialect
 from fedmerit.data.schema import Grouping, Schema, Target
 from fedmerit.data.spelling import name_key
 from fedmerit.models.interface import ModelSpec
-from fedmerit.protocol import (
+from fedmerit.protocol import Roles, Step
+from fedmerit.protocol.study_plan import Recipe, StudyPlan
+from fedmerit.queries import (
     Align,
     Audit,
+    CountsBelow,
     Describe,
+    ExchangeKeys,
+    Histograms,
     Join,
     PartyOperation,
     Predict,
     Prepare,
-    Quantiles,
-    Request,
-    Roles,
+    Query,
     Share,
-    Step,
     Sum,
-    Summarise,
     Tabulate,
     Train,
 )
-from fedmerit.protocol.privacy_accounting import is_private
-from fedmerit.protocol.study_plan import Recipe, StudyPlan
-from fedmerit.protocol.tree_statistics import CountsBelow, Histograms
 from fedmerit.site.plan_columns import READING, is_input, may_summarise, sensitive_cuts
-from fedmerit.site.policy import hides_own_part
 
 Excess = Iterator[str]
 # No default schedule takes a longer step.
@@ -45,37 +42,38 @@ class PlanLimits:
         # Those of the model that was last prepared.
         self._recipes: list[Recipe] = []
 
-    def excess(self, request: Request) -> str | None:
+    def excess(self, request: Query) -> str | None:
         return next(self._request(request), None)
 
-    def note(self, answered: Request) -> None:
+    def note(self, answered: Query) -> None:
         if isinstance(answered, Prepare | Join):
             self._recipes = self._recipes_of(answered.model)
 
-    def _request(self, request: Request, masked: bool = False) -> Excess:
+    def _request(self, request: Query, masked: bool = False) -> Excess:
         plan = self._plan
         if request.permission not in plan.requests:
             yield f"{request.permission} requests"
         is_treated = getattr(request, "treatment", None) or getattr(request, "count", None)
         if is_treated and "count" not in plan.requests:
             yield "counts or treatments by sensitive group"
-        if plan.secure_aggregation and not (masked or hides_own_part(request)):
+        if plan.secure_aggregation and not (masked or request.hides_own_part):
             yield "a reply outside a secure sum"
-        if plan.privacy and not is_private(request):
+        if plan.privacy and not request.is_private:
             yield "a reply without noise"
+        if not request.belongs_to(plan):
+            yield f"{request.name} requests"
         if getattr(request, "min_count", plan.min_count) < plan.min_count:
-            yield f"cells of under {plan.min_count} rows"
+            yield f"cells of under {plan.min_count} people"
+        yield from self._columns_read(request)
+        if ring := getattr(request, "ring", None):
+            yield from self._others([*ring.neighbours, ring.lead])
         if getattr(request, "label_epsilon", plan.label_epsilon) != plan.label_epsilon:
             yield "another epsilon for the labels"
         match request:
             case Describe():
                 yield from self._describe(request)
-            case Summarise() | Quantiles():
-                for key in request.kinds:
-                    if not may_summarise(self._columns, self._site, key):
-                        yield f"the column {quoted(key)}"
-                if isinstance(request, Summarise) and request.among:
-                    yield from self._id(request.among.id)
+            case ExchangeKeys():
+                yield from self._others([*request.sites, *request.greetings])
             case Prepare():
                 yield from self._prepare(request)
             case Train():
@@ -85,8 +83,8 @@ class PlanLimits:
                 yield from self._others(request.to)
             case Sum():
                 yield from self._others(request.keys)
-                for _, part in request.addend or ():
-                    yield from self._request(part, True) if isinstance(part, Request) else ()
+                for part in request.parts:
+                    yield from self._request(part, True)
             case CountsBelow() | Histograms():
                 yield from self._seed(request.split.seed)
             case Tabulate() if request.epsilon > (plan.counts_epsilon or 0):
@@ -95,6 +93,13 @@ class PlanLimits:
                 yield from self._audit(request)
             case Align() | Join() | PartyOperation() | Predict():
                 yield from self._vertical(request)
+
+    def _columns_read(self, request: Query) -> Excess:
+        for key in request.columns_read:
+            if not may_summarise(self._columns, self._site, key):
+                yield f"the column {quoted(key)}"
+        if among := getattr(request, "among", None):
+            yield from self._id(among.id)
 
     def _describe(self, request: Describe) -> Excess:
         columns = self._columns

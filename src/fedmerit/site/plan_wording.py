@@ -13,45 +13,19 @@ from fedmerit.data.spelling import name_key
 from fedmerit.payments.rules import split_entry
 from fedmerit.protocol.payment_terms import PaymentTerms
 from fedmerit.protocol.study_plan import LONGEST_PURPOSE, Recipe, StudyPlan
+from fedmerit.queries import QUERIES
 from fedmerit.site.plan_columns import READING, is_input
 from fedmerit.site.plan_store import Proposal
 from fedmerit.site.policy import Policy
 
 # A study may overrun its epsilon by this factor, for steps that are repeated after an interruption.
 REPEAT_ALLOWANCE = 1.25
+BEYOND_THE_RULE = (
+    "No row leaves. But only --epsilon protects a person from what the model and its scores reveal, from "
+    "being singled out by several inputs together, and from an analyst who changes the software."
+)
 
 # fmt: off
-LEAVES = {
-    "describe": "The file's name, fingerprint and number of rows. The name of every column that the "
-    "policy shows, used or not, with how many of its cells are numbers, dates, distinct or empty.",
-    "summarise": "Means, variances, and the names and counts of categories and classes. The line of any "
-    "cell that looks like a slip or a stand-in.",
-    "quantiles": "Quartiles of the numeric columns, and means of neighbouring values.",
-    "prepare": "The numbers of training and held-out rows, and how well each input predicts the label.",
-    "train": "Models trained on this site's rows, with their losses. The analyst may pass them on to "
-    "other sites for scoring.",
-    "score": "Scores and calibration sums of the models that it is sent.",
-    "differentiate": "Gradients and Hessians summed over the rows. They hold the cross-table of every "
-    "two inputs, small counts included. Also counts of the label and a sketch of the rows' hashes.",
-    "histogram": "Sums by bin of each input, for trees. A bin can hold a single row.",
-    "tabulate": "Counts by class and bin of each input, with noise.",
-    "multiply": "Sums of products of every two inputs and the label.",
-    "count": "Counts and sums of a model's decisions by sensitive group.",
-    "audit": "Counts of the recorded decisions by sensitive group and label, and how alike similar "
-    "people are treated.",
-    "sum": "Keys and masked parts of secure sums.",
-    "appraise": "This site's own figures for what it adds to the model.",
-    "align": "To the other parties: which people it shares with them, and any labels and sensitive "
-    "groups that it has for them. To the analyst: how many.",
-    "join": "The number of matched people.",
-    "move": "To the other parties: values for each matched person, as the protocol has them. To the "
-    "analyst: scores, and this party's weights.",
-    "predict": "To the label holder: this party's part of a finished model's output for each matched "
-    "person. The label holder keeps the predictions. To the analyst: how many.",
-    "share": "Its model in each round, sealed for neighbouring sites.",
-    "mix": "Scores of its own and its neighbours' models.",
-    "reveal": "Its final model.",
-}
 _MODELS = {
     "mlp": "A neural network", "linear": "A linear model", "glm": "A generalised linear model",
     "cox": "A Cox regression", "trees": "Boosted trees",
@@ -223,7 +197,9 @@ def _leaves(plan: StudyPlan, policy: Policy) -> Iterator[str]:
     if not plan.requests:
         yield "Only its signature. No row is read."
         return
-    yield from (LEAVES[kind] for kind in LEAVES if kind in plan.requests)
+    least = max(plan.min_count, policy.min_count)
+    yield f"Here the smallest count is {least}: that many people are enough, and fewer are too few."
+    yield from (query.sentence() for query in QUERIES.values() if query.belongs_to(plan))
     if plan.secure_aggregation:
         yield (
             "Secure aggregation: models, sums and scores leave only inside totals over at least three "
@@ -240,13 +216,8 @@ def _leaves(plan: StudyPlan, policy: Policy) -> Iterator[str]:
         yield f"Each noised table of counts has an epsilon of up to {plan.counts_epsilon:g}."
     if plan.label_epsilon:
         yield f"The training labels are randomised first, with epsilon {plan.label_epsilon:g}."
-    least = max(plan.min_count, policy.min_count)
-    yield f"At least {least} rows stand behind any category or mean that it names."
     if _trains(plan) and not plan.privacy:
-        yield (
-            "No row leaves. But the site cannot judge the models that it is sent, and does not limit "
-            "how often it is asked, so a dishonest analyst could infer facts about single rows."
-        )
+        yield BEYOND_THE_RULE
 
 
 def _payment(plan: StudyPlan, site: str) -> Iterator[str]:

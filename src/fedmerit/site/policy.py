@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Literal
+from typing import Any, ClassVar, Literal, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
 
@@ -11,40 +11,33 @@ from fedmerit.core.errors import InputError, listed, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.schema import Target
 from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Summary
+from fedmerit.data.summaries import Classes, Profile
+from fedmerit.holdings.site_data import SiteData
 from fedmerit.models.registry import fitted_by
-from fedmerit.protocol import (
+from fedmerit.protocol import Prepared, Protocol, Sums
+from fedmerit.protocol.trees import HISTOGRAM
+from fedmerit.queries import (
     OPT_IN,
-    PEER_REQUESTS,
+    PEER_QUERIES,
     PERMISSIONS,
     Align,
     Audit,
-    CountCells,
     CountRows,
     Describe,
     Join,
+    NameClasses,
     Predict,
     Prepare,
-    Prepared,
-    Protocol,
-    Quantiles,
-    Request,
-    SelfReport,
-    Share,
-    Statistic,
+    Query,
     Sum,
-    Summarise,
-    Sums,
     Tabulate,
-    Train,
 )
-from fedmerit.protocol.privacy_accounting import is_private
-from fedmerit.protocol.statistics import PersonSums
-from fedmerit.protocol.tree_statistics import HISTOGRAM
+from fedmerit.queries.regression import PersonSums
+from fedmerit.queries.summaries import classes_of
 
 POLICY = "policy.toml"
 TEMPLATE = """\
-# This site's rules. Changes apply from the next study.
+# This site's rules. Changes apply from the next study. A line that is left out gets the safe choice.
 
 # "ask": a study waits until someone here approves its plan; see `fedmerit plans`.
 # "automatic": any study within these rules runs at once.
@@ -52,7 +45,7 @@ approval = "ask"
 
 # The requests that this site answers. The last three are for peer-to-peer studies.
 requests = ["describe", "summarise", "quantiles", "prepare", "train", "score", "differentiate",
-            "sum", "appraise", "align", "join", "move", "share", "mix", "reveal"]
+            "histogram", "sum", "appraise", "align", "join", "move", "share", "mix", "reveal"]
 
 # Whether it insists that its updates, statistics and scores leave only inside secure sums. For
 # contributions it still reports what its own update adds, unless "appraise" is removed above.
@@ -74,23 +67,22 @@ vertical = []
 # label_epsilon = 2.0
 
 # Two reward schemes need a further request: "tabulate" (differentially private counts, each time
-# at no more than this epsilon) or "multiply" (sums of products, which no smallest count protects).
+# at no more than this epsilon) or "multiply" (sums of products).
 max_epsilon = 3.0
 
 # Fairness needs "count" in a run, and "audit" for `fedmerit audit`. Both give sums by sensitive
-# group. If a cell has under min_count rows, it is withheld and the rest of its table is rounded,
+# group. If a cell has under min_count people, it is withheld and the rest of its table is rounded,
 # except inside a secure sum.
 
-# Trees are grown from histograms, in which a cell can hold a single row and so show its label. They
-# leave only inside secure sums, unless "histogram" is added to the requests.
+# Trees need "histogram". Without it they are grown only under --secure-aggregation.
 
 # "quantiles" gives `fedmerit describe` a column's quartiles, and its sorted values as means of min_count
 # or more. Without it, that table has only this site's counts, means and deviations.
 
-# The fewest rows behind any category, class, mean, model or score that it sends.
+# The fewest people behind any number that leaves. A study may ask for more, and never for fewer.
 min_count = 5
 
-# Whether it may name a label class that has fewer rows than that.
+# Whether it may name a label class that has fewer people than that, and that no other site names.
 rare_classes = false
 
 # The models that it will run. Add your own as "module:factory"; nothing else is imported.
@@ -116,14 +108,16 @@ share_statistics = false
 # Keep the full bytes of each reply beside the log, which otherwise holds only hashes of models.
 keep_replies = false
 """
-_OPEN_HISTOGRAMS = (
-    "histogram requests without --secure-aggregation, as their cells can hold single rows"
-)
+_ANY = 1e12
+_OPEN_HISTOGRAMS = "histogram requests without --secure-aggregation"
 
 
 class Policy(Frozen):
-    # A policy written before sites were asked goes on as it did.
-    approval: Literal["ask", "automatic"] = "automatic"
+    """Each default is the safe choice."""
+
+    # Whether a total may be of this site alone.
+    stands_alone: ClassVar[bool] = False
+    approval: Literal["ask", "automatic"] = "ask"
     requests: tuple[str, ...] = tuple(name for name in PERMISSIONS if name not in OPT_IN)
     secure_aggregation: bool = False
     epsilon: PositiveFloat | None = None
@@ -151,8 +145,9 @@ class Policy(Frozen):
             raise ValueError(f"choose from {listed(PERMISSIONS, 30)}")
         return names
 
-    def admit(self, site: str, request: Request, masked: bool = False) -> Request:
+    def admit(self, data: SiteData, request: Query, masked: bool = False) -> Query:
         """The request as this site will answer it."""
+        site = data.name
         if (kind := request.permission) not in self.requests:
             if kind != HISTOGRAM:
                 raise _refusal(site, f"{kind} requests", "requests")
@@ -162,18 +157,16 @@ class Policy(Frozen):
             getattr(request, "treatment", None) or getattr(request, "count", None)
         ) and "count" not in self.requests:
             raise _refusal(site, "count requests", "requests")
-        if self.secure_aggregation and not (masked or hides_own_part(request)):
+        if self.secure_aggregation and not (masked or request.hides_own_part):
             raise _refusal(site, "studies without --secure-aggregation", "secure_aggregation")
-        if self.epsilon is not None and not is_private(request):
+        if self.epsilon is not None and not request.is_private:
             raise _refusal(site, "studies without --epsilon", "epsilon")
+        if request.parameters and data.prepared:
+            self._admit_fit(site, request.parameters, len(data.prepared.rows("training")))
         match request:
-            case Sum(addend=addend) if addend is not None:
-                parts = {
-                    n: self.admit(site, part, True)
-                    for n, part in addend
-                    if isinstance(part, Request)
-                }
-                return request.model_copy(update={"addend": addend.model_copy(update=parts)})
+            case Sum():
+                for part in request.parts:
+                    self.admit(data, part, True)
             case Align():
                 self._admit_target(site, request.target)
                 self._admit_vertical(
@@ -190,13 +183,7 @@ class Policy(Frozen):
                 self._admit_vertical(
                     site, request, request.agreed.target.name, bool(request.agreed.groupings)
                 )
-                if request.model.name not in self.models:
-                    raise _refusal(site, f"the model {quoted(request.model.name)}", "models")
-                if request.faults:
-                    raise InputError(f"Site {quoted(site)} is real, and takes no planted fault.")
-                return request.model_copy(
-                    update={"min_count": max(request.min_count, self.min_count)}
-                )
+                self._admit_model(site, request.model.name)
             case Audit(target=target) if target is not None:
                 self._admit_target(site, target)
             case Describe():
@@ -210,69 +197,72 @@ class Policy(Frozen):
                     raise _refusal(site, f"private studies {other}", "person")
                 for column in (name for name in (request.label, request.time) if name is not None):
                     self._admit_label(site, column)
-            case Tabulate() if request.epsilon > self.max_epsilon:
-                raise _refusal(site, f"an epsilon of {request.epsilon:g}", "max_epsilon")
-            case Train() | Share():
-                self._require_rows(site, [request.step.rows or 0], "training on", "min_count")
-            case Summarise() | Quantiles():
                 return request.model_copy(
                     update={"min_count": max(request.min_count, self.min_count)}
                 )
+            case Tabulate() if request.epsilon > self.max_epsilon:
+                raise _refusal(site, f"an epsilon of {request.epsilon:g}", "max_epsilon")
             case Prepare():
                 self._admit_target(site, request.agreed.target)
-                if request.model.name not in self.models:
-                    raise _refusal(site, f"the model {quoted(request.model.name)}", "models")
+                self._admit_model(site, request.model.name)
                 is_open = request.protection is None and HISTOGRAM not in self.requests
                 if is_open and fitted_by(request.model.name) == "boosting":
                     raise _refusal(site, _OPEN_HISTOGRAMS, "requests")
-                for kind in (kind.permission for kind in PEER_REQUESTS if request.as_peer):
+                for kind in (kind.permission for kind in PEER_QUERIES if request.as_peer):
                     if kind not in self.requests:
                         raise _refusal(site, f"{kind} requests", "requests")
                 if request.agreed.groupings and "count" not in self.requests:
                     raise _refusal(site, "count requests, which --sensitive needs", "requests")
-                if request.faults:
-                    raise InputError(f"Site {quoted(site)} is real, and takes no planted fault.")
-                return request.model_copy(
-                    update={"min_count": max(request.min_count, self.min_count)}
-                )
         return request
 
-    def release(self, site: str, request: Request, reply: Frozen) -> None:
-        """Refuse a reply that too few rows stand behind."""
-        if isinstance(request, Statistic) and isinstance(reply, Sums):
-            self._require_rows(site, request.cells(reply.sums).flat, "a sum over", "min_count")
-        if isinstance(reply, Summary) and reply.classes and not self.rare_classes:
-            self._require_rows(
-                site, reply.classes.counts.values(), "naming a class of", "rare_classes"
-            )
-        if isinstance(request, CountRows) and isinstance(reply, Sums):
-            # The noised count stands in for the true one, which a refusal would give away.
-            self._require_rows(site, [max(1, int(reply.sums[:2].sum()))], "using", "min_count")
-        if isinstance(reply, Prepared):
-            rows = reply.rows_train, reply.rows_validation
-            self._require_rows(site, rows, "training or scoring on", "min_count")
-            if any(0 < count < self.min_count for count in reply.people or ()):
-                raise _refusal(
-                    site, f"training or scoring on under {self.min_count} people", "min_count"
+    def release(self, data: SiteData, request: Query, reply: Any) -> Frozen:
+        """The reply as it may leave. Some of the site's terms depend on what it found."""
+        site = data.name
+        match request, reply:
+            case Describe(), Profile():
+                return reply.model_copy(update=self._terms())
+            case NameClasses(), Classes() if request.known is not None and not self.rare_classes:
+                people = classes_of(data, request.numeric, request.among)[1]
+                self._require_people(
+                    site, map(people.__getitem__, reply.counts), "naming a class of", "rare_classes"
                 )
-        if (
-            isinstance(request, PersonSums)
-            and isinstance(reply, Sums)
-            and (request.parameters > self.max_parameter_ratio * reply.sums[1])
-        ):
-            errors = (
-                f"standard errors of {request.parameters:,} parameters from so few people, over "
-                f"{self.max_parameter_ratio:g} a person (--keep or --drop gives fewer)"
-            )
-            raise _refusal(site, errors, "max_parameter_ratio")
+            case CountRows(), Sums():
+                # The noised count stands in for the true one, which a refusal would give away.
+                self._require_people(
+                    site, [max(1, int(reply.sums[:2].sum()))], "using", "min_count"
+                )
+            case _, Prepared():
+                self._require_people(
+                    site, reply.people or [reply.rows_train], "training on", "min_count"
+                )
+            case PersonSums(), Sums() if (
+                request.parameters > self.max_parameter_ratio * reply.sums[1] > 0
+            ):
+                errors = (
+                    f"standard errors of {request.parameters:,} parameters from so few people, over "
+                    f"{self.max_parameter_ratio:g} a person (--keep or --drop gives fewer)"
+                )
+                raise _refusal(site, errors, "max_parameter_ratio")
+        return reply
 
-    def admit_fit(self, site: str, request: Request, rows: int) -> None:
+    def _terms(self) -> dict[str, object]:
+        return {
+            "shares_statistics": self.share_statistics,
+            "refuses": tuple(name for name in PERMISSIONS if name not in self.requests),
+            "max_parameter_ratio": self.max_parameter_ratio
+            if self.max_parameter_ratio < _ANY
+            else None,
+        }
+
+    def _admit_model(self, site: str, name: str) -> None:
+        if name not in self.models:
+            raise _refusal(site, f"the model {quoted(name)}", "models")
+
+    def _admit_fit(self, site: str, parameters: int, rows: int) -> None:
         """An exact fit with too many parameters would all but give away the rows."""
-        if isinstance(request, Sum) and request.addend and request.addend.statistic:
-            request = request.addend.statistic
-        if isinstance(request, Statistic) and request.parameters > self.max_parameter_ratio * rows:
+        if parameters > self.max_parameter_ratio * max(1, rows):
             fit = (
-                f"a fit of {request.parameters:,} parameters to its {rows:,} training rows, over "
+                f"a fit of {parameters:,} parameters to its {rows:,} training rows, over "
                 f"{self.max_parameter_ratio:g} a row (--keep or --drop gives fewer)"
             )
             raise _refusal(site, fit, "max_parameter_ratio")
@@ -281,9 +271,9 @@ class Policy(Frozen):
         if parameters > self.max_parameters:
             raise _refusal(site, f"a model of {parameters:,} parameters", "max_parameters")
 
-    def _require_rows(self, site: str, counts: Iterable[int], use: str, setting: str) -> None:
+    def _require_people(self, site: str, counts: Iterable[int], use: str, setting: str) -> None:
         if any(0 < count < self.min_count for count in counts):
-            raise _refusal(site, f"{use} under {self.min_count} rows", setting)
+            raise _refusal(site, f"{use} under {self.min_count} people", setting)
 
     def _admit_vertical(
         self, site: str, request: Align | Join, label: str, with_groups: bool
@@ -311,15 +301,20 @@ class Policy(Frozen):
             raise _refusal(site, f"predicting {quoted(label)}", "labels")
 
 
-def hides_own_part(request: Request) -> bool:
-    match request:
-        case Summarise():
-            return request.names_only and request.noise is None
-        case Prepare():
-            return request.protection is not None and not request.as_peer
-        case Statistic():
-            return request.is_own_report
-    return isinstance(request, Describe | CountCells | CountRows | Sum | SelfReport)
+class SimulationPolicy(Policy):
+    """That of a simulated site, whose owner runs the study. The study's own --min-count holds."""
+
+    stands_alone = True
+    approval: Literal["ask", "automatic"] = "automatic"
+    requests: tuple[str, ...] = PERMISSIONS
+    vertical: tuple[Protocol, ...] = get_args(Protocol)
+    max_epsilon: PositiveFloat = _ANY
+    min_count: PositiveInt = 1
+    max_parameter_ratio: PositiveFloat = _ANY
+    share_statistics: bool = True
+
+    def _admit_model(self, site: str, name: str) -> None:
+        pass
 
 
 def read_policy(path: Path) -> Policy:

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.files import append, write_atomically
 from fedmerit.core.frozen import Frozen
-from fedmerit.protocol import Request, Summarise
-from fedmerit.protocol.privacy_accounting import Event, epsilon_of_studies, event_of
+from fedmerit.protocol.privacy_accounting import Event, epsilon_of_studies
+from fedmerit.queries import NoisedSummary, Query
 
 SPENT, VERSIONS = "spent.jsonl", "file-versions.txt"
 
@@ -24,22 +24,20 @@ class Entry(Frozen):
     event: Event
 
 
-def spend(
-    site: str, folder: Path, study: str, request: Request, limit: float, delta: float
-) -> Request:
+def spend(site: str, folder: Path, study: str, request: Query, limit: float, delta: float) -> Query:
     """The request as the site can afford it. Its release is written down first, or refused."""
-    if event_of(request) is None:
+    if request.event is None:
         return request
     entries = _entries(site, folder / SPENT)
     deltas = [entry.event.delta for entry in entries if entry.event.delta]
-    if isinstance(request, Summarise) and request.noise:
+    if isinstance(request, NoisedSummary) and request.noise:
         # These shares never use more than half of delta. A smaller one only raises the threshold.
         share = max(delta - sum(deltas), 0) / (len(deltas) + 2) ** 2
         if 0 < share < request.noise.delta:
             noise = request.noise.model_copy(update={"delta": share})
             request = request.model_copy(update={"noise": noise})
     entry, studies = (
-        Entry.model_validate({"study": study, "event": event_of(request)}),
+        Entry.model_validate({"study": study, "event": request.event}),
         defaultdict(list),
     )
     for one in (*entries, entry):

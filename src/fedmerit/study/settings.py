@@ -30,7 +30,7 @@ from fedmerit.validation.settings import ValidationSettings
 
 # These change how a run is carried out, never what it asks.
 MECHANICS = frozenset({"engine", "address", "workers", "resume", "kit", "timeout", "absent"})
-MECHANICS |= {"analyst", "purpose", "approval_timeout"}
+MECHANICS |= {"analyst", "purpose", "approval_timeout", "keep_replies"}
 
 
 class Study(Frozen):

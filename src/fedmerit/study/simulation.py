@@ -5,7 +5,7 @@ from pydantic import ValidationError, field_validator
 from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Several, by_site, option
-from fedmerit.protocol import Fault
+from fedmerit.engines.faults import Fault
 
 _WITHOUT_LEVEL = ("free-rider:random", "free-rider:replay", "sign-flip", "lying-scorer")
 
@@ -27,8 +27,12 @@ class SimulationSettings(Frozen):
             _parse_fault(fault)
         return tuple(sorted(entries))
 
-    def faults(self, site: str) -> tuple[Fault, ...]:
-        return tuple(_parse_fault(fault) for name, fault in by_site(self.plant) if name == site)
+    @property
+    def faults(self) -> dict[str, tuple[Fault, ...]]:
+        found: dict[str, tuple[Fault, ...]] = {}
+        for site, fault in by_site(self.plant):
+            found[site or ""] = (*found.get(site or "", ()), _parse_fault(fault))
+        return found
 
 
 def _parse_fault(text: str) -> Fault:

@@ -10,7 +10,8 @@ import numpy as np
 from fedmerit.engines import POOLED
 from fedmerit.ledger.records import State
 from fedmerit.models.interface import Model, SgdModel
-from fedmerit.protocol import Train, Trained
+from fedmerit.protocol import Trained
+from fedmerit.queries import Train
 from fedmerit.training.context import TrainingContext
 from fedmerit.training.local_jobs import train_jobs
 from fedmerit.training.scoring import ModelStack, Scoring

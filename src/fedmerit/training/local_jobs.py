@@ -9,7 +9,8 @@ from fedmerit.federation.server import Federation
 from fedmerit.ledger.records import Plan
 from fedmerit.models.interface import StepModifiers
 from fedmerit.models.tasks import TASKS
-from fedmerit.protocol import Step, Train, Trained
+from fedmerit.protocol import Step, Trained
+from fedmerit.queries import Train
 from fedmerit.training.strategies.fedavg import Job
 
 

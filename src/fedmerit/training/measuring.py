@@ -67,8 +67,12 @@ class Measuring:
         losses: Mapping[str, float],
         past: Sequence[Round],
         is_last: bool,
+        whole: np.ndarray | None = None,
     ) -> tuple[State, dict[str, Any]]:
-        """The next state, and this round's fields for the ledger. `models` is the trained stack."""
+        """The next state, and this round's fields for the ledger. `models` is the trained stack.
+
+        `whole` stands for all sites among the retrained coalitions, if the shared model is unlike those.
+        """
         plan, number, state = self._plan, updates.number, dict(before)
         metrics, (errors, guessing) = self.scoring.shared_model(
             models[:1], number, is_last or self._errors_each_round
@@ -82,6 +86,8 @@ class Measuring:
             ends = np.array([empty, [*plan.utilities(metrics), *errors]])
             wanted = [name for name in self._with_intervals if MEASURES[name].game == game]
             wanted = wanted if is_last or game in PER_ROUND_GAMES else []
+            if whole is not None and game == "retraining":
+                ends[1] = self.scoring.rows(whole, number, bool(wanted))[0]
             design, rows = self._play(game, budget, ends, state, models, updates, bool(wanted))
             fields["games"][game] = GameScores(
                 **dict(design), scores=rows[:, : len(plan.scorers)].tolist()

@@ -15,7 +15,8 @@ from fedmerit.ledger.designs import Design
 from fedmerit.ledger.records import Alone, GameScores, Round, State
 from fedmerit.ledger.saved_model import own_tensors
 from fedmerit.models.interface import Model
-from fedmerit.protocol import Mix, Mixed, Reveal, Revealed, Share, Shared
+from fedmerit.protocol import Mixed, Revealed, Shared
+from fedmerit.queries import Mix, Reveal, Share
 from fedmerit.training.context import TrainingContext
 from fedmerit.training.local_jobs import require_stable
 from fedmerit.training.scoring import ModelStack, Scoring
@@ -105,7 +106,7 @@ class PeerRounds(Trainer):
 
     def tensors(self, state: State) -> dict[str, np.ndarray]:
         requests = {
-            peer: Reveal(state=own, parameters=self._model.size)
+            peer: Reveal(state=own, size=self._model.size)
             for peer, own in self._states(state).items()
         }
         replies = self._federation.ask(requests, Revealed)

@@ -13,7 +13,8 @@ from fedmerit.core.chunks import chunks
 from fedmerit.federation.connection import require_finite
 from fedmerit.federation.server import Federation
 from fedmerit.ledger.records import Alone, Plan
-from fedmerit.protocol import Metric, Score, Scores
+from fedmerit.protocol import Metric, Scores
+from fedmerit.queries import Score
 
 Metrics = dict[str, dict[Metric, float]]
 
@@ -107,8 +108,7 @@ class Scoring:
         """Each site's model trained alone beside its `own` or else the shared one, on the rows that
         validate for it.
         """
-        plan, utilities, together, errors = self._plan, {}, {}, {}
-        owners: dict[str, list[str]] = {}
+        plan, owners = self._plan, dict[str, list[str]]()
         for site in (site for site in models if plan.scorer_of(site) in plan.scorers):
             owners.setdefault(plan.scorer_of(site), []).append(site)
         requests = {}
@@ -118,10 +118,18 @@ class Scoring:
                 *([own[site] for site in sites] if own else [shared]),
             ]
             requests[scorer] = self._request(scorer, np.stack(stack), (plan.utility,), True)
-        for scorer, reply in self._ask(requests, "training alone").items():
+        return self.compared(self._federation.ask(requests, Scores), owners, bool(own))
+
+    def compared(
+        self, replies: Mapping[str, Scores], owners: Mapping[str, list[str]], own: bool = False
+    ) -> Alone:
+        """Each scorer's stack has its `owners`' models alone, and then their `own` or else the shared one."""
+        plan, utilities, together, errors = self._plan, {}, {}, {}
+        for scorer, reply in replies.items():
+            require_finite(scorer, "training alone", [*reply.metrics.values(), reply.errors])
             scores = (plan.sign * reply.metrics[plan.utility]).tolist()
             for index, site in enumerate(owners[scorer]):
-                other = len(owners[scorer]) + index * bool(own)
+                other = len(owners[scorer]) + index * own
                 utilities[site], together[site] = scores[index], scores[other]
                 if reply.errors is not None:
                     errors[site] = float(np.linalg.norm(reply.errors[index] - reply.errors[other]))

@@ -13,13 +13,8 @@ from fedmerit.federation.secure_aggregation import Totals
 from fedmerit.ledger.records import Plan, Round, State
 from fedmerit.models.interface import Model, StepModifiers
 from fedmerit.models.treatment import Treatment
-from fedmerit.protocol import (
-    COORDINATOR,
-    Score,
-    SelfReport,
-    SelfReported,
-    Train,
-)
+from fedmerit.protocol import COORDINATOR, SelfReported
+from fedmerit.queries import Score, SelfReport, Train
 from fedmerit.training.context import TrainingContext
 from fedmerit.training.trainer import Trainer
 

@@ -13,8 +13,9 @@ from fedmerit.models import calibration
 from fedmerit.models.cox import POOLED_BASELINE
 from fedmerit.models.survival_calibration import checked_time
 from fedmerit.models.treatment import Treatment
-from fedmerit.protocol import COORDINATOR, AnyStatistic
-from fedmerit.protocol.validation import CalibrationBins, CalibrationSums, SiteValidation
+from fedmerit.protocol import COORDINATOR
+from fedmerit.queries import SiteValidation, Statistic
+from fedmerit.queries.calibration import CalibrationBins, CalibrationSums
 
 _IN_LABEL_UNITS = ("mean_predicted", "mean_observed", "intercept", "intercept_se")
 
@@ -67,16 +68,17 @@ def _measure(
     models: Mapping[str, np.ndarray],
     common: Mapping[str, Any],
 ) -> Calibration:
-    def ask(kind: Callable[..., AnyStatistic], **fields: Any) -> dict[str, np.ndarray]:
-        # Holders of one model share one request, which is then built and encoded once.
+    def queries(kind: Callable[..., Statistic], **fields: Any) -> dict[str, Statistic]:
+        # Holders of one model share one request, which is then built once.
         distinct = {id(model): model for model in models.values()}
         built = {key: kind(model=m, **common, **fields) for key, m in distinct.items()}
-        present = (holder for holder in models if holder not in federation.lost)
-        return federation.sums({holder: built[id(models[holder])] for holder in present})
+        return {
+            holder: built[id(models[holder])] for holder in models if holder not in federation.lost
+        }
 
     def sums_at(lines: np.ndarray) -> np.ndarray:
         shape = (len(lines), 2, calibration.WIDTH)
-        totals.append(np.sum(list(ask(CalibrationSums, lines=lines, shape=shape).values()), axis=0))
+        totals.append(federation.total(queries(CalibrationSums, lines=lines, shape=shape)))
         return totals[-1]
 
     totals: list[np.ndarray] = []
@@ -85,10 +87,12 @@ def _measure(
         in_label_units(dict(zip(calibration.ESTIMATE, line, strict=True)), target) for line in lines
     )
     edges = calibration.edges(target)
-    by_holder = ask(CalibrationBins, shape=(len(edges) + 1, calibration.BIN_WIDTH))
-    bins, sites = np.sum(list(by_holder.values()), axis=0), {}
+    bins, sites = (
+        federation.total(queries(CalibrationBins, shape=(len(edges) + 1, calibration.BIN_WIDTH))),
+        {},
+    )
     if not (federation.totals or COORDINATOR in models):
-        for site, sums in ask(SiteValidation).items():
+        for site, sums in federation.sums(queries(SiteValidation)).items():
             if sums.any():
                 own = own_figures(sums, target)
                 sites[site] = {name: own[name] for name in ("rows", *calibration.ESTIMATE)}

@@ -17,7 +17,8 @@ from fedmerit.fairness.findings import findings
 from fedmerit.fairness.outcomes import favourable_class
 from fedmerit.ledger.fairness_records import Fairness, flat
 from fedmerit.ledger.sealed import REPORT, RESULTS
-from fedmerit.protocol import Audit, Audited
+from fedmerit.protocol import Audited
+from fedmerit.queries import Audit
 from fedmerit.results.documents import FairnessAudit
 from fedmerit.workflows import schema_agreement
 from fedmerit.workflows.asking import absence_notices

@@ -42,7 +42,9 @@ class Run(ABC):
 
     def describe(self, stored: Manifest | None) -> None:
         self._profiles = self._read_profiles()
-        if len(self._federation.sites) < 2:
+        # A data officer may run a study on their own file, to see what would leave.
+        may_be_alone = self._study.engine.keep_replies and not self._study.vertical.enabled
+        if len(self._federation.sites) < 2 and not may_be_alone:
             raise InputError(
                 f"There is only one site, {listed(self._federation.sites)}, and a federation needs "
                 "at least two. Give one file for each site, or split one file with --site-column."

@@ -15,18 +15,22 @@ from typing import Any
 from fedmerit.core.errors import InputError, quoted, suggestion
 from fedmerit.core.extras import require_extra
 from fedmerit.core.options import by_site, flag
+from fedmerit.data.dialect import Dialect
 from fedmerit.data.partition import split_by_site, with_labels
 from fedmerit.data.settings import SITE_BY_SITE
 from fedmerit.data.spelling import name_key
 from fedmerit.data.table import Table, read_table
 from fedmerit.data.typed import is_frame
 from fedmerit.engines import Engine
-from fedmerit.engines.local import Reader, SourceReader, local_engine
+from fedmerit.engines.local import local_engine
 from fedmerit.engines.remote import RemoteEngine
+from fedmerit.engines.simulated import Simulation, SourceReader
+from fedmerit.federation.kept_replies import KeptReplies
 from fedmerit.federation.server import Federation
+from fedmerit.holdings.site_data import Reader
 from fedmerit.ledger.manifest import MANIFEST, read_manifest
 from fedmerit.models import build_model
-from fedmerit.protocol import COORDINATOR, Describe
+from fedmerit.protocol import COORDINATOR
 from fedmerit.study.settings import Study
 from fedmerit.workflows.asking import Status, seek_approval, with_approval
 from fedmerit.workflows.inputs import Inputs
@@ -46,6 +50,12 @@ def connect(
 ) -> Iterator[Federation]:
     """Real sites are first asked to approve the `scope`, unless the inputs hold their approval."""
     study, build = inputs.study, partial(build_model, factory=inputs.factory)
+    kept = (
+        None if study.engine.keep_replies is None else KeptReplies(Path(study.engine.keep_replies))
+    )
+    # Whoever checks their own files may see their exact counts and cells.
+    is_own_check = scope is not None and scope.command == "check" and kept is None
+    simulation = Simulation(build, study.simulation.faults, guarded=not is_own_check)
     approval = inputs.approval
     with ExitStack() as stack:
         engine: Engine
@@ -64,20 +74,24 @@ def connect(
             from fedmerit.engines.ray import ray_engine
 
             engine = stack.enter_context(
-                ray_engine(_simulated_sites(inputs), study.engine, build, status)
+                ray_engine(_simulated_sites(inputs), study.engine, simulation, status)
             )
         else:
             engine = stack.enter_context(
                 local_engine(
-                    _simulated_sites(inputs), study.engine.workers, build, _is_large(inputs)
+                    _simulated_sites(inputs),
+                    study.engine.workers,
+                    replace(simulation, frugal=_is_large(inputs)),
                 )
             )
         _require_known_sites(study, engine.sites, inputs.validation is not None)
         validator = None
         if inputs.validation is not None:
             own = {COORDINATOR: SourceReader(inputs.validation, None)}
-            validator = stack.enter_context(local_engine(own, study.engine.workers, build))
-        federation = Federation(engine, validator)
+            validator = stack.enter_context(
+                local_engine(own, study.engine.workers, Simulation(build, guarded=False))
+            )
+        federation = Federation(engine, validator, kept)
         federation.approval = approval
         _protect(federation, study, status)
         yield federation
@@ -98,7 +112,6 @@ def _protect(federation: Federation, study: Study, status: Status) -> None:
 
         federation.budget = PrivacyBudget(study.privacy, study.training.rounds)
     if study.privacy.secure_aggregation:
-        require_extra("privacy", "--secure-aggregation")
         from fedmerit.crypto.masks import FEWEST_SITES, MOST_SITES
         from fedmerit.federation.secure_aggregation import Totals
         from fedmerit.federation.secure_sum import SecureSum
@@ -194,7 +207,7 @@ def _is_large(inputs: Inputs) -> bool:
     return len(inputs.files) > 1 and sum(map(cells, inputs.files.values())) > _MANY_CELLS
 
 
-def _held(table: Table, request: Describe) -> Table:
+def _held(table: Table, dialect: Dialect, label: str | None) -> Table:
     return table
 
 

@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping
 
+from fedmerit.contribution.aumann_shapley import TOO_FEW
 from fedmerit.contribution.basis_size import choose_basis
 from fedmerit.contribution.measures import AUMANN_SHAPLEY, MEASURES
+from fedmerit.contribution.safe_basis import choose_folds
 from fedmerit.core.errors import InputError, listed
 from fedmerit.core.needs import Need
 from fedmerit.core.notices import Notice
 from fedmerit.data.schema import Schema
 from fedmerit.data.summaries import Profile
+from fedmerit.federation.server import Federation
 from fedmerit.ledger.records import SiteRows
 from fedmerit.ledger.valuation_records import BasisSize
 from fedmerit.models.basis import linear_width
-from fedmerit.protocol.statistics import OwnValue, PathSums
+from fedmerit.queries import PathSums
+from fedmerit.queries.valuation import OwnValue
 from fedmerit.study.choices import choices, offers
 from fedmerit.study.settings import Study
 
@@ -24,13 +28,18 @@ _UNREWARDED = (
 
 
 def plan_basis(
-    study: Study, schema: Schema, sites: Mapping[str, SiteRows], profiles: Mapping[str, Profile]
+    federation: Federation,
+    study: Study,
+    schema: Schema,
+    sites: Mapping[str, SiteRows],
+    profiles: Mapping[str, Profile],
 ) -> tuple[BasisSize | None, list[Notice]]:
     """None where the measure is not wanted, or cannot be had."""
     asked = study.contribution.measure
     if asked and AUMANN_SHAPLEY not in asked:
         return None, []
-    if obstacle := _obstacle(study, schema, sites, profiles):
+    obstacle = _obstacle(study, schema, sites, profiles)
+    if obstacle := obstacle or (None if choose_folds(federation, schema) else TOO_FEW):
         if asked:
             raise InputError(f"{AUMANN_SHAPLEY} {obstacle}. Choose another --measure.")
         detail = f"The usual measure, {AUMANN_SHAPLEY}, {obstacle}. {_UNREWARDED}"
@@ -50,7 +59,7 @@ def plan_basis(
     detail = (
         f"`max_parameter_ratio` in the policy of {listed(strict)} leaves room for {features} of "
         f"{basis.features} random features, so the values see less of what is not linear. They "
-        "differ from those of a simulation, which has no policy."
+        "differ from those of a simulation, which has no such limit."
     )
     notice = Notice(kind="smaller-basis", detail=detail)
     return BasisSize(linear=basis.linear, features=features), [notice]
@@ -64,7 +73,7 @@ def _obstacle(
             return f"needs {need.value}, but {choice.name} {choice.withholds[need]}"
     if not schema.features:
         return "values the rows of tables, and a dataset has no columns"
-    for kind in (PathSums.permission, *[OwnValue.permission] * study.privacy.secure_aggregation):
+    for kind in (PathSums.permission, OwnValue.permission):
         if refusing := [site for site in sites if kind in profiles[site].refuses]:
             return f"needs {kind} requests, which the policy of {listed(refusing)} refuses"
     inputs = linear_width(schema)

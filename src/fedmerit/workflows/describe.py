@@ -1,25 +1,33 @@
 """The baseline table of the sites' rows, before any training."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Set
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from fedmerit.core.errors import InputError, RunError, listed, quoted
 from fedmerit.core.files import json_bytes, require_new_folder, write_files
 from fedmerit.core.notices import Notice
 from fedmerit.data.disagreements import file_notices
 from fedmerit.data.kinds import Kind, agree_kinds, column_names, left_out
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Profile
+from fedmerit.data.pooling import common_spellings
+from fedmerit.data.spelling import DIGITS_AS_WORDS, name_key
+from fedmerit.data.summaries import Moments, Profile, Summary
+from fedmerit.data.suppression import ColumnCells, category_cells, number_cells
 from fedmerit.federation.server import Federation
 from fedmerit.ledger.sealed import REPORT, RESULTS
-from fedmerit.protocol import Quantiles, Spreads, Summarise
+from fedmerit.protocol import Spreads
 from fedmerit.protocol.secure_sums import ALL_SITES
+from fedmerit.queries import Quantiles, Summarise
+from fedmerit.queries.baseline import BaselineCells, CountBaseline
 from fedmerit.results.baseline_table import BASELINE, Tabulation, baseline_csv
 from fedmerit.results.documents import Description
 from fedmerit.study.settings import Study
 from fedmerit.workflows import schema_agreement
 from fedmerit.workflows.asking import absence_notices
+from fedmerit.workflows.column_summaries import own_summaries, summarise
 from fedmerit.workflows.connect import connect
 from fedmerit.workflows.inputs import gather, with_study_file
 from fedmerit.workflows.study_plan import Scope
@@ -55,9 +63,7 @@ def _tabulate(federation: Federation, study: Study) -> dict[str, Any]:
         raise InputError("describe takes tables, not datasets. Give files or data frames.")
     (kinds, notices), names = _kinds(study, profiles), column_names(profiles)
     notices += file_notices(profiles, one_file=study.data.site_column is not None)
-    summaries = federation.summaries(
-        Summarise(kinds=kinds, classes=None, min_count=study.data.min_count)
-    )
+    levels, moments, counts = _summaries(federation, profiles, kinds)
     spreads = _spreads(federation, study, profiles, kinds)
     rows = {site: profile.rows for site, profile in profiles.items()}
     least = {site: max(study.data.min_count, own.min_count) for site, own in profiles.items()}
@@ -67,22 +73,25 @@ def _tabulate(federation: Federation, study: Study) -> dict[str, Any]:
     table.add_rows()
     for key in _in_file_order(kinds, profiles):
         held = {site: own.columns[key] for site, own in profiles.items() if key in own.columns}
-        categories = {
-            s: own.categories[key] for s, own in summaries.items() if key in own.categories
-        }
         if kinds[key] != "category":
             table.add_numbers(
                 names[key],
                 kinds[key],
-                {site: own.moments[key] for site, own in summaries.items() if key in own.moments},
+                {site: own[key] for site, own in moments.items() if key in own},
                 {site: own.columns[key] for site, own in spreads.items() if key in own.columns},
                 kinds[key] == "date" or all(column.whole for column in held.values()),
+                counts[key],
             )
-        elif any(found.counts for found in categories.values()):
-            table.add_categories(names[key], categories, {s: c.distinct for s, c in held.items()})
+        elif levels[key]:
+            distinct = {site: column.distinct for site, column in held.items()}
+            has_other = any(
+                own.cells[-2].high and distinct.get(site, np.inf) > len(levels[key])
+                for site, own in counts[key].items()
+            )
+            table.add_categories(names[key], levels[key], counts[key], has_other)
         else:
             notices.append(
-                left_out(names[key], "none of its values has --min-count rows at a site")
+                left_out(names[key], "none of its values has --min-count people at a site")
             )
     notices += [*absence_notices(federation.approval), *_limits(study, profiles)]
     return {
@@ -94,6 +103,77 @@ def _tabulate(federation: Federation, study: Study) -> dict[str, Any]:
         # That one quotes a count of rows, however small.
         "warnings": [n.model_dump() for n in notices if n.kind != "unlabelled-rows"],
     }
+
+
+def _summaries(
+    federation: Federation, profiles: Mapping[str, Profile], kinds: dict[str, Kind]
+) -> tuple[
+    dict[str, dict[str, str]], dict[str, dict[str, Moments]], dict[str, dict[str, ColumnCells]]
+]:
+    """Each category's levels with their spellings, each site's moments, and each column's cells by site."""
+    words: dict[str, Kind] = {key: kind for key, kind in kinds.items() if kind == "category"}
+    numbers = {key: kind for key, kind in kinds.items() if key not in words}
+    named = own_summaries(federation, Summarise(kinds=words, names_only=True))
+    levels, merged = {}, {}
+    for key in words:
+        spellings = common_spellings(
+            own.categories[key] for own in named.values() if key in own.categories
+        )
+        merged[key] = _one_spelling(spellings.keys())
+        levels[key] = {
+            merged[key].get(level, level): text for level, text in sorted(spellings.items())
+        }
+    if federation.totals:
+        return levels, *_totals(federation, profiles, named[ALL_SITES], numbers, levels, merged)
+    moments = {
+        site: own.moments
+        for site, own in own_summaries(federation, Summarise(kinds=numbers)).items()
+    }
+    query = CountBaseline(
+        numbers=tuple(numbers),
+        levels={k: tuple(own) for k, own in levels.items()},
+        spellings=merged,
+    )
+    cells = federation.ask(federation.to_all(query), BaselineCells)
+    return (
+        levels,
+        moments,
+        {key: {site: own.columns[key] for site, own in cells.items()} for key in kinds},
+    )
+
+
+def _totals(
+    federation: Federation,
+    profiles: Mapping[str, Profile],
+    total: Summary,
+    numbers: dict[str, Kind],
+    levels: Mapping[str, Mapping[str, str]],
+    merged: Mapping[str, Mapping[str, str]],
+) -> tuple[dict[str, dict[str, Moments]], dict[str, dict[str, ColumnCells]]]:
+    rows, least, found = (
+        sum(own.rows for own in profiles.values()),
+        federation.rule.least,
+        summarise(federation, numbers),
+    )
+    cells = {
+        key: number_cells(m.count, rows, (m.count, rows - m.count), least)
+        for key, m in found.moments.items()
+    }
+    for key, own in total.categories.items():
+        counts = Counter[str]()
+        for level, count in own.counts.items():
+            counts[merged[key].get(level, level)] += count
+        cells[key] = category_cells(list(levels[key]), counts, own.rare, rows, least, is_total=True)
+    moments = {key: own for key, own in found.moments.items() if key not in found.extreme}
+    return {ALL_SITES: moments}, {key: {ALL_SITES: own} for key, own in cells.items()}
+
+
+def _one_spelling(levels: Set[str]) -> dict[str, str]:
+    """One site may write yes and no where another writes 1 and 0."""
+    words = set(DIGITS_AS_WORDS.values())
+    return (
+        dict(DIGITS_AS_WORDS) if levels <= words | DIGITS_AS_WORDS.keys() and levels & words else {}
+    )
 
 
 def _kinds(study: Study, profiles: Mapping[str, Profile]) -> tuple[dict[str, Kind], list[Notice]]:
@@ -120,7 +200,7 @@ def _spreads(
     numbers = {key: kind for key, kind in kinds.items() if kind != "category"}
     if federation.totals or not numbers:
         return {}
-    request = Quantiles(kinds=numbers, min_count=study.data.min_count)
+    request = Quantiles(kinds=numbers)
     willing = (site for site, own in profiles.items() if request.permission not in own.refuses)
     replies = federation.ask(dict.fromkeys(willing, request), Spreads)
     for site, reply in replies.items():
@@ -143,5 +223,7 @@ def _limits(study: Study, profiles: Mapping[str, Profile]) -> Iterator[Notice]:
         )
         yield Notice(kind="no-quartiles", detail=detail, caution=False)
     if person := study.data.person:
-        detail = f"Counts are of rows, so a cell may stand for fewer people by {quoted(person)}."
+        detail = (
+            f"Counts are of rows. A cell is shown only if it has enough people by {quoted(person)}."
+        )
         yield Notice(kind="rows-not-people", detail=detail)

@@ -12,8 +12,10 @@ from fedmerit.data.schema import Grouping, cell_count
 from fedmerit.data.spelling import FLAGS, category_key, name_key
 from fedmerit.data.summaries import Profile, Summary
 from fedmerit.federation.server import Federation
-from fedmerit.protocol import COORDINATOR, Summarise
+from fedmerit.protocol import COORDINATOR
+from fedmerit.queries import Summarise
 from fedmerit.study.settings import Study
+from fedmerit.workflows.column_summaries import own_summaries
 
 _MOST_NUMBERS = 20
 
@@ -36,12 +38,9 @@ def agree_groupings(
             )
         cuts[key] = own
         _require_usable(key, names[key], own, profiles)
-    request = Summarise(
-        kinds={key: "category" for key in cuts if not cuts[key]},
-        classes=None,
-        min_count=study.data.min_count,
+    summaries = own_summaries(
+        federation, Summarise(kinds={key: "category" for key in cuts if not cuts[key]})
     )
-    summaries = federation.summaries(request)
     values = {
         key: _bands(own) if own else _named_groups(key, names[key], summaries, notices)
         for key, own in cuts.items()

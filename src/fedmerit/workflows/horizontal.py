@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from fedmerit.contribution.aumann_shapley import value_rows
 from fedmerit.contribution.flags import free_riders
 from fedmerit.core import limits
@@ -17,9 +19,10 @@ from fedmerit.ledger.journal import HASHES, FolderJournal, Journal
 from fedmerit.ledger.manifest import Manifest
 from fedmerit.ledger.records import Alone, Round
 from fedmerit.ledger.saved_model import StoredSchema
-from fedmerit.ledger.valuation_records import RowValues
+from fedmerit.ledger.valuation_records import BasisSize, RowValues
 from fedmerit.models import build_model
 from fedmerit.models.cox import Cox
+from fedmerit.models.design import DesignMatrix
 from fedmerit.models.glm import Glm
 from fedmerit.models.interface import Model, SgdModel
 from fedmerit.models.trees import Trees
@@ -34,6 +37,7 @@ from fedmerit.training.newton.identification import asked_references
 from fedmerit.training.newton.noised_rounds import NoisedNewtonRounds
 from fedmerit.training.newton.rounds import NewtonRounds
 from fedmerit.training.newton.survival import CoxRounds, require_horizon
+from fedmerit.training.newton.withholding import census_of
 from fedmerit.training.peer_to_peer import PeerRounds
 from fedmerit.training.star import StarRounds
 from fedmerit.training.trainer import Trainer
@@ -42,6 +46,7 @@ from fedmerit.workflows.agreement_notices import leak_notices
 from fedmerit.workflows.asking import absence_notices
 from fedmerit.workflows.base_run import Run
 from fedmerit.workflows.manifest import own_hashes, require_same_files
+from fedmerit.workflows.narrowing import narrowed
 from fedmerit.workflows.planning import make_plan
 from fedmerit.workflows.validation import Validation
 
@@ -51,7 +56,7 @@ class HorizontalRun(Run):
         federation, study = self._federation, self._study
         agreed = schema_agreement.agree(federation, study, self._profiles)
         stored = schema_agreement.stored_schema(federation, study, agreed.schema)
-        model, schema_file = stored.build(self._inputs.factory), json_bytes(stored.model_dump())
+        model = stored.build(self._inputs.factory)
         if model.size > limits.PARAMETERS:
             raise InputError(
                 f"The model has {model.size:,} parameters, and the limit is {limits.PARAMETERS:,}. "
@@ -61,6 +66,16 @@ class HorizontalRun(Run):
             asked_references(model.design, study.model.references, study.data.site_column)
         prepared = schema_agreement.prepare(federation, study, stored, self._inputs.trial)
         notices = [*leak_notices(agreed.schema, prepared), *agreed.notices]
+        if isinstance(model, Glm):
+            stored, prepared, of_merges = narrowed(federation, self._inputs, stored, prepared)
+            model, notices = stored.build(self._inputs.factory), notices + of_merges
+            agreed = agreed.with_schema(stored.table)
+            asked_references(
+                DesignMatrix(stored.table, stored.model.sites),
+                study.model.references,
+                study.data.site_column,
+            )
+        schema_file = json_bytes(stored.model_dump())
         if federation.budget:
             prepared, of_counts = private_agreement.counted(
                 federation, federation.budget, prepared, study.data.person
@@ -72,7 +87,7 @@ class HorizontalRun(Run):
         if isinstance(model, Trees):
             notices += precision_notices(agreed.schema)
         plan = make_plan(
-            study, agreed, model, self._profiles, prepared, notices, sha256(schema_file)
+            federation, study, agreed, model, self._profiles, prepared, notices, sha256(schema_file)
         )
         if federation.budget:
             noises = privacy.calibrate(federation.budget, plan, study.training)
@@ -119,9 +134,7 @@ class HorizontalRun(Run):
             privacy.keep_account(self._federation.budget, loop.plan, journal)
         if loop.plan.basis and not any(isinstance(record, RowValues) for record in journal.records):
             self._progress.status("Valuing the sites' rows.")
-            label = len(loop.plan.classes), loop.plan.task == "survival"
-            valuing = partial(value_rows, self._federation, loop.plan.basis, *label)
-            journal.commit(loop.attempt(valuing))
+            journal.commit(loop.attempt(partial(self._value_rows, stored, model, loop.plan.basis)))
         # Masks and the privacy account follow the order of the requests.
         in_turn = self._federation.budget or self._federation.totals
         at_once = 1 if in_turn else self._federation.engine.at_once
@@ -142,6 +155,14 @@ class HorizontalRun(Run):
         validation.leave_sites_out()
         return self._seal(journal, validation.delivered(tensors))
 
+    def _value_rows(self, stored: StoredSchema, model: Model, size: BasisSize) -> RowValues:
+        federation, also = self._federation, None
+        if isinstance(model, Glm) and not federation.rule.is_off:
+            # Its totals over all rows, less the fit's over the training rows, are the held-out people's.
+            also = census_of(federation, model, "both").few(model.design.number_columns)[0]
+            also = np.delete(also, range(1, 1 + len(model.design.sites)))
+        return value_rows(federation, stored.table, size, also)
+
     def _trainer(self, stored: StoredSchema, context: TrainingContext) -> Trainer:
         spec = stored.model.model_copy(update={"seed": context.training.seed_of(context.repeat)})
         model = build_model(spec, stored.table, self._inputs.factory)
@@ -155,8 +176,7 @@ class HorizontalRun(Run):
         if isinstance(model, Trees):
             from fedmerit.training.boosting.rounds import BoostingRounds
 
-            own = (profile.min_count for profile in self._profiles.values())
-            return BoostingRounds(context, model, max(self._study.data.min_count, *own))
+            return BoostingRounds(context, model, self._federation.rule.least)
         assert isinstance(model, SgdModel)
         if self._federation.totals:
             from fedmerit.training.secure import SecureRounds

@@ -11,6 +11,7 @@ from fedmerit.results.documents import Results
 from fedmerit.study.candidates import Candidates, no_model, trial_of
 from fedmerit.workflows.connect import already_read
 from fedmerit.workflows.inputs import Inputs
+from fedmerit.workflows.narrowing import TooFewCasesError
 
 # A model that is harder to read must score this much more.
 _MARGIN = 0.002
@@ -49,6 +50,8 @@ def choose_model(
             status(f"Trying {name} on the training rows.")
             try:
                 results = run(replace(base, study=trial_of(studies[name], splits)))
+            except TooFewCasesError:
+                return _without_trials(inputs, candidates, name)
             except (InputError, DivergedError) as error:
                 refusals[name] = str(error)
                 del found[name]
@@ -74,6 +77,19 @@ def choose_model(
         ruled_out=refusals,
     )
     return replace(inputs, study=studies[chosen], candidates=None, choice=choice)
+
+
+def _without_trials(inputs: Inputs, candidates: Candidates, chosen: str) -> Inputs:
+    reason = f"--model auto chose {chosen} without trials: the cases are too few to split again."
+    choice = ModelChoice(
+        chosen=chosen,
+        reason=reason,
+        utility=None,
+        scores={},
+        splits=0,
+        ruled_out=candidates.refusals,
+    )
+    return replace(inputs, study=candidates.studies[chosen], candidates=None, choice=choice)
 
 
 def _reason(chosen: str, left: list[str], scores: Mapping[str, float], utility: str | None) -> str:

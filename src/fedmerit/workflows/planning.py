@@ -13,7 +13,9 @@ from fedmerit.core.notices import Notice
 from fedmerit.core.options import by_site
 from fedmerit.data.schema import TaskName
 from fedmerit.data.summaries import Profile
+from fedmerit.federation.server import Federation
 from fedmerit.ledger.records import REVISION, Plan, SiteRows
+from fedmerit.models.glm import Glm
 from fedmerit.models.interface import Model, SgdModel, layer_numbers
 from fedmerit.models.registry import fitted_by
 from fedmerit.models.tasks import TASKS
@@ -27,6 +29,7 @@ from fedmerit.training import schedule
 from fedmerit.training.topology import build_graph
 from fedmerit.workflows.default_measure import plan_basis
 from fedmerit.workflows.feasibility import require_workable
+from fedmerit.workflows.own_sums import with_own_sums
 from fedmerit.workflows.schema_agreement import Agreement
 
 # What a fit usually takes.
@@ -35,6 +38,7 @@ _MOST_LEFT_OUT = 200
 
 
 def make_plan(
+    federation: Federation,
     study: Study,
     agreed: Agreement,
     model: Model,
@@ -87,7 +91,7 @@ def make_plan(
     smooth = utility in ("loss", "r2") and not owners and not model.has_statistics and not noised
     if reasons and smooth:
         study = study.with_options(estimator="gradient-path")
-    basis, of_basis = plan_basis(study, schema, sites, profiles)
+    basis, of_basis = plan_basis(federation, study, schema, sites, profiles)
     budget = choose_budget(
         asked,
         study.contribution.evaluations,
@@ -99,10 +103,14 @@ def make_plan(
         smooth,
         offers(study, Need.AVERAGED_UPDATES),
     )
+    if isinstance(model, Glm):
+        budget = with_own_sums(federation, study, model, budget)
     if basis and not study.contribution.measure:
         budget = budget.beside(AUMANN_SHAPLEY)
     if study.rewards.pays and not budget.measures:
-        reason = "".join(f" {notice.detail}" for notice in (*of_basis, *budget.notices))
+        reason = "".join(
+            f" {notice.detail}" for notice in (*of_basis, *budget.notices, *budget.limits)
+        )
         raise InputError(
             f"Payouts follow a measure, and this study has none.{reason} Use --measure volume."
         )
@@ -155,6 +163,13 @@ def make_plan(
         designs={game: designer.design(game, players, count, 1) for game, count in fixed.items()},
         groups={site: ready.groups for site, ready in prepared.items() if ready.chance},
         incomplete={s: count for s in sites if (count := prepared[s].rows_incomplete) is not None},
+        small_sites=tuple(
+            s
+            for s in sites
+            if federation.rule.is_few((prepared[s].people or [sites[s].rows_train])[0])
+            and not federation.budget
+        ),
+        smallest_count=federation.rule.least,
         owners=owners,
         variety=agreed.variety,
         twins=agreed.twins,
@@ -168,6 +183,7 @@ def make_plan(
             *fallback,
             *of_basis,
             *budget.notices,
+            *budget.limits,
         ),
         basis=basis,
         revision=REVISION,
@@ -224,7 +240,7 @@ def _owners(study: Study, sites: list[str]) -> dict[str, str]:
     for site, owner in by_site(study.contribution.owner):
         if site is None or not owner or owners.setdefault(site, owner) != owner:
             raise InputError("--owner takes SITE=OWNER, with one owner for each site. Correct it.")
-    if len({owners.get(site, site) for site in sites}) < 2:
+    if owners and len({owners.get(site, site) for site in sites}) < 2:
         raise InputError(
             "--owner gives every site one owner, so there is no one to compare. Remove it."
         )
@@ -259,7 +275,9 @@ def choose_utility(
         )
     holders = {site: ready for site, ready in prepared.items() if ready.rows_validation}
     if not holders:
-        raise InputError("No site has enough rows to hold any out. Add rows, or give --validation.")
+        raise InputError(
+            "No site has enough rows to hold out --min-count people. Add rows, raise --holdout, or give --validation."
+        )
     unable = [site for site, ready in holders.items() if utility not in ready.chance]
     if not unable:
         return utility, []

@@ -21,7 +21,8 @@ from fedmerit.data.table import read_table
 from fedmerit.federation.privacy_budget import PrivacyBudget
 from fedmerit.federation.server import Federation
 from fedmerit.ledger.manifest import Manifest
-from fedmerit.protocol import CountCells, CountRows, Prepared, Summarise, Sums
+from fedmerit.protocol import Prepared, Sums
+from fedmerit.queries import CountCells, CountRows, NoisedSummary
 from fedmerit.study.settings import Study
 
 LESS_NOISE = "Give a --validation file, from which the schema then comes, or raise --epsilon."
@@ -37,7 +38,8 @@ def surveyed(
     data = study.data
     settled = set(map(name_key, (data.label or "", *data.drop, *data.numeric, *data.categorical)))
     asked = set(map(name_key, data.keep)) or column_names(profiles).keys()
-    request = CountCells(columns=tuple(sorted(asked - settled)))
+    columns = tuple(sorted(asked - settled))
+    request = CountCells(columns=columns, shape=(1 + 3 * len(columns),))
     replies = federation.ask(dict.fromkeys(profiles, request), Sums)
     totals = np.sum([reply.sums[1:] for reply in replies.values()], axis=0).reshape(-1, 3)
     kinds = dict(zip(request.columns, totals.argmax(axis=1).tolist(), strict=True))
@@ -71,7 +73,7 @@ def agree_target(
     )
     if data.task == "regression":
         raise no_scale
-    replies = federation.summaries(Summarise(kinds={}, classes="words", min_count=data.min_count))
+    replies = federation.ask(federation.to_all(NoisedSummary(classes="words")), Summary)
     named = {site: found.classes.counts for site, found in replies.items() if found.classes}
     keys, numeric = _keys(sorted({cell for counts in named.values() for cell in counts}))
     if len(set(keys.values())) < 2:

@@ -9,10 +9,17 @@ from fedmerit.core.errors import InputError, listed, quoted, suggestion
 from fedmerit.core.notices import Notice
 from fedmerit.data import disagreements, label_notices, labels
 from fedmerit.data.follow_up import untimed_notices
-from fedmerit.data.kinds import Kind, agree_kinds, column_names, require_one_unit
+from fedmerit.data.kinds import agree_kinds, column_names, require_one_unit
 from fedmerit.data.oddity_notices import oddity_notices
-from fedmerit.data.pooling import pool_features, pool_moments
-from fedmerit.data.schema import CategoryFeature, Grouping, NumberFeature, Schema, Target
+from fedmerit.data.pooling import pool_moments
+from fedmerit.data.schema import (
+    WILD_LIMIT,
+    CategoryFeature,
+    Grouping,
+    NumberFeature,
+    Schema,
+    Target,
+)
 from fedmerit.data.shared_statistics import Statistics, shared_statistics
 from fedmerit.data.spelling import name_key
 from fedmerit.data.summaries import Profile, Summary
@@ -23,14 +30,20 @@ from fedmerit.ledger.saved_model import StoredSchema
 from fedmerit.models.design import SITE, SITE_IF_TAKEN
 from fedmerit.models.interface import ModelSpec
 from fedmerit.models.registry import BUILT_IN, fitted_by
-from fedmerit.protocol import COORDINATOR, Describe, Prepare, Prepared, Summarise, Trial
+from fedmerit.protocol import COORDINATOR, Prepared, Trial
+from fedmerit.queries import Describe, Prepare, Summarise
 from fedmerit.study.settings import Study
 from fedmerit.workflows import lone_totals, private_agreement
 from fedmerit.workflows.agreement_notices import column_notices, leak_rows, validation_notices
+from fedmerit.workflows.column_summaries import (
+    as_summaries,
+    count_classes,
+    extreme_notices,
+    summarise,
+)
 from fedmerit.workflows.groupings import agree_groupings
 from fedmerit.workflows.people import person_notices
 from fedmerit.workflows.survival_target import agree_survival
-from fedmerit.workflows.wild_columns import tamed
 
 _FOLDS = 5
 _NOT_COMPARED = Notice(
@@ -56,6 +69,11 @@ class Agreement:
     def features(self) -> tuple[NumberFeature | CategoryFeature, ...]:
         return (*self.numbers, *self.categories)
 
+    def with_schema(self, schema: Schema) -> "Agreement":
+        return replace(
+            self, numbers=schema.numbers, categories=schema.categories, target=schema.target
+        )
+
     @property
     def schema(self) -> Schema:
         if self.target is None:
@@ -76,12 +94,13 @@ def describe(federation: Federation, study: Study) -> dict[str, Profile]:
         site: Describe(
             label=study.data.label,
             dialect=study.reading.dialect(site or "validation"),
+            min_count=study.data.min_count,
             person=study.data.person,
             time=study.data.time,
         )
         for site in holders
     }
-    return federation.ask(requests, Profile)
+    return federation.described(requests)
 
 
 def agree(federation: Federation, study: Study, described: Mapping[str, Profile]) -> Agreement:
@@ -113,26 +132,20 @@ def agree(federation: Federation, study: Study, described: Mapping[str, Profile]
     )
     if federation.totals:
         kinds = lone_totals.shared_columns(study, kinds, profiles, left_out)
-    summaries = _summarise(federation, study, kinds)
+    found = summarise(federation, kinds, tames=True)
     rows, noised = sum(profile.rows for profile in profiles.values()), federation.budget is not None
-    numbers, categories, unusable = pool_features(kinds, names, summaries.values(), rows, noised)
+    numbers, categories, unusable = found.features(
+        kinds, names, rows, fitted_by(study.model.name), noised
+    )
     if not numbers and not categories and shape is None:
         reasons = " ".join(notice.detail for notice in [*left_out, *unusable][:8])
         remedy = f" {private_agreement.LESS_NOISE}" if noised and unusable else ""
         raise InputError(
             f"No column is left to learn from. {reasons or 'Add one, or --drop less.'}{remedy}"
         )
-    found = federation.totals.named if federation.totals else summaries
-
-    def without_wild(kinds: dict[str, Kind]) -> dict[str, Summary]:
-        least = study.data.min_count
-        return federation.summaries(
-            Summarise(kinds=kinds, classes=None, min_count=least, without_wild=True)
-        )
-
-    clips = fitted_by(study.model.name) == "sgd"
-    numbers, summaries = tamed(numbers, summaries, found, without_wild, clips)
-    notices += [*left_out, *unusable, *oddity_notices((*numbers, *categories), found)]
+    summaries = dict(found.own)
+    notices += [*left_out, *unusable, *oddity_notices((*numbers, *categories), found.named)]
+    notices += extreme_notices(numbers, found)
     units = {key: c.unit for p in profiles.values() for key, c in p.columns.items() if c.unit}
     worded = {key for p in profiles.values() for key, c in p.columns.items() if c.in_words}
     # One site's yes and no beside another's measurements must still take numbers.
@@ -148,7 +161,7 @@ def agree(federation: Federation, study: Study, described: Mapping[str, Profile]
         _is_exact(federation),
     )
     if federation.has_validator and compares:
-        request = Summarise(kinds=kinds, classes=None, min_count=study.data.min_count)
+        request = Summarise(kinds=kinds)
         summaries["(validation)"] = federation.ask({COORDINATOR: request}, Summary)[COORDINATOR]
     notices += (
         column_notices(numbers, categories, summaries, profiles, study.data.min_count)
@@ -281,8 +294,6 @@ def prepare(
             model=stored.model,
             holdout=holdout,
             seed=study.training.seed,
-            faults=study.simulation.faults(site),
-            min_count=study.data.min_count,
             as_peer=study.training.among_peers,
             trial=trial,
             every_row=every_row,
@@ -295,19 +306,6 @@ def prepare(
     }
     prepared = federation.ask(requests, Prepared)
     return federation.totals.with_holder(prepared) if federation.totals else prepared
-
-
-def _summarise(
-    federation: Federation,
-    study: Study,
-    kinds: dict[str, Kind],
-    numeric_classes: bool | None = None,
-) -> dict[str, Summary]:
-    classes = None if numeric_classes is None else "numbers" if numeric_classes else "words"
-    request = Summarise.model_validate(
-        {"kinds": kinds, "classes": classes, "min_count": study.data.min_count}
-    )
-    return federation.summaries(request)
 
 
 def _agree_examples(
@@ -343,38 +341,53 @@ def agree_target(
     undecided = study.data.task is None and not study.data.positive
     if study.data.task != "regression" and not (undecided and labels.is_regression(columns)):
         numeric = labels.is_numeric(columns)
-        replies = _summarise(federation, study, {}, numeric)
-        classes = {site: found.classes for site, found in replies.items() if found.classes}
-        values = {value for found in classes.values() for value in found.counts}
-        if not (undecided and numeric and len(values) > labels.MOST_NUMERIC_CLASSES):
+        classes, totals = count_classes(federation, numeric)
+        if not (undecided and numeric and len(totals) > labels.MOST_NUMERIC_CLASSES):
             target = labels.agree_classes(
                 key, name, numeric, classes, study.data.task, study.data.positive
             )
+            target = labels.with_rows(target, totals)
+            least = federation.rule.least
             notices += label_notices.class_notices(
-                target, classes, _is_exact(federation), undecided
+                target, classes, _is_exact(federation), undecided, least
             )
-            return target, replies
+            return target, as_summaries(classes)
     if any(c.filled for c in columns) and not any(c.numbers or c.dates for c in columns):
         raise InputError(
             f"The label {quoted(name)} is not a number in any row, so it allows no regression. Check "
             "--label, or remove --task and any --set family."
         )
     require_one_unit(name, held)
-    replies = _summarise(federation, study, {key: "number"})
-    moments = {site: found.moments[key] for site, found in replies.items()}
-    mean, scale = pool_moments(moments.values()) or (0.0, 0.0)
+    found = summarise(federation, {key: "number"})
+    mean, scale = pool_moments([found.moments[key]]) or (0.0, 0.0)
     if scale == 0:
         raise InputError(
-            f"The label {quoted(name)} has one value everywhere, or no site has --min-count rows, "
+            f"The label {quoted(name)} has one value for all but fewer than --min-count people, "
             "so there is nothing to learn. Check --label."
         )
+    is_cut = key in found.extreme
     as_feature = NumberFeature(
-        key=key, name=name, is_date=False, mean=mean, scale=scale, has_gaps=False
+        key=key,
+        name=name,
+        is_date=False,
+        mean=mean,
+        scale=scale,
+        has_gaps=False,
+        has_wild=is_cut,
+        limit=WILD_LIMIT if is_cut else None,
     )
-    notices += disagreements.number_notices(as_feature, moments) if _is_exact(federation) else ()
-    notices += oddity_notices(
-        [as_feature], federation.totals.named if federation.totals else replies
+    if _is_exact(federation):
+        notices += disagreements.number_notices(
+            as_feature, {s: own.moments[key] for s, own in found.own.items()}
+        )
+    notices += [*oddity_notices([as_feature], found.named), *extreme_notices([as_feature], found)]
+    target = Target(
+        key=key,
+        name=name,
+        task="regression",
+        numeric=True,
+        mean=mean,
+        scale=scale,
+        limit=as_feature.limit,
     )
-    return Target(
-        key=key, name=name, task="regression", numeric=True, mean=mean, scale=scale
-    ), replies
+    return target, found.own

@@ -7,9 +7,9 @@ from typing import Literal
 from fedmerit.contribution.measures import AUMANN_SHAPLEY
 from fedmerit.data.dialect import Dialect
 from fedmerit.models.registry import fitted_by
-from fedmerit.protocol import PEER_REQUESTS, PERMISSIONS
 from fedmerit.protocol.payment_terms import PaymentTerms
 from fedmerit.protocol.study_plan import LONGEST_NAME, Columns, Privacy, Recipe, StudyPlan
+from fedmerit.queries import PEER_QUERIES, PERMISSIONS
 from fedmerit.rewards.registry import MODELS
 from fedmerit.study.settings import Study
 from fedmerit.training.schedule import MOST_EPOCHS, VERTICAL_STEPS
@@ -132,9 +132,10 @@ def _requests(study: Study, scope: Scope, prepares: bool) -> Iterator[str]:
     )
     yield from ["appraise"] * is_masked
     if study.training.among_peers:
-        yield from (kind.permission for kind in PEER_REQUESTS)
+        yield from (kind.permission for kind in PEER_QUERIES)
     elif study.privacy.epsilon is None and (not measures or _ON_GRADIENTS & set(measures)):
         yield "differentiate"
+        yield from ["appraise"] if not measures or AUMANN_SHAPLEY in measures else []
     if study.rewards.reward in _OF_A_REWARD:
         yield _OF_A_REWARD[study.rewards.reward]
 

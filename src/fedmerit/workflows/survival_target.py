@@ -11,8 +11,8 @@ from fedmerit.data.schema import FollowUp, Target
 from fedmerit.data.spelling import name_key
 from fedmerit.data.summaries import Profile, Summary
 from fedmerit.federation.server import Federation
-from fedmerit.protocol import Summarise
 from fedmerit.study.settings import Study
+from fedmerit.workflows.column_summaries import as_summaries, count_classes, summarise
 
 
 def agree_survival(
@@ -23,16 +23,13 @@ def agree_survival(
     if not study.data.positive:
         follow_up.require_event_column(name, columns)
     numeric = labels.is_numeric(columns)
-    replies = federation.summaries(
-        Summarise(
-            kinds={}, classes="numbers" if numeric else "words", min_count=study.data.min_count
-        )
+    classes, totals = count_classes(federation, numeric)
+    target = labels.with_rows(
+        follow_up.agree_event(key, name, numeric, classes, study.data.positive), totals
     )
-    classes = {site: found.classes for site, found in replies.items() if found.classes}
-    target = follow_up.agree_event(key, name, numeric, classes, study.data.positive)
-    notices += follow_up.eventless_notices(target, classes)
+    notices += follow_up.eventless_notices(target, classes, federation.rule.least)
     time = _agree_time(federation, study, profiles, notices)
-    return target.model_copy(update={"time": time}), replies
+    return target.model_copy(update={"time": time}), as_summaries(classes)
 
 
 def _agree_time(
@@ -41,12 +38,12 @@ def _agree_time(
     key = name_key(study.data.time or "")
     name = column_names(profiles)[key]
     require_one_unit(name, {site: profile.columns[key] for site, profile in profiles.items()})
-    request = Summarise(kinds={key: "number"}, classes=None, min_count=study.data.min_count)
-    moments = {site: found.moments[key] for site, found in federation.summaries(request).items()}
-    mean, deviation = pool_moments(moments.values()) or (0.0, 0.0)
+    found = summarise(federation, {key: "number"})
+    moments = {site: own.moments[key] for site, own in found.own.items() if key in own.moments}
+    mean, deviation = pool_moments([found.moments[key]]) or (0.0, 0.0)
     if deviation == 0:
         raise InputError(
-            f"Column {quoted(name)} has one time everywhere, or no site has --min-count rows, so events "
+            f"Column {quoted(name)} has one time for all but fewer than --min-count people, so events "
             "cannot be put in order. Check --time, or leave it out and use --model glm."
         )
     spreads = {s: (m.mean, m.variance**0.5) for s, m in moments.items() if m.mean and m.variance}

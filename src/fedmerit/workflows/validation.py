@@ -12,7 +12,7 @@ from fedmerit.ledger.records import Plan
 from fedmerit.ledger.saved_model import StoredSchema, model_vector, peer_prefix
 from fedmerit.ledger.validation_records import Calibration, External, FurtherRound
 from fedmerit.models.interface import Model
-from fedmerit.protocol.validation import SiteValidation
+from fedmerit.queries import SiteValidation
 from fedmerit.study.settings import Study
 from fedmerit.training.context import TrainingContext
 from fedmerit.training.loop import RoundLoop

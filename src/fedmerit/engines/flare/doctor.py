@@ -22,8 +22,8 @@ from fedmerit.engines.flare.kits import OWN_SETTINGS, named
 from fedmerit.engines.flare.members import Role, fingerprint, owner, read_members
 from fedmerit.engines.flare.parties import is_running
 from fedmerit.models.factories import load_factory
-from fedmerit.site.gateway import POLICY, OwnSettings
-from fedmerit.site.policy import read_policy
+from fedmerit.site.gateway import OwnSettings
+from fedmerit.site.policy import POLICY, read_policy
 
 State = Literal["ok", "warning", "failed"]
 Finding = tuple[State, str]

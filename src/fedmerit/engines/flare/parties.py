@@ -22,8 +22,9 @@ from fedmerit.engines.flare import expiry, network, renewal
 from fedmerit.engines.flare.kits import OWN_SETTINGS, Kit, edit_resources, read_kit
 from fedmerit.engines.flare.members import Role
 from fedmerit.models.factories import load_factory
-from fedmerit.site.gateway import POLICY, SENT, OwnSettings
-from fedmerit.site.policy import read_policy
+from fedmerit.site.gateway import OwnSettings
+from fedmerit.site.logbook import SENT
+from fedmerit.site.policy import POLICY, read_policy
 
 Say = Callable[[str], None]
 _EVENTS = {

@@ -19,8 +19,7 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.engines.flare.kits import CARD, KEYS, read_kit
 from fedmerit.engines.flare.members import MEMBERS
 from fedmerit.engines.flare.signing_requests import REQUEST
-from fedmerit.site.gateway import POLICY
-from fedmerit.site.policy import read_policy
+from fedmerit.site.policy import POLICY, read_policy
 from fedmerit.site.spending import SPENT
 
 NEW_POLICY, _RETIRED = "policy.new.toml", "replaced-by"

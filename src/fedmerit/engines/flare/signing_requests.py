@@ -16,8 +16,7 @@ from fedmerit.core.extras import require_extra
 from fedmerit.core.files import require_new_folder, write_files, write_secret
 from fedmerit.engines.flare.kits import CARD, KEYS, Card, Kit, named, read_card, read_file
 from fedmerit.engines.flare.members import Role, fingerprint
-from fedmerit.site.gateway import POLICY
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.site.policy import POLICY, TEMPLATE
 
 REQUEST = "request.csr"
 # The name and the exchange key travel in the request as one URI, and so are signed with it.

@@ -14,6 +14,8 @@ from fedmerit.core.compiling import compiled
 from fedmerit.models.trees.layout import COLUMN, GAP_LEFT, RULE, WORD
 
 GRAIN = 2.0**20
+# A node's tallies: its gradients' squares and fourth powers, and the weight of those below zero.
+SQUARES, FOURTH_POWERS, BELOW = range(3)
 _index = np.uint64
 
 
@@ -171,6 +173,7 @@ def _rounded(value: float) -> float:
 @compiled
 def accumulate(
     histograms: np.ndarray,
+    tallies: np.ndarray,
     wanted: np.ndarray,
     slopes: np.ndarray,
     weights: np.ndarray,
@@ -182,7 +185,7 @@ def accumulate(
     depth: int,
     level: int,
 ) -> None:
-    """Add each row's gradient, Hessian and weight to `[wanted, bins, 3]`.
+    """Add each row's gradient, Hessian and weight to `[wanted, bins, 3]`, and to its node's tallies.
 
     `wanted` holds a model, an output and a node of `level` for each histogram, all of one model.
     """
@@ -205,6 +208,10 @@ def accumulate(
         for row in chosen[:count]:
             first, weight = places[nodes[row]] * width, weights[row]
             gradient, hessian = slopes[output, row, 0], slopes[output, row, 1]
+            place, square = places[nodes[row]], np.float64(gradient) ** 2
+            tallies[place, SQUARES] += _rounded(square)
+            tallies[place, FOURTH_POWERS] += _rounded(square**2)
+            tallies[place, BELOW] += weight * (gradient < 0)
             for column in range(_index(bins.shape[1])):
                 cell = first + offsets[column] + _index(3) * bins[row, column]
                 cells[cell] += gradient

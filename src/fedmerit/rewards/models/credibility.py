@@ -9,7 +9,8 @@ from fedmerit.core.randomness import stream
 from fedmerit.ledger.records import State
 from fedmerit.models import generator
 from fedmerit.models.outputs import log_probabilities
-from fedmerit.protocol import Sums, Tabulate
+from fedmerit.protocol import Sums
+from fedmerit.queries import Tabulate
 from fedmerit.rewards.models.base import Figures, Scheme, largest, normalised, shortened
 
 _MEMORY = 0.2

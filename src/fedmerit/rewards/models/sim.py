@@ -12,7 +12,8 @@ from scipy.optimize import brentq
 from fedmerit.contribution.designs import Designer, coalition_weights
 from fedmerit.core.randomness import stream
 from fedmerit.ledger.records import State
-from fedmerit.protocol import Multiply, Sums
+from fedmerit.protocol import Sums
+from fedmerit.queries import Multiply
 from fedmerit.rewards.models.base import Figures, Scheme
 
 _COALITIONS = 4095

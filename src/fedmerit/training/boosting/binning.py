@@ -15,7 +15,8 @@ from fedmerit.data.schema import Schema
 from fedmerit.federation.server import Federation
 from fedmerit.models.trees.bins import padded
 from fedmerit.models.trees.layout import NO_LIMIT
-from fedmerit.protocol.tree_statistics import CountsBelow, InnerSplit
+from fedmerit.protocol.trees import InnerSplit
+from fedmerit.queries import CountsBelow
 
 _OCTAVE, _PARTS = 2**23, 16
 # A float32's place in order is its bits, with the sign as a sign. This is that of `NO_LIMIT`.

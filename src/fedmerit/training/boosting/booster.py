@@ -1,7 +1,7 @@
 """Growing trees level by level, for several coalitions at once.
 
-A level takes one exchange, whatever the number of coalitions and classes. Only the smaller child of
-each split is asked for: the other's histogram is its parent's less that (Ke et al. 2017).
+A level takes one exchange, whatever the number of coalitions and classes. Both children of a split are
+asked for, since sites merge and noise their cells and one cannot be had from the other.
 """
 
 import hashlib
@@ -19,16 +19,16 @@ from fedmerit.ledger.records import State
 from fedmerit.models.trees import Trees
 from fedmerit.models.trees.bins import Bins
 from fedmerit.protocol.secure_sums import ALL_SITES
-from fedmerit.protocol.tree_statistics import (
+from fedmerit.protocol.trees import (
     BEHIND,
     FITTED_ROWS,
     HEAD,
     SQUARED_GRADIENTS,
     STOPPING_LOSS,
     STOPPING_ROWS,
-    Histograms,
     InnerSplit,
 )
+from fedmerit.queries import Histograms
 from fedmerit.training.boosting.splits import split_level
 
 # A smaller fall in the mean loss does not count.
@@ -153,31 +153,25 @@ class Booster:
         going = state["trees.done"][chosen] < 0
         # A useless split gains about the gradients' variance for each unit of the Hessians.
         hessians = np.bincount(
-            nodes[:, 0], histograms[:, : bins.starts[1], 1].sum(axis=1), len(head)
+            nodes[:, 0],
+            np.add.reduceat(histograms[..., 1], bins.starts[:-1], axis=1).max(axis=1),
+            len(head),
         )
         costs = growth.category_cost * head[:, SQUARED_GRADIENTS] / hessians.clip(1)
         if not going.all():
             nodes, histograms = nodes[going[nodes[:, 0]]], histograms[going[nodes[:, 0]]]
-        lost, gains = len(self.federation.lost), np.ascontiguousarray(gains[:, 1])
+        gains = np.ascontiguousarray(gains[:, 1])
         rules = costs, model.layout.depth, growth.least, growth.penalty, growth.rate
         for level in range(1, model.layout.depth + 1):
-            smaller = split_level(
+            growing = split_level(
                 trees, gains, histograms, nodes, bins.starts, bins.lowest, self._fills, *rules
             )
-            if level == model.layout.depth or not smaller.any():
+            if level == model.layout.depth or not growing.any():
                 break
-            (parents,) = np.nonzero(smaller)
-            wanted = nodes[parents]
-            wanted[:, 2] = smaller[parents]
-            _, found = self._total(state, chosen, count, trees, level, wanted, idle)
-            if len(self.federation.lost) != lost:
-                break  # A secure sum went on without a site whose rows are in the parents' sums.
-            # Each child is followed by its sibling, so that the nodes stay in order of their models.
-            nodes, both = wanted.repeat(2, axis=0), np.empty((2 * len(found), *found.shape[1:]))
-            nodes[1::2, 2] = (wanted[:, 2] - 1 ^ 1) + 1
-            both[::2] = found
-            np.subtract(histograms[parents], found, out=both[1::2])
-            histograms = both
+            parents, sides = np.nonzero(growing)
+            nodes = nodes[parents]
+            nodes[:, 2] = 2 * nodes[:, 2] + 1 + sides
+            _, histograms = self._total(state, chosen, count, trees, level, nodes, idle)
         for place in np.flatnonzero(going):
             coalition, hashes = chosen[place], state["trees.hashes"][chosen[place]]
             state["trees.grown"][coalition, count] = trees[place]

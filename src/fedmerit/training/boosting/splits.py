@@ -3,7 +3,8 @@
 With G and H the sums of gradients and Hessians, a leaf's value is -G / (H + penalty), and a split
 gains the rise in G^2 / (H + penalty). Gaps are tried on both sides. Categories are put in the order of
 their values, in which the best set is a prefix (Fisher 1958). The best of so many sets gains
-much by chance, so that is deducted for each category after the second.
+much by chance, so that is deducted for each category after the second. Sites leave small cells out,
+so each column has totals of its own.
 """
 
 import numpy as np
@@ -34,36 +35,37 @@ def split_level(
     rate: float,
 ) -> np.ndarray:
     """Write the splits and leaves of `nodes` into `[models, outputs, width]` trees, and add to the
-    `[models, columns]` gains. Returns each node's smaller child, or 0 if neither can be split.
+    `[models, columns]` gains. Returns `[nodes, 2]`: which children can be split in turn.
 
     `fills` holds what stands for a gap in each numeric column, or NaN if gaps are kept. `costs` holds
     what one yes-or-no split gains by chance in each model.
     """
     fields = (trees.shape[2] - (2 << depth)) // ((1 << depth) - 1)
-    smaller = np.zeros(len(nodes), np.int64)
+    growing = np.zeros((len(nodes), 2), np.bool_)
     for place in range(len(nodes)):
         model, output, node = nodes[place, 0], nodes[place, 1], nodes[place, 2]
-        tree, cells = trees[model, output], histograms[place]
-        total = _sum(cells[starts[0] : starts[1]])
-        if node == 0 and total[_ROWS] >= least:
-            _set_leaf(tree, depth, node, total, penalty, rate)
-        if total[_ROWS] < 2 * least:
-            continue
-        whole = total[_G] ** 2 / (total[_H] + penalty + 1e-300)
-        column, best, cut, gap_left = -1, whole + _LEAST_GAIN, 0, False
+        tree, cells, fullest = trees[model, output], histograms[place], np.zeros(3)
+        column, best, cut, gap_left = -1, _LEAST_GAIN, 0, False
         for other in range(len(starts) - 1):
             own = cells[starts[other] : starts[other + 1]]
+            total = _sum(own)
+            fullest = total if total[_ROWS] > fullest[_ROWS] else fullest
+            if total[_ROWS] < 2 * least:
+                continue
             if other >= len(fills):
                 own = _ordered(own, least, penalty)[0]
             score, at, with_gaps = _best_cut(own, total, least, penalty)
+            score -= total[_G] ** 2 / (total[_H] + penalty + 1e-300)
             if other >= len(fills):
                 score -= costs[model] * _BY_CHANCE * max(0, len(own) - 3)
             if score > best:
                 column, best, cut, gap_left = other, score, at, with_gaps
+        if node == 0 and fullest[_ROWS] >= least:
+            _set_leaf(tree, depth, node, fullest, penalty, rate)
         if column < 0:
             continue
         own, split = cells[starts[column] : starts[column + 1]], tree[node * fields :]
-        order = np.zeros(0, np.int64)
+        total, order = _sum(own), np.zeros(0, np.int64)
         if column >= len(fills):
             own, order = _ordered(own, least, penalty)
         left = _sum(own[:cut])
@@ -76,14 +78,13 @@ def split_level(
             if not np.isnan(fills[column]):
                 gap_left = np.float32(fills[column]) < split[RULE]
         split[COLUMN], split[GAP_LEFT] = column, gap_left
-        gains[model, column] += best - whole
+        gains[model, column] += best
         for kind in range(3):
             total[kind] -= left[kind]
         _set_leaf(tree, depth, 2 * node + 1, left, penalty, rate)
         _set_leaf(tree, depth, 2 * node + 2, total, penalty, rate)
-        if max(left[_ROWS], total[_ROWS]) >= 2 * least:
-            smaller[place] = 2 * node + 1 + (total[_ROWS] < left[_ROWS])
-    return smaller
+        growing[place, 0], growing[place, 1] = left[_ROWS] >= 2 * least, total[_ROWS] >= 2 * least
+    return growing
 
 
 @compiled

@@ -12,9 +12,9 @@ from fedmerit.ledger.records import State
 from fedmerit.models.design import Block, DesignMatrix
 from fedmerit.models.families import Gaussian, Poisson
 from fedmerit.models.glm import Glm
-from fedmerit.models.likelihood import PersonScores
+from fedmerit.models.likelihood import PersonScores, solve
 from fedmerit.training.newton.identification import References, partners
-from fedmerit.training.newton.solver import NewtonSolver, solve
+from fedmerit.training.newton.solver import NewtonSolver
 
 # Both are relative to the fit without inputs. A finite coefficient has stopped moving, and keeps
 # most of its information; one that runs to infinity does neither.

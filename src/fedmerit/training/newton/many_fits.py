@@ -13,7 +13,7 @@ from fedmerit.core.chunks import chunks
 from fedmerit.ledger.records import State
 from fedmerit.models.glm import NO_FOLD
 from fedmerit.models.likelihood import Likelihood
-from fedmerit.protocol.statistics import NewtonSums
+from fedmerit.queries import NewtonSums
 from fedmerit.training.newton.solver import DONE, NewtonSolver
 
 _FEWEST_COALITIONS, _MOST_BYTES = 64, 2**28
@@ -61,16 +61,13 @@ def _by_chords(solver: NewtonSolver, state: State, centre: np.ndarray) -> State:
     model = solver.model
     sites = sorted(set(solver.coalitions[0]) - set(solver.federation.lost))
     members = np.array([[site in own for site in sites] for own in map(set, solver.coalitions)])
-    request = NewtonSums(
-        fits=np.tile(centre, (model.fits, 1)),
-        left_out=tuple(range(NO_FOLD, NO_FOLD + model.fits)),
-        free_parameters=model.free_parameters,
-        shape=(model.fits, Likelihood.length(model.parameters)),
+    request = solver.query(
+        np.tile(centre, (model.fits, 1)), np.arange(model.fits), solver.withheld.own or ()
     )
     replies = solver.federation.sums(dict.fromkeys(sites, request))
     at_centre = np.array([replies[site] for site in sites])
     fits, running = state["models"].reshape(-1, model.parameters), state["newton.stage"] != DONE
-    running[0] = False
+    running[: model.fits] = False
     for fold in range(model.fits):
         lanes = fold + model.fits * np.flatnonzero(running[fold :: model.fits])
         for own in (lanes[part] for part in chunks(len(lanes), 32 * model.parameters**2)):
@@ -130,6 +127,7 @@ def _gradients(
         requests = {
             site: NewtonSums(
                 is_first_order=True,
+                withheld=solver.withheld.own or (),
                 fits=points[members[site]],
                 left_out=(fold + NO_FOLD,) * int(members[site].sum()),
                 free_parameters=solver.model.free_parameters,

@@ -6,7 +6,7 @@ from dataclasses import fields
 import numpy as np
 
 from fedmerit.ledger.records import Round, State
-from fedmerit.protocol.statistics import NoisedNewtonSums
+from fedmerit.queries import NoisedNewtonSums
 from fedmerit.training.newton.noised_fit import NoisedFit, NoisedSolver
 from fedmerit.training.newton.noised_inference import describe_noised_fit
 from fedmerit.training.newton.rounds import NewtonRounds

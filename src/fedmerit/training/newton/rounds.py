@@ -1,7 +1,7 @@
 """Newton's method as an algorithm of the round loop. A round is one step for every coalition."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,17 +11,17 @@ from fedmerit.contribution.observed import RoundView, observe_all
 from fedmerit.ledger.fit_records import Fit
 from fedmerit.ledger.records import Alone, Round, State
 from fedmerit.models.glm import Glm
-from fedmerit.protocol import COORDINATOR
+from fedmerit.protocol import COORDINATOR, Scores
+from fedmerit.queries.regression import FitAlone, ScoreAlone
 from fedmerit.training.context import TrainingContext
 from fedmerit.training.measuring import Measuring
 from fedmerit.training.newton import many_fits
 from fedmerit.training.newton.identification import References
 from fedmerit.training.newton.inference import describe_fit
-from fedmerit.training.newton.solver import NewtonSolver
+from fedmerit.training.newton.solver import NewtonSolver, Withheld
+from fedmerit.training.newton.withholding import withheld_columns
 from fedmerit.training.scoring import ModelStack
 from fedmerit.training.trainer import Trainer
-
-_MOST_STEPS_ALONE, _ROWS_A_PARAMETER = 100, 100
 
 
 class NewtonRounds(Trainer):
@@ -30,14 +30,22 @@ class NewtonRounds(Trainer):
     def __init__(self, context: TrainingContext, model: Glm, references: References) -> None:
         self.context, self.model, self._references = context, model, references
         sites = np.array(list(context.plan.sites), object)
-        self.solver = NewtonSolver(
-            context.federation,
-            model,
-            [list(sites[mask]) for mask in context.plan.trained_masks],
-            context.settings["penalty"],
-            references.columns,
-        )
+        self._coalitions = [list(sites[mask]) for mask in context.plan.trained_masks]
         self._measuring = Measuring(context, [model.size])
+
+    @cached_property
+    def solver(self) -> NewtonSolver:
+        """Where the coalitions leave columns out, a last fit does so with every site, to compare them with."""
+        federation = self.context.federation
+        withheld = withheld_columns(federation, self.model, len(self._coalitions) > 1)
+        return NewtonSolver(
+            federation,
+            self.model,
+            self._coalitions + self._coalitions[:1] * bool(withheld.own),
+            self.context.settings["penalty"],
+            self._references.columns,
+            withheld,
+        )
 
     def is_done(self, state: State, past: Sequence[Round]) -> bool:
         return bool(past) and past[-1].fit is not None
@@ -55,6 +63,13 @@ class NewtonRounds(Trainer):
     def train_round(
         self, state: State, past: Sequence[Round], sites: Sequence[str]
     ) -> tuple[State, Round]:
+        if not np.array_equal(
+            state.get("newton.withheld", Withheld().signature), self.solver.withheld.signature
+        ):
+            # Fits on other columns are no start, as after a resume without a site.
+            state = {
+                name: own for name, own in state.items() if not name.startswith("newton.")
+            } | self.solver.start()
         # Scoring many coalitions costs more than fitting them, so one round takes all their steps.
         is_many, number = many_fits.are_many(self.solver), len(past)
         after, idle = (
@@ -89,8 +104,9 @@ class NewtonRounds(Trainer):
             fields = self._securely_scored(after) | {"observed": observed}
         else:
             updates = RoundUpdates(number, state["models"][0], {}, self.context.weights)
+            models, whole = np.split(after["models"], [len(self._coalitions)])
             after, fields = self._measuring.measure(
-                after, ModelStack(after["models"]), updates, {}, past, is_last
+                after, ModelStack(models), updates, {}, past, is_last, whole if len(whole) else None
             )
         return after, Round(
             number=number,
@@ -110,25 +126,36 @@ class NewtonRounds(Trainer):
         lost = self.context.federation.lost
         plan = self.context.plan.without(lost)
         wanted = [s for s in plan.sites if plan.scorer_of(s) in plan.scorers and s not in lost]
+        federation, model, scoring = self.context.federation, self.model, self._measuring.scoring
+        penalties = NewtonSolver(
+            federation, model, [], self.context.settings["penalty"], {}
+        ).penalties(False)
+        if not federation.has_validator:
+            asked = {
+                s: ScoreAlone(
+                    penalties=penalties,
+                    shared=state["models"][0],
+                    metric=plan.utility,
+                    groups=plan.groups[s],
+                )
+                for s in wanted
+            }
+            return scoring.compared(
+                federation.ask(asked, Scores), {site: [site] for site in wanted}
+            )
+        query = FitAlone(
+            penalties=penalties, free_parameters=model.free_parameters, shape=(1 + model.size,)
+        )
         own = {
-            members[0]: model
-            for members, model in zip(self.solver.coalitions, state["models"], strict=True)
-            if len(members) == 1
+            s: sums[1:]
+            for s, sums in federation.sums(dict.fromkeys(wanted, query)).items()
+            if sums[0]
         }
-        if rest := [site for site in wanted if site not in own]:
-            solver = replace(self.solver, coalitions=[[site] for site in rest], reports=False)
-            apart = solver.start()
-            # A site with many rows has its own fit near the shared one.
-            sizes = np.array([plan.sites[site].rows_train for site in rest])
-            apart["models"][sizes >= _ROWS_A_PARAMETER * self.model.parameters] = state["models"][0]
-            for _ in range(_MOST_STEPS_ALONE):
-                if not solver.is_done(apart):
-                    apart, _idle = solver.step(apart)
-            own |= dict(zip(rest, apart["models"], strict=True))
-        return self._measuring.scoring.alone({s: own[s] for s in wanted}, state["models"][0], {})
+        return scoring.alone(own, state["models"][0], {})
 
     def coalition_models(self, state: State) -> ModelStack | None:
-        return ModelStack(state["models"]) if "retraining" in self.context.plan.designs else None
+        is_tracked = "retraining" in self.context.plan.designs
+        return ModelStack(state["models"][: len(self._coalitions)]) if is_tracked else None
 
     def tensors(self, state: State) -> dict[str, np.ndarray]:
         return self.model.tensors(state["models"][0])

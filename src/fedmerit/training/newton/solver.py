@@ -14,16 +14,31 @@ from fedmerit.core.errors import RunError
 from fedmerit.federation.server import Federation
 from fedmerit.ledger.records import State
 from fedmerit.models.glm import NO_FOLD, Glm
-from fedmerit.models.likelihood import Likelihood, PersonScores
-from fedmerit.protocol.secure_sums import ALL_SITES
-from fedmerit.protocol.statistics import AnyStatistic, NewtonSums, PersonSums
+from fedmerit.models.likelihood import SETTLED, Likelihood, PersonScores, solve
+from fedmerit.queries import NewtonSums, Statistic
+from fedmerit.queries.regression import PersonSums
 from fedmerit.training.newton.identification import independent_columns, reference_columns
 
 # A fit on some of the rows often lacks a level, or separates one. This keeps it finite.
 _LEAST_PENALTY = 1e-4
-# Twice the log-likelihood that a step expects to gain. One more step then ends at full precision.
-_SETTLED = 1e-8
 _RUNNING, _CLOSING, DONE = range(3)
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """The design's columns that a fit leaves out, as too few people would stand behind their sums.
+
+    Attributes:
+        folds: From the fits of all sites without a fold, which differ by that fold.
+        own: From every other coalition's, which need each site's own sums. None if none are asked for.
+    """
+
+    folds: tuple[int, ...] = ()
+    own: tuple[int, ...] | None = None
+
+    @property
+    def signature(self) -> np.ndarray:
+        return np.array([*self.folds, -1, *(self.own or ())])
 
 
 @dataclass(frozen=True)
@@ -39,6 +54,7 @@ class NewtonSolver:
     coalitions: Sequence[Sequence[str]]
     penalty: float
     references: Mapping[int, int]
+    withheld: Withheld = Withheld()
     reports: bool = True
 
     def start(self) -> State:
@@ -47,6 +63,7 @@ class NewtonSolver:
             "models": models,
             "newton.accepted": models.reshape(-1, self.model.parameters).copy(),
             "newton.lost": np.array([len(self.federation.lost)]),
+            "newton.withheld": self.withheld.signature,
             **self._afresh(),
         }
 
@@ -84,15 +101,9 @@ class NewtonSolver:
         )
         return PersonScores.unpacked(self.total(request), *self.model.shape)
 
-    def total(self, request: AnyStatistic) -> np.ndarray:
-        """Of a flat statistic, over the reported fit's sites that are left."""
-        sites, total = (
-            sorted(set(self.coalitions[0]) - set(self.federation.lost)),
-            np.zeros(request.shape),
-        )
-        for part in [slice(None)] if self.federation.totals else chunks(len(sites), 8 * len(total)):
-            total += sum(self.federation.sums(dict.fromkeys(sites[part], request)).values())
-        return total
+    def total(self, request: Statistic) -> np.ndarray:
+        """Over the reported fit's sites that are left."""
+        return self.federation.total(dict.fromkeys(self.coalitions[0], request))
 
     def penalties(self, reported: bool) -> np.ndarray:
         each = np.full(self.model.shape, self.penalty)
@@ -110,29 +121,36 @@ class NewtonSolver:
         return {"newton.stage": stages.ravel(), "newton.losses": np.full(stages.size, np.inf)}
 
     def _likelihoods(self, fits: np.ndarray, chosen: np.ndarray, idle: set[str]) -> Likelihood:
-        coalitions, folds = np.divmod(chosen, self.model.fits)
-        length, places = Likelihood.length(self.model.parameters), dict[str, list[int]]()
-        for place, coalition in enumerate(coalitions):
-            for site in self.coalitions[coalition]:
-                places.setdefault(site, []).append(place)
-        sites, total = sorted(places.keys() - self.federation.lost), np.zeros((len(chosen), length))
-        most = max(map(len, places.values()))
-        # A secure sum must be over all sites at once.
-        parts = [slice(None)] if self.federation.totals else chunks(len(sites), 8 * length * most)
-        for part in parts:
-            requests = {
-                site: NewtonSums(
-                    fits=fits[chosen[places[site]]],
-                    left_out=tuple((folds[places[site]] + NO_FOLD).tolist()),
-                    free_parameters=self.model.free_parameters,
-                    shape=(len(places[site]), length),
-                )
-                for site in sites[part]
+        total = np.zeros((len(chosen), Likelihood.length(self.model.parameters)))
+        # Where the sites give whole sums of their own anyway, masks on the total would hide nothing.
+        is_masked = (chosen < self.model.fits) & self.reports & (self.withheld.own != ())
+        groups = (is_masked & (chosen == 0), ()), (is_masked & (chosen > 0), self.withheld.folds)
+        for places, withheld in groups if self.withheld.folds else [(is_masked, ())]:
+            if places.any():
+                total[places] = self.total(self.query(fits, chosen[places], withheld))
+        places_of = dict[str, list[int]]()
+        for place in np.flatnonzero(~is_masked).tolist():
+            for site in self.coalitions[chosen[place] // self.model.fits]:
+                places_of.setdefault(site, []).append(place)
+        sites = sorted(places_of.keys() - self.federation.lost)
+        for part in chunks(len(sites), total.nbytes):
+            asked = {
+                s: self.query(fits, chosen[places_of[s]], self.withheld.own or ())
+                for s in sites[part]
             }
-            for site, sums in self.federation.sums(requests).items():
-                total[places.get(site, slice(None))] += sums
-                idle.update([site] * (site != ALL_SITES and not sums.any()))
+            for site, sums in self.federation.sums(asked).items():
+                total[places_of[site]] += sums
+                idle.update([site] * (not sums.any()))
         return Likelihood.unpacked(total, self.model.parameters)
+
+    def query(self, fits: np.ndarray, chosen: np.ndarray, withheld: tuple[int, ...]) -> NewtonSums:
+        return NewtonSums(
+            fits=fits[chosen],
+            left_out=tuple((chosen % self.model.fits + NO_FOLD).tolist()),
+            free_parameters=self.model.free_parameters,
+            withheld=withheld,
+            shape=(len(chosen), Likelihood.length(self.model.parameters)),
+        )
 
     def _advance(
         self, state: State, fits: np.ndarray, index: int, found: Likelihood, row: int
@@ -161,7 +179,7 @@ class NewtonSolver:
             state["newton.stage"][index] = DONE
             return
         fit -= step
-        if gradient @ step < _SETTLED:
+        if gradient @ step < SETTLED:
             # Only standard errors need the Hessian at the very end.
             state["newton.stage"][index] = _CLOSING if reported else DONE
 
@@ -182,11 +200,3 @@ class NewtonSolver:
             free[state["newton.references"]] = False
             free = independent_columns(gram, free & state.get("newton.free", True))
         state["newton.free"] = free
-
-
-def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """For a positive definite matrix, which separation can bring within rounding of singular."""
-    scales = np.sqrt(matrix.diagonal().clip(1e-300))
-    balanced = matrix / scales / scales[:, None]
-    balanced.flat[:: len(matrix) + 1] += 1e-15
-    return (np.linalg.solve(balanced, (right.T / scales).T).T / scales).T

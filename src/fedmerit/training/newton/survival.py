@@ -12,11 +12,11 @@ from fedmerit.ledger.records import State
 from fedmerit.models.cox import POOLED_BASELINE, SITE_BASELINES, Cox, TrendSums
 from fedmerit.models.curves import FIELDS, CurveSums
 from fedmerit.models.design import DesignMatrix
-from fedmerit.protocol.statistics import HazardTrends, SurvivalCurves
+from fedmerit.models.likelihood import solve
+from fedmerit.queries.regression import HazardTrends, SurvivalCurves
 from fedmerit.training.newton.identification import independent_columns
 from fedmerit.training.newton.inference import term_columns
 from fedmerit.training.newton.rounds import NewtonRounds
-from fedmerit.training.newton.solver import solve
 
 # A trend cannot be tested if the coefficients leave less than this share of its information.
 _NO_INFORMATION = 1e-8

@@ -7,8 +7,8 @@ import numpy as np
 from fedmerit.core.registry import setting_name
 from fedmerit.ledger.records import State
 from fedmerit.models.treatment import Treatment
-from fedmerit.protocol import PartyOperation
 from fedmerit.protocol.vertical import Growth
+from fedmerit.queries import PartyOperation
 from fedmerit.training.vertical.rounds import VerticalRounds
 from fedmerit.training.vertical.router import PartyReply
 

@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import Any
 
 from fedmerit.crypto import secret_sharing
-from fedmerit.protocol import PartyOperation
+from fedmerit.queries import PartyOperation
 from fedmerit.training.vertical.router import PartyReply, Router
 
 Span = tuple[int, int] | None

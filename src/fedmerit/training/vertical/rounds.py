@@ -16,7 +16,8 @@ from fedmerit.ledger.records import Alone, GameScores, Plan, Round, State
 from fedmerit.ledger.vertical_schema import VerticalSchema
 from fedmerit.models import split_network
 from fedmerit.models.treatment import Treatment
-from fedmerit.protocol import COORDINATOR, Metric, PartyOperation
+from fedmerit.protocol import COORDINATOR, Metric
+from fedmerit.queries import PartyOperation
 from fedmerit.training.context import TrainingContext
 from fedmerit.training.settings import TrainingSettings
 from fedmerit.training.trainer import Trainer

@@ -9,7 +9,8 @@ import numpy as np
 from fedmerit.core.errors import RunError, quoted
 from fedmerit.federation.server import Federation
 from fedmerit.ledger.records import State
-from fedmerit.protocol import Align, Mail, PartyOperation, Predict, Roles, Routed
+from fedmerit.protocol import Mail, Roles, Routed
+from fedmerit.queries import Align, PartyOperation, Predict
 
 
 class Router:

@@ -19,9 +19,9 @@ from flask import (
 from werkzeug import Response
 
 from fedmerit.core.errors import RunError, quoted
+from fedmerit.queries import QUERIES
 from fedmerit.report.reward_wording import money
 from fedmerit.site import approval
-from fedmerit.site.plan_wording import LEAVES
 from fedmerit.web.guards import Guard
 from fedmerit.web.serving import bind, document, in_background, new_app
 
@@ -33,7 +33,9 @@ def make_app(kit: Path, name: str, guard: Guard) -> Flask:
     app.config["KIT"] = kit
     app.register_blueprint(pages)
     app.jinja_env.filters.update(money=money)
-    app.jinja_env.globals.update(site=name, leaves=LEAVES)
+    app.jinja_env.globals.update(
+        site=name, leaves={name: query.leaves for name, query in QUERIES.items()}
+    )
     return app
 
 

@@ -4,29 +4,30 @@ from collections.abc import Iterable, Mapping
 
 from fedmerit.core.errors import InputError, listed, quoted, suggestion
 from fedmerit.core.notices import Notice
-from fedmerit.data.kinds import Kind, agree_kinds, column_names
+from fedmerit.data.kinds import agree_kinds, column_names
 from fedmerit.data.oddity_notices import oddity_notices
-from fedmerit.data.pooling import pool_features
 from fedmerit.data.schema import Grouping, Schema, Target
 from fedmerit.data.spelling import category_key, name_key
-from fedmerit.data.summaries import Profile, Summary
+from fedmerit.data.summaries import Profile
 from fedmerit.fairness.outcomes import outcomes_compared
 from fedmerit.federation.server import Federation
-from fedmerit.protocol import Describe, Summarise
+from fedmerit.queries import Describe
 from fedmerit.study.settings import Study
 from fedmerit.workflows import schema_agreement
+from fedmerit.workflows.column_summaries import extreme_notices, summarise
 from fedmerit.workflows.groupings import agree_groupings
-from fedmerit.workflows.wild_columns import tamed
 
 Profiles = Mapping[str, Profile]
 
 
 def describe(federation: Federation, study: Study, label: str | None = None) -> dict[str, Profile]:
     requests = {
-        party: Describe(label=label, dialect=study.reading.dialect(party))
+        party: Describe(
+            label=label, dialect=study.reading.dialect(party), min_count=study.data.min_count
+        )
         for party in federation.sites
     }
-    return federation.ask(requests, Profile)
+    return federation.described(requests)
 
 
 def label_holders(study: Study, profiles: Profiles) -> list[str]:
@@ -82,26 +83,13 @@ def agree_columns(
         notices += _of(
             party, [*left_out, *(Notice(kind="reading", detail=d) for d in profile.doubts)]
         )
-    requests = {
-        p: Summarise(
-            kinds=own, classes=None, min_count=study.data.min_count, among=federation.matched[p]
+    for party, profile in profiles.items():
+        found = summarise(federation.among([party]), kinds[party], tames=True)
+        numbers, categories, unusable = found.features(
+            kinds[party], column_names({party: profile}), people, "sgd"
         )
-        for p, own in kinds.items()
-    }
-    for party, summary in federation.ask(requests, Summary).items():
-        profile = profiles[party]
-        numbers, categories, unusable = pool_features(
-            kinds[party], column_names({party: profile}), [summary], people
-        )
-
-        def without_wild(kinds: dict[str, Kind], party: str = party) -> dict[str, Summary]:
-            request = requests[party].model_copy(update={"kinds": kinds, "without_wild": True})
-            return federation.ask({party: request}, Summary)
-
-        numbers, _ = tamed(numbers, {party: summary}, {party: summary}, without_wild, clips=True)
-        notices += _of(
-            party, [*unusable, *oddity_notices((*numbers, *categories), {party: summary})]
-        )
+        odd = oddity_notices((*numbers, *categories), found.named)
+        notices += _of(party, [*unusable, *odd, *extreme_notices(numbers, found)])
         numbers = tuple(f.model_copy(update={"unit": profile.columns[f.key].unit}) for f in numbers)
         schemas[party] = Schema(numbers=numbers, categories=categories, target=target)
         if (

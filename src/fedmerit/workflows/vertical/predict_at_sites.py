@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 
 from fedmerit.core.errors import InputError, listed
+from fedmerit.holdings.party.prediction import PREDICTIONS
 from fedmerit.ledger.model_files import ModelFiles
 from fedmerit.ledger.vertical_schema import VerticalSchema
-from fedmerit.protocol import Predict
-from fedmerit.site.party.prediction import PREDICTIONS
+from fedmerit.queries import Predict
 from fedmerit.workflows.connect import connect
 from fedmerit.workflows.inputs import gather
 from fedmerit.workflows.study_plan import Scope

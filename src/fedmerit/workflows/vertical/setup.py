@@ -13,8 +13,9 @@ from fedmerit.data.disagreements import gap_notices
 from fedmerit.data.spelling import name_key
 from fedmerit.federation.server import Federation
 from fedmerit.ledger.vertical_schema import VerticalSchema
-from fedmerit.protocol import Align, Among, Join, Prepared, Roles
+from fedmerit.protocol import Among, Prepared, Roles
 from fedmerit.protocol.vertical import ENCRYPTED
+from fedmerit.queries import Align, Join
 from fedmerit.study.settings import Study
 from fedmerit.training.vertical.router import Router
 from fedmerit.workflows.agreement_notices import leak_notices
@@ -121,7 +122,7 @@ def agree_schema(
             "task. Name the positive values with --positive, or leave it out."
         )
     for party in study.simulation.plant and profiles.keys() - {holders[0]}:
-        if any(fault.kind == "label-noise" for fault in study.simulation.faults(party)):
+        if any(fault.kind == "label-noise" for fault in study.simulation.faults.get(party, ())):
             raise InputError(f"Plant label-noise at the label holder, {quoted(holders[0])}.")
     schemas = columns.agree_columns(federation, study, profiles, target, matched.people, notices)
     groupings = columns.agree_groups(federation, study, profiles, target)
@@ -189,8 +190,6 @@ def align(
                     s.numeric_inputs + len(s.categories) for s in stored_schema.parties.values()
                 ),
                 "optimizer": "adam" if study.training.learning_rate is None else "sgd",
-                "faults": study.simulation.faults(party),
-                "min_count": study.data.min_count,
                 "label_epsilon": study.vertical.label_epsilon,
                 "mail": router.mail(party, "samples", "labels"),
             }

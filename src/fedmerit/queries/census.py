@@ -1,0 +1,168 @@
+"""Polls on a model's inputs, which say what may go into a total and into a site's own sums."""
+
+from dataclasses import replace
+from typing import ClassVar, Literal
+
+import numpy as np
+from pydantic import PositiveInt
+
+from fedmerit.core.frozen import Frozen
+from fedmerit.data.encoding import Rows
+from fedmerit.disclosure.columns import UNRELATED, Part, own_withheld
+from fedmerit.disclosure.rule import Rule, owners_of, people_by
+from fedmerit.holdings.learner import Learner
+from fedmerit.holdings.site_data import SiteData
+from fedmerit.models.basis import BasisShape, basis_of, drawn_in
+from fedmerit.models.design import DesignMatrix
+from fedmerit.models.glm import Glm
+from fedmerit.protocol.valuation import Folds
+from fedmerit.queries.base import Poll, registered
+from fedmerit.queries.numbers import Reach
+
+
+class Summed(Frozen):
+    """Which rows are summed apart, and on which inputs.
+
+    Attributes:
+        rows: The training rows whole, both sides, the model's folds, or the valuation's `folds`.
+        basis: The valuation's inputs, in place of the design's columns.
+        within_site: Whether each site's own mean is taken off, as by an intercept of its own.
+    """
+
+    rows: Literal["training", "both", "folds", "valued"]
+    folds: Folds = 1
+    basis: BasisShape | None = None
+    within_site: bool = False
+
+    def parts(self, learner: Learner, rule: Rule) -> list[Part]:
+        # Imported on use, since most of a site's processes never need the compiler.
+        from fedmerit.models.sparse_inputs import SparseInputs
+
+        design, schema = design_of(learner), learner.schema
+        if self.rows == "valued":
+            design, sets = DesignMatrix(schema), learner.valued_rows.by_fold(self.folds)
+        else:
+            sets = [learner.rows("training"), *[learner.rows("validation")] * (self.rows == "both")]
+        if self.rows == "folds" and (folds := sets[0].folds) is not None:
+            sets = [sets[0].take(folds == fold) for fold in range(learner.folds)]
+
+        def part(rows: Rows) -> Part:
+            owners, classes = owners_of(rows.persons), len(schema.target.classes)
+            sizes = (
+                people_by(rows.targets.astype(int), classes, owners)
+                if classes
+                else np.zeros(0, int)
+            )
+            if self.basis is not None and not self.basis.width:
+                constant = SparseInputs(
+                    1, np.zeros((len(rows), 1), np.uint32), np.zeros((len(rows), 0))
+                )
+                return Part(constant, owners, sizes, range(0), rule)
+            if self.basis is not None:
+                return Part(
+                    basis_of(schema, self.basis).as_sparse(rows), owners, sizes, range(0), rule
+                )
+            if self.rows == "valued":
+                rows = replace(rows, numbers=drawn_in(rows.numbers.astype(float)))
+            return Part(design.as_sparse(rows), owners, sizes, design.number_columns, rule)
+
+        return [part(rows) for rows in sets]
+
+
+def design_of(learner: Learner) -> DesignMatrix:
+    return learner.model.design if isinstance(learner.model, Glm) else DesignMatrix(learner.schema)
+
+
+def parts_of(site: SiteData, summed: Summed, least: int = 1) -> list[Part]:
+    """Only the last are kept, as they hold a copy of the rows."""
+    rule, last = Rule(max(least, site.rule.least)), site.kept("parts", dict[object, list[Part]])
+    if (key := (summed.rows, summed.folds, summed.basis, rule)) not in last:
+        last.clear()
+        last[key] = summed.parts(site.learner, rule)
+    return last[key]
+
+
+class _OnInputs(Poll):
+    permission = "prepare"
+    only_in: ClassVar[tuple[str, ...]] = ("exact", "horizontal")
+    summed: Summed
+
+
+@registered
+class ColumnCensus(_OnInputs):
+    """`[parts, 3 * width + classes]`: who has each column, lacks it and is on its smaller side.
+
+    For a number the last says whether a few may dominate it. Then comes each class.
+    """
+
+    name = "column-census"
+    leaves = "The people with each level, missing value and class, among the training rows and in each fold."
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        found = []
+        for part in parts_of(site, self.summed, self.needed):
+            fewest = part.fewest.copy()
+            fewest[part.measured] += part.rule.is_few(part.people)
+            found.append([*part.holders, *part.people - part.holders, *fewest, *part.classes])
+        return np.array(found, float)
+
+
+@registered
+class ColumnReach(_OnInputs, Reach):
+    """For each part, and each of these `numbers`."""
+
+    name = "column-reach"
+    leaves = "The same as for a column's spread, among the training rows and in each fold."
+    numbers: tuple[int, ...]
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        tails = [
+            part.tails[j] for part in parts_of(site, self.summed, self.needed) for j in self.numbers
+        ]
+        # The inputs are standardised, so their pooled mean is zero.
+        centres = [own.middle * self.summed.within_site for own in tails]
+        return self.of_tails(tails, centres).reshape(self.shape)
+
+
+@registered
+class RelationCensus(_OnInputs):
+    """`[parts, width]`: where a few people break a relation between the columns that are not `withheld`.
+
+    If it `counts`, the people who set each column apart from the earlier ones.
+    """
+
+    name = "relation-census"
+    leaves = "The people who keep one column from following exactly from the others."
+    withheld: tuple[PositiveInt, ...] = ()
+    counts: bool = False
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        found = np.zeros(self.shape)
+        for own, part in zip(found, parts_of(site, self.summed, self.needed), strict=True):
+            kept = ~np.isin(np.arange(part.width), self.withheld)
+            if self.counts and part.people:
+                exceptions = part.exceptions(kept)
+                own[:] = np.where(exceptions == UNRELATED, part.holders, exceptions)
+            elif part.people and part.has_room_for(int((kept & (part.holders > 0)).sum())):
+                own[:] = part.rule.is_few(part.exceptions(kept))
+        return found
+
+
+@registered
+class OwnColumns(_OnInputs):
+    """`[1 + width]`: whether the site can give no sums of its own, and the columns that it must withhold."""
+
+    name = "own-columns"
+    only_in = ("exact", "regression", "open")
+    leaves = "Which columns this site could not put into sums of its own."
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        parts = parts_of(site, self.summed, self.needed)
+        if any(part.rule.is_few(sizes_of(part, site.learner)).any() for part in parts):
+            return np.eye(1, self.shape[0])[0]
+        return np.append(0.0, own_withheld(parts, design_of(site.learner)))
+
+
+def sizes_of(part: Part, learner: Learner) -> np.ndarray:
+    """Its people, and those of each class. A Cox model's sums single out events, and not the rest."""
+    return np.append(part.people, part.classes[learner.schema.target.time is not None :])

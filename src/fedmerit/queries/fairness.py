@@ -1,0 +1,122 @@
+"""Sums by sensitive group."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fedmerit.core.errors import DivergedError, quoted
+from fedmerit.disclosure.tables import SmallCells
+from fedmerit.holdings import counting
+from fedmerit.holdings.site_data import SiteData
+from fedmerit.protocol import Sums
+from fedmerit.protocol.groups import Counting
+from fedmerit.queries.base import Statistic, are_counts, registered
+
+BY_GROUP = (
+    "If a cell has too few people, it is withheld, and the rest of its table is rounded at random until the "
+    "margins no longer give it."
+)
+
+
+@registered
+class Count(Counting, Statistic):
+    name = permission = "count"
+    is_exact_in_totals = True
+    leaves = "Counts and sums of a model's decisions by sensitive group."
+    behind = BY_GROUP
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        return _counted(self, site)
+
+    def suppress(self, reply: Sums, site: SiteData) -> Sums:
+        has_persons = site.learner.rows(self.rows).persons is not None
+        cells = SmallCells(site.rule, site.learner.secret)
+        hiding = Hiding(cells, lambda other, people: _counted(other, site, people), has_persons)
+        sums, step = hiding.sums(self, reply.sums)
+        return Sums(sums=sums, rounded_to=step)
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        return behind_counts(self, reply.sums)
+
+    def is_plausible(self, sums: np.ndarray) -> bool:
+        if self.kind == "consistency":
+            return bool(0 <= sums[0] <= 1)
+        return self.kind in ("scores", "kernels", "waves", "wave-sums", "errors") or are_counts(
+            sums
+        )
+
+
+def _counted(request: Counting, site: SiteData, people: bool = False) -> np.ndarray:
+    learner = site.learner.treated(request.treatment)
+    learner.require_stack(request.models)
+    rows, known = counting.with_known_outcome(learner.rows(request.rows), learner.schema)
+
+    def predict(models: np.ndarray) -> np.ndarray:
+        outputs = learner.predict(request.rows, models)[:, known]
+        if not np.isfinite(outputs).all():
+            raise DivergedError(
+                f"The model's outputs at site {quoted(learner.name)} are not finite. Lower "
+                "--learning-rate or leave it out, and use a new --out."
+            )
+        return outputs
+
+    return counting.count(request, rows, learner.schema, predict, people)
+
+
+def behind_counts(request: Counting, sums: np.ndarray) -> np.ndarray:
+    match request.kind:
+        case "outcomes" | "histogram" | "values" | "complete" | "agreement":
+            return sums
+        case "consistency":
+            return sums[1:]
+        case "errors":
+            return sums[..., 0].round()
+    return np.zeros(0)
+
+
+@dataclass(frozen=True)
+class Hiding:
+    """`count` gives the site's exact sums for a request or, with its flag, the people in each cell."""
+
+    cells: SmallCells
+    count: Callable[[Counting, bool], np.ndarray]
+    has_persons: bool = False
+
+    def sums(self, request: Counting, sums: np.ndarray) -> tuple[np.ndarray, int]:
+        """As they may leave, and the step to which counts were rounded, or 0."""
+        least = self.cells.rule.least
+        match request.kind:
+            case _ if least == 1:
+                return sums, 0
+            case "outcomes":
+                people = self.count(request, True) if self.has_persons else sums
+                pairs = zip(sums, people, strict=True)
+                tables, steps = zip(
+                    *(self.cells.table(own, request.rows, p) for own, p in pairs), strict=True
+                )
+                return np.array(tables), max(steps)
+            case "histogram" | "values":
+                # Rounding the running total keeps every quantile to within half a step.
+                running = np.floor(sums.cumsum(axis=-1) / least + 0.5) * least
+                enough = sums.sum(axis=-1, keepdims=True) >= least
+                return np.diff(running * enough, prepend=0), least
+            case "consistency":
+                return sums * (sums[1] >= least), 0
+            case "waves":
+                return sums, 0  # Each is over all the rows.
+        plain = request.model_copy(
+            update={"kind": "outcomes", "models": request.models[:1], "treatment": None}
+        )
+        sizes = self.count(plain, False)[0].sum(axis=-1)
+        if request.kind in ("complete", "agreement"):
+            # Either these rows or all the others may be the few.
+            shown = np.where(sizes.sum() - sums < least, sizes.sum(), sums) * (sums >= least)
+            return shown, least * bool((shown != sums).any())
+        people = self.count(plain, True)[0].max(axis=-1) if self.has_persons else sizes
+        rounded, step = self.cells.table(sizes, f"{request.rows} sizes", people)
+        if request.kind == "kernels":
+            rounded, sizes = rounded.sum(axis=1, keepdims=True), sizes.sum(axis=1, keepdims=True)
+        # Means stay exact, over a rounded number of rows.
+        return sums * (rounded / sizes.clip(1))[..., None], step
