@@ -18,8 +18,8 @@ import fedmerit
 from fedmerit.contribution.measures import AUMANN_SHAPLEY, OWN_MEASURES
 from fedmerit.contribution.measures import HORIZONTAL_MEASURES as MEASURES
 from fedmerit.core.machine import available_cores
-from fedmerit.protocol import SelfReport, Train
-from fedmerit.site.client import Site
+from fedmerit.queries import SelfReport, Train
+from fedmerit.site.release import Release
 
 SEEDS, ROWS, EQUAL, UNEQUAL = range(10), 6000, [0.25] * 4, [0.4, 0.3, 0.2, 0.1]
 FAULTS = {
@@ -108,10 +108,10 @@ def correlation(one, other):
 
 def cost(measure):
     """Models that a site trains, and models that it scores or differentiates, in a mean round."""
-    counts, answer, rounds = Counter(), Site.answer, 30
+    counts, answer, rounds = Counter(), Release.answer, 30
 
     def counting(site, request):
-        if site.name == "a" and hasattr(request, "models"):
+        if site.data.name == "a" and hasattr(request, "models"):
             scored = (
                 4 * bool(request.measures)
                 if isinstance(request, SelfReport)
@@ -120,7 +120,7 @@ def cost(measure):
             counts[isinstance(request, Train)] += scored
         return answer(site, request)
 
-    with mock.patch.object(Site, "answer", counting):
+    with mock.patch.object(Release, "answer", counting):
         fedmerit.run(
             deal(table_of("adult"), EQUAL, 1000, 0),
             label="y",

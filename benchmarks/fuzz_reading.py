@@ -19,8 +19,7 @@ from fedmerit.data import summarising
 from fedmerit.data.dialect import Dialect
 from fedmerit.data.partition import split_by_site
 from fedmerit.data.table import read_table
-from fedmerit.protocol import Summarise
-from fedmerit.site.summary import summarise
+from fedmerit.queries import Summarise
 
 SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("tests/cases/*/*"))]
 CELLS = (
@@ -59,8 +58,8 @@ def attempts(path, rng):
         summarising.profile_column(column)
         yield lambda key=key: (split_by_site(table, key), summarising.labelled_rows(table, key))
         for kind in ("number", "date", "category"):
-            request = Summarise(kinds={key: kind}, classes=None, min_count=2, without_wild=True)
-            yield lambda request=request: summarise(table, None, request)
+            request = Summarise(kinds={key: kind}, without_wild=True)
+            yield lambda request=request: request.suppress(request.compute(site), site)
 
 
 def main(seconds=600, seed=0):

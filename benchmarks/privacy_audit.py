@@ -17,12 +17,11 @@ from scipy.optimize import brentq
 from scipy.special import betaincinv, ndtr, ndtri
 
 import fedmerit
-from fedmerit.data.table import read_table
+from fedmerit.engines.simulated import Simulation, SourceReader
+from fedmerit.holdings import private
 from fedmerit.models import build_model
-from fedmerit.protocol import Describe, Prepare, Train
-from fedmerit.protocol.statistics import NoisedNewtonSums
-from fedmerit.site import private
-from fedmerit.site.client import Site
+from fedmerit.queries import Describe, NoisedNewtonSums, Prepare, Train
+from fedmerit.site.release import Release
 
 EPSILON, DELTA = 3, 1e-5
 ONE_STEP = {"model": "linear", "epochs": 1, "batch_size": 10_000}
@@ -45,15 +44,15 @@ def rows(seed, count=90):
 
 
 def requests_of(options):
-    asked, answer = [], Site.answer
+    asked, answer = [], Release.answer
 
     def watched(site, request):
-        asked.extend([request] * (site.name == "a"))
+        asked.extend([request] * (site.data.name == "a"))
         return answer(site, request)
 
     sites = {"a": rows(0), "b": rows(1, 600)}
     study = {"label": "y", "keep": "x", "rounds": 1, "measure": "none", "validation": rows(2)}
-    with patch.object(Site, "answer", watched):
+    with patch.object(Release, "answer", watched):
         fedmerit.run(sites, **study, **options, epsilon=EPSILON, delta=DELTA)
     (step,) = (r for r in asked if isinstance(r, Train | NoisedNewtonSums))
     return [r for r in asked if isinstance(r, Describe | Prepare)], step
@@ -61,12 +60,8 @@ def requests_of(options):
 
 def releases(table, setup, step):
     """A function that gives one more reply of a site with this table."""
-    site = Site(
-        "a",
-        lambda request: read_table(table, request.dialect),
-        ThreadPoolExecutor(1),
-        lambda spec, schema: build_model(spec, schema, None),
-    )
+    simulation = Simulation(lambda spec, schema: build_model(spec, schema, None))
+    site = simulation.site("a", SourceReader(table, None), ThreadPoolExecutor(1))
     for request in setup:
         site.answer(request)
     return lambda: getattr(

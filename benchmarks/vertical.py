@@ -14,9 +14,9 @@ from tables import DATA
 import fedmerit
 from fedmerit.demo import adult
 from fedmerit.engines.local import LocalEngine
+from fedmerit.holdings.party.party import Party
 from fedmerit.protocol import wire
-from fedmerit.site.client import Site
-from fedmerit.site.party.party import Party
+from fedmerit.site.release import Release
 from fedmerit.training.loop import ProgressListener
 from fedmerit.workflows.connect import already_read
 from fedmerit.workflows.inputs import gather
@@ -39,15 +39,15 @@ class Clock(ProgressListener):
 @contextmanager
 def matching_once():
     """The same ids give the same intersection, so the slow steps of matching are kept from the first run."""
-    answer, kept = Site.answer, {}
+    answer, kept = Release.answer, {}
 
     def remembering(site, request):
         if getattr(request, "operation", None) not in ("psi_request", "psi_response", "intersect"):
             return answer(site, request)
-        key = site.name, request.operation, request.roles.parties
+        key = site.data.name, request.operation, request.roles.parties
         return kept.get(key) or kept.setdefault(key, answer(site, request))
 
-    with mock.patch.object(Site, "answer", remembering):
+    with mock.patch.object(Release, "answer", remembering):
         yield
 
 
@@ -188,7 +188,7 @@ def cost():
 def slow():
     """A party's operation takes 2 ms for each of its steps, and the slow party's four times that."""
     with matching_once():
-        answer, curves = Site.answer, {}
+        answer, curves = Release.answer, {}
 
         def slowed(site, request):
             spans = [
@@ -197,10 +197,10 @@ def slow():
                 if span
             ]
             steps = max((end - start for start, end in spans), default=0)
-            time.sleep(0.002 * steps * (4 if site.name == "host" else 1))
+            time.sleep(0.002 * steps * (4 if site.data.name == "host" else 1))
             return answer(site, request)
 
-        with mock.patch.object(Site, "answer", slowed):
+        with mock.patch.object(Release, "answer", slowed):
             for staleness in (0, 3):
                 clock, options = (
                     Clock(),

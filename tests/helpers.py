@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ import pytest
 import fedmerit
 from fedmerit.data.dialect import Dialect
 from fedmerit.data.table import read_table
+from fedmerit.engines.simulated import Simulation, SourceReader
 from fedmerit.ledger.journal import FolderJournal
+from fedmerit.models import build_model
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "fedmerit"]
@@ -82,6 +85,12 @@ def parties(rows, seed=0, task="binary"):
 def already_read(tables):
     """Reading costs more than a short run, so tests that run often do it once."""
     return {site: read_table(frame, Dialect(), site) for site, frame in tables.items()}
+
+
+def lone_site(source, name="a", **options):
+    """A simulated site, to be asked directly."""
+    simulation = Simulation(lambda spec, schema: build_model(spec, schema, None), **options)
+    return simulation.site(name, SourceReader(source, name), ThreadPoolExecutor(1))
 
 
 def stopped_after(commits, tables, **options):

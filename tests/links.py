@@ -15,8 +15,9 @@ from fedmerit.crypto.envelopes import SealedChannel
 from fedmerit.data.dialect import Dialect
 from fedmerit.engines import remote
 from fedmerit.ledger.hash_chain import sha256
-from fedmerit.protocol import REQUESTS, Deliver, Propose, wire
+from fedmerit.protocol import wire
 from fedmerit.protocol.consent import certificate_name
+from fedmerit.queries import REQUESTS, Deliver, Propose
 from fedmerit.site import approval
 from fedmerit.site.gateway import Gateway, OwnSettings
 from fedmerit.site.policy import TEMPLATE

@@ -1,23 +1,32 @@
 """--person: rows that belong together stay together, count as one, and widen the intervals."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from helpers import HEART, command, real_data, stopped_after, table, values, warnings_of, write
+from helpers import (
+    HEART,
+    command,
+    lone_site,
+    real_data,
+    stopped_after,
+    table,
+    values,
+    warnings_of,
+    write,
+)
 
 import fedmerit
 from fedmerit.data.dialect import Dialect
 from fedmerit.data.persons import with_persons
 from fedmerit.data.table import read_table
 from fedmerit.demo import adult
-from fedmerit.protocol import Describe, Prepared
-from fedmerit.protocol.statistics import PersonSums
-from fedmerit.site.client import Site
-from fedmerit.site.learner import Learner
+from fedmerit.holdings.learner import Learner
+from fedmerit.protocol import Prepared
+from fedmerit.queries import Describe
+from fedmerit.queries.regression import PersonSums
 from fedmerit.site.policy import TEMPLATE, Policy
 
 STUDY = {"label": "outcome", "person": "patient"}
@@ -227,17 +236,17 @@ def test_a_site_that_leaves_before_the_errors_is_left_out_of_the_fit(link, secur
 
 
 def test_a_site_says_nothing_of_its_ids_but_their_number():
-    rows = read_table(visits(30, 0), Dialect(), "a")
-    site = Site("a", lambda request: rows, ThreadPoolExecutor(1), None)
-    profile = site.answer(Describe(label="outcome", dialect=Dialect(), person="patient"))
+    request = Describe(label="outcome", dialect=Dialect(), person="patient", min_count=5)
+    profile = lone_site(visits(30, 0)).answer(request)
     assert profile.people == 30 and "patient" not in profile.model_dump_json()
 
 
 def test_the_smallest_count_of_a_real_site_applies_to_people():
+    site = lone_site(visits(30, 0)).data
     reply = Prepared(rows_train=90, rows_validation=30, chance={}, predictive_power={}, groups=0)
-    Policy().release("a", None, reply.model_copy(update={"people": (9, 5)}))
+    Policy().release(site, None, reply.model_copy(update={"people": (9, 5)}))
     with pytest.raises(fedmerit.InputError, match="under 5 people"):
-        Policy().release("a", None, reply.model_copy(update={"people": (9, 3)}))
+        Policy().release(site, None, reply.model_copy(update={"people": (9, 3)}))
 
 
 def test_an_id_is_the_same_however_a_file_types_it():

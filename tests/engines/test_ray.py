@@ -14,7 +14,7 @@ import fedmerit
 from fedmerit.data.dialect import Dialect
 from fedmerit.engines.ray import Worker, _File
 from fedmerit.models import build_model
-from fedmerit.protocol import Describe
+from fedmerit.queries import Describe
 
 OPTIONS = {
     "label": "outcome",

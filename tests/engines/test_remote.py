@@ -11,9 +11,10 @@ from links import OPTIONS
 import fedmerit
 from fedmerit.crypto.envelopes import seal, unseal
 from fedmerit.engines import remote
-from fedmerit.protocol import Failure, Mix, Score, Scores, Share, Shared, Train, Trained, wire
+from fedmerit.holdings.learner import Learner
+from fedmerit.protocol import Failure, Scores, Shared, Trained, wire
+from fedmerit.queries import Mix, Score, Share, Train
 from fedmerit.report import wording
-from fedmerit.site.learner import Learner
 from fedmerit.site.policy import TEMPLATE, Policy, read_policy
 from fedmerit.training.registry import ALGORITHMS
 

@@ -6,8 +6,8 @@ import safetensors.numpy
 from helpers import sites as tables
 
 import fedmerit
-from fedmerit.protocol import Failure, Sum, wire
-from fedmerit.protocol.tree_statistics import Histograms
+from fedmerit.protocol import Failure, wire
+from fedmerit.queries import Histograms, Sum
 from fedmerit.site.policy import TEMPLATE
 
 OPTIONS = {"label": "outcome", "model": "trees", "set": "trees=12", "rounds": 3, "measure": "none"}

@@ -14,7 +14,7 @@ from fedmerit.fairness.server import FairnessServer
 from fedmerit.federation.connection import Connection
 from fedmerit.ledger.fairness_records import Fairness, MitigationRound
 from fedmerit.ledger.journal import FolderJournal
-from fedmerit.protocol import Count, PartyOperation, Sum, Train
+from fedmerit.queries import Count, PartyOperation, Sum, Train
 from fedmerit.training.loop import ProgressListener
 from fedmerit.workflows.inputs import gather
 from fedmerit.workflows.run import run_study

@@ -7,10 +7,10 @@ from helpers import parties, people
 from scipy.optimize import linprog
 
 import fedmerit
-from fedmerit.protocol import Audit, Audited, Count, Sums, wire
-from fedmerit.protocol.groups import count_bounds
+from fedmerit.disclosure.tables import SmallCells, count_bounds
+from fedmerit.protocol import Audited, Sums, wire
+from fedmerit.queries import Audit, Count
 from fedmerit.site.policy import TEMPLATE
-from fedmerit.site.small_cells import SmallCells
 
 POLICY = TEMPLATE.replace('"reveal"]', '"reveal", "count", "audit"]')
 

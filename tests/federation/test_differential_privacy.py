@@ -7,21 +7,22 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from helpers import already_read, command, sites, stopped_after, table, values, write
+from helpers import already_read, command, lone_site, sites, stopped_after, table, values, write
 from scipy.special import logsumexp
 
 import fedmerit
+from fedmerit.data.dialect import Dialect
 from fedmerit.data.encoding import encode
 from fedmerit.engines.remote import LinkError
+from fedmerit.holdings import private
 from fedmerit.ledger.saved_model import StoredSchema
 from fedmerit.models import build_model
 from fedmerit.models.interface import ModelSpec
-from fedmerit.protocol import CountCells, CountRows, Noise, Score, Step, Summarise, Train
+from fedmerit.protocol import Noise, Step
 from fedmerit.protocol.privacy_accounting import Event, epsilon_of_studies
-from fedmerit.site import private
-from fedmerit.site.client import Site
+from fedmerit.queries import CountCells, CountRows, Describe, NoisedSummary, Score, Summarise, Train
 from fedmerit.site.policy import TEMPLATE
-from fedmerit.site.summary import summarise
+from fedmerit.site.release import Release
 
 FRAMES = sites((1500, 1000, 800))
 SITES, PUBLIC = already_read(FRAMES), already_read({"v": table(500, 7)})["v"]
@@ -54,11 +55,11 @@ def independent_epsilon(releases, delta):
 @pytest.fixture
 def released(monkeypatch):
     """By site and kind of rows, what the sites were really asked for."""
-    found, answer = {}, Site.answer
+    found, answer = {}, Release.answer
 
     def watched(site, request):
         reply, sides = answer(site, request), ()
-        if site.name and isinstance(request, Train):
+        if site.data.name and isinstance(request, Train):
             rows = request.noise.rows
             sides, rate = ["training"], min(1, request.step.batch_size / rows)
             count = (
@@ -66,20 +67,20 @@ def released(monkeypatch):
                 * request.step.epochs
                 * math.ceil(rows / request.step.batch_size)
             )
-        elif site.name and isinstance(request, Score):
+        elif site.data.name and isinstance(request, Score):
             sides, rate = ["validation"], 1
             count = len(request.models) * len(request.metrics) + ("auroc" in request.metrics)
-        elif site.name and isinstance(request, Summarise | CountCells | CountRows):
+        elif site.data.name and isinstance(request, Summarise | CountCells | CountRows):
             sides, rate, count = ["training", "validation"], 1, 1
         for side in sides:
             own, key = (
-                found.setdefault(site.name, {}).setdefault(side, {}),
+                found.setdefault(site.data.name, {}).setdefault(side, {}),
                 (rate, request.noise.multiplier),
             )
             own[key] = own.get(key, 0) + count
         return reply
 
-    monkeypatch.setattr(Site, "answer", watched)
+    monkeypatch.setattr(Release, "answer", watched)
     return found
 
 
@@ -265,14 +266,14 @@ def test_noised_summaries_are_near_the_truth_and_name_nothing_rare():
     rows = table(6000, 0).with_columns(
         ward=pl.when(pl.int_range(6000) < 8).then(pl.lit("secret")).otherwise("ward")
     )
-    request = Summarise(
+    request = NoisedSummary(
         kinds={"age": "number", "ward": "category"},
         classes="words",
-        min_count=1,
         noise=Noise(multiplier=4, delta=1e-12, rows=6000),
     )
-    own = already_read({"a": rows})["a"]
-    found = [summarise(own, "outcome", request) for _ in range(300)]
+    site = lone_site(rows)
+    site.answer(Describe(label="outcome", dialect=Dialect(by_cell=True), min_count=1))
+    found = [site.answer(request) for _ in range(300)]
     assert {name for one in found for name in one.categories["ward"].counts} == {
         "east wing",
         "icu",

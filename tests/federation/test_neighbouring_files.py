@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from helpers import sites, stopped_after, table, write
+from helpers import lone_site, sites, stopped_after, table, write
 
 import fedmerit
 from fedmerit.data.dialect import Dialect
@@ -17,37 +17,33 @@ from fedmerit.data.encoding import Rows
 from fedmerit.data.table import read_table
 from fedmerit.federation.privacy_budget import PrivacyBudget
 from fedmerit.federation.settings import PrivacySettings
-from fedmerit.protocol import (
+from fedmerit.holdings import private, private_rows
+from fedmerit.protocol import Failure, Noise, wire
+from fedmerit.queries import (
     PERMISSIONS,
     REQUESTS,
-    STATISTICS,
     Addend,
     CountCells,
     CountRows,
     Deliver,
     Describe,
-    Failure,
-    Noise,
+    NoisedNewtonSums,
+    NoisedSummary,
     Prepare,
     Propose,
     Score,
     SelfReport,
     Sum,
-    Summarise,
     Train,
-    wire,
 )
-from fedmerit.protocol.privacy_accounting import event_of, is_private
-from fedmerit.protocol.statistics import NoisedNewtonSums
-from fedmerit.site import private, private_rows
-from fedmerit.site.client import Site
 from fedmerit.site.policy import TEMPLATE, Policy
+from fedmerit.site.release import Release
 from fedmerit.site.spending import SPENT, spend
 
 PRIVATE = TEMPLATE.replace("# epsilon = 3.1", "epsilon = 1000")
 STUDY = {"label": "outcome", "model": "linear", "rounds": 1, "epsilon": 20, "measure": None}
 # All that a private site answers. The comparison below must meet each, and all others are refused.
-ANSWERED = {Describe, CountCells, Summarise, Prepare, CountRows, Train, Score, Sum, SelfReport}
+ANSWERED = {Describe, CountCells, NoisedSummary, Prepare, CountRows, Train, Score, Sum, SelfReport}
 ANSWERED |= {NoisedNewtonSums}
 # The other two never reach the rows: their replies are a decision and a signature.
 OF_ROWS = [kind for kind in REQUESTS if kind not in (Propose, Deliver)]
@@ -76,16 +72,16 @@ def with_ids(frame):
 @pytest.fixture(scope="module")
 def studies(tmp_path_factory):
     """What site a was asked in studies with noised scores, with secure sums, of a glm and of people."""
-    asked, answer = {}, Site.answer
+    asked, answer = {}, Release.answer
     frames = sites((600, 600, 600))
 
     def watched(site, request):
-        if site.name == "a":
+        if site.data.name == "a":
             asked[next(reversed(asked))].append(request)
         return answer(site, request)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Site, "answer", watched)
+        patch.setattr(Release, "answer", watched)
         one_step = {"batch_size": 1000, "epochs": 1}
         for name, more in (
             ("scores", one_step),
@@ -117,14 +113,14 @@ def exact_sums(link, monkeypatch, content, requests):
     """Each reply with the noise off, and the sums that a summary or a score would have noised."""
     sums, bounded, summary = [], private._bounded_sums, private.summary
 
-    def summed(request, noise, numbers, categories, classes):
+    def summed(columns, least, noise, numbers, categories, classes):
         cells = {(k, name): n for k, own in categories.items() for name, n in own.items()}
         cells |= {("", name): n for name, n in (classes or {}).items()}
         for key, own in numbers.items():
             values, counts = np.unique(own[np.isfinite(own)], return_counts=True)
             cells |= {(key, value): n for value, n in zip(values, counts, strict=True)}
         sums.append(cells)
-        return summary(request, noise, numbers, categories, classes)
+        return summary(columns, least, noise, numbers, categories, classes)
 
     def scored(*arguments):
         found = bounded(*arguments)
@@ -166,7 +162,7 @@ def compare(link, monkeypatch, asked, *files):
     (one, sums), (other, more) = (exact_sums(link, monkeypatch, own, requests) for own in files)
     for request, first, second in zip(requests, one, other, strict=True):
         assert isinstance(first, request.reply) and isinstance(second, request.reply), second
-        if event_of(request) is None:
+        if request.event is None:
             assert wire.encode(first) == wire.encode(second)
         elif isinstance(request, CountCells | CountRows):
             assert np.linalg.norm(first.sums - second.sums) <= request.sensitivity
@@ -177,7 +173,7 @@ def compare(link, monkeypatch, asked, *files):
             most = request.step.learning_rate * request.noise.clip / request.noise.rows
             assert np.linalg.norm(first.models - second.models, axis=1).max() <= most * 1.001
         else:
-            assert isinstance(request, Summarise | Score)
+            assert isinstance(request, NoisedSummary | Score)
     for first, second in zip(sums, more, strict=True):
         moved = {}
         for cell in first.keys() | second.keys():
@@ -194,7 +190,7 @@ def test_noised_replies_follow_from_the_noised_sums_alone(studies, link, monkeyp
     monkeypatch.setattr(private, "gaussian", np.zeros)
     monkeypatch.setattr(private, "_bounded_sums", lambda m, t, outputs, _: np.ones(len(outputs)))
     monkeypatch.setattr(
-        private, "summary", lambda r, n, *_: summary(r, n, {}, {"w": {"a": 500}}, None)
+        private, "summary", lambda c, k, n, *_: summary(c, k, n, {}, {"w": {"a": 500}}, None)
     )
     # Rows of the negative class leave the noised count of cases still too.
     fewer = frame.filter((pl.col("outcome") == "yes") | (pl.int_range(len(frame)) > 100))
@@ -209,21 +205,18 @@ def test_the_comparison_meets_every_request_that_a_private_site_answers(studies)
 
 @pytest.mark.parametrize("kind", [kind for kind in OF_ROWS if kind not in ANSWERED])
 def test_every_other_request_and_statistic_is_refused_at_both_ends(kind):
-    assert set(STATISTICS) <= set(REQUESTS)
     request = kind.model_construct(noise=Noise(multiplier=1))
-    site = Site("a", lambda _: read_table(table(9, 0), BY_CELL), None, None)
-    site.answer(Describe(label="outcome", dialect=BY_CELL))
+    site = lone_site(table(9, 0))
+    site.answer(Describe(label="outcome", dialect=BY_CELL, min_count=5))
     policy = Policy(epsilon=3, requests=PERMISSIONS)
     with pytest.raises(fedmerit.RunError, match="asks for something exact"):
         site.answer(request)
     with pytest.raises(fedmerit.InputError, match="without --epsilon"):
-        policy.admit("a", request)
+        policy.admit(site.data, request)
     with pytest.raises(fedmerit.RunError, match="no private form"):
         PrivacyBudget(PrivacySettings(epsilon=3), 1).protect({"a": request})
     for field in ("statistic", "path"):
-        assert not is_private(
-            Sum.model_construct(addend=Addend.model_construct(**{field: request}))
-        )
+        assert not Sum.model_construct(addend=Addend.model_construct(**{field: request})).is_private
 
 
 def test_answered_requests_are_refused_in_their_exact_forms(studies):
@@ -238,10 +231,10 @@ def test_answered_requests_are_refused_in_their_exact_forms(studies):
         (Prepare, {"model": folded}),
         (Train, {"with_start_losses": True}),
     ]
-    assert len(changes) == 12 and all(map(is_private, asked.values()))
+    assert len(changes) == 12 and all(request.is_private for request in asked.values())
     both = Addend.model_construct(train=asked[Train], statistic=asked[NoisedNewtonSums])
-    assert not is_private(Sum.model_construct(addend=both))
-    assert not any(is_private(asked[kind].model_copy(update=own)) for kind, own in changes)
+    assert not Sum.model_construct(addend=both).is_private
+    assert not any(asked[kind].model_copy(update=own).is_private for kind, own in changes)
 
 
 def test_a_site_without_a_usable_row_answers_like_any_other(studies, link):
@@ -260,7 +253,8 @@ def test_a_study_cannot_count_a_value_or_make_a_row_the_header(link):
         {"columns": ("50", "5", "icu", "outcome")},
     ]
     requests = [
-        Describe(label="outcome", dialect=Dialect(by_cell=True, **d)) for d in [{}, *dialects]
+        Describe(label="outcome", dialect=Dialect(by_cell=True, **d), min_count=5)
+        for d in [{}, *dialects]
     ]
     found = replies(link, HEADER + b"50,5,icu,yes\n" * 9, requests)
     assert all(reply == found[0] for reply in found) and found[0].sha256 == "version 1"
@@ -327,7 +321,7 @@ def test_removing_an_example_moves_no_other_between_the_sides():
 
 def test_a_sites_delta_lasts_for_any_number_of_studies(tmp_path):
     noise = Noise(multiplier=100, delta=1e-5 / 6)
-    request = Summarise(kinds={}, classes="words", min_count=5, noise=noise)
+    request = NoisedSummary(classes="words", noise=noise)
     used = [spend("a", tmp_path, str(n), request, 3, 1e-5).noise.delta for n in range(60)]
     written = [json.loads(line)["event"]["delta"] for line in (tmp_path / SPENT).open()]
     assert used == written and used[0] == noise.delta and sum(used) <= 0.5e-5

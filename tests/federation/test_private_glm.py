@@ -11,11 +11,11 @@ from helpers import ROOT, already_read, sites, stopped_after, table, values, war
 import fedmerit
 from fedmerit.core.randomness import stream
 from fedmerit.data.schema import Target
+from fedmerit.holdings import private
 from fedmerit.models import families
 from fedmerit.models.bounded_sums import SENSITIVITY, Bounds
-from fedmerit.site import private
-from fedmerit.site.client import Site
 from fedmerit.site.policy import TEMPLATE
+from fedmerit.site.release import Release
 
 FRAMES = sites((1500, 1000, 800))
 SITES, PUBLIC = already_read(FRAMES), already_read({"v": table(500, 7)})["v"]
@@ -33,16 +33,16 @@ def benchmark(name):
 @pytest.fixture(autouse=True)
 def seeded_noise(monkeypatch):
     """Real noise would let a test fail by chance. Sites take turns in any order, so each has a stream."""
-    answer, streams = Site.answer, {}
+    answer, streams = Release.answer, {}
 
     def in_turn(site, request):
         with lock:
-            own = streams.setdefault(site.name, stream(0, site.name))
+            own = streams.setdefault(site.data.name, stream(0, site.name))
             monkeypatch.setattr(private, "gaussian", own.standard_normal)
             return answer(site, request)
 
     lock = threading.RLock()
-    monkeypatch.setattr(Site, "answer", in_turn)
+    monkeypatch.setattr(Release, "answer", in_turn)
 
 
 @pytest.mark.parametrize("name", ["Binomial", "Multinomial", "Gaussian", "Poisson"])

@@ -1,30 +1,26 @@
 """Masked sums, over real gates with sealed envelopes, and with sites that drop out."""
 
 import itertools
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
 import pytest
-from helpers import already_read, people, sites, stopped_after, table, values
+from helpers import already_read, lone_site, people, sites, stopped_after, table, values
 
 import fedmerit
 from fedmerit.crypto import masks
 from fedmerit.crypto.fixed_point import decode
-from fedmerit.data.summaries import Moments, Summary
-from fedmerit.protocol import (
-    Addend,
+from fedmerit.holdings.learner import Learner
+from fedmerit.protocol import Routed, SelfReported, wire
+from fedmerit.queries import (
     Count,
-    Routed,
+    PooledMoments,
     SelfReport,
-    SelfReported,
     Sum,
-    Summarise,
-    Sums,
     Train,
-    addends,
-    wire,
+    numbers,
 )
-from fedmerit.site.learner import Learner
 from fedmerit.site.policy import TEMPLATE
 
 FRAMES = sites((200, 150, 100, 120, 90))
@@ -62,20 +58,15 @@ def test_the_schema_the_model_and_its_scores_are_the_plain_ones(task, way, tmp_p
     assert {site["utility"] for site in secure["sites"].values()} == {None}
 
 
-def test_fifty_sites_of_a_million_rows_do_not_overflow_and_nothing_is_clipped():
-    request = Summarise(kinds={"x": "number", "y": "number"}, classes=None, min_count=1)
-    means = np.linspace(-1e100, 0.5e100, 50)
-    words = []
+def test_fifty_sites_of_a_million_rows_do_not_overflow_and_nothing_is_clipped(monkeypatch):
+    request = PooledMoments.of_columns({"x": "number", "y": "number"})
+    means, site, words = np.linspace(-1e100, 0.5e100, 50), lone_site(table(9, 0)).data, []
     for mean in means:
-        moments = {
-            "x": Moments(count=10**6, mean=mean, variance=1e200),
-            "y": Moments(count=10**6, mean=1e9 + 0.1, variance=1e-12),
-        }
-        own = Summary(moments=moments, categories={}, classes=None)
-        words.append(
-            addends.words_of("a", Addend(summarise=request), 50, lambda _, own=own: own, {})[0]
-        )
-    pooled = addends.read_summary(np.sum(words, axis=0), request, {}).moments
+        own = {"x": (10**6, mean, 1e206), "y": (10**6, 1e9 + 0.1, 1e-6)}
+        columns = {key: SimpleNamespace(whole=whole) for key, whole in own.items()}
+        monkeypatch.setattr(numbers, "number_columns", lambda *_, columns=columns: columns)
+        words.append(request.words(request.sums(site), site, 50))
+    pooled = request.moments(request.read(np.sum(words, axis=0), 50))
     assert (pooled["x"].mean, pooled["x"].variance) == pytest.approx(
         (means.mean(), means.var() + 1e200), rel=1e-12
     )
@@ -84,15 +75,11 @@ def test_fifty_sites_of_a_million_rows_do_not_overflow_and_nothing_is_clipped():
         1e9 + 0.1,
         pytest.approx(1e-12, abs=0),
     )
-    counting = Addend(
-        statistic=Count(kind="scores", models=np.zeros(1), rows="training", shape=(2,))
-    )
-    own, _ = addends.words_of(
-        "a", counting, 50, lambda _: Sums(sums=np.array([1e6 + 2**-30, -1e15])), {}
-    )
-    assert addends.read_statistic(own * np.uint64(50)).tolist() == [5e7 + 50 * 2**-30, -5e16]
+    counting = Count(kind="scores", models=np.zeros(1), rows="training", shape=(2,))
+    own = counting.words(np.array([1e6 + 2**-30, -1e15]), site, 50)
+    assert counting.read(own * np.uint64(50), 50).tolist() == [5e7 + 50 * 2**-30, -5e16]
     with pytest.raises(fedmerit.RunError, match="nothing is clipped"):
-        addends.words_of("a", counting, 50, lambda _: Sums(sums=np.array([1e18, 0])), {})
+        counting.words(np.array([1e18, 0]), site, 50)
 
 
 @pytest.fixture

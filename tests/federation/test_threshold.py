@@ -5,7 +5,8 @@ from helpers import sites
 
 import fedmerit
 from fedmerit.crypto import masks
-from fedmerit.protocol import Sum, wire
+from fedmerit.protocol import wire
+from fedmerit.queries import Sum
 
 SECURE = {"label": "outcome", "rounds": 3, "measure": "none", "secure_aggregation": True}
 SECURE |= {"model": "linear", "absent": "continue", "timeout": 0.3}

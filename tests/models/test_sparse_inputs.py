@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fedmerit.models.fold_sums import GROUPS, FoldSums, marginal_value, value_map
+from fedmerit.models.fold_sums import GROUPS, FoldSums, marginal_value, value_weights
 from fedmerit.models.sparse_inputs import SparseInputs
 
 
@@ -33,9 +33,9 @@ def test_sums_equal_those_of_the_whole_matrix(rows, numbers, corner):
 
 
 @pytest.mark.parametrize("shape", [(5, 1, 4), (5, 3, 2), (1, 2, 3)])
-def test_many_sites_are_valued_as_few_are(shape):
+def test_a_value_is_linear_in_the_packed_sums(shape):
     random = np.random.default_rng(0)
     packed = random.normal(size=FoldSums.length(*shape))
     shifts, directions = random.normal(size=(2, *shape, 1 + GROUPS))
     expected = marginal_value(FoldSums.unpacked(packed, *shape), shifts, directions)
-    assert packed @ value_map(shifts, directions) == pytest.approx(expected)
+    assert packed @ value_weights(shifts[..., 0], directions[..., 0]) == pytest.approx(expected[0])

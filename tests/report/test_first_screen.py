@@ -6,7 +6,7 @@ from helpers import sites, table, values
 
 import fedmerit
 from fedmerit.cli.summaries import show_results
-from fedmerit.protocol import Fault
+from fedmerit.engines.faults import Fault
 from fedmerit.report import wording
 from fedmerit.report.page import render
 

@@ -1,7 +1,6 @@
 """Rewards in kind: a model for each site, and reputations."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,11 +14,11 @@ import fedmerit
 from fedmerit.data.encoding import encode
 from fedmerit.ledger.saved_model import StoredSchema
 from fedmerit.models import generator
-from fedmerit.protocol import Tabulate
+from fedmerit.protocol import Sums
+from fedmerit.queries import Tabulate
 from fedmerit.rewards.models import subjective_logic
 from fedmerit.rewards.models.credibility import Credibility, trade
 from fedmerit.rewards.registry import MODELS
-from fedmerit.site import statistics
 
 QUICK = {"label": "outcome", "rounds": 4, "measure": "none", "skip_pooled": True}
 SITES = already_read(sites())
@@ -159,11 +158,10 @@ def test_the_generator_adds_the_noise_that_its_epsilon_needs_and_resembles_the_r
     rows = encode(already_read({"a": table(20_000, 1)})["a"], schema)
     exact = generator.histograms(rows, schema)
     assert exact.sum() == 3 * len(rows)
-    site = SimpleNamespace(
-        schema=schema, rows=lambda side: rows, workers=ThreadPoolExecutor(1), is_tiny=False
-    )
+    site = SimpleNamespace(learner=SimpleNamespace(schema=schema, rows=lambda side: rows))
     request = Tabulate(epsilon=0.5, delta=1e-6, shape=exact.shape, columns=3)
-    noise = np.array([statistics.answer(request, site).sums - exact for _ in range(150)])
+    sums = Sums(sums=request.sums(site))
+    noise = np.array([request.add_noise(sums, site).sums - exact for _ in range(150)])
     multiplier = generator.noise_multiplier(0.5, 1e-6)
     assert gaussian_delta(0.5, multiplier) == pytest.approx(1e-6, rel=1e-3)
     assert noise.std() == pytest.approx(multiplier * 3**0.5, rel=0.06)

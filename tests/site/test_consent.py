@@ -8,7 +8,8 @@ from helpers import sites, stopped_after
 
 import fedmerit
 from fedmerit import InputError, RunError
-from fedmerit.protocol import REQUESTS, Failure, Prepare, Train, wire
+from fedmerit.protocol import Failure, wire
+from fedmerit.queries import REQUESTS, Prepare, Train
 from fedmerit.site import approval
 from fedmerit.site.policy import TEMPLATE
 

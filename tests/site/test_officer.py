@@ -6,12 +6,11 @@ import pytest
 
 from fedmerit import InputError, RunError
 from fedmerit.models.interface import ModelSpec
-from fedmerit.protocol import PERMISSIONS
 from fedmerit.protocol.payment_terms import PaymentTerms
 from fedmerit.protocol.study_plan import Columns, Recipe, StudyPlan
+from fedmerit.queries import PERMISSIONS, QUERIES
 from fedmerit.site import approval
 from fedmerit.site.plan_store import PlanStore, Proposal
-from fedmerit.site.plan_wording import LEAVES
 
 PLAN = StudyPlan(
     nonce="1",
@@ -49,14 +48,17 @@ def test_the_words_follow_from_the_plan_the_file_and_the_policy(kit):
     words = {section.title: section.lines for section in waiting.words}
     assert (waiting.state, waiting.id, waiting.decided) == ("waiting", PLAN.id, None)
     assert "Inputs: 'age', 'dose'." in words["Columns"]
-    assert words["What will leave this site"][:3] == tuple(map(LEAVES.get, PLAN.requests))
+    said = {
+        name for name, q in QUERIES.items() if q.sentence() in words["What will leave this site"]
+    }
+    assert {QUERIES[name].permission for name in said} == set(PLAN.requests)
     assert "900.00 EUR is shared among the sites: 10% equally, 90% by" in words["Payment"][0]
     assert "refuses count requests." in words["Where this site's policy is stricter"][0]
     assert words["Why"][0].endswith(repr(PLAN.purpose))
 
 
 def test_every_permission_has_its_words():
-    assert LEAVES.keys() == set(PERMISSIONS)
+    assert {query.permission for query in QUERIES.values()} == set(PERMISSIONS)
 
 
 def test_a_decision_can_be_changed_and_each_is_kept(kit):

@@ -5,7 +5,7 @@ import pytest
 from helpers import people
 
 import fedmerit
-from fedmerit.protocol import PERMISSIONS
+from fedmerit.queries import PERMISSIONS
 
 POLICY = f"""
 approval = "ask"

@@ -9,11 +9,12 @@ from sklearn import metrics as reference
 import fedmerit
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import LabelClass, NumberFeature, Schema, Target
+from fedmerit.engines.faults import Fault
+from fedmerit.engines.planted import plant
+from fedmerit.holdings import sampling
 from fedmerit.models.tasks import TASKS
-from fedmerit.protocol import Fault, Trained
-from fedmerit.site import sampling
-from fedmerit.site.client import Site
-from fedmerit.site.faults import plant
+from fedmerit.protocol import Trained
+from fedmerit.site.release import Release
 
 
 def test_binary_metrics_equal_scikit_learns_with_ties():
@@ -88,7 +89,7 @@ def leaves(value):
 
 
 def everything_sent(monkeypatch, rows):
-    sent, answer = [], Site.answer
+    sent, answer = [], Release.answer
 
     def listen(site, request):
         sent.append(answer(site, request))
@@ -104,7 +105,7 @@ def everything_sent(monkeypatch, rows):
         for site, frame in sites((rows, rows)).items()
     }
     with monkeypatch.context() as patch:
-        patch.setattr(Site, "answer", listen)
+        patch.setattr(Release, "answer", listen)
         fedmerit.run(tables, label="outcome", rounds=2, measure=ALL_MEASURES)
     # A simulated site quotes a wild cell to its own user. A real site's policy withholds it.
     return leaves([reply.model_dump(exclude={"oddities"}) for reply in sent])
@@ -119,7 +120,7 @@ def test_no_reply_carries_rows(monkeypatch):
 
 
 def test_a_reply_of_the_wrong_shape_is_rejected_by_name(monkeypatch):
-    answer = Site.answer
+    answer = Release.answer
 
     def truncate(site, request):
         reply = answer(site, request)
@@ -127,6 +128,6 @@ def test_a_reply_of_the_wrong_shape_is_rejected_by_name(monkeypatch):
             return Trained(models=reply.models[:, :-1], losses=reply.losses)
         return reply
 
-    monkeypatch.setattr(Site, "answer", truncate)
+    monkeypatch.setattr(Release, "answer", truncate)
     with pytest.raises(fedmerit.RunError, match="Site 'b' sent a malformed reply"):
         fedmerit.run(sites(), label="outcome", rounds=1)

@@ -9,8 +9,8 @@ import pytest
 from helpers import command, patients, stopped_after, values, warnings_of, write
 
 import fedmerit
-from fedmerit.protocol import Sum
-from fedmerit.protocol.statistics import SurvivalCurves
+from fedmerit.queries import Sum
+from fedmerit.queries.regression import SurvivalCurves
 from fedmerit.site.policy import TEMPLATE
 
 STUDY = {"label": "died", "time": "months"}

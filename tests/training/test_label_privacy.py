@@ -8,9 +8,9 @@ from scipy.special import expit
 
 import fedmerit
 from fedmerit.data.schema import LabelClass, Target
-from fedmerit.protocol import Join
-from fedmerit.site.party import party
-from fedmerit.site.party.label_privacy import private_labels
+from fedmerit.holdings.party import party
+from fedmerit.holdings.party.label_privacy import private_labels
+from fedmerit.queries import Join
 from fedmerit.site.policy import TEMPLATE
 
 OPTIONS = {"vertical": True, "id": "id", "label": "outcome", "rounds": 2, "epochs": 1}

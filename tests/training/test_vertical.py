@@ -8,9 +8,9 @@ from helpers import already_read, command, parties, people, real_data, stopped_a
 from sklearn.linear_model import LogisticRegression
 
 import fedmerit
-from fedmerit.protocol import PartyOperation
-from fedmerit.site.client import Site
-from fedmerit.site.party.party import Party
+from fedmerit.holdings.party.party import Party
+from fedmerit.queries import PartyOperation
+from fedmerit.site.release import Release
 
 pytestmark = pytest.mark.slow
 
@@ -242,7 +242,7 @@ def test_fair_training_halves_the_gap_with_the_groups_at_another_party(way, meth
 
 
 def test_vfb2s_label_holder_sees_only_masked_scores_whose_masks_are_fresh(monkeypatch):
-    seen, answer = [], Site.answer
+    seen, answer = [], Release.answer
 
     def watched(site, request):
         if isinstance(request, PartyOperation) and request.operation == "active step":
@@ -251,7 +251,7 @@ def test_vfb2s_label_holder_sees_only_masked_scores_whose_masks_are_fresh(monkey
             )
         return answer(site, request)
 
-    monkeypatch.setattr(Site, "answer", watched)
+    monkeypatch.setattr(Release, "answer", watched)
     first, second = (fedmerit.run(PARTIES, **QUICK, protocol="vfb2") for _ in range(2))
     assert first == second and (seen[0] != seen[len(seen) // 2]).all()
     assert np.unpackbits(seen[0].view(np.uint8)).mean() == pytest.approx(0.5, abs=0.01)
@@ -338,13 +338,13 @@ def test_svrg_and_saga_reach_the_optimum_where_plain_sgd_keeps_its_noise(joined,
 def test_fair_training_under_encryption_keeps_its_prices_from_the_other_party(
     protocol, rows, rounds, monkeypatch
 ):
-    whole, answer, treated = people(rows, 0, lead=1).with_row_index("id"), Site.answer, set()
+    whole, answer, treated = people(rows, 0, lead=1).with_row_index("id"), Release.answer, set()
 
     def noted(site, request):
-        treated.update([site.name] * bool(getattr(request, "treatment", None)))
+        treated.update([site.data.name] * bool(getattr(request, "treatment", None)))
         return answer(site, request)
 
-    monkeypatch.setattr(Site, "answer", noted)
+    monkeypatch.setattr(Release, "answer", noted)
     found = fedmerit.run(
         {"a": whole["id", "hired", "sex"], "b": whole["id", "skill", "town"]},
         **OPTIONS | {"label": "hired", "protocol": protocol, "rounds": rounds, "measure": "none"},

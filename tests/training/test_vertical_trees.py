@@ -8,10 +8,10 @@ from helpers import already_read, parties, stopped_after, values
 from sklearn.metrics import roc_auc_score
 
 import fedmerit
-from fedmerit.protocol import PartyOperation
-from fedmerit.site.client import Site
-from fedmerit.site.party.mailbox import Mailbox
-from fedmerit.site.party.party import Party
+from fedmerit.holdings.party.mailbox import Mailbox
+from fedmerit.holdings.party.party import Party
+from fedmerit.queries import PartyOperation
+from fedmerit.site.release import Release
 
 OPTIONS = {"vertical": True, "id": "id", "label": "outcome", "model": "trees", "rounds": 2}
 NEW = parties(200, 5)
@@ -90,14 +90,14 @@ def test_it_resumes_pays_predicts_as_it_scored_and_flags_a_free_rider(tmp_path, 
 
 
 def test_a_party_of_trees_cannot_be_asked_for_an_embedding(monkeypatch):
-    answer = Site.answer
+    answer = Release.answer
 
     def swapped(site, request):
         if isinstance(request, PartyOperation) and request.operation == "offer splits":
             request = request.model_copy(update={"operation": "send embeddings"})
         return answer(site, request)
 
-    monkeypatch.setattr(Site, "answer", swapped)
+    monkeypatch.setattr(Release, "answer", swapped)
     with pytest.raises(fedmerit.RunError, match="an operation that split does not have"):
         fedmerit.run(parties(100), **OPTIONS)
 

@@ -13,8 +13,8 @@ from lifelines.utils import concordance_index
 from scipy.special import logit
 
 import fedmerit
-from fedmerit.protocol import Train
-from fedmerit.site.learner import Learner
+from fedmerit.holdings.learner import Learner
+from fedmerit.queries import Train
 from fedmerit.site.policy import TEMPLATE
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lifelines")

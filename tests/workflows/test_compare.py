@@ -7,7 +7,7 @@ import pytest
 from helpers import already_read, command, sites, write
 
 import fedmerit
-from fedmerit.site.learner import Learner
+from fedmerit.holdings.learner import Learner
 from fedmerit.workflows.compare import trials
 
 OPTIONS = {"label": "outcome", "rounds": 4, "seeds": 2}

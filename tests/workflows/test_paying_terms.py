@@ -18,7 +18,7 @@ from fedmerit.ledger import hash_chain
 from fedmerit.ledger.records import Seal
 from fedmerit.ledger.sealed import open_sealed
 from fedmerit.payments.terms import Terms
-from fedmerit.protocol import Train
+from fedmerit.queries import Train
 from fedmerit.report.statements import statements
 from fedmerit.results import valuation
 from fedmerit.results.payments import make_payment, with_payment

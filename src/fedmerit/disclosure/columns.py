@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from fedmerit.disclosure.rule import Rule, people_by, people_in
+from fedmerit.disclosure.rule import Rule, people_by, people_in, people_in_each
 from fedmerit.disclosure.tails import Tails, dominating, largest
 from fedmerit.models.design import DesignMatrix
 from fedmerit.models.likelihood import triangle_places
@@ -56,11 +56,7 @@ class Part:
         """The people whom each column marks. A number marks everyone."""
         indicators, ones, numbers = self.inputs
         levels = people_by(np.minimum(ones, indicators).astype(int), indicators + 1, self.owners)
-        if self.owners is None:
-            rest = np.count_nonzero(numbers, axis=0)
-        else:
-            rest = np.array([people_in(column != 0, self.owners) for column in numbers.T], int)
-        found = np.concatenate([levels[:-1], rest])
+        found = np.concatenate([levels[:-1], people_in_each(numbers != 0, self.owners)])
         found[self.measured] = self.people
         return found
 
@@ -95,11 +91,20 @@ class Part:
         mixes = np.zeros((len(related), self.width))
         inverse = solve_triangular(factor, np.eye(len(used)), lower=True)[related]
         mixes[:, used] = inverse / lengths * (factor.diagonal() * lengths)[related, None]
-        for column, left in zip(used[related], self.inputs.times(mixes).T, strict=True):
-            squares = np.square(left) if self.owners is None else np.bincount(self.owners, left**2)
-            far = squares[largest(squares, self.rule.least)]
-            few = dominating(far, squares.sum() - far.sum(), self.rule, 1) or self.rule.least
-            found[column] = few * (far.max() > _ROUNDING)
+        left = self.inputs.times(mixes)
+        if self.owners is None:
+            squares = np.square(left, out=left)
+        else:
+            squares = np.zeros((self.owners.max() + 1, len(mixes)))
+            np.add.at(squares, self.owners, np.square(left, out=left))
+        peaks, totals, least = squares.max(axis=0), squares.sum(axis=0), self.rule.least
+        found[used[related]] = least * (peaks > _ROUNDING)
+        # Only there can a few outweigh the rest.
+        for place in np.flatnonzero((peaks > _ROUNDING) & (least * peaks > totals)):
+            far = squares[largest(squares[:, place], least), place]
+            found[used[related[place]]] = (
+                dominating(far, totals[place] - far.sum(), self.rule, 1) or least
+            )
         return found
 
     @cached_property

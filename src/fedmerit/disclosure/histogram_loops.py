@@ -44,7 +44,8 @@ def protect(
         is_marked |= squares**2 < _SHARERS * tallies[node, FOURTH_POWERS]
         for column in range(numbers):
             _merge_neighbours(cells[starts[column] : starts[column + 1] - 1], least)
-        spread = math.sqrt(least * squares / rows)
+        spread, root = math.sqrt(least * squares / rows), math.sqrt(least)
+        of_node = _mixed(secret, spread, 0)
         for place in range(len(cells)):
             g, h, count = cells[place, _G], cells[place, _H], cells[place, _ROWS]
             if count < least:
@@ -52,12 +53,12 @@ def protect(
                 continue
             if is_marked:
                 g, h = total_g * count / rows, total_h * count / rows
-            by_count = _mixed(_mixed(secret, place), count)
-            by_sums = _mixed(_mixed(_mixed(by_count, g), h), spread)
-            people = math.sqrt(least) * _noise(by_sums >> _bits(32))
+            by_count = _mixed(secret, count, place)
+            by_sums = _mixed(by_count + of_node, g, h)
+            people = root * _noise(by_sums >> _bits(32))
             cells[place, _G] = _grained(g + spread * _noise(by_sums))
             cells[place, _H] = _grained(h * max(0.25, 1 + people / count))
-            cells[place, _ROWS] = max(least, np.rint(count + math.sqrt(least) * _noise(by_count)))
+            cells[place, _ROWS] = max(least, np.rint(count + root * _noise(by_count)))
 
 
 @compiled
@@ -84,9 +85,11 @@ def _merge_neighbours(cells: np.ndarray, least: float) -> None:
 
 
 @compiled
-def _mixed(state: np.uint64, value: float) -> np.uint64:
+def _mixed(state: np.uint64, one: float, other: float) -> np.uint64:
     """SplitMix64, as in `randomness.mixed`."""
-    state += _bits(np.int64(value * GRAIN)) + _bits(0x9E3779B97F4A7C15)
+    state += _bits(np.int64(one * GRAIN)) + _bits(np.int64(other * GRAIN)) * _bits(
+        0x9E3779B97F4A7C15
+    )
     state = (state ^ state >> _bits(30)) * _bits(0xBF58476D1CE4E5B9)
     state = (state ^ state >> _bits(27)) * _bits(0x94D049BB133111EB)
     return state ^ state >> _bits(31)

@@ -62,6 +62,13 @@ def people_in(chosen: np.ndarray, owners: np.ndarray | None) -> int:
     return int(np.count_nonzero(chosen)) if owners is None else len(np.unique(owners[chosen]))
 
 
+def people_in_each(chosen: np.ndarray, owners: np.ndarray | None) -> np.ndarray:
+    """The same for each column of `chosen`."""
+    if owners is None:
+        return np.asarray(np.count_nonzero(chosen, axis=0))
+    return np.array([people_in(column, owners) for column in chosen.T], int)
+
+
 def people_by(cells: np.ndarray, size: int, owners: np.ndarray | None) -> np.ndarray:
     """Those who have a row in each cell. A row may lie in several, along a second axis.
 

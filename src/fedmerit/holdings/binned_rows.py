@@ -41,7 +41,7 @@ _MOST_BINS = 2**16
 def is_brief(request: Level, learner: Learner) -> bool:
     """Whether it takes about as long as handing it to another thread."""
     cells = len(learner.rows("training")) * len(learner.schema.features)
-    return cells * len(request.wanted) < _CELLS_A_TASK << request.level
+    return cells * len(request.wanted) < _CELLS_A_TASK << request.level + (request.level > 0)
 
 
 def counts_below(split: InnerSplit, first: int, cuts: np.ndarray, learner: Learner) -> np.ndarray:
@@ -106,6 +106,8 @@ class _Margins:
     slopes: np.ndarray
     loss: float = 0
     squares: float = 0
+    # The last level's exact sums, with the splits above it.
+    parents: tuple[bytes, tuple[np.ndarray, np.ndarray, np.ndarray]] | None = None
 
 
 @dataclass
@@ -139,8 +141,19 @@ class _Block:
             return
         head[STOPPING_ROWS], head[STOPPING_LOSS] = len(self.codes) - len(self.weights), own.loss
         head[FITTED_ROWS], head[SQUARED_GRADIENTS] = len(self.weights), own.squares
-        tree = request.growing[place], self.model.layout.depth, request.level
-        accumulate(cells, tallies, wanted, own.slopes, self.weights, *self._table, *tree)
+        growing, layout, level = request.growing[place], self.model.layout, request.level
+        earlier = cells[:0], tallies[:0], wanted[:0].copy()
+        if own.parents and level and own.parents[0] == self._path(growing, level - 1):
+            earlier = own.parents[1]
+        rows = own.slopes, self.weights, *self._table
+        accumulate(cells, tallies, wanted, earlier, *rows, growing, layout.depth, level)
+        # A small site's histograms would outweigh its rows.
+        is_kept = level + 1 < layout.depth and cells.size < self.codes.size
+        sums = (cells.copy(), tallies.copy(), wanted.copy()) if is_kept else None
+        own.parents = sums and (self._path(growing, level), sums)
+
+    def _path(self, growing: np.ndarray, level: int) -> bytes:
+        return growing[:, : ((1 << level) - 1) * self.model.layout.fields].tobytes()
 
     def _margins(self, request: Level, place: int) -> _Margins | None:
         from fedmerit.models.trees.kernels import advance, differentiate
@@ -159,7 +172,7 @@ class _Block:
         advance(own.margins, *self._table, trees, model.layout.depth)
         has_classes = bool(model.schema.target.classes)
         own.loss, own.squares = differentiate(own.slopes, own.margins, self.targets, has_classes)
-        own.digest, self.kept[name] = digest, own
+        own.digest, own.parents, self.kept[name] = digest, None, own
         return own
 
 

@@ -61,7 +61,9 @@ class Learner:
         self.folds = request.model.folds
         self._predictive_power = (
             {}
-            if is_private or len(rows) < request.leak_rows
+            if is_private
+            or (request.trial and request.trial.nested)
+            or len(rows) < request.leak_rows
             else predictive_power(rows, request.agreed, self._stream("leaks"))
         )
         self._telling_gaps = () if is_private else telling_gaps(rows, request.agreed, rule)

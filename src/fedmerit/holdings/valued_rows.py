@@ -14,7 +14,7 @@ from fedmerit.data.copies import find_originals
 from fedmerit.data.encoding import Rows, join_rows
 from fedmerit.data.schema import Schema
 from fedmerit.disclosure.rows import merged
-from fedmerit.disclosure.rule import Rule, people_in
+from fedmerit.disclosure.rule import Rule, people_in_each
 from fedmerit.models.basis import Basis, basis_of
 from fedmerit.models.fold_sums import GROUPS, FoldSums
 from fedmerit.models.risk_sets import RiskSets
@@ -163,12 +163,9 @@ class ValuedRows:
         features, persons = point.basis.features - len(point.basis.idle), self._rows.persons
         for fold in range(point.folds if features else 0):
             rows = slice(*places.searchsorted([fold, fold + 1]))
-            own = None if persons is None else persons[rows]
-            for column in numbers[rows, -features:].T:
-                if self._rule.is_few(
-                    [people_in(column > 0, own), people_in(column == 0, own)]
-                ).any():
-                    column[:] = 0
+            own, block = None if persons is None else persons[rows], numbers[rows, -features:]
+            sides = np.array([people_in_each(block > 0, own), people_in_each(block == 0, own)])
+            block[:, self._rule.is_few(sides).any(axis=0)] = 0
 
     def slope(self, point: PathPoint, models: np.ndarray) -> np.ndarray:
         """The factor on `[folds, equations, width]` models that fits these rows best, and its error."""

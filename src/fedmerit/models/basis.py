@@ -56,15 +56,27 @@ class Basis:
     design: DesignMatrix
     shape: BasisShape
 
-    def of(self, rows: Rows) -> np.ndarray:
-        """`[rows, width]`."""
+    def of(self, rows: Rows, first: int = 0) -> np.ndarray:
+        """`[rows, width]`, from the `first` of the linear inputs on."""
         inputs, shape = self.design.of(rows), self.shape
         numbers = inputs[:, inputs.shape[1] - rows.numbers.shape[1] :]
         numbers[:] = drawn_in(numbers)
-        linear = inputs[:, self._kept[1:]]
-        linear = linear if self._hashing is None else linear @ self._hashing
-        features = [np.maximum(inputs @ self._weights, 0)] if shape.features else []
-        return np.hstack([linear, *features, inputs[:, : int(shape.has_constant)]])
+        found, linear = (
+            np.empty((len(inputs), shape.width - first)),
+            inputs[:, self._kept[1 + first :]],
+        )
+        start, end = shape.linear - first, found.shape[1] - shape.has_constant
+        found[:, :start], found[:, end:] = (
+            linear if self._hashing is None else linear @ self._hashing,
+            1,
+        )
+        if shape.features:
+            np.maximum(
+                np.matmul(inputs, self._weights, out=found[:, start:end]),
+                0,
+                out=found[:, start:end],
+            )
+        return found
 
     def as_sparse(self, rows: Rows) -> "SparseInputs":
         """The same after a constant."""
@@ -74,8 +86,9 @@ class Basis:
         elif self.shape.withheld:
             indicators, ones = int(self._kept.searchsorted(indicators)), self._places.take(ones)
             ones.sort(axis=1)
-        numbers = self.of(rows)[:, indicators - 1 :].copy()
-        return plain._replace(indicators=indicators, ones=ones, numbers=numbers)
+        return plain._replace(
+            indicators=indicators, ones=ones, numbers=self.of(rows, indicators - 1)
+        )
 
     @cached_property
     def _kept(self) -> np.ndarray:

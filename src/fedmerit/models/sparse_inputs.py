@@ -10,7 +10,7 @@ import numpy as np
 
 from fedmerit.core.compiling import vectorised
 
-_FEW_ROWS = 64
+_FEW_ROWS, _MANY_FITS = 64, 16
 _at = np.uint64
 
 
@@ -27,7 +27,11 @@ class SparseInputs(NamedTuple):
 
     def times(self, fits: np.ndarray) -> np.ndarray:
         """`[rows, K]`, for `[K, width]` fits."""
-        return _times(*self, np.array(fits, float, order="C"))
+        fits = np.array(fits, float, order="C")
+        if len(fits) < _MANY_FITS:
+            return _times(*self, fits)
+        found = self.numbers @ fits[:, self.indicators :].T
+        return np.add(found, _times(*self[:2], np.empty((len(found), 0)), fits), out=found)
 
     def add_sums(self, sums: np.ndarray, weights: np.ndarray, groups: np.ndarray) -> None:
         """Each row, times its `[rows, K]` weights, to its group's part of `[groups, K, width]`."""

@@ -175,6 +175,7 @@ def accumulate(
     histograms: np.ndarray,
     tallies: np.ndarray,
     wanted: np.ndarray,
+    earlier: tuple[np.ndarray, np.ndarray, np.ndarray],
     slopes: np.ndarray,
     weights: np.ndarray,
     bins: np.ndarray,
@@ -188,6 +189,8 @@ def accumulate(
     """Add each row's gradient, Hessian and weight to `[wanted, bins, 3]`, and to its node's tallies.
 
     `wanted` holds a model, an output and a node of `level` for each histogram, all of one model.
+    `earlier` are the first three arguments of the level before, if known. The larger of two children is
+    then its parent less the smaller.
     """
     bins, width = bins[: len(weights)], _index(3 * histograms.shape[1])
     cells, offsets = histograms.reshape(-1), (3 * starts).astype(np.uint64)
@@ -200,6 +203,8 @@ def accumulate(
         if not is_wanted.any():
             continue
         nodes = _route(bins, starts, lowest, numbers, growing[output], depth, level)
+        parents = _parents_of_larger(nodes, is_wanted, earlier[2], output)
+        is_wanted[parents >= 0] = 0
         # Listing the rows first avoids a branch that cannot be predicted.
         count = _index(0)
         for row in range(_index(len(bins))):
@@ -217,3 +222,33 @@ def accumulate(
                 cells[cell] += gradient
                 cells[cell + _index(1)] += hessian
                 cells[cell + _index(2)] += weight
+        for node in np.flatnonzero(parents >= 0):
+            place, other, parent = places[node], places[((node + 1) ^ 1) - 1], parents[node]
+            _subtract(
+                histograms[place].reshape(-1),
+                earlier[0][parent].reshape(-1),
+                histograms[other].reshape(-1),
+            )
+            _subtract(tallies[place], earlier[1][parent], tallies[other])
+
+
+@compiled
+def _parents_of_larger(
+    nodes: np.ndarray, is_wanted: np.ndarray, parents: np.ndarray, output: int
+) -> np.ndarray:
+    """By node: if it is the larger of two wanted children, its parent's place, and else -1."""
+    found, rows = np.full(len(is_wanted), -1), np.zeros(len(is_wanted), np.int64)
+    # Every eighth row tells which is larger well enough.
+    for node in nodes[::8]:
+        rows[node] += 1
+    for place in range(len(parents)):
+        left = 2 * parents[place, 2] + 1
+        if parents[place, 1] == output and is_wanted[left] and is_wanted[left + 1]:
+            found[left + (rows[left + 1] > rows[left])] = place
+    return found
+
+
+@compiled
+def _subtract(into: np.ndarray, whole: np.ndarray, part: np.ndarray) -> None:
+    for place in range(len(into)):
+        into[place] = whole[place] - part[place]
