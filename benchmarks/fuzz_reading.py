@@ -19,6 +19,7 @@ from fedmerit.data import summarising
 from fedmerit.data.dialect import Dialect
 from fedmerit.data.partition import split_by_site
 from fedmerit.data.table import read_table
+from fedmerit.disclosure.rule import Rule
 from fedmerit.queries import Summarise
 
 SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("tests/cases/*/*"))]
@@ -54,6 +55,9 @@ def attempts(path, rng):
     choices |= {"columns": ("a", "y"), "keep_empty_rows": True, "separator": "space"}
     dialect = Dialect(**{name: value for name, value in choices.items() if rng.random() < 0.1})
     table = read_table(path, dialect, "site", ["y"], every_row=rng.random() < 0.2)
+    site = SiteData("site", None, None, None, b"")
+    site.hold(table, None)
+    site.rule = Rule(2)
     for key, column in rng.sample(list(table.columns.items()), min(2, len(table.columns))):
         summarising.profile_column(column)
         yield lambda key=key: (split_by_site(table, key), summarising.labelled_rows(table, key))

@@ -5,7 +5,7 @@ dominates a number. A difference of rows shows whoever alone breaks a relation b
 where two columns are missing together for everyone else.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -42,6 +42,7 @@ class Part:
     classes: np.ndarray
     measured: range
     rule: Rule
+    _found: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
 
     @property
     def width(self) -> int:
@@ -80,6 +81,11 @@ class Part:
 
         It is `UNRELATED` where those are far from doing so, and the rule's least where they are many.
         """
+        if (key := kept.tobytes()) not in self._found:
+            self._found[key] = self._exceptions(kept)
+        return self._found[key]
+
+    def _exceptions(self, kept: np.ndarray) -> np.ndarray:
         gram, found = self._gram, np.full(self.width, UNRELATED)
         (used,) = np.nonzero(kept & (gram.diagonal() > 0))
         if not len(used):

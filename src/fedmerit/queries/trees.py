@@ -70,7 +70,8 @@ class Histograms(Level, Statistic):
         return binned_rows.histograms(self, site.learner)
 
     def compute(self, site: SiteData) -> Sums:
-        sums, tallies = np.split(super().compute(site).sums, self.shape)
+        found = super().compute(site).sums
+        sums, tallies = found[: self.shape[0]], found[self.shape[0] :]
         return (
             Sums(sums=sums) if site.learner.guard.is_off else _Tallied(sums=sums, tallies=tallies)
         )
@@ -97,7 +98,7 @@ class Histograms(Level, Statistic):
         return Sums(sums=reply.sums)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
-        return self._parts(reply.sums)[1][2::3]
+        return self._parts(reply.sums)[1][2::3].copy()
 
     def is_plausible(self, sums: np.ndarray) -> bool:
         negative = sums < 0
