@@ -53,6 +53,7 @@ nav:
       - Terms: terms.md
       - How data is valued: valuation.md
       - Choosing a measure: choosing.md
+      - What leaves a site: what-leaves.md
       - Privacy: privacy.md
       - Performance: performance.md
       - Architecture: architecture.md

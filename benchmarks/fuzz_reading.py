@@ -20,6 +20,7 @@ from fedmerit.data.dialect import Dialect
 from fedmerit.data.partition import split_by_site
 from fedmerit.data.table import read_table
 from fedmerit.disclosure.rule import Rule
+from fedmerit.holdings.site_data import SiteData
 from fedmerit.queries import Summarise
 
 SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("tests/cases/*/*"))]

@@ -13,10 +13,12 @@ from typer.testing import CliRunner
 
 from fedmerit.cli.commands import app
 from fedmerit.cli.deferred import complete
+from fedmerit.cli.leaving_page import with_queries
 from fedmerit.cli.reference import RECOMMENDED, REGISTERS, options_page
 from fedmerit.contribution.measures import MEASURES
 from fedmerit.fairness.registry import MITIGATIONS
 from fedmerit.rewards.registry import REWARDS
+from fedmerit.site.plan_wording import BEYOND_THE_RULE
 from fedmerit.training.registry import ALGORITHMS
 from fedmerit.training.vertical.registry import PROTOCOLS
 
@@ -28,6 +30,11 @@ EXAMPLES = {
     ROOT / "docs" / "example-clinical.md": "stroke/twelve_countries.csv",
     ROOT / "docs" / "example-banks.md": "credit/UCI_Credit_Card.csv",
 }
+
+
+def test_the_page_on_what_leaves_a_site_is_current():
+    page = (ROOT / "docs" / "what-leaves.md").read_text()
+    assert page == with_queries(page) and BEYOND_THE_RULE in page.replace("`", "")
 
 
 def test_the_options_page_is_current():

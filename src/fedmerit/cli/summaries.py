@@ -156,7 +156,10 @@ def show_coefficients(results: Mapping[str, Any]) -> None:
 
 def show_missing(missing: Mapping[str, Any]) -> None:
     fate = "were left out" if missing["handling"] == "complete-cases" else "had it filled in"
-    say(f"{sum(missing['sites'].values()):,} rows with a missing input {fate}.")
+    say(
+        f"{'Up to ' * ('at_most' in missing)}{sum(missing['sites'].values()):,} rows with a "
+        f"missing input {fate}."
+    )
 
 
 def show_cautions(cautions: Sequence[str]) -> None:

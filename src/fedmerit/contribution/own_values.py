@@ -29,7 +29,7 @@ class OwnValues:
 
 
 def own_values(path: Path, steps: np.ndarray, is_small: np.ndarray) -> OwnValues:
-    """`steps` weigh the nodes. The sites that are too small for a figure of their own share theirs by rows."""
+    """`steps` weigh the nodes. Sites too small for a figure of their own share theirs by rows."""
     federation, nodes, sites = path.federation, path.nodes, list(path.weights)
     (used,) = np.nonzero(steps.any(axis=1))
     query = OwnValue(

@@ -49,7 +49,8 @@ def timed_rows(table: Table, name: str) -> Table:
 def untimed_notices(name: str, profiles: Mapping[str, Profile]) -> Iterator[Notice]:
     if counts := {s or "the validation file": p.untimed for s, p in profiles.items() if p.untimed}:
         detail = (
-            f"Rows without a time in {quoted(name)} are left out: {at_most({s: p.untimed for s, p in profiles.items()}, profiles)}, at "
+            f"Rows without a time in {quoted(name)} are left out: "
+            f"{at_most({s: p.untimed for s, p in profiles.items()}, profiles)}, at "
             f"{listed(counts, 6)}. Someone who had no event still needs one: that of the last contact."
         )
         yield Notice(kind="untimed-rows", column=name, detail=detail)
@@ -95,9 +96,10 @@ def eventless_notices(
     event = target.classes[1]
     if sites := [site for site, own in by_site.items() if own.counts.keys().isdisjoint(event.keys)]:
         detail = (
-            f"{f'Under {least} people have' if least > 1 else 'No row has'} the event ({quoted(event.name)} in {quoted(target.name)}) at {listed(sites)}. "
-            "Rows are compared only within their site, so one without events adds nothing to the hazard ratios, has "
-            "no concordance and earns no merit. If the event is written otherwise there, add that "
+            f"{f'Under {least} people have' if least > 1 else 'No row has'} the event "
+            f"({quoted(event.name)} in {quoted(target.name)}) at {listed(sites)}. Rows are compared "
+            "only within their site, so one without events adds nothing to the hazard ratios, has no "
+            "concordance and earns no merit. If the event is written otherwise there, add that "
             "spelling to --positive."
         )
         site = sites[0] if len(sites) == 1 else None

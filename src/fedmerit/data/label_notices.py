@@ -95,8 +95,10 @@ def _site_notices(target: Target, by_site: Mapping[str, Classes], least: int) ->
     held = _held(target, by_site)
     if lone := [site for site, names in held.items() if len(names) == 1]:
         detail = (
-            f"The label has one class only at {listed(lone)}{f', or under {least} people of any other' * (least > 1)}. Such a site trains and is valued, "
-            "but with one class it has no AUROC of its own and no say in that score."
+            "The label has one class only at "
+            f"{listed(lone)}{f', or under {least} people of any other' * (least > 1)}. Such a site "
+            "trains and is valued, but with one class it has no AUROC of its own and no say in that "
+            "score."
         )
         yield Notice(
             kind="one-class",

@@ -12,6 +12,8 @@ from fedmerit.data.spelling import category_key
 from fedmerit.data.summaries import Categories, Oddity, Profile, Summary
 
 _ORDINARY_DEVIATIONS, _MOST_SHOWN = 4, 3
+# With fewer values, a site that withholds a far cell is not taken at its word.
+_FEWEST_TO_JUDGE = 100
 
 
 def oddity_notices(
@@ -21,7 +23,7 @@ def oddity_notices(
         by_kind: dict[str, list[tuple[str, Oddity]]] = defaultdict(list)
         for site, summary in summaries.items():
             for own in summary.oddities.get(feature.key, ()):
-                if not _is_ordinary(own, feature):
+                if not _is_ordinary(own, feature, summary):
                     by_kind[own.kind].append((site, own))
         for kind, found in by_kind.items():
             sites = {site for site, _ in found}
@@ -34,16 +36,19 @@ def oddity_notices(
             )
 
 
-def _is_ordinary(own: Oddity, feature: NumberFeature | CategoryFeature) -> bool:
+def _is_ordinary(own: Oddity, feature: NumberFeature | CategoryFeature, summary: Summary) -> bool:
     """Among many small sites, a few will have a value that is far only from their own."""
     if (
-        own.kind == "wild"
-        and own.rows == 1
-        and isinstance(feature, NumberFeature)
-        and not feature.has_wild
+        own.kind != "wild"
+        or own.rows > 1
+        or isinstance(feature, CategoryFeature)
+        or feature.has_wild
     ):
-        with suppress(ValueError):
-            return abs(float(own.cell) - feature.mean) < _ORDINARY_DEVIATIONS * feature.scale
+        return False
+    if not own.cell and (moments := summary.moments.get(feature.key)):
+        return moments.count < _FEWEST_TO_JUDGE
+    with suppress(ValueError):
+        return abs(float(own.cell) - feature.mean) < _ORDINARY_DEVIATIONS * feature.scale
     return False
 
 

@@ -78,7 +78,7 @@ class ValuedRows:
         return (counts / self._rule.least).round() * self._rule.least
 
     def sums(self, point: PathPoint) -> np.ndarray:
-        """Packed `FoldSums`. The site's own value needs them again, so it keeps them unless its rows are smaller."""
+        """Packed `FoldSums`. Its own value needs them again, so it keeps them unless its rows are smaller."""
         key = repr(point.model_dump(exclude={"model"})).encode() + point.model.tobytes()
         if (sums := self._sums.get(key)) is None:
             sums = self._fold_sums(point)
@@ -97,6 +97,9 @@ class ValuedRows:
             GROUPS // folds,
         )
         residuals, curvatures = self._derivatives(outputs, point, point.own_intercept)
+        # One person whom the model weighs far above the rest would show in every row of a Hessian.
+        if len(curvatures) >= 4 * (least := self._rule.least):
+            curvatures = np.minimum(curvatures, np.partition(curvatures, -least, axis=0)[-least])
         # The first input is a constant, so its sums are those of the derivatives themselves.
         sums, drawn = (
             np.zeros((folds, (1 + draws) * equations, 1 + width)),

@@ -19,7 +19,7 @@ class FoldSums:
     Attributes:
         units: The rows, or people.
         gradients: `[folds, equations, width]`.
-        deviations: Each replicate's random sum of gradients about the site's mean, `[GROUPS, equations, width]`.
+        deviations: `[GROUPS, equations, width]`, random sums of gradients about the site's mean.
         hessians: `[folds, equations, width, width]`.
     """
 

@@ -16,7 +16,7 @@ def fitted_alone(
     kept: np.ndarray | None = None,
     near: np.ndarray | None = None,
 ) -> np.ndarray:
-    """The model's vector, with only the `kept` parameters fitted. Many rows' own fit is `near` the shared one."""
+    """The model's vector, with only the `kept` parameters fitted. `near` is a start for many rows."""
     centre = model.initial()[: model.parameters]
     free = np.ones(len(centre), bool) if kept is None else kept.copy()
     free[0] = model.has_intercept

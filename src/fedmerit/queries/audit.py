@@ -35,7 +35,10 @@ class Audit(Query):
 
     name = permission = "audit"
     reply = Audited
-    leaves = "Counts of the recorded decisions by sensitive group and label, and how alike similar people are treated."
+    leaves = (
+        "Counts of the recorded decisions by sensitive group and label, and how alike similar "
+        "people are treated."
+    )
     behind = BY_GROUP
     prediction: str
     predicted: tuple[str, ...]

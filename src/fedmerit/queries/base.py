@@ -97,7 +97,9 @@ class Query(Request):
 
     @classmethod
     def sentence(cls) -> str:
-        return f"{'Within a masked total: ' + cls.leaves[0].lower() + cls.leaves[1:] if cls.is_total else cls.leaves} {cls.behind}"
+        """As the plan and the manual give it."""
+        masked = " They leave masked, so only the total over the sites can be read." * cls.is_total
+        return f"{cls.leaves}{masked} {cls.behind}"
 
     @classmethod
     def belongs_to(cls, plan: StudyPlan) -> bool:
@@ -188,9 +190,11 @@ class Poll(Statistic):
     That tells which sums are safe to ask for, without the small counts that make the others unsafe.
     """
 
-    is_total = True
     bits = 0
-    behind = "The analyst learns no count: only whether all sites together have nobody, too few or enough."
+    behind = (
+        "The counts leave masked and scaled, so the analyst learns only whether all sites together have "
+        "nobody, too few or enough."
+    )
     needed: PositiveInt
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:

@@ -112,7 +112,7 @@ class ColumnReach(_OnInputs, Reach):
     """For each part, and each of these `numbers`."""
 
     name = "column-reach"
-    leaves = "The same as for a column's spread, among the training rows and in each fold."
+    leaves = "Who shares a number's spread, and who lies far beyond, among the training rows and by fold."
     numbers: tuple[int, ...]
 
     def sums(self, site: SiteData) -> np.ndarray:
@@ -154,7 +154,7 @@ class OwnColumns(_OnInputs):
 
     name = "own-columns"
     only_in = ("exact", "regression", "open")
-    leaves = "Which columns this site could not put into sums of its own."
+    leaves = "A count of one for each column that this site could not put into sums of its own."
 
     def sums(self, site: SiteData) -> np.ndarray:
         parts = parts_of(site, self.summed, self.needed)

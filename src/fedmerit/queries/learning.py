@@ -38,7 +38,10 @@ class Train(Query):
 
     name = permission = "train"
     reply = Trained
-    leaves = "Models trained on this site's rows, with their losses. The analyst may pass them on to other sites for scoring."
+    leaves = (
+        "Models trained on this site's rows, with their losses. The analyst may pass them on to "
+        "other sites for scoring."
+    )
     behind = ON_MERGED_ROWS
     models: np.ndarray
     step: Step

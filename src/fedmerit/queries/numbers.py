@@ -28,7 +28,10 @@ class NumberCensus(Poll):
     name = "number-census"
     permission = "summarise"
     only_in = ("exact",)
-    leaves = "For each number, the people with a value, with a gap or with a far-off cell, and whether a few dominate it."
+    leaves = (
+        "For each number, the people with a value, with a gap or with a far-off cell, and whether "
+        "a few dominate it."
+    )
     kinds: dict[str, Kind]
     among: Among | None = None
 
@@ -64,7 +67,10 @@ class NumberReach(Reach):
     name = "number-reach"
     permission = "summarise"
     only_in = ("exact",)
-    leaves = "For a number that a few people may dominate, how many share its spread, and who lies far beyond."
+    leaves = (
+        "For a number that a few people may dominate, how many share its spread, and who lies far "
+        "beyond."
+    )
     kinds: dict[str, Kind]
     centres: dict[str, float]
     among: Among | None = None

@@ -21,7 +21,10 @@ from fedmerit.queries.base import NOBODY, Query, Statistic, are_counts, register
 from fedmerit.queries.census import Summed, parts_of, sizes_of
 from fedmerit.queries.learning import are_scores
 
-_IN_TOTALS = "Every level, missing value and class has enough people at all sites together, and no few dominate a number."
+_IN_TOTALS = (
+    "Every level, missing value and class has enough people at all sites together, and no few "
+    "dominate a number."
+)
 
 
 def _behind_columns(site: SiteData, by_fold: bool, withheld: tuple[int, ...] = ()) -> np.ndarray:
@@ -73,10 +76,11 @@ class NewtonSums(_AtFit):
     is_total = True
     leaves = (
         "For each step of a regression: the log-likelihood, gradient and Hessian, which holds the "
-        "cross-table of every two inputs. For the fits without other sites, this site's own."
+        "cross-table of every two inputs."
     )
     behind = (
-        f"{_IN_TOTALS} Its own sums leave out each column of which that is not true at every site."
+        f"{_IN_TOTALS} For fits without some of the sites, this site also gives its own sums, without "
+        "each column of which that is not true at every site."
     )
     is_first_order: bool = False
     fits: np.ndarray
@@ -142,7 +146,10 @@ class HazardTrends(_AtCoxFit):
 
     name = "hazard-trends"
     is_total = True
-    leaves = "For the check of proportional hazards, a gradient and two Hessians weighted by the order of events."
+    leaves = (
+        "For the check of proportional hazards, a gradient and two Hessians weighted by the order "
+        "of events."
+    )
     behind = _IN_TOTALS
 
     def sums(self, site: SiteData) -> np.ndarray:

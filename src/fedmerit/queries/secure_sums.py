@@ -79,7 +79,6 @@ def read_metrics(values: np.ndarray, metrics: Sequence[Metric]) -> dict[Metric, 
 class Sum(Stage, Query):
     name = permission = "sum"
     reply = Routed
-    is_total = True
     leaves = "Keys and masked parts of secure sums."
     behind = "Each part is the answer to another of these queries."
     addend: Addend | None = None

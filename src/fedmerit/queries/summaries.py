@@ -186,7 +186,10 @@ class NameClasses(Query):
     reply = Classes
     only_in = ("exact",)
     leaves = "The names and rounded counts of the label's classes."
-    behind = "A class that too few people have is named only if no other site names it, and without its count."
+    behind = (
+        "A class that too few people have is named only if no other site names it, and without "
+        "its count."
+    )
     numeric: bool
     known: tuple[str, ...] | None = None
     names_only: bool = False
@@ -263,7 +266,7 @@ class ClassCounts(Statistic):
     is_total = True
     bits = 0
     leaves = "The rows in each of the label's classes."
-    behind = "It is asked only if all sites together have enough people in every class."
+    behind = "A class is counted only if all sites together have enough people in it."
     numeric: bool
     classes: tuple[str, ...]
     among: Among | None = None
@@ -287,7 +290,9 @@ class CategoryCounts(Statistic):
     permission = "sum"
     is_total = True
     bits = 0
-    leaves = "The rows in each category that this site names, and in all others together."
+    leaves = (
+        "Under secure aggregation, the rows in each category that it names, and in all the rest."
+    )
     behind = (
         "Each category has enough people at this site. The rest are counted only within the total."
     )

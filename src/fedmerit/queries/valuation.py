@@ -32,7 +32,10 @@ class RowSketch(_OfValuedRows):
     """
 
     name = "row-sketch"
-    leaves = "How many rows count and how many are copies, one hash of them all, and a sketch of their hashes."
+    leaves = (
+        "How many rows count and how many are copies, one hash of them all, and a sketch of their "
+        "hashes."
+    )
     behind = "A site with under 20 rows, or too few people, gives no hash and no sketch."
 
     def sums(self, site: SiteData) -> np.ndarray:
@@ -101,8 +104,14 @@ class PathSums(_AtPoint):
     name = "path-sums"
     is_total = True
     bits = 26
-    leaves = "To value the sites: gradients and Hessians by fold, and randomly weighted gradients for the intervals."
-    behind = "In every fold, each input and class has enough people at all sites together. Other inputs are left out."
+    leaves = (
+        "To value the sites: gradients and Hessians by fold, and randomly weighted gradients for "
+        "the intervals."
+    )
+    behind = (
+        "In every fold, each input and class has enough people at all sites together. Other "
+        "inputs are left out."
+    )
 
     def sums(self, site: SiteData) -> np.ndarray:
         return self.rows(site).sums(self.point)
@@ -162,7 +171,10 @@ class PadProducts(Query):
     permission = "appraise"
     reply = Routed
     only_in = ("exact", "horizontal", "open")
-    leaves = "Only if the sites' values miss their total: one number for each neighbour's mask, which shows who misreported."
+    leaves = (
+        "Only if the sites' values miss their total: one number for each neighbour's mask, which "
+        "shows who misreported."
+    )
     behind = "They give no more than each site's value, step by step."
     ring: Ring
     weights: np.ndarray

@@ -48,7 +48,10 @@ class Align(Matching, _Routing):
 class Join(Joining, Query):
     name = permission = "join"
     reply = Prepared
-    leaves = "The number of matched people and, from the label holder, how well each input predicts the label."
+    leaves = (
+        "The number of matched people and, from the label holder, how well each input predicts "
+        "the label."
+    )
     behind = "Enough people are held out, and enough train."
 
     def compute(self, site: SiteData) -> Prepared:
@@ -68,7 +71,10 @@ class PartyOperation(Operation, _Routing):
         "To the other parties: values for each matched person, as the protocol has them. To the analyst: "
         "scores, any counts by sensitive group, and this party's weights."
     )
-    behind = "What goes to other parties is about single people. Scores are over all the held-out people, and small counts are hidden."
+    behind = (
+        "What goes to other parties is about single people. Scores are over all the held-out "
+        "people, and small counts are hidden."
+    )
 
     def compute(self, site: SiteData) -> Routed:
         return run_operation(site.party, self, Mailbox(site.name, site.post, self.mail))

@@ -111,6 +111,10 @@ def compute_results(records: Sequence[Record]) -> dict[str, Any]:
     if any(plan.incomplete.values()):
         handling = "complete-cases" if plan.settings["complete_cases"] else "filled"
         results["missing"] = {"handling": handling, "sites": plan.incomplete}
+        if raised := [
+            s for s, count in plan.incomplete.items() if count == plan.smallest_count > 1
+        ]:
+            results["missing"]["at_most"] = raised
     add_model_rewards(results, plan, alone, records)
     for record in (record for record in records if isinstance(record, Fairness)):
         add_fairness(results, plan, record, _pooled)

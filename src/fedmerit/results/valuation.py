@@ -55,8 +55,8 @@ def _cautions(results: Mapping[str, Any], record: RowValues) -> Iterator[Notice]
         yield Notice(kind="reports-disagree", detail=detail)
     for site in record.corrected:
         detail = (
-            f"Site {quoted(site)} misreported its aumann-shapley value. The one shown follows from the masked "
-            "sums that it had sent before. Its interval is still by its own account."
+            f"Site {quoted(site)} misreported its aumann-shapley value. The one shown follows from the "
+            "masked sums that it had sent before. Its interval is still by its own account."
         )
         yield Notice(kind="misreported-value", site=site, detail=detail)
     if record.inputs and (merged := [*record.inputs.merged, *record.inputs.rare_classes]):

@@ -166,7 +166,7 @@ class PlanLimits:
             for recipe in self._plan.recipes
             if recipe.model.model_dump(exclude=_UPPER_LIMITS) == shape
             and set(spec.sites) <= set(recipe.model.sites)
-            and spec.folds in (0, recipe.model.folds)
+            and spec.folds <= recipe.model.folds
             and spec.trees <= recipe.model.trees
         ]
 

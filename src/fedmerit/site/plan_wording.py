@@ -21,8 +21,8 @@ from fedmerit.site.policy import Policy
 # A study may overrun its epsilon by this factor, for steps that are repeated after an interruption.
 REPEAT_ALLOWANCE = 1.25
 BEYOND_THE_RULE = (
-    "No row leaves. But only --epsilon protects a person from what the model and its scores reveal, from "
-    "being singled out by several inputs together, and from an analyst who changes the software."
+    "Only --epsilon protects a person from what the model and its scores reveal, from being singled out by "
+    "several inputs together or by their weight in the model, and from an analyst who changes the software."
 )
 
 # fmt: off

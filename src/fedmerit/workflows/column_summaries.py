@@ -158,7 +158,8 @@ def extreme_notices(features: Iterable[NumberFeature], found: Summaries) -> Iter
     for feature in (f for f in features if f.key in found.extreme and f.limit):
         detail = (
             f"In column {quoted(feature.name)}, fewer than --min-count people lie so far from the rest that "
-            f"sums would show their rows. It is cut off at {feature.limit:g} standard deviations of the others."
+            f"sums would show their rows. It is cut off at {feature.limit:g} standard deviations "
+            "of the others."
         )
         yield Notice(kind="extreme-values", column=feature.name, detail=detail)
 

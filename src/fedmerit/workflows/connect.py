@@ -119,9 +119,8 @@ def _protect(federation: Federation, study: Study, status: Status) -> None:
         if not FEWEST_SITES <= len(federation.sites) <= MOST_SITES:
             raise InputError(
                 f"--secure-aggregation takes {FEWEST_SITES} to {MOST_SITES} sites, not "
-                f"{len(federation.sites):,}: "
-                "of two, each could work out the other's update, and the cost grows with their square. "
-                "Change the sites, or leave it out."
+                f"{len(federation.sites):,}: of two, each could work out the other's update, and the "
+                "cost grows with their square. Change the sites, or leave it out."
             )
         federation.totals = Totals(
             federation, SecureSum(federation, study.engine.absent == "continue", status)

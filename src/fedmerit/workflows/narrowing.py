@@ -70,8 +70,8 @@ def _narrower(federation: Federation, inputs: Inputs, stored: StoredSchema) -> S
         )
     if sites := [site for site, is_few in zip(model.design.sites, few[1:], strict=False) if is_few]:
         raise InputError(
-            f"--site-effects fixed would show the rows of {listed(sites)}, with fewer than --min-count people. "
-            "Leave out those sites, or that option."
+            f"--site-effects fixed would show the rows of {listed(sites)}, with fewer than --min-count "
+            "people. Leave out those sites, or that option."
         )
     if few.any():
         return _without(stored, model.design, few, is_tied=False)
@@ -104,8 +104,8 @@ def _too_few(target: Target, where: str) -> str:
         else "people"
     )
     return (
-        f"An exact fit of {quoted(target.name)} needs --min-count {who} {where}, or its sums would show their "
-        "rows. Add rows, change --holdout, or lower --min-count if the sites allow it."
+        f"An exact fit of {quoted(target.name)} needs --min-count {who} {where}, or its sums would "
+        "show their rows. Add rows, change --holdout, or lower --min-count if the sites allow it."
     )
 
 
@@ -132,7 +132,7 @@ def _merged_classes(target: Target, rare: np.ndarray, task_is_open: bool) -> Tar
 def _without(
     stored: StoredSchema, design: DesignMatrix, flagged: np.ndarray, is_tied: bool
 ) -> StoredSchema:
-    """A column that `is_tied` to others for all but a few people goes, since they already say what it does."""
+    """A column that `is_tied` to others for all but a few people goes, as they say the same."""
     blocks = {(block.kind, block.key): flagged[block.columns] for block in design.blocks}
     numbers, categories = [], []
     for number in stored.table.numbers:
@@ -182,8 +182,11 @@ def _notices(first: StoredSchema, last: StoredSchema) -> Iterator[Notice]:
     now = {feature.key: feature for feature in last.table.features}
     for before in first.table.features:
         if change := _change(before, now.get(before.key)):
-            detail = f"Column {quoted(before.name)}: {change}, as {_WHY} the sums. The fit is exact for the columns so changed."
-            yield Notice(kind="merged-levels", column=before.name, detail=detail)
+            detail = (
+                f"Column {quoted(before.name)}: {change}, as {_WHY} the sums. The fit is exact for "
+                "the columns so changed."
+            )
+            yield Notice(kind="merged-inputs", column=before.name, detail=detail)
     yield from _class_notices(first.table, last.table)
     if last.model.folds != first.model.folds:
         detail = (
@@ -236,6 +239,7 @@ def _class_notices(first: Schema, last: Schema) -> Iterator[Notice]:
         if parts:
             detail = (
                 f"The label {quoted(last.target.name)}: {listed(parts)} count{'s' * (len(parts) == 1)} as "
-                f"{quoted(group.name)}, as {_WHY} the sums. To leave those rows out, name them with --missing."
+                f"{quoted(group.name)}, as {_WHY} the sums. To leave those rows out, name them "
+                "with --missing."
             )
             yield Notice(kind="merged-classes", column=last.target.name, detail=detail)

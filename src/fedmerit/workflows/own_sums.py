@@ -28,7 +28,8 @@ def with_own_sums(federation: Federation, study: Study, model: Glm, budget: Budg
     if not withheld:
         return budget
     detail = (
-        f"For {' and '.join(users)}, the regression is fitted without {listed(model.design.left_out(withheld), 6)}: "
+        f"For {' and '.join(users)}, the regression is fitted without "
+        f"{listed(model.design.left_out(withheld), 6)}: "
         "at some site, fewer than --min-count people would stand behind its own sums. Such a level counts as "
         "its column's commonest. The delivered model has them all."
     )

@@ -276,7 +276,8 @@ def choose_utility(
     holders = {site: ready for site, ready in prepared.items() if ready.rows_validation}
     if not holders:
         raise InputError(
-            "No site has enough rows to hold out --min-count people. Add rows, raise --holdout, or give --validation."
+            "No site has enough rows to hold out --min-count people. Add rows, raise --holdout, "
+            "or give --validation."
         )
     unable = [site for site, ready in holders.items() if utility not in ready.chance]
     if not unable:

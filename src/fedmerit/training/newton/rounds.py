@@ -35,7 +35,7 @@ class NewtonRounds(Trainer):
 
     @cached_property
     def solver(self) -> NewtonSolver:
-        """Where the coalitions leave columns out, a last fit does so with every site, to compare them with."""
+        """Where the coalitions leave columns out, a last fit does so with every site, for comparison."""
         federation = self.context.federation
         withheld = withheld_columns(federation, self.model, len(self._coalitions) > 1)
         return NewtonSolver(

@@ -9,7 +9,10 @@ from fedmerit.models.glm import Glm
 from fedmerit.queries.census import Summed
 from fedmerit.training.newton.solver import Withheld
 
-NO_OWN_SUMS = "needs each site's own sums, and some site has fewer than --min-count people of one class, or in all"
+NO_OWN_SUMS = (
+    "needs each site's own sums, and some site has fewer than --min-count people of one class, or "
+    "in all"
+)
 
 
 def census_of(federation: Federation, model: Glm, rows: str, least: int | None = None) -> Census:

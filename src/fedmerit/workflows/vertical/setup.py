@@ -87,9 +87,9 @@ def match_ids(
         counts = ", ".join(f"{count:,} with {quoted(party)}" for party, count in shared.items())
         raise InputError(
             f"The parties have {everywhere or 'no'} ids in common in column {quoted(ids[holder])} "
-            f"({quoted(roles.label_holder)} shares {counts}), and a study needs {fewest}. Ids "
-            "must be written "
-            "alike, including case, prefixes and leading zeros. Check that they name the same people."
+            f"({quoted(roles.label_holder)} shares {counts}), and a study needs {fewest}. Ids must be "
+            "written alike, including case, prefixes and leading zeros. Check that they name the same "
+            "people."
         )
     federation.matched = {
         party: Among(
@@ -242,8 +242,8 @@ def _overlap_notices(profiles: columns.Profiles, common: int, labelled: int) -> 
     if common < 0.8 * profiles[smallest].rows:
         detail = (
             f"Only {common:,} people are in every file, of {profiles[smallest].rows:,} at "
-            f"{quoted(smallest)}. "
-            "The results describe those people alone. If you expected more, check how the ids are written."
+            f"{quoted(smallest)}. The results describe those people alone. If you expected more, check "
+            "how the ids are written."
         )
         yield Notice(kind="little-overlap", detail=detail)
     if labelled < common:
