@@ -354,6 +354,9 @@ class Counts:
                 return given["sums"][HEAD * len(reply.asked["models"]) + 2 :: 3]
             case "calibration-bins":
                 return given["sums"][:, 0]
+            case "count" | "audit-total" if reply.asked.get("cover"):
+                # Noise may bring a count of five or more below five.
+                return given["sums"][~reply.asked["cover.noised"]]
             case "count" if reply.asked["kind"] in ("outcomes", "histogram", "values"):
                 return given["sums"]
             case "class-counts" | "label-counts":

@@ -1,5 +1,8 @@
 import pytest
 
+from fedmerit.fairness.server import FairnessServer
+from fedmerit.queries.fairness import Hiding
+
 # Training is in float32, which rounds differently on another processor.
 ROUNDING = 1e-5
 # The first release ticked these whatever was paid: the one compared payouts with their own
@@ -37,3 +40,12 @@ def assert_as_stored():
         assert not differences, "\n".join(differences)
 
     return check
+
+
+@pytest.fixture
+def exact_tables(monkeypatch):
+    """The stored figures by group are of simulated sites that hid no small cell."""
+    monkeypatch.setattr(FairnessServer, "_census", lambda *_: None)
+    monkeypatch.setattr(Hiding, "sums", lambda self, request, sums: (sums, 0))
+    monkeypatch.setattr("fedmerit.queries.fairness.behind_counts", lambda *_: ())
+    monkeypatch.setattr("fedmerit.queries.vertical.behind_counts", lambda *_: ())

@@ -24,7 +24,7 @@ REDEFINED_MITIGATIONS = ("fedfair", "vfb2-fair", "synthetic", "gaussian-process"
 
 @pytest.mark.parametrize("name", STUDIES)
 @pytest.mark.slow
-def test_a_study_gives_the_released_results(name, assert_as_stored, monkeypatch):
+def test_a_study_gives_the_released_results(name, assert_as_stored, monkeypatch, exact_tables):
     # docs/upgrading.md promises the released training and payouts under these options.
     options = {"algorithm": "fedavg"} | STUDIES[name]["options"]
     if name == "default-measure":

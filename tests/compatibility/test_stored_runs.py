@@ -94,9 +94,19 @@ def test_a_finished_run_loads_verifies_predicts_reports_and_pays(name, copy, ass
 @pytest.mark.parametrize(
     "name", [pytest.param(n, marks=[pytest.mark.slow] * ("paillier" in n)) for n in UNFINISHED]
 )
-def test_an_unfinished_run_resumes_to_the_released_results(name, copy, assert_whole):
+def test_an_unfinished_run_resumes_to_the_released_results(name, copy, assert_whole, exact_tables):
     folder = copy(name)
     assert_whole(folder, RUNS[name], resumed(folder).digest)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in UNFINISHED if "fair" in name])
+def test_an_unfinished_run_finishes_with_its_small_cells_hidden(name, copy):
+    results = resumed(folder := copy(name))
+    assert fedmerit.verify(folder) == results.digest
+    assert results["model"]["auroc"] == pytest.approx(
+        RUNS[name]["results"]["model"]["auroc"], abs=0.02
+    )
 
 
 def test_a_private_run_resumes_and_spends_the_same_budget(copy, assert_as_stored):

@@ -6,11 +6,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import fedmerit
-from fedmerit.contribution import basis_size
-from fedmerit.contribution.aumann_shapley import value_rows
+from fedmerit.contribution import aumann_shapley, basis_size
 from fedmerit.contribution.overlaps import row_weights
 from fedmerit.ledger.valuation_records import Overlap
-from fedmerit.workflows import horizontal
+from fedmerit.protocol.valuation import PathPoint
 
 MEASURE = "aumann-shapley"
 QUICK = {"label": "outcome", "measure": MEASURE, "rounds": 1, "epochs": 1, "skip_pooled": True}
@@ -59,7 +58,11 @@ def test_values_equal_the_integral_of_refitted_models(own_intercepts, monkeypatc
     tables, judge = drawn([900, 300]), numbers(2000, 9, logistic)
     tables["b"] = tables["b"].with_columns(pl.col("x1") * -1)
     if own_intercepts:  # As without a validation file, where refits have no exact counterpart.
-        monkeypatch.setattr(horizontal, "value_rows", lambda *given: value_rows(*given[:3], True))
+        choose = aumann_shapley.choose_inputs
+        monkeypatch.setattr(aumann_shapley, "choose_inputs", lambda *a: choose(*a[:4], False, a[5]))
+        monkeypatch.setattr(
+            aumann_shapley, "PathPoint", lambda **a: PathPoint(**a | {"own_intercept": True})
+        )
     results = fedmerit.run(tables, validation=judge, label="outcome", measure=MEASURE, model="glm")
     whole = pl.concat(tables.values())
     x, y, owner = whole.drop("outcome").to_numpy(), whole["outcome"], np.repeat([0, 1], [900, 300])
@@ -182,7 +185,7 @@ def test_a_site_is_paid_for_a_subgroups_higher_risk_only_if_the_validation_rows_
         for share in (0.3, 0)
     )
     assert column(needed, "share_low")[2] > 0.2 and column(unneeded)[2] < 0.13
-    assert needed["valuation"]["adds_up"] is (secure or None)
+    assert needed["valuation"]["adds_up"]
 
 
 def test_a_validation_file_on_which_most_rows_lose_is_pointed_out():

@@ -70,19 +70,22 @@ def test_a_stand_in_is_named_with_the_option_that_makes_it_a_gap(case, missing, 
 
 @pytest.mark.parametrize("north", ["north.csv", "north-1e9.csv"])
 def test_one_wild_value_is_named_and_costs_neither_the_model_nor_the_site(north):
-    def run(name):
+    def run(name, seed):
         north, south = files("one-wild-value", name, "south.csv")
-        return fedmerit.run(
-            {"north": north, "south": south}, label="outcome", measure="aumann-shapley"
-        )
+        options = {"label": "outcome", "measure": "aumann-shapley", "seed": seed}
+        return fedmerit.run({"north": north, "south": south}, **options)
 
-    wild, right = run(north), run("north-correct.csv")
+    # With 100 rows a site, the folds alone move a share by several points.
+    runs = [[run(name, seed) for seed in range(3)] for name in (north, "north-correct.csv")]
+    (wild, *_), (right, *_) = runs
     assert said(wild, "'height'", "'north', line 13", "--missing") and "units" not in str(
         wild["warnings"]
     )
     assert wild["model"]["auroc"] == pytest.approx(right["model"]["auroc"], abs=0.03)
-    shares = [own["contributions"]["aumann-shapley"]["north"]["share"] for own in (wild, right)]
-    assert shares[0] == pytest.approx(shares[1], abs=0.1)
+    shares = [
+        sum(r["contributions"]["aumann-shapley"]["north"]["share"] for r in own) / 3 for own in runs
+    ]
+    assert shares[0] == pytest.approx(shares[1], abs=0.05)
 
 
 @pytest.mark.parametrize("options", [{}, {"categorical": "diagnosis"}])
@@ -186,8 +189,8 @@ def test_the_layouts_of_redcap_and_qualtrics():
 
 
 def test_what_is_left_out_is_said():
-    assert said(check("mean-omits-small-site"), "'lactate'", "'south'", "--min-count")
-    assert mean(check("mean-omits-small-site", min_count=4), "lactate") == 2.746
+    # A site with too few values for a mean of its own still counts in the masked total.
+    assert mean(check("mean-omits-small-site"), "lactate") == 2.746
     found = check("blank-site-cell", site_column="hospital")
     assert said(found, "'hospital'", "line 22", "One row")
     assert {site: own["rows"] for site, own in found["sites"].items()} == {"north": 20, "south": 20}

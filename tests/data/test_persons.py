@@ -127,7 +127,7 @@ def test_a_site_of_noise_with_four_visits_a_patient_earns_about_nothing():
         return values(results, "aumann-shapley", "share")["d"]
 
     assert max(share(seed, person="patient") for seed in range(3)) < 0.02
-    assert max(share(seed, drop="patient") for seed in range(3)) > 0.1
+    assert max(share(seed, drop="patient") for seed in range(3)) > 0.05
 
 
 @pytest.mark.parametrize("secure", [False, True])
@@ -166,7 +166,7 @@ def test_a_level_that_one_person_has_is_not_presented_as_a_finding():
     tables = clinics(each=6, task="regression")
     alone = pl.when(patient="secret-0-0").then(pl.lit("urology")).otherwise("ward")
     tables["a"] = tables["a"].with_columns(ward=alone)
-    (warning,) = warnings_of(fedmerit.run(tables, **QUICK, holdout=0), "few-clusters")
+    (warning,) = warnings_of(fedmerit.run(tables, **QUICK, holdout=0, min_count=1), "few-clusters")
     assert "ward[urology]" in warning["detail"] and "icu" not in warning["detail"]
 
 

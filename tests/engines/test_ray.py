@@ -13,6 +13,7 @@ from helpers import COMMAND, sites, write
 import fedmerit
 from fedmerit.data.dialect import Dialect
 from fedmerit.engines.ray import Worker, _File
+from fedmerit.engines.simulated import Simulation
 from fedmerit.models import build_model
 from fedmerit.queries import Describe
 
@@ -207,7 +208,10 @@ def test_workers_have_the_users_home_and_no_fault_of_the_cluster_hangs_the_run(s
 
 def test_a_worker_reads_its_own_file_only_if_it_is_the_drivers(tmp_path):
     (path,) = write(tmp_path, {"a": sites()["a"]})
-    worker, request = Worker(build_model), Describe(label="outcome", dialect=Dialect())
+    worker, request = (
+        Worker(Simulation(build_model)),
+        Describe(label="outcome", dialect=Dialect(), min_count=5),
+    )
     job = "a", 0, request, (_File.of(path), [])
     assert worker.answer([job])[0].rows == 200
     write(tmp_path, {"a": sites()["b"]})

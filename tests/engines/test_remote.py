@@ -32,7 +32,7 @@ def from_round(number, site, answer):
 def test_the_wire_changes_nothing_and_every_reply_is_logged(link):
     assert link.run() == fedmerit.run(link.files, **OPTIONS)
     sent = [
-        json.loads(line) for line in (link.folder / "b" / "sent.jsonl").read_text().splitlines()
+        json.loads(line) for line in (link.folder / "a" / "sent.jsonl").read_text().splitlines()
     ]
     assert len(sent) == link.exchanges
     assert (
@@ -124,7 +124,7 @@ def test_a_malformed_reply_is_rejected_by_name(link, answer, message):
 def test_a_site_checks_what_it_receives(link):
     link.run(rounds=1)
     link.close = lambda: None
-    size = link.gates["a"]._site._learner.model.size
+    size = link.gates["a"]._site.data.learner.model.size
     stacks = [
         np.zeros((1, 3), np.float32),
         np.full((1, size), np.inf, np.float32),
@@ -145,8 +145,7 @@ def test_a_site_checks_what_it_receives(link):
         ("", {"model": "torch.nn:Linear"}, "the model 'torch.nn:Linear'"),
         ("max_parameters = 50", {}, "a model of"),
         ('labels = ["ward"]', {}, "predicting 'outcome'"),
-        ("min_count = 100", {}, "naming a class"),
-        ("", {"holdout": 0.01}, "training or scoring on under 5 rows"),
+        ("min_count = 160", {}, "training on under 160 people"),
     ],
 )
 def test_a_sites_policy_has_the_last_word(link, policy, options, message):
@@ -179,7 +178,7 @@ def test_the_policy_template_states_the_defaults_and_a_glm_needs_its_line(link):
     models = ("mlp", "linear", "glm", "cox", "trees")
     written = read_policy(link.folder / "a" / "policy.toml")
     # Like the later models, quantiles are allowed only by a policy that names them.
-    assert set(written.requests) == {*Policy().requests, "quantiles"}
+    assert set(written.requests) == {*Policy().requests, "quantiles", "histogram"}
     assert written == Policy(approval="ask", models=models, requests=written.requests)
     link.set_policy("b", "")
     with pytest.raises(fedmerit.InputError, match="Site 'b' does not allow the model 'glm'"):
@@ -244,8 +243,8 @@ PEERS = {"topology": "complete", "measure": "shapley-round,loo-round"}
 def test_peers_models_cross_the_relay_unreadable(link, monkeypatch):
     models, relayed, train = [], [], Learner.train
 
-    def note(learner, request):
-        models.append(train(learner, request))
+    def note(*given):
+        models.append(train(*given))
         return models[-1]
 
     def listen(site, request, reply):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import sites as tables
+from helpers import sites
 
 import fedmerit
 from fedmerit.protocol import Failure, wire
@@ -11,14 +11,6 @@ from fedmerit.queries import Histograms, Sum
 from fedmerit.site.policy import TEMPLATE
 
 OPTIONS = {"label": "outcome", "model": "trees", "set": "trees=12", "rounds": 3, "measure": "none"}
-OPEN = TEMPLATE.replace('"describe", ', '"describe", "histogram", ')
-
-
-@pytest.fixture
-def sites(link):
-    for site in link.files:
-        link.set_policy(site, OPEN)
-    return link
 
 
 def histograms_of(request):
@@ -27,24 +19,24 @@ def histograms_of(request):
 
 
 @pytest.mark.slow
-def test_the_template_gives_histograms_only_inside_secure_sums(sites):
-    sites.set_policy("b", TEMPLATE)
+def test_a_policy_without_their_line_gives_histograms_only_inside_secure_sums(link):
+    link.set_policy("b", TEMPLATE.replace('"histogram", ', ""))
     with pytest.raises(fedmerit.InputError, match="'b' does not allow histogram requests without"):
-        sites.run(**OPTIONS, out=sites.folder / "refused")
-    assert not (sites.folder / "refused").exists()
-    masked = sites.run(**OPTIONS, secure_aggregation=True)
-    assert masked["importance"] == fedmerit.run(sites.files, **OPTIONS)["importance"]
+        link.run(**OPTIONS, out=link.folder / "refused")
+    assert not (link.folder / "refused").exists()
+    masked = link.run(**OPTIONS, secure_aggregation=True)
+    assert masked["importance"] == fedmerit.run(link.files, **OPTIONS)["importance"]
 
 
-def test_leaves_hold_the_largest_min_count_of_any_site(sites):
-    sites.set_policy("b", OPEN.replace("min_count = 5", "min_count = 30"))
-    assert sites.run(**OPTIONS, out=sites.folder / "run")["trees"]["min_leaf"] == 30
-    rows = safetensors.numpy.load_file(sites.folder / "run" / "model.safetensors")["rows"]
+def test_leaves_hold_the_largest_min_count_of_any_site(link):
+    link.set_policy("b", OPEN.replace("min_count = 5", "min_count = 30"))
+    assert link.run(**OPTIONS, out=link.folder / "run")["trees"]["min_leaf"] == 30
+    rows = safetensors.numpy.load_file(link.folder / "run" / "model.safetensors")["rows"]
     assert 30 <= rows[rows > 0].min() < 40
 
 
 @pytest.mark.parametrize("masks", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_sites_that_restart_within_a_tree_rebuild_their_margins(masks, sites):
+def test_sites_that_restart_within_a_tree_rebuild_their_margins(masks, link):
     options = OPTIONS | {"secure_aggregation": masks, "measure": "none" if masks else "shapley"}
     seen = []
 
@@ -55,8 +47,8 @@ def test_sites_that_restart_within_a_tree_rebuild_their_margins(masks, sites):
                 return "silent"
         return reply
 
-    sites.meddle = meddle
-    remote, local = sites.run(**options), fedmerit.run(sites.files, skip_pooled=True, **options)
+    link.meddle = meddle
+    remote, local = link.run(**options), fedmerit.run(link.files, skip_pooled=True, **options)
     for key in ("model", "sites", "trees", "importance", "contributions"):
         assert remote.get(key) == local.get(key)
     assert masks or sum(seen) == 1
@@ -64,26 +56,25 @@ def test_sites_that_restart_within_a_tree_rebuild_their_margins(masks, sites):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("masks", [False, True])
-def test_trees_go_on_without_a_site_that_leaves_within_a_tree(masks, sites):
-    sites.save(tables((200, 150, 100, 300)))
-    for site in sites.files:
-        sites.set_policy(site, OPEN)
+def test_trees_go_on_without_a_site_that_leaves_within_a_tree(masks, link):
+    link.save(sites((200, 150, 100, 300)))
     seen = []
 
     def meddle(site, request, reply):
         seen.extend([1] * (site == "d" and bool(histograms_of(request))))
         return "silent" if site == "d" and len(seen) >= 18 else reply
 
-    sites.meddle, out = meddle, sites.folder / "run"
+    link.meddle, out = meddle, link.folder / "run"
     options = {"secure_aggregation": masks, "absent": "continue", "timeout": 2, "out": out}
-    found = sites.run(**OPTIONS, **options)["trees"]
+    found = link.run(**OPTIONS, **options)["trees"]
     rows = safetensors.numpy.load_file(out / "model.safetensors")["rows"]
     assert found["rows_fitted"] + found["rows_stopping"] == 315
-    assert rows[0].sum() > rows[-1].sum() == found["rows_fitted"]
+    assert rows[0].sum() > 1.3 * rows[-1].sum()
+    assert rows[-1].sum() == pytest.approx(found["rows_fitted"], rel=0.2)
     assert rows[rows != 0].min() >= 10
 
 
-def test_a_site_refuses_histograms_that_do_not_fit_its_model(sites):
+def test_a_site_refuses_histograms_that_do_not_fit_its_model(link):
     refusals = []
 
     def meddle(site, request, reply):
@@ -97,10 +88,10 @@ def test_a_site_refuses_histograms_that_do_not_fit_its_model(sites):
                 {"cuts": request.cuts[1:]},
                 {"shape": (5,)},
             ):
-                answer = sites.gates[site].answer(wire.encode(request.model_copy(update=change)))
+                answer = link.gates[site].answer(wire.encode(request.model_copy(update=change)))
                 refusals.append(wire.decode(answer, Failure).message)
         return reply
 
-    sites.meddle = meddle
-    sites.run(**OPTIONS)
+    link.meddle = meddle
+    link.run(**OPTIONS)
     assert len(refusals) == 7 and all("do not fit its model" in text for text in refusals)

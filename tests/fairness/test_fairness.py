@@ -58,7 +58,17 @@ def test_summed_counts_equal_fairlearn_on_the_pooled_rows(seed, favourable):
     place = random.integers(3, size=len(rows))
     place = np.where((place == 0) & (rows["sex"] == "f").to_numpy(), 3, place)
     tables = {f"s{index}": rows.filter(place == index) for index in range(4)}
-    found = fedmerit.audit(tables, **AUDIT, sensitive="sex,town", favourable=favourable)["fairness"]
+    options = AUDIT | {"sensitive": "sex,town", "favourable": favourable}
+    found, guarded = (fedmerit.audit(tables, **options, min_count=k) for k in (1, 5))
+    found = found["fairness"]
+    # The sites round their own tables, and their total is still exact.
+    assert (
+        guarded["audit"]["rounded_by_site"].keys() == tables.keys()
+        and "rounded" not in guarded["audit"]
+    )
+    assert all(
+        guarded["fairness"][n] | {"sites": 0} == own | {"sites": 0} for n, own in found.items()
+    )
     assert list(found) == ["sex", "town", "sex & town"]
     for name, own in found.items():
         for part, ours in ((rows, own), (tables["s1"], own["sites"]["s1"])):
@@ -127,7 +137,10 @@ def test_undefined_rates_are_never_a_gap_of_zero_and_small_groups_are_marked():
     assert own["groups"]["(missing)"]["rows"] == 20 and not own["groups"]["(missing)"]["compared"]
     assert kinds(found) == {"undefined", "small", "missing"}
     unlabelled = fedmerit.audit(
-        [from_counts(m=(5, 5, 5, 5), f=(9, 1, 9, 1))], prediction="guess", sensitive="sex"
+        [from_counts(m=(5, 5, 5, 5), f=(9, 1, 9, 1))],
+        prediction="guess",
+        sensitive="sex",
+        min_count=1,
     )
     assert [unlabelled["fairness"]["sex"][name] for name in gaps.RATES_OF] == [
         0.4,
@@ -187,7 +200,9 @@ def test_an_audit_does_not_guess_what_sites_or_scores_mean():
     named = [words.with_columns(pl.col("hired").replace_strict({1: "approved", 0: "denied"}))]
     with pytest.raises(fedmerit.InputError, match="--positive"):
         fedmerit.audit(named, **AUDIT, sensitive="sex", predicted=1)
-    found = fedmerit.audit(named, **AUDIT, sensitive="sex", predicted=1, positive="approved")
+    found = fedmerit.audit(
+        named, **AUDIT, sensitive="sex", predicted=1, positive="approved", min_count=1
+    )
     assert found["fairness"]["sex"]["groups"]["no"]["selection_rate"] == 0.9
 
 

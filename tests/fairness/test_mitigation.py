@@ -225,7 +225,11 @@ def test_the_verdict_ignores_a_stray_row_but_not_rows_that_lack_one_column():
 def test_thresholds_need_the_group_and_give_a_row_one_answer(tmp_path):
     options = BRIEF | {"fair": "equalized-odds", "mitigation": "hardt", "drop": "sex"}
     fedmerit.run(MIXED, **options, out=tmp_path)
-    forward, backward = (fedmerit.predict(tmp_path, rows) for rows in (HELD, HELD.reverse()))
+    # Identical rows take turns, by their order.
+    distinct = HELD.unique(["skill", "age", "town"], maintain_order=True)
+    forward, backward = (
+        fedmerit.predict(tmp_path, rows) for rows in (distinct, distinct.reverse())
+    )
     assert forward["prediction"].equals(backward["prediction"].reverse())
     with pytest.raises(fedmerit.InputError, match="no column 'sex' for the mitigation"):
         fedmerit.predict(tmp_path, HELD.drop("sex"))

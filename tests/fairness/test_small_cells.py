@@ -7,6 +7,8 @@ from helpers import parties, people
 from scipy.optimize import linprog
 
 import fedmerit
+from fedmerit.disclosure.pooled_tables import Cover, census, total_bounds
+from fedmerit.disclosure.rule import Rule
 from fedmerit.disclosure.tables import SmallCells, count_bounds
 from fedmerit.protocol import Audited, Sums, wire
 from fedmerit.queries import Audit, Count
@@ -30,8 +32,8 @@ def possible(table, low, high, cell):
     return [round(sign * linprog(sign * units[cell].ravel(), **known).fun) for sign in (1, -1)]
 
 
-def test_margins_leave_every_small_cell_in_doubt(tmp_path):
-    random, guard = np.random.default_rng(0), SmallCells(5, tmp_path)
+def test_margins_leave_every_small_cell_in_doubt():
+    random, guard = np.random.default_rng(0), SmallCells(Rule(5), b"secret")
     for trial in range(60):
         table = random.integers(5, 12 if trial % 2 else 90, (2 + trial % 3, 2, 2)).astype(float)
         assert guard.table(table, str(trial)) == (pytest.approx(table), 0)
@@ -41,7 +43,7 @@ def test_margins_leave_every_small_cell_in_doubt(tmp_path):
         assert shown.flat[cell] == 0 and (low <= table).all() and (table <= high).all()
         least, most = possible(table, low, high, cell)
         assert max(1, least) < most
-        assert (SmallCells(5, tmp_path).table(table, str(trial))[0] == shown).all()
+        assert (SmallCells(Rule(5), b"secret").table(table, str(trial))[0] == shown).all()
 
 
 def test_an_audit_hides_small_cells_and_bounds_the_true_gaps(link, tmp_path):
@@ -57,9 +59,10 @@ def test_an_audit_hides_small_cells_and_bounds_the_true_gaps(link, tmp_path):
     link.meddle = meddle
     options = {"prediction": "offer", "label": "hired", "sensitive": ["sex", "town"]}
     found = fedmerit.audit(engine="flare", **options, out=tmp_path / "audit")
-    exact = fedmerit.audit(link.files, **options)
+    assert found["fairness"] == fedmerit.audit(link.files, **options)["fairness"]
+    exact = fedmerit.audit(link.files, **options, min_count=1)
     assert len(heard) == 3 and not any(((own > 0) & (own < 5)).any() for own in heard)
-    assert set(found["audit"]["rounded"]) == set("abc") and "rounded" not in exact["audit"]
+    assert set(found["audit"]["rounded_by_site"]) == set("abc") and "rounded" not in exact["audit"]
     for column in ("sex", "town"):
         own, true = found["fairness"][column], exact["fairness"][column]
         for name, span in own["rounding"].items():
@@ -67,7 +70,7 @@ def test_an_audit_hides_small_cells_and_bounds_the_true_gaps(link, tmp_path):
                 assert own["intervals"][name][0] <= span[0] <= true[name] <= span[1]
         assert own["rounding"]["statistical_parity"]
     page = (tmp_path / "audit" / "report.html").read_text()
-    assert "the figures are not exact" in page and "exact sums" not in page
+    assert "are not exact" in page and "exact sums" not in page
 
 
 @pytest.mark.slow
@@ -81,7 +84,7 @@ def test_no_mitigation_gets_a_small_cell(link, method, tmp_path):
     counts = []
 
     def meddle(site, request, reply):
-        if isinstance(request, Count):
+        if isinstance(request, Count) and request.ring is None:
             sums = wire.decode(reply, Sums).sums
             if request.kind in ("outcomes", "histogram", "values"):
                 counts.extend(sums.ravel())
@@ -95,11 +98,33 @@ def test_no_mitigation_gets_a_small_cell(link, method, tmp_path):
     results = link.run(**options, out=tmp_path / "run")
     assert min(filter(None, counts)) >= 5 and fedmerit.verify(tmp_path / "run")
     done = results["mitigation"]
-    low, high = done["after"]["rounding"]
+    low, high = done["after"].get("rounding") or [done["after"]["gap"]] * 2
     assert (done["met"] is None) == (low <= done["tolerance"] < high)
-    assert done["after"]["accuracy"] == results["model"]["accuracy"]
-    assert "contributions" not in results["fairness"]["sex"]
-    assert "moves the gap is withheld" in (tmp_path / "run" / "report.html").read_text()
+    assert done["after"]["accuracy"] == pytest.approx(results["model"]["accuracy"])
+    assert results["fairness"]["sex"]["contributions"]["loo"]
+    assert "Each site rounds its own counts" in (tmp_path / "run" / "report.html").read_text()
+
+
+def test_hundreds_of_tiny_sites_give_the_pooled_figures():
+    rows = people(3000, 0).with_columns(offer=pl.col("skill") > 0, site=pl.int_range(3000) % 466)
+    options = {"prediction": "offer", "label": "hired", "sensitive": "sex"}
+    pooled = fedmerit.audit([rows.drop("site")], **options)["fairness"]["sex"]
+    found = fedmerit.audit([rows], **options, site_column="site")["fairness"]["sex"]
+    assert found | {"sites": 0} == pooled | {"sites": 0}
+
+
+def test_a_total_hides_its_small_cells_from_its_margins_and_leaves_large_groups_exact():
+    random, rule = np.random.default_rng(0), Rule(5)
+    for trial in range(40):
+        table = np.stack([random.integers(n, 2 * n, (2, 2)) for n in (900, 100, 10)]).astype(float)
+        table.flat[cell := 8 + random.integers(4)] = random.integers(1, 5)
+        polled = census(table.reshape(1, 3, 4), rule)
+        cover = Cover.of(polled > 0, polled >= 5, (1, 3, 2, 2))
+        (shown,) = cover.estimate(cover.applied(table[None], rule, b"secret", str(trial)), rule)
+        assert cover.groups.tolist() == [False, True, True] and (shown[0] == table[0]).all()
+        low, high = np.where(cover.groups[:, None, None], total_bounds(shown, 5), shown)
+        assert shown.flat[cell] == 2 and (low <= table).all() and (table <= high).all()
+        assert (shown[1] != table[1]).any()
 
 
 def test_a_label_holder_hides_small_cells_too(link):

@@ -20,7 +20,15 @@ from fedmerit.models import build_model
 from fedmerit.models.interface import ModelSpec
 from fedmerit.protocol import Noise, Step
 from fedmerit.protocol.privacy_accounting import Event, epsilon_of_studies
-from fedmerit.queries import CountCells, CountRows, Describe, NoisedSummary, Score, Summarise, Train
+from fedmerit.queries import (
+    CountCells,
+    CountRows,
+    Describe,
+    NoisedSummary,
+    Score,
+    Sum,
+    Train,
+)
 from fedmerit.site.policy import TEMPLATE
 from fedmerit.site.release import Release
 
@@ -59,6 +67,7 @@ def released(monkeypatch):
 
     def watched(site, request):
         reply, sides = answer(site, request), ()
+        request = request.parts[0] if isinstance(request, Sum) and request.parts else request
         if site.data.name and isinstance(request, Train):
             rows = request.noise.rows
             sides, rate = ["training"], min(1, request.step.batch_size / rows)
@@ -70,7 +79,7 @@ def released(monkeypatch):
         elif site.data.name and isinstance(request, Score):
             sides, rate = ["validation"], 1
             count = len(request.models) * len(request.metrics) + ("auroc" in request.metrics)
-        elif site.data.name and isinstance(request, Summarise | CountCells | CountRows):
+        elif site.data.name and isinstance(request, NoisedSummary | CountCells | CountRows):
             sides, rate, count = ["training", "validation"], 1, 1
         for side in sides:
             own, key = (
@@ -293,9 +302,9 @@ def test_noised_summaries_are_near_the_truth_and_name_nothing_rare():
 def test_columns_that_the_noise_hides_are_blamed_on_it(monkeypatch):
     noised = private.summary
 
-    def hidden(request, noise, *rest):
-        louder = noise.model_copy(update={"multiplier": 1e4}) if request.kinds else noise
-        return noised(request, louder, *rest)
+    def hidden(columns, least, noise, *rest):
+        louder = noise.model_copy(update={"multiplier": 1e4}) if columns else noise
+        return noised(columns, least, louder, *rest)
 
     monkeypatch.setattr(private, "summary", hidden)
     monkeypatch.setattr(private, "gaussian", np.zeros)

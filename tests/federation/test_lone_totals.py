@@ -22,8 +22,8 @@ def test_a_column_of_one_site_enters_no_sum(link):
     summed = set()
 
     def meddle(site, request, reply):
-        if isinstance(request, Sum) and request.addend and request.addend.summarise:
-            summed.update(request.addend.summarise.kinds)
+        if isinstance(request, Sum) and request.addend and request.addend.statistic:
+            summed.update(request.addend.statistic.columns_read)
         return reply
 
     link.meddle = meddle

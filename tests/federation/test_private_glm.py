@@ -37,7 +37,7 @@ def seeded_noise(monkeypatch):
 
     def in_turn(site, request):
         with lock:
-            own = streams.setdefault(site.data.name, stream(0, site.name))
+            own = streams.setdefault(site.data.name, stream(0, site.data.name))
             monkeypatch.setattr(private, "gaussian", own.standard_normal)
             return answer(site, request)
 

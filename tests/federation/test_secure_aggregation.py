@@ -63,7 +63,12 @@ def test_fifty_sites_of_a_million_rows_do_not_overflow_and_nothing_is_clipped(mo
     means, site, words = np.linspace(-1e100, 0.5e100, 50), lone_site(table(9, 0)).data, []
     for mean in means:
         own = {"x": (10**6, mean, 1e206), "y": (10**6, 1e9 + 0.1, 1e-6)}
-        columns = {key: SimpleNamespace(whole=whole) for key, whole in own.items()}
+        columns = {
+            key: SimpleNamespace(
+                whole=whole, gaps=(0, 0), tails=SimpleNamespace(within=lambda *_, w=whole: w)
+            )
+            for key, whole in own.items()
+        }
         monkeypatch.setattr(numbers, "number_columns", lambda *_, columns=columns: columns)
         words.append(request.words(request.sums(site), site, 50))
     pooled = request.moments(request.read(np.sum(words, axis=0), 50))
@@ -87,12 +92,9 @@ def updates(monkeypatch):
     """What each site's training really gave, by round."""
     found, train = {}, Learner.train
 
-    def watched(learner, request):
-        trained = train(learner, request)
-        found.setdefault(request.step.round, {})[learner.name] = (
-            request.models[0],
-            trained.models[0],
-        )
+    def watched(learner, models, step, *rest):
+        trained = train(learner, models, step, *rest)
+        found.setdefault(step.round, {})[learner.name] = models[0], trained.models[0]
         return trained
 
     monkeypatch.setattr(Learner, "train", watched)
@@ -101,13 +103,15 @@ def updates(monkeypatch):
 
 def dropping(sites, stage):
     """The sites fall silent at that stage of the second round's sum of updates, and stay so."""
-    rounds, gone = {}, set()
+    scored, gone = [], set()
 
     def meddle(site, request, reply):
         if isinstance(request, Sum) and site in sites:
-            # Two sums agree the schema and one the chance level; then each round has two.
-            number = rounds.setdefault(request.name, len(rounds))
-            if request.stage == stage and number == 7:
+            # A sum's first stage does not say what it is for, but it follows the last round's scores.
+            if request.addend and request.addend.train and request.addend.train.step.round == 1:
+                scored[:] = [request.id]
+            scored.extend([request.id] * (bool(scored) and request.id not in scored))
+            if request.stage == stage and scored[2:3] == [request.id]:
                 gone.add(site)
         return "silent" if site in gone else reply
 
@@ -138,7 +142,7 @@ def test_below_the_threshold_nothing_is_unmasked_and_the_run_resumes(link, tmp_p
     with pytest.raises(fedmerit.RunError, match=r"needs 4 sites.*Nothing was unmasked"):
         link.run(**SECURE, absent="continue", timeout=0.3, out=tmp_path / "run")
     last = [request for request in asked if isinstance(request, Sum)][-1]
-    assert not any(getattr(r, "stage", "") == "unmask" and r.name == last.name for r in asked)
+    assert not any(getattr(r, "stage", "") == "unmask" and r.id == last.id for r in asked)
     link.meddle = lambda site, request, reply: reply
     assert link.run(**SECURE, out=tmp_path / "run", resume=True) == fedmerit.run(
         link.files, **SECURE

@@ -48,7 +48,7 @@ def test_a_site_counts_the_absent_toward_the_threshold(link):
     def meddle(site, request, reply):
         if isinstance(request, Sum) and request.stage == "share" and site == "a":
             keys = {name: request.keys[name] for name in "abc"}
-            fewer = Sum(stage="share", name="other", keys=keys, absent=2)
+            fewer = Sum(stage="share", id="other", keys=keys, absent=2)
             replies.append(link.gates[site].answer(wire.encode(fewer)))
         return reply
 

@@ -96,7 +96,7 @@ def test_hffl_with_one_level_is_fedavg():
 def test_sims_rewards_run_from_the_full_ridge_model_to_the_shapley_values(tmp_path):
     tables, options = (
         sites((300, 60, 20), "regression"),
-        {"model": "linear", "validation": table(50, 9, "regression")},
+        {"model": "linear", "validation": table(50, 9, "regression"), "min_count": 1},
     )
     fedmerit.run(tables, **QUICK | options, reward="sim", set="rho=0", out=tmp_path)
     rows = pl.concat(tables.values())

@@ -9,7 +9,7 @@ from helpers import sites, stopped_after
 import fedmerit
 from fedmerit import InputError, RunError
 from fedmerit.protocol import Failure, wire
-from fedmerit.queries import REQUESTS, Prepare, Train
+from fedmerit.queries import Prepare, Train
 from fedmerit.site import approval
 from fedmerit.site.policy import TEMPLATE
 
@@ -86,25 +86,23 @@ def test_whatever_goes_beyond_the_plan_is_refused(link):
     wire.decode(gate.answer(wire.encode(train)), Train.reply)
 
 
-def test_an_analyst_who_names_no_plan_is_refused_unless_the_policy_never_asked(link):
+def test_an_analyst_who_names_no_plan_is_refused(link):
     asked = []
     link.meddle = lambda site, request, reply: asked.append(wire.encode(request)) or reply
     fedmerit.check(engine="flare")
     link.set_policy("b", "min_count = 5")
     link.open("ab")
-    refusal = wire.decode(link.gates["a"].answer(asked[0]), Failure)
-    assert "only within a plan" in refusal.message
-    assert wire.decode(
-        link.gates["b"].answer(asked[0]), wire.decode(asked[0], *REQUESTS).reply
-    ).rows
+    for site in "ab":
+        assert (
+            "only within a plan" in wire.decode(link.gates[site].answer(asked[0]), Failure).message
+        )
 
 
-def test_a_policy_from_before_approval_runs_at_once(link):
-    link.officer = None
+def test_a_policy_without_the_approval_line_asks(link):
     for site in link.files:
         link.set_policy(site, "min_count = 5")
     assert link.run(rounds=1, measure="none")["sites"].keys() == link.files.keys()
-    assert [one.is_automatic for one in fedmerit.plans(link.folder / "a")] == [True]
+    assert [one.is_automatic for one in fedmerit.plans(link.folder / "a")] == [False]
 
 
 @pytest.mark.slow

@@ -124,7 +124,7 @@ def test_a_reply_of_the_wrong_shape_is_rejected_by_name(monkeypatch):
 
     def truncate(site, request):
         reply = answer(site, request)
-        if site.name == "b" and isinstance(reply, Trained):
+        if site.data.name == "b" and isinstance(reply, Trained):
             return Trained(models=reply.models[:, :-1], losses=reply.losses)
         return reply
 

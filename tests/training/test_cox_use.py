@@ -42,7 +42,7 @@ def plain():
         (first_time("ongoing"), {}, "'ongoing' is not a number.*length of follow-up"),
         ({"months": date(2020, 1, 1) + pl.duration(days="months")}, {}, "is a date.*days from entry"),
         ({"months": pl.lit(None, pl.Float64)}, {}, "no labelled row has a time"),
-        ({"months": 12}, {}, "one time everywhere.*--model glm"),
+        ({"months": 12}, {}, "one time for all but.*--model glm"),
         ({"died": 0}, {}, "No row has the event"),
         ({"died": pl.col("died") + 1}, {}, "it has '1', '2'. Name the event with --positive"),
         ({}, {"label": "stage"}, "whether the event happened.*counts as censored"),
@@ -71,7 +71,7 @@ def test_a_row_without_a_time_is_left_out_and_counted(cell, options):
     results = fedmerit.run(changed(**first_time(cell)), **QUICK, **options, holdout=0)
     rest = fedmerit.run({site: own[1:] for site, own in clinics().items()}, **QUICK, holdout=0)
     assert results["coefficients"] == rest["coefficients"]
-    assert "left out: 3" in warnings_of(results, "untimed-rows")[0]["detail"]
+    assert "left out: up to 15" in warnings_of(results, "untimed-rows")[0]["detail"]
 
 
 @pytest.mark.parametrize(

@@ -355,7 +355,7 @@ def test_a_separated_level_and_tiny_sites_leave_the_chords_near_newtons_values(m
         )
         for site, own in sites((900, 500, 200, 90, 40, 12, 5, 3)).items()
     }
-    options = {"label": "outcome", "model": "glm", "measure": "shapley,loo"}
+    options = {"label": "outcome", "model": "glm", "measure": "shapley,loo", "min_count": 1}
     quick = fedmerit.run(tables, **options)
     monkeypatch.setattr(many_fits, "_FEWEST_COALITIONS", 1000)
     exact = fedmerit.run(tables, **options)

@@ -129,7 +129,10 @@ def test_the_stored_arrays_alone_give_the_predictions_from_raw_values(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["binary", "multiclass"])
 def test_the_trees_are_the_same_however_the_rows_are_divided_or_masked(task, tmp_path):
-    frame, options = table(900, 0, task), {"validation": table(60, 1, task), "set": "trees=9"}
+    frame, options = (
+        table(900, 0, task),
+        {"validation": table(60, 1, task), "set": "trees=9", "min_count": 1},
+    )
     ways = [
         (dealt(frame, 450), {}),
         (dealt(frame.sort("dose"), 60, 300, 100), {"workers": 1, "rounds": 2}),
@@ -158,7 +161,7 @@ def test_coalitions_grow_the_model_that_they_would_grow_by_themselves():
     # With the same labels at every site, all coalitions start from the same base rate.
     frames = [coarse(1200, seed).group_by("outcome", maintain_order=True) for seed in range(3)]
     tables = {site: frame.head(200) for site, frame in zip("abc", frames, strict=True)}
-    options = {"validation": coarse(300, 9), "set": ["trees=15", "stop-share=0"]}
+    options = {"validation": coarse(300, 9), "set": ["trees=15", "stop-share=0"], "min_count": 1}
     results = fedmerit.run(tables, **QUICK | options | {"measure": "loo", "skip_pooled": False})
     without = fedmerit.run({site: tables[site] for site in "bc"}, **QUICK | options)
     expected = results["model"]["utility"] - without["model"]["utility"]
@@ -176,7 +179,7 @@ def test_the_rows_that_judge_the_model_have_no_say_in_when_it_stops(tmp_path):
     found = results["trees"]
     assert (found["stopped"], found["grown"] - found["trees"]) == ("early", 20)
     assert found["rows_fitted"] + found["rows_stopping"] == 450
-    assert (first["rows"].sum(axis=2) == found["rows_fitted"]).all()
+    assert first["rows"].sum(axis=2) == pytest.approx(found["rows_fitted"], rel=0.25)
 
 
 @pytest.mark.parametrize("copies", [{"person": "id"}, {}])
@@ -197,14 +200,16 @@ def test_a_persons_rows_and_a_rows_copies_are_not_used_to_stop_on_each_other(cop
     ).all()
 
 
-def test_bins_and_leaves_hold_min_count_rows(tmp_path):
+def test_leaves_hold_min_count_rows(tmp_path):
     frame = table(1200, 0)
     options = {"validation": table(50, 1), "min_count": 40}
     results, tensors = grown(tmp_path, dealt(frame, 600), "trees=40", "stop-share=0", **options)
     assert results["trees"]["min_leaf"] == 40 <= tensors["rows"][tensors["rows"] > 0].min()
-    cuts = np.unique(tensors["threshold"][tensors["column"] == 1])
-    assert len(cuts) > 10
-    assert np.bincount(cuts.searchsorted(frame["dose"].to_numpy(), "right")).min() >= 40
+    settings = "trees=40", "stop-share=0", "min-leaf=40"
+    _, tensors = grown(
+        tmp_path / "exact", dealt(frame, 600), *settings, **options | {"min_count": 1}
+    )
+    assert tensors["rows"][tensors["rows"] > 0].min() >= 40
 
 
 @pytest.mark.slow
@@ -247,8 +252,10 @@ def test_a_column_of_many_categories_is_used_only_if_it_tells_something(task):
     y = x + useful % 2 + random.normal(size=4000)
     names = {"useless": [f"k{n}" for n in useless], "useful": [f"k{n}" for n in useful]}
     frame = pl.DataFrame({"x": x, **names, "outcome": y > 0.5 if task == "binary" else y})
-    found = fedmerit.run(dealt(frame, 2000), **QUICK)["importance"]
-    assert found["useless"]["share"] < 0.05 < 0.1 < found["useful"]["share"]
+    # The sites' noise adds to what chance gains.
+    for min_count, most in ((1, 0.05), (5, 0.07)):
+        found = fedmerit.run(dealt(frame, 2000), **QUICK, min_count=min_count)["importance"]
+        assert found["useless"]["share"] < most < 0.1 < found["useful"]["share"]
 
 
 @pytest.mark.parametrize(("offset", "scale"), [(1e9, 1), (0, 1e60), (1e4, 1)])

@@ -45,11 +45,11 @@ def held_out(monkeypatch):
     """Each site's outputs and labels, as it last scored one model on its held-out rows."""
     seen, score = {}, Learner.score
 
-    def watched(learner, request):
-        if len(request.metrics) > 1:
-            outputs = learner.predict("validation", request.models)[0].astype(float)
+    def watched(learner, models, metrics, *rest):
+        if len(metrics) > 1:
+            outputs = learner.predict("validation", models)[0].astype(float)
             seen[learner.name] = outputs, learner.rows("validation").targets
-        return score(learner, request)
+        return score(learner, models, metrics, *rest)
 
     monkeypatch.setattr(Learner, "score", watched)
     return seen
@@ -212,11 +212,12 @@ def test_a_private_study_says_that_it_has_none():
     assert "--epsilon" in warnings_of(results, "no-calibration")[0]["detail"]
 
 
-def test_sites_too_small_for_a_bin_still_count_in_the_line():
-    results = fedmerit.run(sites((12,) * 20), **QUICK)
-    found = results["calibration"]
-    assert found["rows"] == sum(site["rows_validation"] for site in results["sites"].values())
-    assert (found["curve"], found["sites"], results["thresholds"]) == ([], {}, [])
+def test_small_sites_hold_out_enough_people_or_none():
+    results = fedmerit.run(sites((12,) * 20 + (9, 3)), **QUICK)
+    assert [site["rows_validation"] for site in results["sites"].values()] == [5] * 20 + [0, 0]
+    assert results["calibration"]["rows"] == 100
+    with pytest.raises(fedmerit.InputError, match="No site has enough rows to hold out"):
+        fedmerit.run(sites((9,) * 20), **QUICK)
 
 
 def test_guessing_on_a_validation_file_knows_that_files_base_rate():

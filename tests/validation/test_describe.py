@@ -107,7 +107,7 @@ def test_a_mean_gives_away_no_small_count():
     found = fedmerit.describe({site: t.with_columns(**changes) for site, t in tables.items()})
     assert line(found, "flag", "a")["kind"] == "level" and line(found, "flag", "a")["count"] is None
     age = line(found, "age", "a")
-    assert age["count"] is None and age["mean"] == round(TABLES["a"]["age"][2:].mean(), 1)
+    assert age["count"] is None and age["mean"] == round(TABLES["a"]["age"][2:].mean() * 2) / 2
     tiny = found.table.filter(site="tiny").drop("column", "kind", "level", "site")
     assert tiny.null_count().row(0) == (len(tiny),) * tiny.width
     assert line(found, "dose")["mean"] == pytest.approx(

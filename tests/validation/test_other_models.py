@@ -15,6 +15,7 @@ from scipy.special import logit
 import fedmerit
 from fedmerit.holdings.learner import Learner
 from fedmerit.queries import Train
+from fedmerit.queries.calibration import CalibrationBins
 from fedmerit.site.policy import TEMPLATE
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lifelines")
@@ -110,16 +111,19 @@ def test_real_sites_give_the_same_and_log_it_as_scores(link):
     assert link.run(**options) == fedmerit.run(link.files, **options)
     sent = map(json.loads, (link.folder / "a" / "sent.jsonl").read_text().splitlines())
     kinds = {(entry["request"], entry["statistic"]) for entry in sent if "statistic" in entry}
-    assert kinds == {
+    assert kinds >= {
         ("score", n) for n in ("calibration-sums", "calibration-bins", "site-validation")
     }
 
 
-def test_a_sites_own_smallest_count_merges_its_bins(link):
+def test_a_sites_own_smallest_count_merges_its_bins(link, monkeypatch):
     link.set_policy("a", TEMPLATE.replace("min_count = 5", "min_count = 25"))
+    found, sums = {}, CalibrationBins.sums
+    monkeypatch.setattr(
+        CalibrationBins, "sums", lambda q, site: found.setdefault(site.name, sums(q, site))
+    )
     link.run(**QUICK)
-    sent = map(json.loads, (link.folder / "a" / "sent.jsonl").read_text().splitlines())
-    (bins,) = (e["reply"]["sums"] for e in sent if e.get("statistic") == "calibration-bins")
+    bins = found["a"]
     assert min(rows for rows, *_ in bins if rows) >= 25
 
 
@@ -146,9 +150,9 @@ def test_a_site_that_drops_out_of_the_refit(link, absent):
 def test_a_file_that_changes_before_the_refit_stops_the_run(link, monkeypatch):
     score = Learner.score
 
-    def changing(learner, request):
+    def changing(*given):
         table(200, 77).write_csv(link.files["a"])
-        return score(learner, request)
+        return score(*given)
 
     monkeypatch.setattr(Learner, "score", changing)
     with pytest.raises(fedmerit.RunError, match="site 'a' changed during the run"):

@@ -195,7 +195,7 @@ def test_merit_that_is_only_noise_is_shared_by_rows(tmp_path):
 
 
 def test_values_that_do_not_add_up_are_not_paid_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(valuation, "_MOST_UNEXPLAINED", -1)
+    monkeypatch.setattr(valuation, "MOST_UNEXPLAINED", -1)
     results = fedmerit.run(sites(), **OPTIONS, secure_aggregation=True, pool=90, out=tmp_path)
     assert "payouts" not in results and fedmerit.verify(tmp_path)
     assert re.search("pool unspent.*do not add up", results["warnings"][0]["detail"])

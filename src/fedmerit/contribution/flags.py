@@ -77,7 +77,7 @@ def unchecked(
         "random updates (the model is too small)": not has_signals
         or plan.parameters >= FEWEST_PARAMETERS,
         "wrong labels": noise_shows or bool(by_rows and typical_slopes(by_rows)),
-        "rows that two sites share": not by_rows or by_rows.unexplained is None,
+        "rows that two sites share": not (by_rows and plan.settings.get("secure_aggregation")),
     }
     return [check for check, done in checks.items() if not done]
 

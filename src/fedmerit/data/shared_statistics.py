@@ -37,7 +37,8 @@ def shared_statistics(
 
     def showable(counts: Mapping[str, int]) -> dict[str, int]:
         def safe(count: int) -> bool:
-            return count == 0 or count >= least
+            # A site raises a smaller count to the least.
+            return count == 0 or count > least or least == 1
 
         return {
             name: count

@@ -28,8 +28,11 @@ def count_bounds(reported: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarra
 
 @dataclass(frozen=True)
 class SmallCells:
+    """If it `must_round`, it does so without a small cell too, to cover those of other sites."""
+
     rule: Rule
     secret: bytes
+    must_round: bool = False
 
     def table(
         self, counts: np.ndarray, purpose: str, people: np.ndarray | None = None
@@ -39,12 +42,11 @@ class SmallCells:
         `people` are those behind each count, where they are not its rows.
         """
         exact = counts.reshape(len(counts), -1)
-        if not (
-            few := self.rule.is_few(counts if people is None else people).reshape(exact.shape)
-        ).any():
+        few = self.rule.is_few(counts if people is None else people).reshape(exact.shape)
+        if not (few.any() or self.must_round):
             return counts, 0
         # A step that withholds every cell of a few people, however many rows they have.
-        least = self.rule.least * (1 + int(exact[few].max()) // self.rule.least)
+        least = self.rule.least * (1 + int(exact[few].max(initial=0)) // self.rule.least)
         # Where the margins alone give a cell, no rounding can help.
         hopeless = _determined(exact, 0 * exact, exact + 1, least)
         for draw in count():

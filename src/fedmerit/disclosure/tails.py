@@ -79,8 +79,9 @@ class Tails:
     def sharing(self, centre: float, reaches: np.ndarray) -> np.ndarray:
         """How many people there are in effect, once each distance is cut off at each of `reaches`."""
         far, rest = self._squares(centre)
-        shares = np.minimum(far[:, None] / np.square(reaches), 1).sum(axis=0)
-        return shares + np.minimum(rest / np.square(reaches), self.people - len(far))
+        squares, others = np.square(reaches), self.people - len(far)
+        shares = np.minimum(far[:, None], squares).sum(axis=0) + np.minimum(rest, others * squares)
+        return shares / squares
 
     def beyond(self, centre: float, reach: float) -> int:
         return int(np.count_nonzero(self._squares(centre)[0] > reach**2))

@@ -31,7 +31,7 @@ from fedmerit.training.scoring import ModelStack
 def require_enough_rows(server: FairnessServer) -> None:
     """Refuse groups that are too small to mitigate for. This needs no trained model."""
     criterion, view = str(server.fairness.fair), server.finest_view
-    sizes = np.sum(list(server.training_outcomes(server.initial).values()), axis=(0, 3))
+    sizes = server.training_total(server.initial).sum(axis=2)
     # The most that a rate can rest on: every row gets the decision that puts it in the denominator.
     decisions = np.eye(2)[rate_weights(criterion, view.favourable)[1][0].argmax(axis=1)]
     constrained_rows(criterion, view, sizes[..., None] * decisions)
@@ -81,6 +81,7 @@ def _count(
     """Every model is counted in this one step, so that all counts are of the same sites' rows."""
     final, treatment, mitigated = trained, None, None
     server.rounded.clear()
+    server.blurred.clear()
     each = {own: _outcomes(replace(server, chosen=own), trained) for own in server.outcomes}
     server = replace(server, chosen=max(each, key=lambda own: _parity(server, each[own])))
     outcomes = each[server.outcome]
@@ -93,10 +94,11 @@ def _count(
     is_personal = server.training.algorithm_entry.keeps_shared_model
     shared = _outcomes(server, ModelStack(trained.shared)) if is_personal else {}
     rounded = dict(sorted(server.rounded.items()))
-    # Rounding would drown the small differences between these models' gaps.
-    coalitions = [] if rounded else count_coalitions(server.outcome)
+    # One holder's rounding would drown the small differences between these models' gaps.
+    is_lone = len(server.plan.chance) == 1 and not server.federation.totals
+    coalitions = [] if rounded and is_lone else count_coalitions(server.outcome)
     stages = {stage: outcomes_without(server, state, stage) for stage in _stages(server)}
-    are_exact = not server.rounded
+    are_exact = not (server.rounded and is_lone)
     return Fairness(
         groupings=server.schema.groupings,
         classes=server.outcome.classes,
@@ -108,12 +110,13 @@ def _count(
         coalitions=coalitions if are_exact else [],
         stages=stages if are_exact else {},
         rounded=rounded,
+        blurred=tuple(sorted(server.blurred)),
         comparisons_withheld=not are_exact,
         mitigated=mitigated,
         lost=tuple(sorted(server.federation.lost)),
         each_outcome={own.name: found for own, found in each.items()} if len(each) > 1 else {},
         errors=errors,
-        shared=shared,
+        shared={site: own for site, own in shared.items() if site or len(shared) == 1},
         sizes=server.site_sizes(trained.shared[0]),
     )
 

@@ -8,7 +8,7 @@ from fedmerit.fairness import errors, gap_notes, gaps
 from fedmerit.fairness.criteria import result_key
 from fedmerit.fairness.rounding import Bounds
 from fedmerit.fairness.views import View, views
-from fedmerit.ledger.fairness_records import Fairness, Mitigated, Outcomes, summed
+from fedmerit.ledger.fairness_records import Fairness, Mitigated, Outcomes, of_all, summed
 from fedmerit.models.treatment import ADDED_STAGES
 from fedmerit.protocol import COORDINATOR
 
@@ -28,8 +28,10 @@ def findings(record: Fairness) -> dict[str, Any]:
             "notes": [note for view in every for note in gap_notes.about(view, record, criteria)],
         },
     }
-    if record.rounded:
-        found["audit"]["rounded"] = record.rounded
+    if record.total_rounded:
+        found["audit"]["rounded"] = record.total_rounded
+    if by_site := {s: step for s, step in record.rounded.items() if s not in record.total_rounded}:
+        found["audit"]["rounded_by_site"] = by_site
     if record.each_outcome:
         found["audit"]["outcomes"] = list(record.each_outcome)
     if record.comparisons_withheld:
@@ -47,7 +49,7 @@ def _gaps(
     family: int = 1,
 ) -> dict[str, Any]:
     found = _exact_gaps(view.compared_counts(summed(outcomes)), criteria, family)
-    if record.rounded.keys() & outcomes.keys():
+    if record.rounded.keys() & of_all(outcomes).keys():
         bounds, intervals = Bounds.of(view, record, outcomes), found["intervals"]
         found["intervals"] = {n: bounds.widened(n, found[n], own) for n, own in intervals.items()}
         found["rounding"] = {n: own and bounds.span(n) for n, own in intervals.items()}
@@ -71,7 +73,13 @@ def _widest(
 ) -> dict[str, Any]:
     """The gaps among those holders' rows; with several outcomes, the widest of any."""
     each = [
-        _gaps(view, record, {h: own[h] for h in holders}, criteria, len(record.each_outcome) or 1)
+        _gaps(
+            view,
+            record,
+            {h: own[h] for h in holders if h in own},
+            criteria,
+            len(record.each_outcome) or 1,
+        )
         for own in record.each_outcome.values() or [record.outcomes]
     ]
     found = each[0]
@@ -185,7 +193,7 @@ def _mitigation(record: Fairness, done: Mitigated, every: list[View]) -> dict[st
             "selection_rate": float(table[:, record.favourable].sum() / max(1, table.sum())),
             "fairness": {view.name: _gaps(view, record, outcomes, criteria) for view in every},
         }
-        if record.rounded:
+        if record.total_rounded:
             ends = [Bounds.of(own, record, outcomes, steered) for own in every]
             spans = [span for own in ends if (span := own.span(criterion))]
             sides[side]["rounding"] = np.max(spans, axis=0).tolist() if spans else None

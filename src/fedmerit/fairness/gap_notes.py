@@ -11,7 +11,7 @@ from fedmerit.ledger.fairness_records import Fairness, summed
 from fedmerit.protocol import COORDINATOR
 
 Note = dict[str, str]
-_MANY_MISSING = 0.05
+_MANY_MISSING, _ROWS_A_STEP = 0.05, 20
 
 
 def about(view: View, record: Fairness, criteria: list[str]) -> Iterator[Note]:
@@ -19,10 +19,15 @@ def about(view: View, record: Fairness, criteria: list[str]) -> Iterator[Note]:
     local = {s: view.compared_counts(own) for s, own in record.outcomes.items() if s != COORDINATOR}
     # A tiny group's rate would drown what the larger ones show.
     large = (total.sum(axis=(1, 2)) >= gaps.SMALL)[:, None, None]
-    # Rounded counts cannot show that a site clearly disagrees with the total.
-    local = {} if record.rounded else {site: counts * large for site, counts in local.items()}
+    # Only in a large group can rounded counts show that a site clearly disagrees with the total.
+    least = {site: _ROWS_A_STEP * record.rounded.get(site, 0) for site in local}
+    local = {
+        s: own * large * (own.sum(axis=(1, 2), keepdims=True) >= least[s])
+        for s, own in local.items()
+    }
+    local = {} if record.total_rounded and not record.blurred else local
     found: dict[tuple[str, str], list[str]] = {}
-    if record.rounded:
+    if record.total_rounded:
         yield rounding.note(view, record)
     everyone = view.counts(summed(record.outcomes))
     if len(view.kept) == 1 and (missing := everyone[-1].sum()) > _MANY_MISSING * everyone.sum():
@@ -34,7 +39,7 @@ def about(view: View, record: Fairness, criteria: list[str]) -> Iterator[Note]:
     for criterion in criteria:
         for note in (
             *_coverage(view, total, criterion),
-            *_disagreements(view, total * large, local, criterion, record.tolerance),
+            *_disagreements(view, total * large, local, criterion, record),
         ):
             found.setdefault(note, []).append(criterion.replace("_", " "))
     for criterion in criteria:
@@ -69,8 +74,9 @@ def _coverage(view: View, total: np.ndarray, criterion: str) -> Iterator[tuple[s
 
 
 def _disagreements(
-    view: View, total: np.ndarray, local: dict[str, np.ndarray], criterion: str, tolerance: float
+    view: View, total: np.ndarray, local: dict[str, np.ndarray], criterion: str, record: Fairness
 ) -> Iterator[tuple[str, str]]:
+    tolerance, rounded = record.tolerance, bool(record.rounded)
     pair, whole = gaps.extremes(total, criterion), gaps.gap(total, criterion)
     if pair is None or whole is None or len(local) < 2:
         return
@@ -88,7 +94,7 @@ def _disagreements(
     sizes = [local[site][list(pair[1:])].sum(axis=(1, 2)).min() for site in seen]
     # Sites too small to show a gap do not disagree with the total; their mean has to.
     typical = np.average(list(seen.values()), weights=sizes) if seen else 0
-    if not clear and typical < whole / 2:
+    if not clear and (seen or not rounded) and typical < whole / 2:
         yield (
             "fair-locally",
             f"{_local_view(seen, tolerance)}, yet the gap over all sites is {whole:.3f}, against "

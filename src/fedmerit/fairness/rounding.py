@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmerit.core.errors import listed, quoted
+from fedmerit.data.schema import cell_count
+from fedmerit.disclosure.pooled_tables import total_bounds
 from fedmerit.disclosure.tables import count_bounds
 from fedmerit.fairness import gaps
 from fedmerit.fairness.views import View
-from fedmerit.ledger.fairness_records import Fairness, Outcomes, summed
+from fedmerit.ledger.fairness_records import Fairness, Outcomes, of_all, summed
+from fedmerit.protocol import COORDINATOR
 
 
 @dataclass(frozen=True)
@@ -29,10 +32,10 @@ class Bounds:
         cells: np.ndarray | None = None,
     ) -> "Bounds":
         """`cells` marks those that count, if not all do."""
-        ends = np.sum(
-            [count_bounds(np.array(own), record.rounded.get(h, 0)) for h, own in outcomes.items()],
-            axis=0,
+        each = (
+            _ends(record, holder, np.array(own)) for holder, own in of_all(dict(outcomes)).items()
         )
+        ends = np.sum(list(each), axis=0)
         parts = np.array([summed(dict(outcomes)), *ends])
         if cells is not None:
             parts = parts.reshape(3, len(cells), -1) * cells[:, None]
@@ -75,6 +78,15 @@ class Bounds:
         return few / (few + most - many), many / (many + least - few)
 
 
+def _ends(record: Fairness, holder: str, counts: np.ndarray) -> np.ndarray:
+    step = record.rounded.get(holder, 0)
+    if holder != COORDINATOR or not record.blurred:
+        return np.array(count_bounds(counts, step))
+    cells = cell_count(record.groupings)
+    is_blurred = np.isin(np.arange(cells), record.blurred).repeat(len(counts) // cells)
+    return np.where(is_blurred, total_bounds(counts, step), counts)
+
+
 def _widest(low: np.ndarray, high: np.ndarray) -> float:
     return float((high[:, None] - low)[~np.eye(len(low), dtype=bool)].max())
 
@@ -85,7 +97,20 @@ def note(view: View, record: Fairness) -> dict[str, str]:
         f" By rounding alone, the statistical parity gap is from {span[0]:.3f} to {span[1]:.3f}, and "
         "every range allows for that."
     )
-    step, sites = max(record.rounded.values()), [site for site in record.rounded if site]
+    step, sites = (
+        max(record.total_rounded.values()),
+        [site for site in record.total_rounded if site],
+    )
+    if record.blurred:
+        is_blurred = np.isin(np.arange(cell_count(record.groupings)), record.blurred)
+        names = [view.groups[place] for place in np.flatnonzero(view.totals(is_blurred))]
+        detail = (
+            f"By {quoted(view.name)}, the figures of {listed(names, 5)} are not exact: a cell of "
+            f"under {step} "
+            f"people counts as {step // 2}, and cells beside it are moved by up to {step - 1} "
+            f"rows.{reach or ''}"
+        )
+        return {"kind": "rounded", "column": view.name, "detail": detail}
     detail = (
         f"By {quoted(view.name)}, the figures are not exact: to hide small cells, "
         f"{listed(sites, 5) or 'the label holder'} withheld cells of under {step} rows and rounded the "

@@ -22,7 +22,15 @@ class SecureFairnessServer(FairnessServer):
         return [COORDINATOR]
 
     def _ask_sites(self, request: Count) -> dict[str, np.ndarray]:
-        return {COORDINATOR: self.federation.total(request)}
+        tables = dict.fromkeys(self.plan.sites, request)
+        census = self._census(tables) if request.kind == "outcomes" else None
+        return {COORDINATOR: census.total(tables) if census else self.federation.total(request)}
+
+    def _held_out_requests(
+        self, kind: CountKind, models: ModelStack, treatment: Treatment | None
+    ) -> dict[str, Count]:
+        holders = [COORDINATOR] if self.federation.has_validator else self.plan.sites
+        return dict.fromkeys(holders, self.held_out_request(kind, models.shared, treatment))
 
     def held_out(
         self, kind: CountKind, models: ModelStack, treatment: Treatment | None = None
@@ -31,7 +39,11 @@ class SecureFairnessServer(FairnessServer):
             return super().held_out(kind, models, treatment)
         if kind == "consistency":
             return {}  # It is one site's own figure.
-        return self._ask_sites(self.held_out_request(kind, models.shared, treatment))
+        requests = self._held_out_requests(kind, models, treatment)
+        if (census := self._held_out_census(requests)) is None:
+            return {COORDINATOR: self.federation.total(requests)}
+        total = self._merged_errors if kind == "errors" else self._held_out_total
+        return {COORDINATOR: total(requests, census)}
 
     def metrics(self, model: np.ndarray, treatment: Treatment) -> dict[str, dict[Metric, float]]:
         return {

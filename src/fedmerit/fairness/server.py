@@ -11,14 +11,16 @@ from fedmerit.fairness.outcomes import Outcome, outcomes_compared
 from fedmerit.fairness.settings import FairnessSettings
 from fedmerit.fairness.views import View, views
 from fedmerit.federation.connection import require_finite
+from fedmerit.federation.group_tables import TableCensus
 from fedmerit.federation.server import Federation
 from fedmerit.ledger.fairness_records import flat
 from fedmerit.ledger.records import Plan
 from fedmerit.models.averaging import coefficients
 from fedmerit.models.treatment import Treatment
-from fedmerit.protocol import CountKind, Metric, Scores, Sums, Trained
+from fedmerit.protocol import COORDINATOR, CountKind, Metric, Scores, Sums, Trained
 from fedmerit.protocol.groups import ERROR_SUMS
 from fedmerit.queries import Count, Score, Train
+from fedmerit.queries.fairness import CountCensus
 from fedmerit.training.context import TrainingContext
 from fedmerit.training.local_jobs import require_stable
 from fedmerit.training.scoring import ModelStack
@@ -30,7 +32,8 @@ from fedmerit.training.strategies.fedavg import average, stepped
 class FairnessServer:
     """`initial` is the untrained model, from which retraining starts.
 
-    `rounded` gathers the holders that rounded their held-out counts, each with its largest step.
+    `rounded` gathers the holders that rounded their held-out counts, each with its largest step, and
+    `blurred` the cells in which their total is not exact.
     `chosen` is the outcome to count, where a study compares several.
     """
 
@@ -39,6 +42,7 @@ class FairnessServer:
     schema: Schema
     initial: np.ndarray
     rounded: dict[str, int] = field(default_factory=dict, kw_only=True)
+    blurred: set[int] = field(default_factory=set, kw_only=True)
     chosen: Outcome | None = field(default=None, kw_only=True)
 
     @property
@@ -89,7 +93,16 @@ class FairnessServer:
         treatment: Treatment | None = None,
     ) -> dict[str, np.ndarray]:
         """Over each site's training rows."""
-        request = Count(
+        return self._ask_sites(self._training_request(kind, model, shape, treatment))
+
+    def _training_request(
+        self,
+        kind: CountKind,
+        model: np.ndarray,
+        shape: tuple[int, ...],
+        treatment: Treatment | None,
+    ) -> Count:
+        return Count(
             kind=kind,
             models=model[None],
             rows="training",
@@ -97,11 +110,23 @@ class FairnessServer:
             treatment=treatment,
             outcome=self.outcome.value,
         )
-        return self._ask_sites(request)
 
     def _ask_sites(self, request: Count) -> dict[str, np.ndarray]:
-        replies = self.federation.ask(dict.fromkeys(self.plan.sites, request), Sums)
+        # Any other sum by group shows how many rows each label has.
+        table = self._training_request("outcomes", self.initial, self.shape("outcomes", 1), None)
+        census = self._census(
+            dict.fromkeys(self.plan.sites, request if request.kind == "outcomes" else table)
+        )
+        asked = request.model_copy(update={"must_round": bool(census and census.must_round)})
+        replies = self.federation.ask(dict.fromkeys(self.plan.sites, asked), Sums)
         return {site: reply.sums for site, reply in replies.items()}
+
+    def _census(self, tables: Mapping[str, Count]) -> TableCensus | None:
+        """None where there is no total of several sites to protect."""
+        federation = self.federation
+        if self.plan.vertical or federation.rule.is_off or len(tables.keys() - federation.lost) < 2:
+            return None
+        return TableCensus.of(federation, tables, CountCensus)
 
     def total(
         self,
@@ -110,12 +135,20 @@ class FairnessServer:
         shape: tuple[int, ...],
         treatment: Treatment | None = None,
     ) -> np.ndarray:
+        tables = dict.fromkeys(
+            self.plan.sites, self._training_request(kind, model, shape, treatment)
+        )
+        if kind == "outcomes" and (census := self._census(tables)):
+            return census.total(tables)
         return np.sum(list(self.by_site(kind, model, shape, treatment).values()), axis=0)
+
+    def training_total(self, model: np.ndarray, treatment: Treatment | None = None) -> np.ndarray:
+        return self.total("outcomes", model, self.shape("outcomes", 1), treatment)[0]
 
     def training_outcomes(
         self, model: np.ndarray, treatment: Treatment | None = None
     ) -> dict[str, np.ndarray]:
-        found = self.by_site("outcomes", model, (1, self.cells, 2, 2), treatment)
+        found = self.by_site("outcomes", model, self.shape("outcomes", 1), treatment)
         return {site: own[0] for site, own in found.items()}
 
     def site_sizes(self, model: np.ndarray) -> dict[str, list[int]]:
@@ -127,14 +160,55 @@ class FairnessServer:
     def held_out(
         self, kind: CountKind, models: ModelStack, treatment: Treatment | None = None
     ) -> dict[str, np.ndarray]:
-        """Outcomes, errors or consistency, over each holder's validation rows."""
-        requests = {
-            h: self.held_out_request(kind, models.at(h), treatment) for h in self.plan.chance
+        """Outcomes, errors or consistency, over each holder's validation rows.
+
+        Beside the outcomes of several sites, which may be rounded, the coordinator's entry is their total.
+        """
+        requests = self._held_out_requests(kind, models, treatment)
+        census = None if kind == "consistency" else self._held_out_census(requests)
+        if census is None or not census.must_round:
+            found = self._own_tables(requests)
+            is_summed = census is not None and kind == "outcomes"
+            return found | (
+                {COORDINATOR: np.sum(list(found.values()), axis=0)} if is_summed else {}
+            )
+        if kind == "errors":
+            return {COORDINATOR: self._merged_errors(requests, census)}
+        own = {
+            s: request.model_copy(update={"must_round": True}) for s, request in requests.items()
         }
+        return self._own_tables(own) | {COORDINATOR: self._held_out_total(requests, census)}
+
+    def _held_out_requests(
+        self, kind: CountKind, models: ModelStack, treatment: Treatment | None
+    ) -> dict[str, Count]:
+        return {h: self.held_out_request(kind, models.at(h), treatment) for h in self.plan.chance}
+
+    def _held_out_census(self, requests: Mapping[str, Count]) -> TableCensus | None:
+        return self._census(
+            {
+                site: own.model_copy(update={"shape": self.shape("outcomes", len(own.models))})
+                for site, own in requests.items()
+            }
+        )
+
+    def _own_tables(self, requests: Mapping[str, Count]) -> dict[str, np.ndarray]:
         replies = self.federation.ask(requests, Sums)
         for holder, reply in replies.items():
             self._note_rounding(holder, reply.rounded_to)
         return {holder: reply.sums for holder, reply in replies.items()}
+
+    def _held_out_total(self, requests: Mapping[str, Count], census: TableCensus) -> np.ndarray:
+        self.blurred.update(np.flatnonzero(census.cover.groups).tolist())
+        self._note_rounding(COORDINATOR, self.federation.rule.least * bool(self.blurred))
+        return census.total(requests)
+
+    def _merged_errors(self, requests: Mapping[str, Count], census: TableCensus) -> np.ndarray:
+        """A group of a few people counts as the largest, since the overall error would give theirs away."""
+        into = {"merged_into": census.merged_groups}
+        return self.federation.total(
+            {s: own.model_copy(update=into) for s, own in requests.items()}
+        )
 
     def held_out_request(
         self, kind: CountKind, models: np.ndarray, treatment: Treatment | None
@@ -161,11 +235,22 @@ class FairnessServer:
 
     def held_out_totals(self, models: ModelStack, treatment: Treatment | None = None) -> np.ndarray:
         """Outcomes by model, cell, label and decision, over all validation rows."""
-        parts = (
-            np.sum(list(self.held_out("outcomes", models[part], treatment).values()), axis=0)
-            for part in chunks(len(models), models.shared[0].nbytes)
-        )
-        return np.concatenate(list(parts))
+        parts = []
+        for part in chunks(len(models), models.shared[0].nbytes):
+            requests = (
+                {}
+                if self.plan.vertical
+                else self._held_out_requests("outcomes", models[part], treatment)
+            )
+            if census := self._held_out_census(requests):
+                parts.append(census.total(requests))
+            else:
+                parts.append(
+                    np.sum(
+                        list(self.held_out("outcomes", models[part], treatment).values()), axis=0
+                    )
+                )
+        return np.concatenate(parts)
 
     def metrics(self, model: np.ndarray, treatment: Treatment) -> dict[str, dict[Metric, float]]:
         requests = {

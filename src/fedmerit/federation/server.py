@@ -60,7 +60,7 @@ class Federation(Connection):
     def public_view(self) -> "Federation":
         """With the coordinator's own file as its only site."""
         part = self.among([COORDINATOR])
-        part.has_validator, part.totals, part.budget = False, None, None
+        part.has_validator, part.totals, part.budget, part.rule = False, None, None, Rule()
         return part
 
     def described(self, queries: Mapping[str, Describe]) -> dict[str, Profile]:
@@ -86,5 +86,5 @@ class Federation(Connection):
             return self.totals.sums(queries)
         return self.masked.total(queries)
 
-    def poll(self, query: Poll) -> Verdict:
-        return Verdict(*self.masked.total(self.to_all(query)))
+    def poll(self, asked: Poll | Mapping[str, Poll]) -> Verdict:
+        return Verdict(*self.masked.total(self.to_all(asked) if isinstance(asked, Poll) else asked))

@@ -72,15 +72,17 @@ class Learner:
         by_class = TASKS[self._target.task].has_classes
 
         def hold_out(rows: Rows, seed: int, purpose: str) -> np.ndarray:
-            if rows.persons is not None:
-                held = sampling.hold_out_people(
-                    rows, by_class, request.holdout, stream(seed, purpose)
-                )
-            else:
-                held = sampling.hold_out(
-                    rows.targets, by_class, request.holdout, stream(seed, name, purpose)
-                )
-            # It could give no score of so few, so they train.
+            def part(share: float) -> np.ndarray:
+                if rows.persons is not None:
+                    return sampling.hold_out_people(rows, by_class, share, stream(seed, purpose))
+                return sampling.hold_out(rows.targets, by_class, share, stream(seed, name, purpose))
+
+            held, least, people = part(request.holdout), self.guard.least, rows.people or len(rows)
+            # It could give no score of too few. So it holds out enough, or else they all train.
+            for count in range(least, people // 2 + 1) if request.holdout and least > 1 else ():
+                if people_in(held, rows.persons) >= least:
+                    break
+                held = part(count / people)
             return held & ~self.guard.is_few(people_in(held, rows.persons))
 
         self._holds_out = request.holdout > 0

@@ -8,7 +8,7 @@ from pydantic import Field
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.schema import Grouping
 from fedmerit.ledger.round_record import RoundRecord
-from fedmerit.protocol import Metric
+from fedmerit.protocol import COORDINATOR, Metric
 
 # Rows by cell, label and decision, flattened. An audit has a third label, for rows without one.
 Outcomes = list[int]
@@ -64,6 +64,7 @@ class Fairness(Frozen):
         coalitions: Summed over the holders, for each retrained coalition's model.
         stages: Summed likewise, for the model trained without each preprocessing stage.
         rounded: The holders that hid small cells, each with the largest step of its rounding.
+        blurred: The cells in which the coordinator's total is not exact, if it is one of masked tables.
         comparisons_withheld: Whether rounding left `coalitions` and `stages` empty.
         each_outcome: With several classes or a number, the counts for each outcome that was compared.
         errors: For a number, by cell, the sums of `ERROR_SUMS` over all holders, in the label's units.
@@ -85,16 +86,29 @@ class Fairness(Frozen):
     stages: dict[str, Outcomes | None] = Field(default_factory=dict)
     mitigated: Mitigated | None = None
     rounded: dict[str, int] = Field(default_factory=dict)
+    blurred: tuple[int, ...] = ()
     comparisons_withheld: bool = False
     each_outcome: dict[str, dict[str, Outcomes]] = Field(default_factory=dict)
     errors: list[list[float]] = Field(default_factory=list)
     shared: dict[str, Outcomes] = Field(default_factory=dict)
     sizes: dict[str, list[int]] = Field(default_factory=dict)
 
+    @property
+    def total_rounded(self) -> dict[str, int]:
+        """The part of `rounded` that bears on the figures of all sites together."""
+        return {
+            holder: step for holder, step in self.rounded.items() if holder in of_all(self.outcomes)
+        }
+
 
 def flat(counts: np.ndarray) -> Outcomes:
     return counts.astype(int).ravel().tolist()
 
 
+def of_all(by_holder: dict[str, Outcomes]) -> dict[str, Outcomes]:
+    """The tables that add up to all rows. Beside sites' rounded ones, the total is the coordinator's."""
+    return {COORDINATOR: by_holder[COORDINATOR]} if COORDINATOR in by_holder else by_holder
+
+
 def summed(by_holder: dict[str, Outcomes]) -> np.ndarray:
-    return np.sum(list(by_holder.values()), axis=0)
+    return np.sum(list(of_all(by_holder).values()), axis=0)

@@ -18,7 +18,7 @@ from fedmerit.queries.valuation import PathSums
 from fedmerit.queries.trees import CountsBelow, Histograms
 from fedmerit.queries.calibration import SiteValidation
 from fedmerit.queries.fairness import Count
-from fedmerit.queries.audit import Audit
+from fedmerit.queries.audit import Audit, Auditing
 from fedmerit.queries.rewards import Multiply, Tabulate
 from fedmerit.queries.secure_sums import Addend, SelfReport, Sum
 from fedmerit.queries.vertical import Align, Join, PartyOperation, Predict

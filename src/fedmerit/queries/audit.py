@@ -1,11 +1,13 @@
 """Counting decisions that were made elsewhere, and that a site holds as a column."""
 
 import hashlib
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
+from fedmerit.core.frozen import Frozen
 from fedmerit.data.columns import Column
 from fedmerit.data.encoding import encode_labels
 from fedmerit.data.groups import group_cells
@@ -13,33 +15,22 @@ from fedmerit.data.schema import Grouping, Target, cell_count
 from fedmerit.data.spelling import FLAGS, category_key, looks_like_identifier, name_key
 from fedmerit.data.summarising import labelled_rows
 from fedmerit.data.table import Table
+from fedmerit.disclosure.pooled_tables import Cover, census
+from fedmerit.disclosure.rule import Rule
 from fedmerit.disclosure.tables import SmallCells
 from fedmerit.holdings.consistency import consistency
 from fedmerit.holdings.counting import outcomes
 from fedmerit.holdings.site_data import SiteData
-from fedmerit.protocol import Audited
-from fedmerit.queries.base import Query, are_counts, are_sums, registered
-from fedmerit.queries.fairness import BY_GROUP
+from fedmerit.protocol import Audited, Sums
+from fedmerit.queries.base import Poll, Query, Statistic, are_counts, are_sums, registered
+from fedmerit.queries.fairness import BY_GROUP, IN_TOTAL
 
 _UNLABELLED = 2
 
 
-class _WithPeople(Audited):
-    people: np.ndarray
-    secret: bytes
+class Auditing(Frozen):
+    """Rows by sensitive group, label and the decision in the column `prediction`."""
 
-
-@registered
-class Audit(Query):
-    """Count your rows by sensitive group, label and the decision in the column `prediction`."""
-
-    name = permission = "audit"
-    reply = Audited
-    leaves = (
-        "Counts of the recorded decisions by sensitive group and label, and how alike similar "
-        "people are treated."
-    )
-    behind = BY_GROUP
     prediction: str
     predicted: tuple[str, ...]
     threshold: float | None
@@ -47,29 +38,55 @@ class Audit(Query):
     groupings: tuple[Grouping, ...] = Field(min_length=1)
     drop: tuple[str, ...]
 
-    def compute(self, site: SiteData) -> Audited:
+
+@dataclass(frozen=True)
+class _Decided:
+    decisions: np.ndarray
+    rows: np.ndarray
+    people: np.ndarray
+    secret: bytes
+
+    @staticmethod
+    def at(site: SiteData, request: Auditing) -> "_Decided":
         table = site.table()
-        column = table.require(self.prediction, "--prediction")
+        column = table.require(request.prediction, "--prediction")
         if (empty := column.missing[column.codes]).any():
             table.refuse(column, empty, "is no prediction. Fill it in, or remove the row.")
-        decisions, labels = _decisions(table, column, self), np.full(len(table), _UNLABELLED)
-        if self.target:
-            labelled = labelled_rows(table, self.target.name)
-            labels[np.isin(table.lines, labelled.lines)] = encode_labels(labelled, self.target)
-        cells, present = group_cells(table, self.groupings), _meanings(column)[column.counts > 0]
-        counted = cells, cell_count(self.groupings), labels, decisions, 3
-        return _WithPeople(
-            outcomes=outcomes(*counted),
-            people=outcomes(*counted, table.persons),
-            secret=hashlib.sha256(np.column_stack([cells, labels, decisions]).tobytes()).digest(),
-            consistency=consistency(*_other_columns(table, self), decisions),
+        decisions, labels = _decisions(table, column, request), np.full(len(table), _UNLABELLED)
+        if request.target:
+            labelled = labelled_rows(table, request.target.name)
+            labels[np.isin(table.lines, labelled.lines)] = encode_labels(labelled, request.target)
+        cells = group_cells(table, request.groupings)
+        counted = cells, cell_count(request.groupings), labels, decisions, 3
+        secret = hashlib.sha256(np.column_stack([cells, labels, decisions]).tobytes()).digest()
+        return _Decided(decisions, outcomes(*counted), outcomes(*counted, table.persons), secret)
+
+
+@registered
+class Audit(Auditing, Query):
+    name = permission = "audit"
+    reply = Audited
+    leaves = (
+        "Counts of the recorded decisions by sensitive group and label, and how alike similar "
+        "people are treated."
+    )
+    behind = BY_GROUP
+    must_round: bool = False
+
+    def compute(self, site: SiteData) -> Audited:
+        table, found = site.table(), _Decided.at(site, self)
+        column = table.require(self.prediction, "--prediction")
+        present = _meanings(column)[column.counts > 0]
+        return Audited(
+            outcomes=found.rows,
+            consistency=consistency(*_other_columns(table, self), found.decisions),
             seen=tuple(bool(_meaning(value) in present) for value in self.predicted),
         )
 
-    def suppress(self, reply: _WithPeople, site: SiteData) -> Audited:
-        counts, step = SmallCells(site.rule, reply.secret).table(
-            reply.outcomes, "audit", reply.people
-        )
+    def suppress(self, reply: Audited, site: SiteData) -> Audited:
+        found = _Decided.at(site, self)
+        cells = SmallCells(site.rule, found.secret, self.must_round)
+        counts, step = cells.table(reply.outcomes, "audit", found.people)
         shown = reply.consistency * (reply.consistency[1] >= site.rule.least)
         return Audited(outcomes=counts, consistency=shown, seen=reply.seen, rounded_to=step)
 
@@ -86,6 +103,37 @@ class Audit(Query):
         )
 
 
+@registered
+class AuditCensus(Auditing, Poll):
+    name = "audit-census"
+    permission = "audit"
+    leaves = "The people in each cell of those counts, and whether this site has a small one."
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        people = _Decided.at(site, self).people
+        return census(people.reshape(1, len(people), -1), Rule(self.needed))
+
+
+@registered
+class AuditTotal(Auditing, Statistic):
+    name = "audit-total"
+    permission = "audit"
+    is_total = True
+    bits = 0
+    leaves = "Where sites round those counts, the exact ones."
+    behind = IN_TOTAL
+    cover: Cover | None = None
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        if self.cover is None:
+            raise site.out_of_turn()
+        found = _Decided.at(site, self)
+        return self.cover.applied(found.rows[None], site.rule, found.secret, "audit")
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        return _Decided.at(site, self).people
+
+
 def _meaning(text: str) -> str:
     return FLAGS.get(category_key(text), category_key(text))
 
@@ -94,7 +142,7 @@ def _meanings(column: Column) -> np.ndarray:
     return np.array([_meaning(cell) for cell in column.cells])
 
 
-def _decisions(table: Table, column: Column, request: Audit) -> np.ndarray:
+def _decisions(table: Table, column: Column, request: Auditing) -> np.ndarray:
     if request.threshold is not None:
         scores = table.values(column)
         if np.isnan(scores).any():
@@ -115,7 +163,7 @@ def _decisions(table: Table, column: Column, request: Audit) -> np.ndarray:
     return np.isin(meanings, known[1])
 
 
-def _other_columns(table: Table, request: Audit) -> tuple[np.ndarray, np.ndarray]:
+def _other_columns(table: Table, request: Auditing) -> tuple[np.ndarray, np.ndarray]:
     """What makes two people similar. The measure is local, so no schema need be agreed."""
     named = (request.prediction, *request.drop, *([request.target.name] if request.target else []))
     skipped = {*map(name_key, named), *(grouping.key for grouping in request.groupings)}

@@ -5,18 +5,25 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import NonNegativeInt
 
 from fedmerit.core.errors import DivergedError, quoted
+from fedmerit.disclosure.pooled_tables import Cover, census
+from fedmerit.disclosure.rule import Rule
 from fedmerit.disclosure.tables import SmallCells
 from fedmerit.holdings import counting
 from fedmerit.holdings.site_data import SiteData
 from fedmerit.protocol import Sums
 from fedmerit.protocol.groups import Counting
-from fedmerit.queries.base import Statistic, are_counts, registered
+from fedmerit.queries.base import Poll, Statistic, are_counts, registered
 
 BY_GROUP = (
-    "If a cell has too few people, it is withheld, and the rest of its table is rounded at random until the "
-    "margins no longer give it."
+    "If any site has a cell of too few people, this site withholds its own such cells, and rounds the rest "
+    "of its table at random until the margins no longer give them."
+)
+IN_TOTAL = (
+    "The total leaves out each cell that too few people of all sites are in, and has noise in the cells "
+    "that would give it away."
 )
 
 
@@ -24,15 +31,26 @@ BY_GROUP = (
 class Count(Counting, Statistic):
     name = permission = "count"
     is_exact_in_totals = True
-    leaves = "Counts and sums of a model's decisions by sensitive group."
-    behind = BY_GROUP
+    leaves = "Counts and sums of a model's decisions by sensitive group: its own, and masked for a total."
+    behind = f"{BY_GROUP} {IN_TOTAL}"
+    must_round: bool = False
+    cover: Cover | None = None
+    # For a total of errors: the group that each is counted in.
+    merged_into: tuple[NonNegativeInt, ...] = ()
 
     def sums(self, site: SiteData) -> np.ndarray:
-        return _counted(self, site)
+        sums = _counted(self, site)
+        if self.merged_into:
+            merged = np.zeros_like(sums)
+            np.add.at(merged[:, 0], list(self.merged_into), sums.sum(axis=1))
+            return merged
+        if self.cover is None:
+            return sums
+        return self.cover.applied(sums, site.rule, site.learner.secret, self.rows)
 
     def suppress(self, reply: Sums, site: SiteData) -> Sums:
         has_persons = site.learner.rows(self.rows).persons is not None
-        cells = SmallCells(site.rule, site.learner.secret)
+        cells = SmallCells(site.rule, site.learner.secret, self.must_round)
         hiding = Hiding(cells, lambda other, people: _counted(other, site, people), has_persons)
         sums, step = hiding.sums(self, reply.sums)
         return Sums(sums=sums, rounded_to=step)
@@ -41,11 +59,25 @@ class Count(Counting, Statistic):
         return behind_counts(self, reply.sums)
 
     def is_plausible(self, sums: np.ndarray) -> bool:
+        if self.cover is not None:
+            return are_counts(np.abs(sums))
         if self.kind == "consistency":
             return bool(0 <= sums[0] <= 1)
         return self.kind in ("scores", "kernels", "waves", "wave-sums", "errors") or are_counts(
             sums
         )
+
+
+@registered
+class CountCensus(Counting, Poll):
+    name = "count-census"
+    permission = "count"
+    only_in = ("exact", "horizontal")
+    leaves = "The people in each cell of those counts, and whether this site has a small one."
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        people = _counted(self.model_copy(update={"kind": "outcomes"}), site, people=True)
+        return census(people.reshape(*people.shape[:2], -1), Rule(self.needed))
 
 
 def _counted(request: Counting, site: SiteData, people: bool = False) -> np.ndarray:

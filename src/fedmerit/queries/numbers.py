@@ -115,7 +115,7 @@ class PooledMoments(Statistic):
     def sums(self, site: SiteData) -> np.ndarray:
         found = []
         for key, own in number_columns(site, self.kinds, self.among).items():
-            count, mean, squares = self._moments(key, own)
+            count, mean, squares = self._moments(key, own, key in self.filled and site.guarded)
             total, second = count * Fraction(mean), Fraction(squares) + count * Fraction(mean) ** 2
             found.append([count, *_digits(total), *_digits(second)])
         return np.array(found, float)
@@ -146,7 +146,7 @@ class PooledMoments(Statistic):
     def is_plausible(self, sums: np.ndarray) -> bool:
         return bool((sums[:, 0] >= 0).all())
 
-    def _moments(self, key: str, own: NumberColumn) -> tuple[int, float, float]:
+    def _moments(self, key: str, own: NumberColumn, is_filled: bool) -> tuple[int, float, float]:
         if self.of == "middle":
             return int(own.tails.people >= own.tails.rule.least), own.tails.middle, 0
         centre = self.centres.get(key, 0)
@@ -156,7 +156,7 @@ class PooledMoments(Statistic):
             else own.tails.within(centre, self.bounds.get(key, np.inf))
         )
         # Counting those left out would show how few they are.
-        absent = (own.whole[0] - found[0]) * (self.of == "all") + own.gaps[0] * (key in self.filled)
+        absent = (own.whole[0] - found[0]) * (self.of == "all") + own.gaps[0] * is_filled
         return joined(found, (absent, centre, 0))
 
 

@@ -136,7 +136,10 @@ class Prepare(Preparation, Query):
         "The numbers of training, held-out and incomplete rows, the score of guessing, and how well each "
         "input predicts the label."
     )
-    behind = "A site holds no rows out if they would be too few. A small count of incomplete rows is raised."
+    behind = (
+        "If the held-out people would be too few, a site holds out enough, or none if that is over half. "
+        "A small count of incomplete rows is raised."
+    )
     only_in = ("horizontal",)
 
     def compute(self, site: SiteData) -> Prepared:

@@ -33,7 +33,7 @@ def add_fairness(
     stayed, mitigation = plan.without(record.lost), results["mitigation"]
     mitigation["before"]["model"] = results["model"]
     results["model"] = pool(stayed, record.mitigated.model)
-    if record.rounded:
+    if record.total_rounded:
         # The withheld cells are mostly errors, so the tables flatter the model.
         for side, metrics in (
             ("before", mitigation["before"]["model"]),

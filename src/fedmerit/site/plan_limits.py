@@ -11,7 +11,7 @@ from fedmerit.protocol import Roles, Step
 from fedmerit.protocol.study_plan import Recipe, StudyPlan
 from fedmerit.queries import (
     Align,
-    Audit,
+    Auditing,
     CountsBelow,
     Describe,
     ExchangeKeys,
@@ -89,7 +89,7 @@ class PlanLimits:
                 yield from self._seed(request.split.seed)
             case Tabulate() if request.epsilon > (plan.counts_epsilon or 0):
                 yield f"counts at an epsilon of {request.epsilon:g}"
-            case Audit():
+            case Auditing():
                 yield from self._audit(request)
             case Align() | Join() | PartyOperation() | Predict():
                 yield from self._vertical(request)
@@ -188,7 +188,7 @@ class PlanLimits:
         if strangers := sorted(set(sites) - set(self._plan.sites)):
             yield f"an exchange with {listed(strangers)}"
 
-    def _audit(self, request: Audit) -> Excess:
+    def _audit(self, request: Auditing) -> Excess:
         yield from _named("the decisions in", request.prediction, self._columns.prediction)
         yield from self._target(request.target)
         yield from self._groups(request.groupings)

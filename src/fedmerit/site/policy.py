@@ -21,7 +21,6 @@ from fedmerit.queries import (
     PEER_QUERIES,
     PERMISSIONS,
     Align,
-    Audit,
     CountRows,
     Describe,
     Join,
@@ -32,6 +31,7 @@ from fedmerit.queries import (
     Sum,
     Tabulate,
 )
+from fedmerit.queries.audit import Audit, AuditCensus, AuditTotal
 from fedmerit.queries.regression import PersonSums
 from fedmerit.queries.summaries import classes_of
 
@@ -71,8 +71,7 @@ vertical = []
 max_epsilon = 3.0
 
 # Fairness needs "count" in a run, and "audit" for `fedmerit audit`. Both give sums by sensitive
-# group. If a cell has under min_count people, it is withheld and the rest of its table is rounded,
-# except inside a secure sum.
+# group. If a cell has under min_count people, it is withheld and the rest of its table is rounded.
 
 # Trees need "histogram". Without it they are grown only under --secure-aggregation.
 
@@ -184,8 +183,8 @@ class Policy(Frozen):
                     site, request, request.agreed.target.name, bool(request.agreed.groupings)
                 )
                 self._admit_model(site, request.model.name)
-            case Audit(target=target) if target is not None:
-                self._admit_target(site, target)
+            case Audit() | AuditCensus() | AuditTotal():
+                self._admit_target(site, request.target)
             case Describe():
                 # One account holds one unit: a person's epsilon is not that of one of their rows.
                 if self.epsilon and name_key(request.person or "") != name_key(self.person):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 
 from fedmerit.core.errors import InputError, listed, quoted
@@ -11,14 +12,17 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.core.notices import Notice
 from fedmerit.core.options import Names
 from fedmerit.data.disagreements import file_notices
-from fedmerit.data.schema import LabelClass, Target
+from fedmerit.data.schema import LabelClass, Target, cell_count
 from fedmerit.data.spelling import FLAGS
+from fedmerit.data.summaries import Profile
 from fedmerit.fairness.findings import findings
 from fedmerit.fairness.outcomes import favourable_class
-from fedmerit.ledger.fairness_records import Fairness, flat
+from fedmerit.federation.group_tables import TableCensus
+from fedmerit.federation.server import Federation
+from fedmerit.ledger.fairness_records import Fairness, Outcomes, flat
 from fedmerit.ledger.sealed import REPORT, RESULTS
-from fedmerit.protocol import Audited
-from fedmerit.queries import Audit
+from fedmerit.protocol import COORDINATOR, Audited
+from fedmerit.queries.audit import Audit, AuditCensus, Auditing, AuditTotal
 from fedmerit.results.documents import FairnessAudit
 from fedmerit.workflows import schema_agreement
 from fedmerit.workflows.asking import absence_notices
@@ -97,7 +101,11 @@ def _count(inputs: Inputs, decisions: _Decisions) -> dict[str, Any]:
         favourable = favourable_class(target or _YES_OR_NO, study.fairness.favourable)
         _require_known_positive(target, decisions, study.data.positive)
         groupings = agree_groupings(federation, study, profiles, notices)
-        request = Audit(**dict(decisions), target=target, groupings=groupings, drop=study.data.drop)
+        asked = Auditing(
+            **dict(decisions), target=target, groupings=groupings, drop=study.data.drop
+        )
+        total, blurred = _total(federation, asked)
+        request = Audit(**dict(asked), must_round=bool(total))
         replies = federation.ask(dict.fromkeys(federation.sites, request), Audited)
     for index, value in enumerate(decisions.predicted):
         if not any(reply.seen[index] for reply in replies.values()):
@@ -112,9 +120,11 @@ def _count(inputs: Inputs, decisions: _Decisions) -> dict[str, Any]:
         favourable=favourable,
         tolerance=study.fairness.tolerance,
         labelled=target is not None,
-        outcomes={site: flat(reply.outcomes) for site, reply in replies.items()},
+        outcomes={site: flat(reply.outcomes) for site, reply in replies.items()} | total,
         consistency={s: r.consistency[0] for s, r in replies.items() if r.consistency[1]},
-        rounded={site: reply.rounded_to for site, reply in replies.items() if reply.rounded_to},
+        rounded={site: reply.rounded_to for site, reply in replies.items() if reply.rounded_to}
+        | ({COORDINATOR: federation.rule.least} if blurred else {}),
+        blurred=blurred,
     )
     return {
         "format": 1,
@@ -125,8 +135,22 @@ def _count(inputs: Inputs, decisions: _Decisions) -> dict[str, Any]:
             site: {"rows": found.rows, "sha256": found.sha256} for site, found in profiles.items()
         },
         **findings(record),
-        "warnings": [n.model_dump() for n in (*notices, *_one_sided(replies, decisions))],
+        "warnings": [n.model_dump() for n in (*notices, *_one_sided(replies, profiles, decisions))],
     }
+
+
+def _total(federation: Federation, asked: Auditing) -> tuple[dict[str, Outcomes], tuple[int, ...]]:
+    """Where the sites must round their own tables: the total, and the cells in which it is not exact."""
+    if federation.rule.is_off:
+        return {}, ()
+    tables = federation.to_all(
+        AuditTotal(**dict(asked), shape=(1, cell_count(asked.groupings), 3, 2))
+    )
+    if not (census := TableCensus.of(federation, tables, AuditCensus)).must_round:
+        return {}, ()
+    return {COORDINATOR: flat(census.total(tables))}, tuple(
+        np.flatnonzero(census.cover.groups).tolist()
+    )
 
 
 def _require_known_positive(
@@ -143,12 +167,18 @@ def _require_known_positive(
         )
 
 
-def _one_sided(replies: Mapping[str, Audited], decisions: _Decisions) -> Iterator[Notice]:
+def _one_sided(
+    replies: Mapping[str, Audited], profiles: Mapping[str, Profile], decisions: _Decisions
+) -> Iterator[Notice]:
     for site, reply in replies.items():
         negative, positive = reply.outcomes.sum(axis=(0, 1))
-        if negative + positive >= 20 and not ((negative and positive) or reply.rounded_to):
+        # The other decision may lie in withheld cells.
+        if negative + positive >= max(20, 0.9 * profiles[site].rows) and not (
+            negative and positive
+        ):
             detail = (
-                f"At {quoted(site)}, every value of {quoted(decisions.prediction)} is read as "
-                f"{'positive' if positive else 'negative'}. Check its spelling or scale there."
+                f"At {quoted(site)}, {'nearly ' * bool(reply.rounded_to)}every value of "
+                f"{quoted(decisions.prediction)} is read as {'positive' if positive else 'negative'}. "
+                "Check its spelling or scale there."
             )
             yield Notice(kind="one-decision", site=site, detail=detail)

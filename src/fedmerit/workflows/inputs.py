@@ -158,7 +158,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
         document["topology"] = graph if graph in NAMED else path.parent / graph
     return {
         name.replace("-", "_"): beside_study(value)
-        if name in ("files", "validation", "out", "kit")
+        if name in ("files", "validation", "out", "kit", "keep-replies", "keep_replies")
         else value
         for name, value in document.items()
     }

@@ -32,7 +32,7 @@ class FairFed(Mitigator):
             problem.sites, state["model"], number, rounds, treatments, by_site
         )
         outcomes = list(server.training_outcomes(model).values())
-        tried = [problem.evaluate_counts(np.sum(outcomes, axis=0))]
+        tried = [problem.evaluate(model)]
         if number == rounds:
             return MitigatedModel(model), tried
         distances = _distances(problem, outcomes)
@@ -48,7 +48,7 @@ def _distances(problem: Problem, outcomes: list[np.ndarray]) -> np.ndarray:
     local = [problem.view.compared_counts(own) for own in outcomes]
     total, criterion = np.sum(local, axis=0), result_key(str(problem.server.fairness.fair))
     pair = gaps.extremes(total, criterion)
-    accuracy = np.sum(outcomes, axis=(0, 1)).trace() / np.sum(outcomes)
+    accuracy = np.sum(outcomes, axis=(0, 1)).trace() / max(1, np.sum(outcomes))
     distances = []
     for own, counts in zip(outcomes, local, strict=True):
         found, whole = (pair and gaps.signed_gap(part, *pair) for part in (counts, total))

@@ -42,7 +42,7 @@ class Problem:
 
     Args:
         shared: The model before mitigation.
-        outcomes, held_out: Its outcomes on each site's training rows, and on all validation rows.
+        outcomes, total, held_out: Its outcomes on each site's training rows, on all, and on validation rows.
 
     Attributes:
         numerators, denominators: Each event's weights, by label and decision.
@@ -58,6 +58,7 @@ class Problem:
         sites: Sequence[str],
         shared: np.ndarray,
         outcomes: Mapping[str, np.ndarray],
+        total: np.ndarray,
         held_out: np.ndarray,
     ) -> None:
         view, criterion = server.finest_view, str(server.fairness.fair)
@@ -65,7 +66,6 @@ class Problem:
         self.settings = server.context.settings
         self.numerators, self.denominators = rate_weights(criterion, view.favourable)
         self.site_sizes = {site: own.sum(axis=2) for site, own in outcomes.items()}
-        total = np.sum(list(outcomes.values()), axis=0)
         self.sizes = total.sum(axis=2)
         self.rows = constrained_rows(criterion, view, total)
         present = view.compared & (self.sizes.any(axis=1) | held_out.any(axis=(1, 2)))
@@ -89,8 +89,7 @@ class Problem:
         return self.rows.sum(axis=0) > 0
 
     def evaluate(self, model: np.ndarray, treatment: Treatment | None = None) -> Evaluation:
-        outcomes = self.server.training_outcomes(model, treatment)
-        return self.evaluate_counts(np.sum(list(outcomes.values()), axis=0))
+        return self.evaluate_counts(self.server.training_total(model, treatment))
 
     def evaluate_counts(self, outcomes: np.ndarray) -> Evaluation:
         # Its own rows: a site that rounds its counts gives other totals for each model.

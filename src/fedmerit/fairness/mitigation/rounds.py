@@ -44,7 +44,8 @@ class MitigationRounds(FairnessRounds):
     ) -> tuple[State, MitigationRound]:
         counts = unprefixed(_COUNTS, state) if number else self._count()
         outcomes = dict(zip(self.server.reporters(sites), counts["training"], strict=True))
-        problem = Problem(self.server, sites, self.shared, outcomes, counts["validation"])
+        total = counts.get("total", counts["training"].sum(axis=0))
+        problem = Problem(self.server, sites, self.shared, outcomes, total, counts["validation"])
         if number:
             found, tried = self._mitigator.step(problem, unprefixed(_METHOD, state), number)
         else:
@@ -66,5 +67,6 @@ class MitigationRounds(FairnessRounds):
     def _count(self) -> State:
         return {
             "validation": self.server.held_out_totals(ModelStack(self.shared[None]))[0],
+            "total": self.server.training_total(self.shared),
             "training": np.array(list(self.server.training_outcomes(self.shared).values())),
         }
