@@ -91,7 +91,7 @@ def attack(study, targets):
 
 def audit(table, model, sites, rows, **options):
     table = table if model == "cox" else table.drop("time")
-    tables, targets = planted_sites(table, sites, rows, PLANTED.get(model, 3))
+    tables, targets = planted_sites(table, sites, rows, PLANTED.get(model, 6))
     options = {"label": "y", "model": model, "skip_pooled": True, **MODELS[model], **options}
     found, _ = attack(lambda kept: fedmerit.run(tables, keep_replies=kept, **options), targets)
     return found, len(targets)

@@ -70,6 +70,7 @@ def result_keys():
     quick = {"label": "hired", "rounds": 2, "model": "linear"}
     for options in (
         {"pool": 10, "sensitive": "sex", "fair": "statistical-parity", "plant": "a=free-rider"},
+        {},
         {"topology": "ring", "advice": "all"},
         {"reward": "rffl", "measure": "none"},
         {"epsilon": 3, "secure_aggregation": True, "validation": tables["a"]},

@@ -189,8 +189,8 @@ def test_the_layouts_of_redcap_and_qualtrics():
 
 
 def test_what_is_left_out_is_said():
-    # A site with too few values for a mean of its own still counts in the masked total.
-    assert mean(check("mean-omits-small-site"), "lactate") == 2.746
+    assert said(check("mean-omits-small-site"), "'lactate'", "--min-count", "those of the others")
+    assert mean(check("mean-omits-small-site", min_count=4), "lactate") == 2.746
     found = check("blank-site-cell", site_column="hospital")
     assert said(found, "'hospital'", "line 22", "One row")
     assert {site: own["rows"] for site, own in found["sites"].items()} == {"north": 20, "south": 20}

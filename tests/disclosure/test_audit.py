@@ -68,7 +68,7 @@ def planted(options, sites=3, seed=0):
     frame, place = people(sites * ROWS, seed), pl.int_range(pl.len())
     frame = frame.select("skill", "town", y=(pl.col("hired") == "yes").cast(int))
     networks = options.get("model", "mlp") in ("mlp", "linear") and "rounds" in options
-    tables, targets = planted_sites(frame, sites, ROWS, 32 if networks else 3, seed)
+    tables, targets = planted_sites(frame, sites, ROWS, 32 if networks else 6, seed)
     further = {"time": 1 + place % 37, "id": place // 2, "decision": place % 3 // 2}
     named = {name: column for name, column in further.items() if name in options.values()}
     # Each site has someone who dominates it, and yet the study has enough such people.

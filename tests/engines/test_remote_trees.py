@@ -29,7 +29,7 @@ def test_a_policy_without_their_line_gives_histograms_only_inside_secure_sums(li
 
 
 def test_leaves_hold_the_largest_min_count_of_any_site(link):
-    link.set_policy("b", OPEN.replace("min_count = 5", "min_count = 30"))
+    link.set_policy("b", TEMPLATE.replace("min_count = 5", "min_count = 30"))
     assert link.run(**OPTIONS, out=link.folder / "run")["trees"]["min_leaf"] == 30
     rows = safetensors.numpy.load_file(link.folder / "run" / "model.safetensors")["rows"]
     assert 30 <= rows[rows > 0].min() < 40

@@ -101,7 +101,7 @@ def check(files: Files = None, validation: Validation = None, **options: Any) ->
 
 @app.command()
 @study_flags(
-    ["Data", "Reading", "engine", "Real sites", "secure_aggregation"],
+    ["Data", "Reading", "engine", "keep_replies", "Real sites", "secure_aggregation"],
     but=["positive", "task", "holdout", "complete_cases", "absent"],
 )
 def describe(
@@ -175,6 +175,7 @@ def compare(
         "Reading",
         "Fairness",
         "engine",
+        "keep_replies",
         "Real sites",
     ],
     but=["fair", "mitigation", "stage_impact", "absent"],

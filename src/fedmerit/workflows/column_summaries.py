@@ -155,13 +155,13 @@ def as_summaries(classes: Mapping[str, Classes]) -> dict[str, Summary]:
 
 
 def extreme_notices(features: Iterable[NumberFeature], found: Summaries) -> Iterator[Notice]:
-    for feature in (f for f in features if f.key in found.extreme and f.limit):
+    for feature in (f for f in features if f.key in found.extreme):
+        cut = f", and it is cut off at {feature.limit:g} such deviations" if feature.limit else ""
         detail = (
             f"In column {quoted(feature.name)}, fewer than --min-count people lie so far from the rest that "
-            f"sums would show their rows. It is cut off at {feature.limit:g} standard deviations "
-            "of the others."
+            f"sums would show their rows. Its mean and deviation are those of the others{cut}."
         )
-        yield Notice(kind="extreme-values", column=feature.name, detail=detail)
+        yield Notice(kind="extreme-values", column=feature.name, detail=detail, caution=bool(cut))
 
 
 class _Screen:
@@ -182,7 +182,8 @@ class _Screen:
         anyone = self._verdict.anyone[:, [numbers.DOMINATED_SITES, numbers.AT_SMALL_SITES]].any(
             axis=1
         )
-        doubted = {key: kinds[key] for key in self._keys(np.asarray(anyone)) if key in self._usable}
+        keys = () if federation.rule.is_off else self._keys(np.asarray(anyone))
+        doubted = {key: kinds[key] for key in keys if key in self._usable}
         centred = doubted | {
             key: kinds[key] for key in self.few(numbers.GAPS) if key in self._usable
         }
