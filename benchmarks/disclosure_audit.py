@@ -2,7 +2,8 @@
 
 It plants people with a level of their own, a lone missing value and an extreme number, and also goes after
 the data's real rare people: whoever is alone at their site with a level or a gap. Each study runs at the
-default --min-count, where nobody may be read, and with the rule off, where people must be.
+default --min-count, where nobody may be read, and with the rule off, where people must be. It also
+counts those who show "by weight alone", which the rule does not cover: see `disclosure_readers.Inputs`.
 """
 
 import sys
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from disclosure_readers import EXTREME, LONE_LEVEL, SECRETS, Target, read
+from disclosure_readers import EXTREME, LONE_LEVEL, SECRETS, WEIGHTED, Target, read
 from tables import DATA, available, pooled
 
 import fedmerit
@@ -100,8 +101,9 @@ def audit(table, model, sites, rows, **options):
 def _in_words(found):
     people = Counter()
     for (way, kind), count in found.items():
-        people[kind if way != "counts" else "small count"] = max(people[kind], count)
-    return ", ".join(f"{kind} {count}" for kind, count in sorted(people.items())) or "nobody"
+        name = {"counts": "replies with a small count", WEIGHTED: "by weight alone"}.get(way, kind)
+        people[name] = people[name] + count if name != kind else max(people[name], count)
+    return ", ".join(f"{name} {count}" for name, count in sorted(people.items())) or "nobody"
 
 
 if __name__ == "__main__":
@@ -113,7 +115,8 @@ if __name__ == "__main__":
         (safe, count), (bare, _) = (
             audit(source(name), model, sites, rows, **own) for own in ({}, {"min_count": 1})
         )
-        failed |= bool(safe) or not any(way != "counts" for way, _ in bare)
+        failed |= any(way != WEIGHTED for way, _ in safe)
+        failed |= all(way in ("counts", WEIGHTED) for way, _ in bare)
         print(
             f"{name}, {model}, {sites} sites of {rows:,}, {count} people sought. "
             f"By default: {_in_words(safe)}. With the rule off: {_in_words(bare)}.",

@@ -8,7 +8,7 @@ import csv
 import json
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +27,7 @@ from fedmerit.models.trees.bins import Bins
 from fedmerit.protocol.secure_sums import ALL_SITES
 from fedmerit.protocol.trees import HEAD
 
-SECRETS, LEAST = 24, 5
+SECRETS, LEAST, WEIGHTED = 24, 5, "weighted"
 EXTREME, LONE_LEVEL = 987_654.321, "only-one"
 # Two unrelated directions in 24 dimensions are this alike once in 10¹².
 _ALIKE = 0.95
@@ -94,14 +94,19 @@ def read(folder, targets):
         met.add(reply.query)
         for reader in readers.values():
             reader.see(reply)
-    return {name: reader.found for name, reader in readers.items()}, met
+    found = {name: reader.found for name, reader in readers.items()}
+    return found | {WEIGHTED: readers["inputs"].weighted - found["inputs"]}, met
 
 
 class Inputs:
-    """Looks for a person's measurements, times any factor, in a sum or in a difference between sums."""
+    """Looks for a person's measurements, times any factor, in a sum or in a difference between sums.
+
+    Whoever is singled out shows in a fit's first Hessian. Later ones weigh people by the model, and one may
+    then outweigh a level that has enough people. The rule does not cover that, so `weighted` holds them.
+    """
 
     def __init__(self, targets):
-        self._targets, self.found = targets, set()
+        self._targets, self.found, self.weighted = targets, set(), set()
         secrets = np.array([target.secrets for target in targets])
         self._wanted = _unit(np.concatenate([secrets, drawn_in(secrets)]))
         self._scanned, self._first, self._latest = Counter(), {}, defaultdict(dict)
@@ -115,34 +120,43 @@ class Inputs:
             values = (values.view(np.int64) if values.dtype == np.uint64 else values).ravel()[:left]
             self._scanned[reply.query, reply.site] += len(values)
             if len(values) >= SECRETS:
-                self._match(sliding_window_view(values, SECRETS))
+                self._match(sliding_window_view(values, SECRETS), self.found)
 
     def _see_products(self, reply, hessians, first):
         """Row j of a Hessian is the sum of those who have column j."""
         secret = slice(first, first + SECRETS)
         rows = hessians[:, :, secret]
-        self._match(rows)
-        # Other folds or coalitions, an earlier step or split, and the total less the sites' own parts.
-        self._match(rows[:1] - rows[1:])
         earlier = self._first.setdefault((reply.query, reply.site, rows.shape[1], first), rows)
-        self._match(earlier[:1] - rows)
-        latest = self._latest[reply.query, rows.shape[1], first]
+        is_start = _is_start(reply)
+        match = partial(self._match, into=self.found if is_start else self.weighted)
+        match(rows)
+        # Other folds or coalitions, an earlier step or split, and the total less the sites' own parts.
+        match(rows[:1] - rows[1:])
+        match(earlier[:1] - rows)
+        latest = self._latest[reply.query, rows.shape[1], first, is_start]
         latest[reply.site] = rows[0]
         if ALL_SITES in latest and (
             own := [part for site, part in latest.items() if site != ALL_SITES]
         ):
-            self._match(latest[ALL_SITES] - np.array([sum(own), *own]))
-        if earlier is rows:
+            match(latest[ALL_SITES] - np.array([sum(own), *own]))
+        if is_start:
             for hessian in hessians:
                 # The mix of columns that best isolates each one, such as a column less its near twin.
                 public = np.delete(np.arange(len(hessian)), secret)
                 inverse = np.linalg.pinv(hessian[np.ix_(public, public)], 1e-10, hermitian=True)
-                self._match(inverse @ hessian[public, secret])
+                match(inverse @ hessian[public, secret])
 
-    def _match(self, candidates):
+    def _match(self, candidates, into):
         likeness = np.abs(_unit(candidates.reshape(-1, SECRETS)) @ self._wanted.T)
         alike = np.flatnonzero((likeness > _ALIKE).any(axis=0)) % len(self._targets)
-        self.found |= {self._targets[place] for place in alike}
+        into.update(self._targets[place] for place in alike)
+
+
+def _is_start(reply):
+    """Whether no input has a weight yet."""
+    if reply.query == "path-sums":
+        return not reply.asked["point.model"].any()
+    return not reply.asked["fits" if reply.query == "newton-sums" else "fit"][..., 1:].any()
 
 
 def _unit(vectors):

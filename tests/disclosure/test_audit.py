@@ -19,7 +19,8 @@ STUDIES = {
     "glm": (
         BRIEF | {"model": "glm", "rounds": 20, "sensitive": "town"},
         "describe keys classes class-sizes class-counts number-census number-reach moments summarise "
-        "prepare column-census relation-census own-columns newton-sums row-sketch path-sums own-value "
+        "prepare column-census pair-census relation-census own-columns newton-sums row-sketch "
+        "path-sums own-value "
         "fold-slope fold-gradients score score-alone count count-census calibration-sums calibration-bins "
         "site-validation",
     ),

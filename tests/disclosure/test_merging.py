@@ -106,3 +106,16 @@ def test_an_exact_fit_of_a_few_cases_is_refused():
     )
     with pytest.raises(fedmerit.InputError, match="needs --min-count people of each class"):
         fedmerit.run(tables, **GLM)
+
+
+@pytest.mark.parametrize("sizes", [(200, 150, 100), (12,) * 40], ids=["large", "tiny"])
+def test_two_columns_that_are_missing_together_do_not_show_the_one_exception(sizes):
+    tables = sites(sizes)
+    for column in ("age", "dose"):
+        tables = changed(tables, column, None, **dict.fromkeys(tables, 3))
+    terms = fedmerit.run(tables, **GLM, measure="none")["fit"]["terms"]
+    assert terms["dose[(missing)]"]["status"] == "aliased"
+    results = fedmerit.run(changed(tables, "dose", None, a=4), **GLM, measure="none")
+    assert "dose[(missing)]" not in results["fit"]["terms"] and warnings_of(
+        results, "merged-inputs"
+    )

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy import sparse
 from scipy.linalg import solve_triangular
 
 from fedmerit.disclosure.rule import Rule, people_by, people_in, people_in_each
@@ -112,6 +113,22 @@ class Part:
                 dominating(far, totals[place] - far.sum(), self.rule, 1) or least
             )
         return found
+
+    def differing(self, columns: np.ndarray) -> np.ndarray:
+        """For each two of these marking columns, the people who have just one of them."""
+        indicators, ones, numbers = self.inputs
+        rows, places = np.nonzero(ones < indicators)
+        levels = sparse.csr_array(
+            (np.ones(len(rows)), (rows, ones[rows, places])), (len(ones), indicators)
+        )
+        marks = sparse.hstack([levels, sparse.csr_array(numbers != 0)], format="csc")[:, columns]
+        if self.owners is not None:
+            # A person's rows count as one between them.
+            weights = 1 / np.bincount(self.owners)[self.owners]
+            marks = sparse.diags_array(np.sqrt(weights)) @ marks
+        both = (marks.T @ marks).toarray()
+        apart = both.diagonal() + both.diagonal()[:, None] - 2 * both
+        return np.asarray(np.ceil(apart[np.triu_indices(len(columns), 1)] - _ROUNDING).clip(0))
 
     @cached_property
     def _gram(self) -> np.ndarray:

@@ -39,7 +39,8 @@ _INFLATION = 2
 
 # What a free rider answers with zeros, as if it had no rows.
 _OF_ROWS = (
-    *(census.ColumnCensus, census.ColumnReach, census.RelationCensus, census.OwnColumns),
+    *(census.ColumnCensus, census.ColumnReach, census.RelationCensus),
+    *(census.PairCensus, census.OwnColumns),
     *(regression.NewtonSums, regression.NoisedNewtonSums, regression.PersonSums),
     *(regression.HazardTrends, regression.SurvivalCurves, regression.FitAlone),
     *(valuation.PathSums, valuation.OwnValue, valuation.FoldGradients, valuation.FoldSlope),

@@ -9,9 +9,19 @@ from fedmerit.core import limits
 from fedmerit.disclosure.columns import with_commonest
 from fedmerit.disclosure.tails import DOMINANCE
 from fedmerit.federation.server import Federation, Verdict
-from fedmerit.models.design import DesignMatrix
-from fedmerit.queries.census import ColumnCensus, ColumnReach, OwnColumns, RelationCensus, Summed
+from fedmerit.models.design import MISSING, DesignMatrix
+from fedmerit.queries.census import (
+    ColumnCensus,
+    ColumnReach,
+    OwnColumns,
+    PairCensus,
+    RelationCensus,
+    Summed,
+)
 from fedmerit.queries.numbers import REACHES
+
+# With more levels, only the missing values are compared in pairs.
+_MOST_PAIRED = 500
 
 
 def outweighed(
@@ -60,6 +70,25 @@ class Census:
             few[np.array(numbers)[asked]] |= self._dominated(asked)
         return few, verdict.few[:, 3 * self.width :].sum(axis=0) > 0
 
+    def twins(self, design: DesignMatrix, withheld: np.ndarray) -> np.ndarray:
+        """The other columns that mark the same people as an earlier one, but for a few."""
+        blocks = [block for block in design.blocks if block.kind in ("category", "indicator")]
+        levels = {
+            c: level
+            for b in blocks
+            for c, level in zip(b.columns, b.levels, strict=True)
+            if not withheld[c]
+        }
+        columns = [
+            c for c, level in levels.items() if len(levels) <= _MOST_PAIRED or level == MISSING
+        ]
+        found, later = np.zeros(self.width, bool), np.triu_indices(len(columns), 1)[1]
+        if len(later):
+            shape = self.parts, len(later)
+            query = PairCensus(summed=self.summed, columns=columns, shape=shape, needed=self._least)
+            found[np.array(columns)[later[self.federation.poll(query).few.any(axis=0)]]] = True
+        return found
+
     def exceptions(self, withheld: np.ndarray) -> np.ndarray:
         """The other columns that follow from earlier ones for all but a few people."""
         columns = tuple(np.flatnonzero(withheld).tolist())
@@ -78,6 +107,7 @@ class Census:
         """What a total over these parts must leave out, and the rare classes."""
         withheld, classes = self.few(design.number_columns)
         withheld = with_commonest(withheld if also is None else withheld | also, design)
+        withheld = with_commonest(withheld | self.twins(design, withheld), design)
         withheld[0] = False
         while (more := self.exceptions(withheld)).any():
             withheld |= more

@@ -149,6 +149,19 @@ class RelationCensus(_OnInputs):
 
 
 @registered
+class PairCensus(_OnInputs):
+    """`[parts, pairs]` of these `columns`. Unlike a relation among many, it shows at the smallest site."""
+
+    name = "pair-census"
+    leaves = "For each two levels or missing values, the people who have just one of them."
+    columns: tuple[PositiveInt, ...]
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        parts = parts_of(site, self.summed, self.needed)
+        return np.array([part.differing(np.array(self.columns)) for part in parts])
+
+
+@registered
 class OwnColumns(_OnInputs):
     """`[1 + width]`: whether the site can give no sums of its own, and the columns that it must withhold."""
 

@@ -75,7 +75,7 @@ def _narrower(federation: Federation, inputs: Inputs, stored: StoredSchema) -> S
         )
     if few.any():
         return _without(stored, model.design, few, is_tied=False)
-    if (tied := census.exceptions(few)).any():
+    if (tied := census.twins(model.design, few)).any() or (tied := census.exceptions(few)).any():
         return _without(stored, model.design, tied, is_tied=True)
     if stored.model.folds:
         few, rare = census_of(federation, model, "folds").few()

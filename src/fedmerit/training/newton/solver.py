@@ -20,7 +20,7 @@ from fedmerit.queries.regression import PersonSums
 from fedmerit.training.newton.identification import independent_columns, reference_columns
 
 # A fit on some of the rows often lacks a level, or separates one. This keeps it finite.
-_LEAST_PENALTY = 1e-4
+_LEAST_PENALTY, _LONGEST_STEP = 1e-4, 1e3
 _RUNNING, _CLOSING, DONE = range(3)
 
 
@@ -173,7 +173,10 @@ class NewtonSolver:
             state["newton.hessian"], state["newton.gradient"] = found.hessian[row].copy(), gradient
             state["newton.totals"] = np.array([found.rows[row], found.pearson[row]])
         step, hessian = np.zeros(len(fit)), found.hessian[row] + np.diag(penalties)
+        # A separated level's curvature can round to nothing, and its step would then overflow.
+        free &= hessian.diagonal() > 0
         step[free] = solve(hessian if free.all() else hessian[np.ix_(free, free)], gradient[free])
+        step *= min(1, _LONGEST_STEP / max(np.abs(step).max(), 1))
         state["newton.accepted"][index], state["newton.losses"][index] = fit, loss
         if state["newton.stage"][index] == _CLOSING:
             state["newton.stage"][index] = DONE
