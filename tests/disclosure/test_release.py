@@ -147,3 +147,10 @@ def test_a_real_site_imports_no_planted_fault():
         "import sys, fedmerit.site.gateway; assert not [m for m in sys.modules if 'planted' in m]"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize("cases", [1, 4, 5])
+def test_how_well_a_column_predicts_a_few_cases_would_be_their_rank_in_it(cases, tmp_path):
+    fedmerit.check(sites() | {"d": with_cases(cases, 400)}, label="outcome", keep_replies=tmp_path)
+    (line,) = (own for own in kept(tmp_path) if (own["query"], own["site"]) == ("prepare", "d"))
+    assert bool(json.loads(line["fields"])["predictive_power"]) == (cases >= 5)

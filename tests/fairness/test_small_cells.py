@@ -7,7 +7,7 @@ from helpers import parties, people
 from scipy.optimize import linprog
 
 import fedmerit
-from fedmerit.disclosure.pooled_tables import Cover, census, total_bounds
+from fedmerit.disclosure.pooled_tables import Cover, cell_census, total_bounds
 from fedmerit.disclosure.rule import Rule
 from fedmerit.disclosure.tables import SmallCells, count_bounds
 from fedmerit.protocol import Audited, Sums, wire
@@ -118,8 +118,8 @@ def test_a_total_hides_its_small_cells_from_its_margins_and_leaves_large_groups_
     for trial in range(40):
         table = np.stack([random.integers(n, 2 * n, (2, 2)) for n in (900, 100, 10)]).astype(float)
         table.flat[cell := 8 + random.integers(4)] = random.integers(1, 5)
-        polled = census(table.reshape(1, 3, 4), rule)
-        cover = Cover.of(polled > 0, polled >= 5, (1, 3, 2, 2))
+        polled = cell_census(table.reshape(1, 3, 4), np.zeros(3, bool), rule)
+        cover = Cover.of(np.array([5, 3, 1]), polled > 0, polled >= 5, (1, 3, 2, 2))
         (shown,) = cover.estimate(cover.applied(table[None], rule, b"secret", str(trial)), rule)
         assert cover.groups.tolist() == [False, True, True] and (shown[0] == table[0]).all()
         low, high = np.where(cover.groups[:, None, None], total_bounds(shown, 5), shown)
@@ -133,3 +133,22 @@ def test_a_label_holder_hides_small_cells_too(link):
     results = link.run(**options, sensitive="ward")
     assert results["audit"]["rounded"]
     assert all(group["rows"] % 5 == 0 for group in results["fairness"]["ward"]["groups"].values())
+
+
+def test_nothing_shows_the_label_decision_or_other_group_of_a_group_of_two():
+    def audited(sex, hired, offer):
+        rows = people(900, 0).with_columns(offer=pl.col("skill") > 0)
+        two = rows[:2].with_columns(
+            town=pl.lit("hamlet"), sex=pl.lit(sex), hired=pl.lit(hired), offer=offer
+        )
+        options = {"prediction": "offer", "label": "hired", "sensitive": "sex,town"}
+        return fedmerit.audit([pl.concat([rows[:450], two]), rows[450:]], **options)
+
+    one, other = audited("m", "yes", False), audited("f", "no", True)
+    assert "(rare)" not in one["fairness"]["town"]["groups"]
+    assert "under 5 people is in no figure" in one["audit"]["notes"][0]["detail"]
+    for name, own in one["fairness"].items():
+        assert own["groups"].keys() == other["fairness"][name]["groups"].keys()
+        assert own["statistical_parity"] == pytest.approx(
+            other["fairness"][name]["statistical_parity"], abs=0.1
+        )

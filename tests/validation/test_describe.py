@@ -182,3 +182,12 @@ def test_the_page_fits_a_phone_and_shows_the_tables_figures(browser, tmp_path):
     icu = line(found, "ward", "b", level="icu")
     cells = page.locator("#baseline tr", has_text="icu").locator("td").all_text_contents()
     assert cells[2] == f"{icu['count']} ({icu['percent']:.1f}%)"
+
+
+def test_one_extreme_cell_is_left_out_of_the_means_and_its_site_is_not():
+    far = pl.when(pl.int_range(pl.len()) == 0).then(1e6).otherwise(pl.col("dose") + 100)
+    tables = TABLES | {"a": TABLES["a"].with_columns(dose=far)}
+    found, doses = fedmerit.describe(tables), pl.concat(tables.values())["dose"]
+    assert line(found, "dose", "a")["mean"] == pytest.approx(tables["a"]["dose"][1:].mean())
+    assert line(found, "dose")["mean"] == pytest.approx(doses.filter(doses < 1e6).mean(), rel=0.002)
+    assert [w["column"] for w in found["warnings"] if w["kind"] == "extreme-values"] == ["dose"]

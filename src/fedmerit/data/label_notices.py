@@ -95,10 +95,10 @@ def _site_notices(target: Target, by_site: Mapping[str, Classes], least: int) ->
     held = _held(target, by_site)
     if lone := [site for site, names in held.items() if len(names) == 1]:
         detail = (
-            "The label has one class only at "
-            f"{listed(lone)}{f', or under {least} people of any other' * (least > 1)}. Such a site "
-            "trains and is valued, but with one class it has no AUROC of its own and no say in that "
-            "score."
+            f"The label has one class only at {listed(lone)}"
+            f"{f', or under {least} people of any other' * (least > 1)}. Such a site trains and is valued. "
+            "With one class among its held-out rows it has no AUROC of its own and no say in that score"
+            f"{', and with a few of another its AUROC is mostly chance' * (least > 1)}."
         )
         yield Notice(
             kind="one-class",
@@ -144,7 +144,8 @@ def _odd_classes(
         if len(holders) == 1 < len(held):
             detail = (
                 f"The label's class {quoted(group.name)} is named only by {listed(holders)} "
-                f"({rows}). If it is a misspelling, correct it: it makes a class of its own."
+                f"({rows}). If it is a misspelling, correct it"
+                f"{': it makes a class of its own' * (group.rows >= least)}."
             )
             yield Notice(kind="own-class", column=target.name, site=holders[0], detail=detail)
         elif group.rows < max(

@@ -90,10 +90,13 @@ class Oddity(Frozen):
 
 
 class Summary(Frozen):
+    """The moments of the `trimmed` columns leave out a few people who would outweigh the rest."""
+
     moments: dict[str, Moments]
     categories: dict[str, Categories]
     classes: Classes | None
     oddities: dict[str, tuple[Oddity, ...]] = Field(default_factory=dict)
+    trimmed: tuple[str, ...] = ()
 
 
 def at_most(counts: Mapping[str, int], profiles: Mapping[str, Profile]) -> str:

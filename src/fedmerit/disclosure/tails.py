@@ -93,9 +93,15 @@ class Tails:
 
     def ordinary_span(self) -> tuple[float, float]:
         """That of everyone who does not dominate."""
-        order = np.argsort(self._squares(self.middle)[0])[::-1]
-        kept = self.values[np.isin(self.owners, order[self.dominating() :])]
+        kept = self._ordinary_values()
         return float(kept.min(initial=self.span[0])), float(kept.max(initial=self.span[1]))
+
+    def ordinary_moments(self) -> tuple[int, float, float]:
+        return joined(self.core, moments_of(self._ordinary_values()))
+
+    def _ordinary_values(self) -> np.ndarray:
+        order = np.argsort(self._squares(self.middle)[0])[::-1]
+        return self.values[np.isin(self.owners, order[self.dominating() :])]
 
     def _squares(self, centre: float) -> tuple[np.ndarray, float]:
         count, mean, squares = self.core

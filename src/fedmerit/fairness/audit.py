@@ -82,6 +82,7 @@ def _count(
     final, treatment, mitigated = trained, None, None
     server.rounded.clear()
     server.blurred.clear()
+    server.small.clear()
     each = {own: _outcomes(replace(server, chosen=own), trained) for own in server.outcomes}
     server = replace(server, chosen=max(each, key=lambda own: _parity(server, each[own])))
     outcomes = each[server.outcome]
@@ -111,13 +112,14 @@ def _count(
         stages=stages if are_exact else {},
         rounded=rounded,
         blurred=tuple(sorted(server.blurred)),
+        small=tuple(sorted(server.small)),
         comparisons_withheld=not are_exact,
         mitigated=mitigated,
         lost=tuple(sorted(server.federation.lost)),
         each_outcome={own.name: found for own, found in each.items()} if len(each) > 1 else {},
         errors=errors,
         shared={site: own for site, own in shared.items() if site or len(shared) == 1},
-        sizes=server.site_sizes(trained.shared[0]),
+        sizes=server.site_sizes(),
     )
 
 

@@ -25,7 +25,7 @@ def about(view: View, record: Fairness, criteria: list[str]) -> Iterator[Note]:
         s: own * large * (own.sum(axis=(1, 2), keepdims=True) >= least[s])
         for s, own in local.items()
     }
-    local = {} if record.total_rounded and not record.blurred else local
+    local = {} if record.total_rounded and not (record.blurred or record.small) else local
     found: dict[tuple[str, str], list[str]] = {}
     if record.total_rounded:
         yield rounding.note(view, record)

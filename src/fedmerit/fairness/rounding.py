@@ -80,11 +80,12 @@ class Bounds:
 
 def _ends(record: Fairness, holder: str, counts: np.ndarray) -> np.ndarray:
     step = record.rounded.get(holder, 0)
-    if holder != COORDINATOR or not record.blurred:
+    if holder != COORDINATOR or not (record.blurred or record.small):
         return np.array(count_bounds(counts, step))
-    cells = cell_count(record.groupings)
-    is_blurred = np.isin(np.arange(cells), record.blurred).repeat(len(counts) // cells)
-    return np.where(is_blurred, total_bounds(counts, step), counts)
+    by_cell = counts.reshape(cell_count(record.groupings), -1)
+    ends, blurred = np.array([by_cell, by_cell]), list(record.blurred)
+    ends[:, blurred], ends[1, list(record.small)] = total_bounds(by_cell[blurred], step), step - 1
+    return ends.reshape(2, -1)
 
 
 def _widest(low: np.ndarray, high: np.ndarray) -> float:
@@ -101,14 +102,17 @@ def note(view: View, record: Fairness) -> dict[str, str]:
         max(record.total_rounded.values()),
         [site for site in record.total_rounded if site],
     )
-    if record.blurred:
+    if record.blurred or record.small:
         is_blurred = np.isin(np.arange(cell_count(record.groupings)), record.blurred)
         names = [view.groups[place] for place in np.flatnonzero(view.totals(is_blurred))]
+        small = f" A group of under {step} people is in no figure, so the true gap may be wider."
+        moved = (
+            f" In {listed(names, 5)}, a cell of under {step} people counts as {step // 2}, and the other "
+            f"cells are moved by up to {step - 1} rows."
+        )
         detail = (
-            f"By {quoted(view.name)}, the figures of {listed(names, 5)} are not exact: a cell of "
-            f"under {step} "
-            f"people counts as {step // 2}, and cells beside it are moved by up to {step - 1} "
-            f"rows.{reach or ''}"
+            f"By {quoted(view.name)}, the figures are not exact.{small * bool(record.small)}"
+            f"{moved * bool(names)}{reach or ''}"
         )
         return {"kind": "rounded", "column": view.name, "detail": detail}
     detail = (

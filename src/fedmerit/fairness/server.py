@@ -33,7 +33,7 @@ class FairnessServer:
     """`initial` is the untrained model, from which retraining starts.
 
     `rounded` gathers the holders that rounded their held-out counts, each with its largest step, and
-    `blurred` the cells in which their total is not exact.
+    `blurred` and `small` the cells that their total gives inexactly, or leaves out.
     `chosen` is the outcome to count, where a study compares several.
     """
 
@@ -43,6 +43,8 @@ class FairnessServer:
     initial: np.ndarray
     rounded: dict[str, int] = field(default_factory=dict, kw_only=True)
     blurred: set[int] = field(default_factory=set, kw_only=True)
+    small: set[int] = field(default_factory=set, kw_only=True)
+    _sizes: dict[tuple[str, int], np.ndarray] = field(default_factory=dict, kw_only=True)
     chosen: Outcome | None = field(default=None, kw_only=True)
 
     @property
@@ -126,7 +128,10 @@ class FairnessServer:
         federation = self.federation
         if self.plan.vertical or federation.rule.is_off or len(tables.keys() - federation.lost) < 2:
             return None
-        return TableCensus.of(federation, tables, CountCensus)
+        rows = next(iter(tables.values())).rows, len(federation.lost)
+        census = TableCensus.of(federation, tables, CountCensus, self._sizes.get(rows))
+        self._sizes[rows] = census.sizes
+        return census
 
     def total(
         self,
@@ -151,11 +156,13 @@ class FairnessServer:
         found = self.by_site("outcomes", model, self.shape("outcomes", 1), treatment)
         return {site: own[0] for site, own in found.items()}
 
-    def site_sizes(self, model: np.ndarray) -> dict[str, list[int]]:
+    def site_sizes(self) -> dict[str, list[int]]:
         """Training rows by cell. Empty where a site's own counts are protected, or it has none."""
         if self.plan.vertical or self.federation.totals or self.federation.budget:
             return {}
-        return {s: flat(own.sum(axis=(1, 2))) for s, own in self.training_outcomes(model).items()}
+        # A trained model's decisions would cut the groups into smaller cells, which sites withhold.
+        tables = self.training_outcomes(self.initial)
+        return {site: flat(own.sum(axis=(1, 2))) for site, own in tables.items()}
 
     def held_out(
         self, kind: CountKind, models: ModelStack, treatment: Treatment | None = None
@@ -200,7 +207,10 @@ class FairnessServer:
 
     def _held_out_total(self, requests: Mapping[str, Count], census: TableCensus) -> np.ndarray:
         self.blurred.update(np.flatnonzero(census.cover.groups).tolist())
-        self._note_rounding(COORDINATOR, self.federation.rule.least * bool(self.blurred))
+        self.small.update(census.cover.small)
+        self._note_rounding(
+            COORDINATOR, self.federation.rule.least * bool(self.blurred or self.small)
+        )
         return census.total(requests)
 
     def _merged_errors(self, requests: Mapping[str, Count], census: TableCensus) -> np.ndarray:
@@ -235,22 +245,14 @@ class FairnessServer:
 
     def held_out_totals(self, models: ModelStack, treatment: Treatment | None = None) -> np.ndarray:
         """Outcomes by model, cell, label and decision, over all validation rows."""
-        parts = []
-        for part in chunks(len(models), models.shared[0].nbytes):
-            requests = (
-                {}
-                if self.plan.vertical
-                else self._held_out_requests("outcomes", models[part], treatment)
-            )
-            if census := self._held_out_census(requests):
-                parts.append(census.total(requests))
-            else:
-                parts.append(
-                    np.sum(
-                        list(self.held_out("outcomes", models[part], treatment).values()), axis=0
-                    )
-                )
-        return np.concatenate(parts)
+        parts = chunks(len(models), models.shared[0].nbytes)
+        return np.concatenate([self._summed_outcomes(models[part], treatment) for part in parts])
+
+    def _summed_outcomes(self, models: ModelStack, treatment: Treatment | None) -> np.ndarray:
+        requests = self._held_out_requests("outcomes", models, treatment)
+        if census := self._held_out_census(requests):
+            return census.total(requests)
+        return np.sum(list(self.held_out("outcomes", models, treatment).values()), axis=0)
 
     def metrics(self, model: np.ndarray, treatment: Treatment) -> dict[str, dict[Metric, float]]:
         requests = {

@@ -1,13 +1,16 @@
 """The total of the sites' tables by sensitive group: exact, but for groups with a small cell."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from fedmerit.disclosure.pooled_tables import Cover, census_length, merged_groups
-from fedmerit.federation.server import Federation
-from fedmerit.queries import Poll, Statistic
+from fedmerit.disclosure.pooled_tables import SCALES, Cover
+from fedmerit.federation.server import Federation, Verdict
+from fedmerit.queries import Statistic
+from fedmerit.queries.fairness import TablePoll
 
 
 @dataclass(frozen=True)
@@ -17,26 +20,38 @@ class TableCensus:
     federation: Federation
     cover: Cover
     must_round: bool
-    # For each group, the one that it counts as where only sums by group are wanted.
-    merged_groups: tuple[int, ...]
+    # How many of the `SCALES` each group reaches.
+    sizes: np.ndarray
 
     @staticmethod
     def of(
-        federation: Federation, tables: Mapping[str, Statistic], poll: type[Poll]
+        federation: Federation,
+        tables: Mapping[str, Statistic],
+        poll: type[TablePoll],
+        sizes: np.ndarray | None = None,
     ) -> "TableCensus":
-        """`poll` has the fields of the `tables`, and counts the people in them."""
+        """`poll` has the fields of the `tables`. `sizes` are those of an earlier census of the same rows."""
         shape = next(iter(tables.values())).shape
-        own = {"shape": (census_length(shape),), "needed": federation.rule.least}
-        verdict = federation.poll(
-            {
-                site: poll(**{n: v for n, v in table if n in poll.model_fields} | own)
-                for site, table in tables.items()
-            }
-        )
-        cover = Cover.of(verdict.anyone, verdict.enough, shape)
-        return TableCensus(
-            federation, cover, bool(verdict.anyone[-1]), merged_groups(verdict.enough, shape)
-        )
+
+        def polled(**own: Any) -> Verdict:
+            own["needed"], fields = federation.rule.least, poll.model_fields
+            return federation.poll(
+                {
+                    s: poll(**{n: v for n, v in table if n in fields} | own)
+                    for s, table in tables.items()
+                }
+            )
+
+        if sizes is None:
+            sizes = polled(shape=(shape[1], len(SCALES))).enough.sum(axis=1)
+        cells = polled(shape=(math.prod(shape) + 2,), small=(sizes == 0).tolist())
+        cover = Cover.of(sizes, cells.anyone, cells.enough, shape)
+        return TableCensus(federation, cover, bool(cells.anyone[-1]), sizes)
+
+    @property
+    def merged_groups(self) -> tuple[int, ...]:
+        """Each group itself, or the largest if it has too few people."""
+        return tuple(np.where(self.sizes, np.arange(len(self.sizes)), self.sizes.argmax()).tolist())
 
     def total(self, tables: Mapping[str, Statistic]) -> np.ndarray:
         first, plain = min(tables.keys() - self.federation.lost), self.cover.without_noise()

@@ -4,6 +4,7 @@ import io
 import json
 import threading
 from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ from fedmerit.core.files import csv_bytes, write_atomically
 from fedmerit.core.frozen import Frozen
 from fedmerit.protocol import Request
 from fedmerit.protocol.secure_sums import ALL_SITES
-from fedmerit.queries import Poll, Query, Sum
+from fedmerit.queries import Poll, PooledMoments, Query, Sum
 
 INDEX, ASKED = "index.csv", "asked"
-COLUMNS = ("file", "site", "query", "form", "arrays", "holds", "behind", "fields", "asked")
+COLUMNS = ("file", "site", "query", "form", "arrays", "holds", "behind", "fields", "asked", "begun")
 _MOST_SHOWN = 4000
 
 
@@ -28,7 +29,8 @@ class KeptReplies:
     """
 
     def __init__(self, folder: Path) -> None:
-        index = folder / INDEX
+        self.index = index = folder / INDEX
+        self._begun = datetime.now(UTC).isoformat(timespec="seconds")
         if (
             folder.exists()
             and not index.exists()
@@ -63,11 +65,15 @@ class KeptReplies:
         with self._lock:
             asked = f"{ASKED}/{self._count + 1:07}-{query.name}.npz"
             self._save(asked, query.model_dump())
-            fields = (
+            fields: dict[str, Any] = (
                 {"anyone": total[0], "enough": total[1]}
                 if isinstance(query, Poll)
                 else {"sums": total}
             )
+            if isinstance(query, PooledMoments):
+                fields["moments"] = {
+                    key: own.model_dump() for key, own in query.moments(total).items()
+                }
             self._add(ALL_SITES, query, "total", fields, asked)
 
     def _add(self, site: str, query: Query, form: str, fields: dict[str, Any], asked: str) -> None:
@@ -79,9 +85,20 @@ class KeptReplies:
             if len(text) <= _MOST_SHOWN
             else f"{text[:_MOST_SHOWN]}... (the rest is in the file)"
         )
-        line = name, site, query.name, form, shapes, query.leaves, query.behind, shown, asked
+        line = (
+            name,
+            site,
+            query.name,
+            form,
+            shapes,
+            query.leaves,
+            query.behind,
+            shown,
+            asked,
+            self._begun,
+        )
         header, _, row = csv_bytes(COLUMNS, [line]).partition(b"\n")
-        with (self._folder / INDEX).open("ab") as index:
+        with self.index.open("ab") as index:
             index.write(row if index.tell() else header + b"\n" + row)
 
     def _save(self, name: str, fields: dict[str, Any]) -> tuple[dict[str, np.ndarray], str]:
@@ -94,7 +111,7 @@ class KeptReplies:
         if not (self._folder / ASKED).exists():
             try:
                 (self._folder / ASKED).mkdir(parents=True)
-                (self._folder / INDEX).touch()
+                self.index.touch()
             except OSError as error:
                 raise InputError(
                     f"--keep-replies {quoted(str(self._folder), 300)} cannot be made ({error.strerror}). "

@@ -4,7 +4,8 @@ import numpy as np
 
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import Schema
-from fedmerit.disclosure.rule import Rule
+from fedmerit.disclosure.rule import Rule, owners_of, people_in
+from fedmerit.disclosure.tails import Tails
 from fedmerit.models.concordance import concordance, has_pairs
 from fedmerit.models.ranking import auroc
 from fedmerit.models.tasks import TASKS
@@ -16,12 +17,16 @@ _BINS = 32
 _BY_CHANCE = 1e-5
 
 
-def predictive_power(rows: Rows, schema: Schema, random: np.random.Generator) -> dict[str, float]:
+def predictive_power(
+    rows: Rows, schema: Schema, rule: Rule, random: np.random.Generator
+) -> dict[str, float]:
+    """Not for a class of a few people, since it would be their rank in each column."""
     rows = rows.take(random.permutation(len(rows))[:_MOST_ROWS])
     if len(rows) < _FEWEST_ROWS:
         return {}
-    power = _of_the_label(rows, schema) if np.ptp(rows.targets) > 0 else {}
-    if rows.times is not None and has_pairs(rows.times, rows.targets > 0):
+    power = _of_the_label(rows, schema, rule) if np.ptp(rows.targets) > 0 else {}
+    has_events = not rule.is_few(people_in(rows.targets > 0, rows.persons))
+    if rows.times is not None and has_events and has_pairs(rows.times, rows.targets > 0):
         # Such as the date of the last contact.
         for number, values in zip(schema.numbers, rows.numbers.T, strict=False):
             (found,) = concordance(values[None], rows.times, rows.targets > 0).tolist()
@@ -47,11 +52,18 @@ def telling_gaps(rows: Rows, schema: Schema, rule: Rule) -> tuple[str, ...]:
     return tuple(key for key, empty in gaps.items() if tells(empty) or tells(~empty))
 
 
-def _of_the_label(rows: Rows, schema: Schema) -> dict[str, float]:
+def _of_the_label(rows: Rows, schema: Schema, rule: Rule) -> dict[str, float]:
     by_class = TASKS[schema.target.task].has_classes
     values, counts = np.unique(rows.targets, return_counts=True)
     commonest = values[np.argsort(-counts, stable=True)[: _MOST_CLASSES if len(values) > 2 else 1]]
     goals = [rows.targets == value for value in commonest] if by_class else [rows.targets]
+    if by_class:
+        sides = [[people_in(side, rows.persons) for side in (goal, ~goal)] for goal in goals]
+        goals = [goal for goal, own in zip(goals, sides, strict=True) if not rule.is_few(own).any()]
+    elif Tails.of(rows.targets, owners_of(rows.persons), rule).dominating():
+        goals = []
+    if not goals:
+        return {}
     power, indicator = {}, len(schema.numbers)
     cuts = np.quantile(rows.numbers, np.arange(1, _BINS) / _BINS, axis=0)
     for index, feature in enumerate(schema.numbers):

@@ -64,7 +64,7 @@ class Learner:
             if is_private
             or (request.trial and request.trial.nested)
             or len(rows) < request.leak_rows
-            else predictive_power(rows, request.agreed, self._stream("leaks"))
+            else predictive_power(rows, request.agreed, self.guard, self._stream("leaks"))
         )
         self._telling_gaps = () if is_private else telling_gaps(rows, request.agreed, rule)
         split_seed = request.trial.split_seed if request.trial else request.seed

@@ -65,6 +65,7 @@ class Fairness(Frozen):
         stages: Summed likewise, for the model trained without each preprocessing stage.
         rounded: The holders that hid small cells, each with the largest step of its rounding.
         blurred: The cells in which the coordinator's total is not exact, if it is one of masked tables.
+        small: Those that it leaves out, if any of them has someone. Each has too few people, or nobody.
         comparisons_withheld: Whether rounding left `coalitions` and `stages` empty.
         each_outcome: With several classes or a number, the counts for each outcome that was compared.
         errors: For a number, by cell, the sums of `ERROR_SUMS` over all holders, in the label's units.
@@ -87,6 +88,7 @@ class Fairness(Frozen):
     mitigated: Mitigated | None = None
     rounded: dict[str, int] = Field(default_factory=dict)
     blurred: tuple[int, ...] = ()
+    small: tuple[int, ...] = ()
     comparisons_withheld: bool = False
     each_outcome: dict[str, dict[str, Outcomes]] = Field(default_factory=dict)
     errors: list[list[float]] = Field(default_factory=list)

@@ -15,15 +15,14 @@ from fedmerit.data.schema import Grouping, Target, cell_count
 from fedmerit.data.spelling import FLAGS, category_key, looks_like_identifier, name_key
 from fedmerit.data.summarising import labelled_rows
 from fedmerit.data.table import Table
-from fedmerit.disclosure.pooled_tables import Cover, census
-from fedmerit.disclosure.rule import Rule
+from fedmerit.disclosure.pooled_tables import Cover
 from fedmerit.disclosure.tables import SmallCells
 from fedmerit.holdings.consistency import consistency
 from fedmerit.holdings.counting import outcomes
 from fedmerit.holdings.site_data import SiteData
 from fedmerit.protocol import Audited, Sums
-from fedmerit.queries.base import Poll, Query, Statistic, are_counts, are_sums, registered
-from fedmerit.queries.fairness import BY_GROUP, IN_TOTAL
+from fedmerit.queries.base import Query, Statistic, are_counts, are_sums, registered
+from fedmerit.queries.fairness import BY_GROUP, IN_TOTAL, TablePoll
 
 _UNLABELLED = 2
 
@@ -104,14 +103,12 @@ class Audit(Auditing, Query):
 
 
 @registered
-class AuditCensus(Auditing, Poll):
+class AuditCensus(Auditing, TablePoll):
     name = "audit-census"
     permission = "audit"
-    leaves = "The people in each cell of those counts, and whether this site has a small one."
 
     def sums(self, site: SiteData) -> np.ndarray:
-        people = _Decided.at(site, self).people
-        return census(people.reshape(1, len(people), -1), Rule(self.needed))
+        return self.of_table(_Decided.at(site, self).people[None], site.table().persons is not None)
 
 
 @registered

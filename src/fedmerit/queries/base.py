@@ -205,10 +205,17 @@ class Poll(Statistic):
     def hides_own_part(self) -> bool:
         return self.ring is not None
 
+    @property
+    def tells_anyone(self) -> bool:
+        """If not, too few pass for nobody."""
+        return True
+
     def words(self, sums: np.ndarray, site: SiteData, sites: int) -> np.ndarray:
         assert self.ring is not None
         needed = _POLL_GRAIN * self.needed
-        parts = np.concatenate([needed * (sums.ravel() > 0), _POLL_GRAIN * sums.ravel()])
+        parts = np.concatenate(
+            [needed * (sums.ravel() > 0) * self.tells_anyone, _POLL_GRAIN * sums.ravel()]
+        )
         return site.ring_masks.blinded(parts.clip(0, needed), needed, self.ring)
 
     def read(self, words: np.ndarray, sites: int) -> np.ndarray:

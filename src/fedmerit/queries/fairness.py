@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt
 
 from fedmerit.core.errors import DivergedError, quoted
-from fedmerit.disclosure.pooled_tables import Cover, census
+from fedmerit.disclosure.pooled_tables import Cover, cell_census, group_census
 from fedmerit.disclosure.rule import Rule
 from fedmerit.disclosure.tables import SmallCells
 from fedmerit.holdings import counting
@@ -22,7 +22,8 @@ BY_GROUP = (
     "of its table at random until the margins no longer give them."
 )
 IN_TOTAL = (
-    "The total leaves out each cell that too few people of all sites are in, and has noise in the cells "
+    "The total leaves out each group and cell that too few people of all sites are in, and has "
+    "noise in the cells "
     "that would give it away."
 )
 
@@ -68,16 +69,34 @@ class Count(Counting, Statistic):
         )
 
 
+class TablePoll(Poll):
+    """The `group_census` of a table or, once it is known which groups are `small`, its `cell_census`."""
+
+    leaves = (
+        "The people in each group and cell of those counts, and whether this site has a small cell."
+    )
+    small: tuple[bool, ...] | None = None
+
+    @property
+    def tells_anyone(self) -> bool:
+        return self.small is not None
+
+    def of_table(self, people: np.ndarray, has_persons: bool) -> np.ndarray:
+        people = people.reshape(*people.shape[:2], -1)
+        if self.small is None:
+            return group_census(people, has_persons)
+        return cell_census(people, np.array(self.small), Rule(self.needed))
+
+
 @registered
-class CountCensus(Counting, Poll):
+class CountCensus(Counting, TablePoll):
     name = "count-census"
     permission = "count"
     only_in = ("exact", "horizontal")
-    leaves = "The people in each cell of those counts, and whether this site has a small one."
 
     def sums(self, site: SiteData) -> np.ndarray:
         people = _counted(self.model_copy(update={"kind": "outcomes"}), site, people=True)
-        return census(people.reshape(*people.shape[:2], -1), Rule(self.needed))
+        return self.of_table(people, site.learner.rows(self.rows).persons is not None)
 
 
 def _counted(request: Counting, site: SiteData, people: bool = False) -> np.ndarray:

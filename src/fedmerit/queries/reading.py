@@ -40,7 +40,7 @@ class Describe(Query):
         "The file's name, fingerprint and numbers of rows and people. The name of every column that the "
         "policy shows, used or not, with how many of its cells are numbers, dates, distinct or empty."
     )
-    behind = "A small count of empty, filled or left-out cells is raised to the smallest count."
+    behind = "A small count of empty, filled or left-out cells is raised until it is enough."
     label: str | None
     dialect: Dialect
     min_count: PositiveInt

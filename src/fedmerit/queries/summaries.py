@@ -31,6 +31,7 @@ class Summarise(Query):
     Attributes:
         names_only: Every count stands as the smallest that it could be, and there are no moments.
         without_wild: Take each mean and variance without the values that are far from all the rest.
+        trims: Take them without the few who outweigh the rest, in place of withholding them.
         quiet, coarse: Give no mean and variance for these, or rounded ones. Exact ones, taken from
             the total, would leave those of a few people at another site.
     """
@@ -44,11 +45,12 @@ class Summarise(Query):
     )
     behind = (
         "A category, or such a cell, is named only if enough people have it. A mean is withheld if too "
-        "few people have a value, or if a few outweigh the rest."
+        "few people have a value. If a few outweigh the rest, it is withheld or leaves them out."
     )
     kinds: dict[str, Kind]
     names_only: bool = False
     without_wild: bool = False
+    trims: bool = False
     quiet: tuple[str, ...] = ()
     coarse: tuple[str, ...] = ()
     among: Among | None = None
@@ -65,7 +67,10 @@ class Summarise(Query):
         odd = {key: found for key, found in odd.items() if found}
         if not self.names_only:
             moments = {key: self._moments(key, own, site.rule) for key, own in numbers.items()}
-            return Summary(moments=moments, categories=categories, classes=None, oddities=odd)
+            trimmed = tuple(key for key, own in numbers.items() if self._is_trimmed(own))
+            return Summary(
+                moments=moments, categories=categories, classes=None, oddities=odd, trimmed=trimmed
+            )
         return Summary(
             moments={},
             categories={key: _names(own, site.rule) for key, own in categories.items()},
@@ -90,7 +95,9 @@ class Summarise(Query):
         odd = {
             key: tuple(_unnamed(one, rule) for one in own) for key, own in reply.oddities.items()
         }
-        return Summary(moments=moments, categories=categories, classes=None, oddities=odd)
+        return reply.model_copy(
+            update={"moments": moments, "categories": categories, "oddities": odd}
+        )
 
     def people(self, reply: Summary, site: SiteData) -> ArrayLike:
         numbers = self._numbers(site)
@@ -99,7 +106,7 @@ class Summarise(Query):
         cells = [
             one.people or one.rows for own in reply.oddities.values() for one in own if one.cell
         ]
-        dominated = [] if self.without_wild else [own.dominating() for own in means]
+        dominated = [] if self.without_wild or self.trims else [own.dominating() for own in means]
         return [*(own.people for own in means), *dominated, *counts, *cells]
 
     def accepts(self, reply: Summary) -> bool:
@@ -118,10 +125,20 @@ class Summarise(Query):
 
     def _is_telling(self, column: NumberColumn) -> bool:
         # A site that a few wild cells dominate gave no moments with them to subtract these from.
-        return column.is_dominated and not (self.without_wild and column.wild)
+        return (
+            column.is_dominated
+            and not (self.without_wild and column.wild)
+            and not self._is_trimmed(column)
+        )
+
+    def _is_trimmed(self, column: NumberColumn) -> bool:
+        tails = column.tails
+        return self.trims and 0 < tails.dominating() <= tails.people - tails.rule.least
 
     def _moments(self, key: str, column: NumberColumn, rule: Rule) -> Moments:
         count, mean, squares = column.tame if self.without_wild else column.whole
+        if self._is_trimmed(column):
+            count, mean, squares = column.tails.ordinary_moments()
         if column.tails.people < rule.least:
             return Moments(count=column.whole[0], mean=None, variance=None)
         return Moments(count=column.whole[0], mean=mean, variance=squares / count)
@@ -187,8 +204,8 @@ class NameClasses(Query):
     only_in = ("exact",)
     leaves = "The names and rounded counts of the label's classes."
     behind = (
-        "A class that too few people have is named only if no other site names it, and without "
-        "its count."
+        "A class that too few people have here goes without its count, and is not named at all if another "
+        "site has enough people to name it."
     )
     numeric: bool
     known: tuple[str, ...] | None = None

@@ -61,7 +61,7 @@ class LabelCounts(_OfValuedRows):
     is_total = True
     bits = 0
     leaves = "For a numeric label, the rows below each of some values."
-    behind = "Each count is rounded to a multiple of the smallest count."
+    behind = "Each count is rounded, in steps of enough people."
     cuts: np.ndarray
 
     def sums(self, site: SiteData) -> np.ndarray:

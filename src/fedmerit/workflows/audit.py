@@ -104,7 +104,7 @@ def _count(inputs: Inputs, decisions: _Decisions) -> dict[str, Any]:
         asked = Auditing(
             **dict(decisions), target=target, groupings=groupings, drop=study.data.drop
         )
-        total, blurred = _total(federation, asked)
+        total, inexact = _total(federation, asked)
         request = Audit(**dict(asked), must_round=bool(total))
         replies = federation.ask(dict.fromkeys(federation.sites, request), Audited)
     for index, value in enumerate(decisions.predicted):
@@ -123,8 +123,9 @@ def _count(inputs: Inputs, decisions: _Decisions) -> dict[str, Any]:
         outcomes={site: flat(reply.outcomes) for site, reply in replies.items()} | total,
         consistency={s: r.consistency[0] for s, r in replies.items() if r.consistency[1]},
         rounded={site: reply.rounded_to for site, reply in replies.items() if reply.rounded_to}
-        | ({COORDINATOR: federation.rule.least} if blurred else {}),
-        blurred=blurred,
+        | ({COORDINATOR: federation.rule.least} if inexact else {}),
+        blurred=inexact.get("blurred", ()),
+        small=inexact.get("small", ()),
     )
     return {
         "format": 1,
@@ -139,18 +140,24 @@ def _count(inputs: Inputs, decisions: _Decisions) -> dict[str, Any]:
     }
 
 
-def _total(federation: Federation, asked: Auditing) -> tuple[dict[str, Outcomes], tuple[int, ...]]:
-    """Where the sites must round their own tables: the total, and the cells in which it is not exact."""
+def _total(
+    federation: Federation, asked: Auditing
+) -> tuple[dict[str, Outcomes], dict[str, tuple[int, ...]]]:
+    """Where the sites must round their own tables: the total, and any cells in which it is not exact."""
     if federation.rule.is_off:
-        return {}, ()
+        return {}, {}
     tables = federation.to_all(
         AuditTotal(**dict(asked), shape=(1, cell_count(asked.groupings), 3, 2))
     )
     if not (census := TableCensus.of(federation, tables, AuditCensus)).must_round:
-        return {}, ()
-    return {COORDINATOR: flat(census.total(tables))}, tuple(
-        np.flatnonzero(census.cover.groups).tolist()
-    )
+        return {}, {}
+    cells = {
+        "blurred": tuple(np.flatnonzero(census.cover.groups).tolist()),
+        "small": census.cover.small,
+    }
+    return {COORDINATOR: flat(census.total(tables))}, {
+        name: own for name, own in cells.items() if own
+    }
 
 
 def _require_known_positive(

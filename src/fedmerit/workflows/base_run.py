@@ -47,7 +47,8 @@ class Run(ABC):
         if len(self._federation.sites) < 2 and not may_be_alone:
             raise InputError(
                 f"There is only one site, {listed(self._federation.sites)}, and a federation needs "
-                "at least two. Give one file for each site, or split one file with --site-column."
+                "at least two. Give one file for each site, or split one file with --site-column. "
+                "To see what would leave this one, add --keep-replies DIR."
             )
         if stored is not None:
             require_same(stored, self._manifest(), self._federation.lost)

@@ -155,13 +155,25 @@ def as_summaries(classes: Mapping[str, Classes]) -> dict[str, Summary]:
 
 
 def extreme_notices(features: Iterable[NumberFeature], found: Summaries) -> Iterator[Notice]:
+    """It is no caution where a site has named the cell, which draws its own."""
+    named = {
+        key
+        for own in found.named.values()
+        for key, odd in own.oddities.items()
+        if any(o.far for o in odd)
+    }
     for feature in (f for f in features if f.key in found.extreme):
         cut = f", and it is cut off at {feature.limit:g} such deviations" if feature.limit else ""
         detail = (
             f"In column {quoted(feature.name)}, fewer than --min-count people lie so far from the rest that "
             f"sums would show their rows. Its mean and deviation are those of the others{cut}."
         )
-        yield Notice(kind="extreme-values", column=feature.name, detail=detail, caution=bool(cut))
+        yield Notice(
+            kind="extreme-values",
+            column=feature.name,
+            detail=detail,
+            caution=bool(cut) and feature.key not in named,
+        )
 
 
 class _Screen:

@@ -53,6 +53,8 @@ def connect(
     kept = (
         None if study.engine.keep_replies is None else KeptReplies(Path(study.engine.keep_replies))
     )
+    if kept and inputs.with_baselines:
+        status(f"Every reply is kept, and listed in {quoted(str(kept.index), 300)}.")
     # Whoever checks their own files may see their exact counts and cells.
     is_own_check = scope is not None and scope.command == "check" and kept is None
     simulation = Simulation(build, study.simulation.faults, guarded=not is_own_check)

@@ -63,7 +63,7 @@ def _tabulate(federation: Federation, study: Study) -> dict[str, Any]:
         raise InputError("describe takes tables, not datasets. Give files or data frames.")
     (kinds, notices), names = _kinds(study, profiles), column_names(profiles)
     notices += file_notices(profiles, one_file=study.data.site_column is not None)
-    levels, moments, counts = _summaries(federation, profiles, kinds)
+    levels, moments, counts = _summaries(federation, profiles, kinds, notices)
     spreads = _spreads(federation, study, profiles, kinds)
     rows = {site: profile.rows for site, profile in profiles.items()}
     least = {site: max(study.data.min_count, own.min_count) for site, own in profiles.items()}
@@ -106,7 +106,10 @@ def _tabulate(federation: Federation, study: Study) -> dict[str, Any]:
 
 
 def _summaries(
-    federation: Federation, profiles: Mapping[str, Profile], kinds: dict[str, Kind]
+    federation: Federation,
+    profiles: Mapping[str, Profile],
+    kinds: dict[str, Kind],
+    notices: list[Notice],
 ) -> tuple[
     dict[str, dict[str, str]], dict[str, dict[str, Moments]], dict[str, dict[str, ColumnCells]]
 ]:
@@ -125,10 +128,17 @@ def _summaries(
         }
     if federation.totals:
         return levels, *_totals(federation, profiles, named[ALL_SITES], numbers, levels, merged)
-    moments = {
-        site: own.moments
-        for site, own in own_summaries(federation, Summarise(kinds=numbers)).items()
-    }
+    measured = own_summaries(federation, Summarise(kinds=numbers, trims=True))
+    moments, names = {site: own.moments for site, own in measured.items()}, column_names(profiles)
+    for key in numbers:
+        if sites := [site for site, own in measured.items() if key in own.trimmed]:
+            detail = (
+                f"At {listed(sites)}, a few values of {quoted(names[key])} lie so far from the "
+                "rest that the mean "
+                "would show them. Means and deviations leave them out. `fedmerit check` at the "
+                "site names them."
+            )
+            notices.append(Notice(kind="extreme-values", column=names[key], detail=detail))
     query = CountBaseline(
         numbers=tuple(numbers),
         levels={k: tuple(own) for k, own in levels.items()},

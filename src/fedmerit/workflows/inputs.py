@@ -77,6 +77,14 @@ def gather(files: Any, options: Mapping[str, Any], trains: bool = True) -> Input
         study = make_study(given, validation is not None, trains, earlier)
     if study.vertical.enabled and any(map(is_dataset, sites.values())):
         raise InputError("--vertical takes tables, not datasets. Give files or data frames.")
+    if (
+        out
+        and (kept := study.engine.keep_replies)
+        and Path(kept).resolve().is_relative_to(Path(out).resolve())
+    ):
+        raise InputError(
+            "--keep-replies cannot lie in --out, which holds only the sealed run. Name a folder beside it."
+        )
     return Inputs(
         study,
         sites,

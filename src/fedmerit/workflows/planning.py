@@ -35,6 +35,11 @@ from fedmerit.workflows.schema_agreement import Agreement
 # What a fit usually takes.
 _USUAL_STEPS = {"newton": 10, "boosting": 150}
 _MOST_LEFT_OUT = 200
+_ONE_FILE = Notice(
+    kind="one-site",
+    detail="This is a trial on one file, to show what would leave it. "
+    "Shares and gains from joining mean nothing here.",
+)
 
 
 def make_plan(
@@ -177,6 +182,7 @@ def make_plan(
         statistics=agreed.statistics,
         own_models=study.training.algorithm_entry.personal or study.rewards.reward in MODELS,
         notices=(
+            *[_ONE_FILE] * (len(sites) == 1),
             *_nothing_shared(study, model),
             *notices,
             *reasons,

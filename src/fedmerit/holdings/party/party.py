@@ -125,7 +125,7 @@ class Party:
                 m: float(TASKS[task].score(m, self.baseline_outputs, targets)[0])
                 for m in self.metrics
             },
-            predictive_power=predictive_power(training, self.schema, stream(0, "leaks"))
+            predictive_power=predictive_power(training, self.schema, self.rule, stream(0, "leaks"))
             if self.is_label_holder
             else {},
             telling_gaps=telling_gaps(training, self.schema, self.rule)
