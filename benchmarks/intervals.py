@@ -43,7 +43,7 @@ def fresh():
             seed=seed,
             skip_pooled=True,
         )
-        for seed in range(150)
+        for seed in range(650)
     ]
     for names in (("value", "low", "high"), ("share", "share_low", "share_high")):
         found, low, high = (np.array([field(r, name, measure) for r in runs]) for name in names)

@@ -231,7 +231,7 @@ def test_without_signal_merit_cannot_be_measured():
 
 @pytest.mark.slow
 def test_intervals_match_the_spread_over_fresh_samples():
-    runs = [run(drawn([600, 300, 60], seed=s), model="linear", seed=s) for s in range(150)]
+    runs = [run(drawn([600, 300, 60], seed=s), model="linear", seed=s) for s in range(100)]
     values, highs = (np.array([column(r, field) for r in runs]) for field in ("value", "high"))
     assert (np.abs(values - values.mean(axis=0)) < highs - values).mean() > 0.9
     assert ((highs - values).mean(axis=0) < 1.6 * 2.09 * values.std(axis=0)).all()

@@ -106,6 +106,9 @@ class Audit(Auditing, Query):
 class AuditCensus(Auditing, TablePoll):
     name = "audit-census"
     permission = "audit"
+    leaves = (
+        "The people in each group and cell of the audit, and whether this site has a small cell."
+    )
 
     def sums(self, site: SiteData) -> np.ndarray:
         return self.of_table(_Decided.at(site, self).people[None], site.table().persons is not None)
@@ -117,7 +120,7 @@ class AuditTotal(Auditing, Statistic):
     permission = "audit"
     is_total = True
     bits = 0
-    leaves = "Where sites round those counts, the exact ones."
+    leaves = "Where sites round the audit's counts, the exact ones."
     behind = IN_TOTAL
     cover: Cover | None = None
 

@@ -72,9 +72,6 @@ class Count(Counting, Statistic):
 class TablePoll(Poll):
     """The `group_census` of a table or, once it is known which groups are `small`, its `cell_census`."""
 
-    leaves = (
-        "The people in each group and cell of those counts, and whether this site has a small cell."
-    )
     small: tuple[bool, ...] | None = None
 
     @property
@@ -93,6 +90,7 @@ class CountCensus(Counting, TablePoll):
     name = "count-census"
     permission = "count"
     only_in = ("exact", "horizontal")
+    leaves = "The people in each group and cell of its decisions, and whether this site has a small cell."
 
     def sums(self, site: SiteData) -> np.ndarray:
         people = _counted(self.model_copy(update={"kind": "outcomes"}), site, people=True)
