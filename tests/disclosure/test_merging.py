@@ -17,7 +17,7 @@ PLACE = pl.int_range(pl.len())
 def changed(tables, column, value, **first_rows):
     return {
         site: own.with_columns(
-            pl.when(PLACE < first_rows.get(site, 0))
+            pl.when(PLACE.lt(first_rows.get(site, 0)))
             .then(pl.lit(value))
             .otherwise(column)
             .alias(column)
