@@ -13,11 +13,11 @@ from tables import available
 
 import fedmerit
 from fedmerit.demo import adult, site_tables
-from fedmerit.training.loop import ProgressListener
-from fedmerit.training.registry import ALGORITHMS
-from fedmerit.workflows.connect import already_read
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.models.training.algorithms import ALGORITHMS
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.connect import already_read
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
 
 CATEGORIES = "workclass education marital-status occupation relationship race sex native-country"
 

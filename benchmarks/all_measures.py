@@ -15,11 +15,12 @@ import numpy as np
 from tables import available, deal, pooled
 
 import fedmerit
-from fedmerit.contribution.measures import AUMANN_SHAPLEY, OWN_MEASURES
-from fedmerit.contribution.measures import HORIZONTAL_MEASURES as MEASURES
-from fedmerit.core.machine import available_cores
-from fedmerit.queries import SelfReport, Train
-from fedmerit.site.release import Release
+from fedmerit.core.runtime import available_cores
+from fedmerit.federation.queries.learning import Train
+from fedmerit.federation.queries.masking import SelfReport
+from fedmerit.federation.release import Release
+from fedmerit.valuation.measures import AUMANN_SHAPLEY, OWN_MEASURES
+from fedmerit.valuation.measures import HORIZONTAL_MEASURES as MEASURES
 
 SEEDS, ROWS, EQUAL, UNEQUAL = range(10), 6000, [0.25] * 4, [0.4, 0.3, 0.2, 0.1]
 FAULTS = {

@@ -14,18 +14,17 @@ from pathlib import Path
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from fedmerit.data.design import DesignMatrix
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import Schema
 from fedmerit.data.spelling import category_key
-from fedmerit.models import build_model
-from fedmerit.models.basis import drawn_in
-from fedmerit.models.design import DesignMatrix
-from fedmerit.models.fold_sums import FoldSums
-from fedmerit.models.interface import ModelSpec
+from fedmerit.federation.messages import ALL_SITES
+from fedmerit.federation.model import ModelSpec
 from fedmerit.models.likelihood import Likelihood, PersonScores
-from fedmerit.models.trees.bins import Bins
-from fedmerit.protocol.secure_sums import ALL_SITES
-from fedmerit.protocol.trees import HEAD
+from fedmerit.models.registry import build_model
+from fedmerit.models.trees.layout import HEAD, Bins
+from fedmerit.valuation.aumann_shapley.basis import drawn_in
+from fedmerit.valuation.aumann_shapley.records import FoldSums
 
 SECRETS, LEAST, WEIGHTED = 24, 5, "weighted"
 EXTREME, LONE_LEVEL = 987_654.321, "only-one"

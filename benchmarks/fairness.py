@@ -17,9 +17,9 @@ from tables import DATA
 import fedmerit
 from fedmerit.data.encoding import join_rows
 from fedmerit.demo import adult
-from fedmerit.fairness.registry import MITIGATIONS
-from fedmerit.workflows.connect import already_read
-from fedmerit.workflows.inputs import gather
+from fedmerit.fairness.settings import MITIGATIONS
+from fedmerit.runs.connect import already_read
+from fedmerit.runs.inputs import gather
 
 SEEDS, SHARES = range(5), np.array([0.55, 0.25, 0.15, 0.05])
 COMPAS = DATA / "compas" / "compas-two-years-reduced.csv"

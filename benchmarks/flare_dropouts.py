@@ -17,8 +17,8 @@ from helpers import sites
 from links import Link
 
 import fedmerit
-from fedmerit.engines.remote import RemoteEngine
-from fedmerit.workflows import connect as connection
+from fedmerit.deploy.engine import RemoteEngine
+from fedmerit.runs import connect as connection
 
 # By site: the stage at which it dies, in the sum of updates that follows this many others.
 DEATHS = {"d": ("share", 5), "e": ("mask", 7), "f": ("unmask", 9)}

@@ -13,9 +13,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 from deployment import Deployment, Sandbox
 from helpers import sites, write
 
-from fedmerit.training.loop import ProgressListener
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
 
 ROUNDS = 30
 # Small tables keep the arithmetic small; a network of the paper's size keeps the messages realistic.

@@ -16,12 +16,12 @@ from pathlib import Path
 
 from fedmerit import InputError
 from fedmerit.data import summarising
-from fedmerit.data.dialect import Dialect
 from fedmerit.data.partition import split_by_site
-from fedmerit.data.table import read_table
-from fedmerit.disclosure.rule import Rule
-from fedmerit.holdings.site_data import SiteData
-from fedmerit.queries import Summarise
+from fedmerit.data.reading.table import read_table
+from fedmerit.data.settings import Dialect
+from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.federation.queries.summaries import Summarise
+from fedmerit.federation.site.site_data import SiteData
 
 SAMPLES = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("tests/cases/*/*"))]
 CELLS = (

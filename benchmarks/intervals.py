@@ -14,11 +14,11 @@ from problems import sample as sample_of
 from tables import STROKE, STROKE_OPTIONS, deal, pooled
 
 import fedmerit
-from fedmerit.contribution.valuation import value_sites
-from fedmerit.ledger.records import Round
-from fedmerit.training.loop import ProgressListener
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.models.training.records import Round
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
+from fedmerit.valuation.values import value_sites
 
 OPTIONS = {"label": "y", "rounds": 5, "workers": 1}
 

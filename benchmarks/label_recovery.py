@@ -9,7 +9,7 @@ from scipy.special import expit
 from tables import DATA
 
 import fedmerit
-from fedmerit.holdings.party.party import PartyContext
+from fedmerit.vertical.party.party import PartyContext
 
 OPTIONS = {"vertical": True, "id": "id", "label": "y"}
 EPSILONS = None, 3, 2, 1

@@ -12,10 +12,10 @@ from sklearn.metrics import roc_auc_score
 from tables import deal, pooled
 
 import fedmerit
-from fedmerit.training.loop import ProgressListener
-from fedmerit.workflows.connect import already_read
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.connect import already_read
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
 
 OPTIONS = {"label": "y", "skip_pooled": True}
 

@@ -17,11 +17,13 @@ from scipy.optimize import brentq
 from scipy.special import betaincinv, ndtr, ndtri
 
 import fedmerit
-from fedmerit.engines.simulated import Simulation, SourceReader
-from fedmerit.holdings import private
-from fedmerit.models import build_model
-from fedmerit.queries import Describe, NoisedNewtonSums, Prepare, Train
-from fedmerit.site.release import Release
+from fedmerit.federation.engines.local import Simulation, SourceReader
+from fedmerit.federation.queries.learning import Train
+from fedmerit.federation.queries.reading import Describe, Prepare
+from fedmerit.federation.release import Release
+from fedmerit.federation.site import private
+from fedmerit.models.glm.bounded_sums import NoisedNewtonSums
+from fedmerit.models.registry import build_model
 
 EPSILON, DELTA = 3, 1e-5
 ONE_STEP = {"model": "linear", "epochs": 1, "batch_size": 10_000}

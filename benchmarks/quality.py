@@ -17,9 +17,9 @@ from tables import DATA, HEART_COLUMNS, STROKE, STROKE_OPTIONS, available
 import fedmerit
 from fedmerit.data.encoding import join_rows
 from fedmerit.demo import site_tables
-from fedmerit.workflows import schema_agreement
-from fedmerit.workflows.connect import connect
-from fedmerit.workflows.inputs import gather
+from fedmerit.runs.agreement import schema as schema_agreement
+from fedmerit.runs.connect import connect
+from fedmerit.runs.inputs import gather
 
 SEEDS = range(10)
 

@@ -19,9 +19,9 @@ sys.path.insert(0, str(HERE.parent / "tests"))
 from deployment import Sandbox  # noqa: E402
 
 from fedmerit.demo import site_tables  # noqa: E402
-from fedmerit.training.loop import ProgressListener  # noqa: E402
-from fedmerit.workflows.inputs import gather  # noqa: E402
-from fedmerit.workflows.run import run_study  # noqa: E402
+from fedmerit.runs.commands.train import run_study  # noqa: E402
+from fedmerit.runs.inputs import gather  # noqa: E402
+from fedmerit.runs.loop import ProgressListener  # noqa: E402
 
 
 def ours(files, **options):

@@ -11,12 +11,12 @@ import numpy as np
 import shapiq
 from tables import STROKE, STROKE_OPTIONS, deal, pooled
 
-from fedmerit.contribution import estimators
-from fedmerit.contribution.designs import Designer, coalition_weights
-from fedmerit.contribution.intervals import Source, Uncertainty
-from fedmerit.training.loop import ProgressListener
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
+from fedmerit.valuation.coalitions import designs as estimators
+from fedmerit.valuation.coalitions.designs import Designer, coalition_weights
+from fedmerit.valuation.values import Source, Uncertainty
 
 PLAYERS, BUDGETS, SEEDS = 12, (60, 120, 240), range(20)
 THEIRS = {

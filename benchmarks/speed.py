@@ -22,9 +22,9 @@ RATE, ROUNDS, REFERENCE_ROUNDS, REPEATS = 0.01, 30, 5, 3
 
 def ours():
     from fedmerit.demo import site_tables
-    from fedmerit.training.loop import ProgressListener
-    from fedmerit.workflows.inputs import gather
-    from fedmerit.workflows.run import run_study
+    from fedmerit.runs.commands.train import run_study
+    from fedmerit.runs.inputs import gather
+    from fedmerit.runs.loop import ProgressListener
 
     ends = []
 
@@ -63,7 +63,7 @@ def peak():
 def reference():
     import torch_reference
 
-    from fedmerit.core.machine import available_cores
+    from fedmerit.core.runtime import available_cores
 
     return *torch_reference.run(REFERENCE_ROUNDS, RATE, available_cores()), None
 

@@ -14,13 +14,13 @@ import xgboost
 from sklearn.metrics import roc_auc_score
 from tables import DATA, deal, pooled
 
-from fedmerit.models.registry import BUILT_IN
-from fedmerit.training.loop import ProgressListener
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.models.registry import FAMILIES
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
 
 SEEDS, SHARES = range(5), (0.6, 0.25, 0.1, 0.05)
-OURS = {name: setting.default for name, setting in BUILT_IN["trees"].settings.items()}
+OURS = {name: setting.default for name, setting in FAMILIES["trees"].settings.items()}
 _TUNED = "slow, sampled, refitted on all training rows"
 RIVALS = {
     "same settings": {

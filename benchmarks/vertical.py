@@ -13,14 +13,14 @@ from tables import DATA
 
 import fedmerit
 from fedmerit.demo import adult
-from fedmerit.engines.local import LocalEngine
-from fedmerit.holdings.party.party import Party
-from fedmerit.protocol import wire
-from fedmerit.site.release import Release
-from fedmerit.training.loop import ProgressListener
-from fedmerit.workflows.connect import already_read
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.deploy import messages as wire
+from fedmerit.federation.engines.local import LocalEngine
+from fedmerit.federation.release import Release
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.connect import already_read
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
+from fedmerit.vertical.party.party import Party
 
 CREDIT = {
     party: DATA / "credit" / f"default_credit_hetero_{party}.csv" for party in ("guest", "host")

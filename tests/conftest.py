@@ -8,8 +8,8 @@ import pytest
 from deployment import Sandbox
 from links import link  # noqa: F401
 
-from fedmerit.core.garbage import collect_rarely
-from fedmerit.crypto import psi
+from fedmerit.core.runtime import collect_rarely
+from fedmerit.vertical.crypto import psi
 
 # These start first, so that no worker is left alone with one at the end.
 LONGEST = [

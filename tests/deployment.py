@@ -16,7 +16,7 @@ from fedmerit import consortium
 from fedmerit.cli.commands import app
 from fedmerit.cli.deferred import complete
 from fedmerit.core.errors import InputError
-from fedmerit.engines.flare.kits import read_kit
+from fedmerit.deploy.kits.kit import read_kit
 
 LONG_HOST = f"{'federation-' * 5}hub.{'research-' * 4}net.hospital.invalid"
 

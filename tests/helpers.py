@@ -11,11 +11,11 @@ import polars as pl
 import pytest
 
 import fedmerit
-from fedmerit.data.dialect import Dialect
-from fedmerit.data.table import read_table
-from fedmerit.engines.simulated import Simulation, SourceReader
-from fedmerit.ledger.journal import FolderJournal
-from fedmerit.models import build_model
+from fedmerit.data.reading.table import read_table
+from fedmerit.data.settings import Dialect
+from fedmerit.federation.engines.local import Simulation, SourceReader
+from fedmerit.models.registry import build_model
+from fedmerit.runs.ledger.journal import FolderJournal
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "fedmerit"]

@@ -11,17 +11,18 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from helpers import ALL_MEASURES, sites, write
 
 import fedmerit
-from fedmerit.crypto.envelopes import SealedChannel
-from fedmerit.data.dialect import Dialect
-from fedmerit.engines import remote
-from fedmerit.ledger.hash_chain import sha256
-from fedmerit.protocol import wire
-from fedmerit.protocol.consent import certificate_name
-from fedmerit.queries import REQUESTS, Deliver, Propose
-from fedmerit.site import approval
-from fedmerit.site.gateway import Gateway, OwnSettings
-from fedmerit.site.policy import TEMPLATE
-from fedmerit.workflows import asking, connect
+from fedmerit.data.settings import Dialect
+from fedmerit.deploy import engine as remote
+from fedmerit.deploy import messages as wire
+from fedmerit.deploy.analyst import asking
+from fedmerit.deploy.messages import REQUESTS
+from fedmerit.deploy.plan import Deliver, Propose, certificate_name
+from fedmerit.deploy.site import approval
+from fedmerit.deploy.site.gateway import Gateway, OwnSettings
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.federation.crypto.envelopes import SealedChannel
+from fedmerit.runs import connect
+from fedmerit.runs.ledger.records import sha256
 
 OPTIONS = {"label": "outcome", "rounds": 6, "measure": ALL_MEASURES, "skip_pooled": True}
 

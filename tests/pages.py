@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from helpers import COMMAND
 
-from fedmerit.web.guards import Guard
+from fedmerit.web.serving import Guard
 
 PORT = 8765
 ORIGIN = f"http://127.0.0.1:{PORT}"

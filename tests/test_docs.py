@@ -13,14 +13,13 @@ from typer.testing import CliRunner
 
 from fedmerit.cli.commands import app
 from fedmerit.cli.deferred import complete
-from fedmerit.cli.leaving_page import with_queries
-from fedmerit.cli.reference import RECOMMENDED, REGISTERS, options_page
-from fedmerit.contribution.measures import MEASURES
-from fedmerit.fairness.registry import MITIGATIONS
-from fedmerit.rewards.registry import REWARDS
-from fedmerit.site.plan_wording import BEYOND_THE_RULE
-from fedmerit.training.registry import ALGORITHMS
-from fedmerit.training.vertical.registry import PROTOCOLS
+from fedmerit.cli.reference import RECOMMENDED, REGISTERS, options_page, with_queries
+from fedmerit.deploy.site.plan_wording import BEYOND_THE_RULE
+from fedmerit.fairness.settings import MITIGATIONS
+from fedmerit.models.training.algorithms import ALGORITHMS
+from fedmerit.payouts.settings import REWARDS
+from fedmerit.runs.study.vertical import PROTOCOLS
+from fedmerit.valuation.measures import MEASURES
 
 SOURCE = ROOT / "src" / "fedmerit"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

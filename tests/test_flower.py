@@ -6,7 +6,7 @@ import pytest
 from helpers import ROOT, values, warnings_of
 
 import fedmerit
-from fedmerit.workflows.external_rounds import ExternalRounds
+from fedmerit.contrib.external_rounds import ExternalRounds
 
 
 def test_the_example_runs_a_real_simulation(sandbox, tmp_path):

@@ -16,9 +16,9 @@ import fedmerit.flower
 from fedmerit.cli.commands import app
 from fedmerit.cli.deferred import complete
 from fedmerit.cli.reference import REGISTERS
-from fedmerit.contribution.measures import MEASURES
-from fedmerit.site.policy import Policy
-from fedmerit.study.settings import OPTIONS
+from fedmerit.deploy.site.policy import Policy
+from fedmerit.runs.study.settings import OPTIONS
+from fedmerit.valuation.measures import MEASURES
 
 PINNED = Path(__file__).with_name("surface.json")
 

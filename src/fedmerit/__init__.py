@@ -8,35 +8,31 @@ from fedmerit.core.version import __version__
 
 if TYPE_CHECKING:
     from fedmerit.api import (
-        Account,
-        Comparison,
-        Description,
-        Evaluation,
-        FairnessAudit,
-        PayoutComparison,
-        Payouts,
-        Results,
         account,
-        approvals,
-        approve,
         audit,
         check,
         compare,
-        decline,
         deliver,
         describe,
         evaluate,
         export,
         load,
-        log_summary,
         pay,
-        plans,
         predict,
-        privacy_budget,
         rebuild_report,
-        received,
         run,
         verify,
+    )
+    from fedmerit.deploy.analyst.asking import approvals
+    from fedmerit.deploy.site.approval import log_summary, privacy_budget
+    from fedmerit.runs.documents import (
+        Account,
+        Comparison,
+        Description,
+        FairnessAudit,
+        PayoutComparison,
+        Payouts,
+        Results,
     )
 
 __all__ = [

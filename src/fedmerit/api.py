@@ -11,12 +11,21 @@ import polars as pl
 
 from fedmerit.core.errors import InputError
 from fedmerit.core.files import csv_bytes, require_new_folder, staged, write_atomically
-from fedmerit.engines.approvals import approvals as approvals
-from fedmerit.ledger.journal import LEDGER, locked
-from fedmerit.ledger.resealing import finish_staged
-from fedmerit.ledger.sealed import REPORT, open_sealed
-from fedmerit.models.factories import Factory
-from fedmerit.results.documents import (
+from fedmerit.deploy.analyst import delivery
+from fedmerit.deploy.analyst.delivery import Delivery
+from fedmerit.deploy.analyst.signatures import check_receipt, check_signatures
+from fedmerit.models.family import Factory
+from fedmerit.runs.commands import pay as paying
+from fedmerit.runs.commands.check import check_study
+from fedmerit.runs.commands.compare import trials
+from fedmerit.runs.commands.estimators import Estimator, ModelSource
+from fedmerit.runs.commands.export import holds_predictions, require_harmless
+from fedmerit.runs.commands.pay import compare_payouts
+from fedmerit.runs.commands.predict import predict_table
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.commands.verify import verify_run
+from fedmerit.runs.connect import to_stderr
+from fedmerit.runs.documents import (
     Account,
     Comparison,
     Description,
@@ -26,27 +35,11 @@ from fedmerit.results.documents import (
     Payouts,
     Results,
 )
-from fedmerit.site.approval import approve as approve
-from fedmerit.site.approval import decline as decline
-from fedmerit.site.approval import log_summary as log_summary
-from fedmerit.site.approval import plans as plans
-from fedmerit.site.approval import privacy_budget as privacy_budget
-from fedmerit.site.approval import received as received
-from fedmerit.training.loop import ProgressListener
-from fedmerit.workflows import delivery
-from fedmerit.workflows import pay as paying
-from fedmerit.workflows.check import check_study
-from fedmerit.workflows.compare import running
-from fedmerit.workflows.connect import to_stderr
-from fedmerit.workflows.delivery import Delivery
-from fedmerit.workflows.estimators import Estimator, ModelSource
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.output_files import holds_predictions, require_harmless
-from fedmerit.workflows.pay_comparison import compare_payouts
-from fedmerit.workflows.predict import predict_table
-from fedmerit.workflows.run import run_study
-from fedmerit.workflows.verify import verify_run
-from fedmerit.workflows.vertical.predict_at_sites import predict_at_sites
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.ledger.journal import LEDGER, locked
+from fedmerit.runs.ledger.sealed import REPORT, finish_staged, open_sealed
+from fedmerit.runs.loop import ProgressListener
+from fedmerit.vertical.predict import predict_at_sites
 
 PathLike = str | os.PathLike[str]
 
@@ -71,7 +64,7 @@ def run(
     inputs = gather(files, {**options, "out": out})
     if not progress:
         return run_study(inputs, ProgressListener())
-    from fedmerit.report.progress import show_progress
+    from fedmerit.runs.report.progress import show_progress
 
     with show_progress() as listener:
         return run_study(inputs, listener)
@@ -89,7 +82,7 @@ def describe(files: Any = None, *, out: PathLike | None = None, **options: Any) 
         out: A new folder for the page and baseline.csv. Without it, nothing is written.
         **options: The data and reading options of `run`. Counts under `min_count` are withheld.
     """
-    from fedmerit.workflows import describe as describing
+    from fedmerit.runs.commands import describe as describing
 
     return describing.describe(files, options, None if out is None else Path(out))
 
@@ -102,7 +95,7 @@ def compare(files: Any = None, *, out: PathLike | None = None, **options: Any) -
         **options: `algorithm` (several), `candidate` (texts such as "ditto lambda=1 rounds=50"),
             `seeds`, and the options of `run` that concern data and training.
     """
-    return running.compare(files, {**options, "out": out}, lambda message: None)
+    return trials.compare(files, {**options, "out": out}, lambda message: None)
 
 
 def audit(files: Any = None, *, out: PathLike | None = None, **options: Any) -> FairnessAudit:
@@ -113,7 +106,7 @@ def audit(files: Any = None, *, out: PathLike | None = None, **options: Any) -> 
         **options: `prediction` (its column), `sensitive` and, for error rates, `label`. Unless
             predictions are spelt as the label is, `predicted` (the positive values) or `threshold`.
     """
-    from fedmerit.workflows import audit as auditing
+    from fedmerit.runs.commands import audit as auditing
 
     return auditing.audit(files, {**options, "out": out})
 
@@ -190,7 +183,7 @@ def evaluate(
     Args:
         out: A new folder for evaluation.json and a page. Without it, nothing is written.
     """
-    from fedmerit.workflows.evaluate import evaluate_model, write_evaluation
+    from fedmerit.runs.commands.evaluate import evaluate_model, write_evaluation
 
     if out is not None:
         require_new_folder(Path(out))
@@ -222,7 +215,7 @@ def export(
         horizon: For a Cox model, the time by which `score` is the risk. Default: that of the run.
         force: Let `out` replace an existing file.
     """
-    from fedmerit.workflows.export import export_model, format_for
+    from fedmerit.runs.commands.export import export_model, format_for
 
     (fitted, place), path = _model_of(folder), Path(out)
     content, doubts = export_model(fitted.files, format_for(path, format), site, horizon)
@@ -279,7 +272,7 @@ def account(
         out: A new folder for the page and the CSV files. Without it, nothing is written.
         **options: The reading options, for `transfers`.
     """
-    from fedmerit.workflows import account as accounting
+    from fedmerit.runs.commands import account as accounting
 
     folders = [Path(one) for one in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     return accounting.account(folders, transfers, None if out is None else Path(out), options)
@@ -290,7 +283,7 @@ def rebuild_report(folder: PathLike) -> Path:
 
     It also puts in place the files of a payment that was cut short.
     """
-    from fedmerit.report.page import render
+    from fedmerit.runs.report.page import render
 
     path, run = Path(folder) / REPORT, open_sealed(Path(folder))
     if any((run.folder / staged(name)).exists() for name in run.seal.files):
@@ -321,8 +314,11 @@ def verify(
     Raises:
         RunError: Something was changed.
     """
-    held = (None if path is None else Path(path) for path in (root, receipt))
-    return verify_run(Path(folder), digest, *held).digest
+    run = verify_run(Path(folder), digest)
+    if receipt is not None:
+        check_receipt(run, Path(receipt))
+    check_signatures(run, None if root is None else Path(root))
+    return run.digest
 
 
 def deliver(folder: PathLike, **options: Any) -> Delivery:

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from fedmerit.core.errors import InputError
-from fedmerit.core.extras import has_extra, require_extra
-from fedmerit.data.dialect import Dialect
-from fedmerit.site.policy import POLICY, read_policy
+from fedmerit.core.runtime import has_extra, require_extra
+from fedmerit.data.settings import Dialect
+from fedmerit.deploy.flare import parties
+from fedmerit.deploy.flare.doctor import Check, examine
+from fedmerit.deploy.kits import authority, installing
+from fedmerit.deploy.kits.kit import members_of, named, read_file, read_kit
+from fedmerit.deploy.kits.members import Member, Members
+from fedmerit.deploy.kits.renewal import SigningRequest, make_request
+from fedmerit.deploy.site.policy import POLICY, read_policy
 
 require_extra("flare", "Working with real sites")
 
-from fedmerit.engines.flare import authority, installing, kits, parties  # noqa: E402
-from fedmerit.engines.flare.doctor import Check, examine  # noqa: E402
-from fedmerit.engines.flare.members import Member, Members  # noqa: E402
-from fedmerit.engines.flare.signing_requests import SigningRequest, make_request  # noqa: E402
 
 __all__ = [
     "add",
@@ -85,14 +87,14 @@ def renew(
 def install(kit: PathLike, file: PathLike, *, fingerprint: str | None = None) -> Member:
     """Put the authority's members.json into a kit. `fingerprint` is the authority's."""
     path = Path(file)
-    return installing.install(Path(kit), kits.read_file(path), kits.named(path), fingerprint)
+    return installing.install(Path(kit), read_file(path), named(path), fingerprint)
 
 
 def members(kit: PathLike) -> Members:
     """The list of members that this kit, or the authority's folder, holds."""
-    if (found := kits.members_of(Path(kit))) is None:
+    if (found := members_of(Path(kit))) is None:
         raise InputError(
-            f"The kit {kits.named(Path(kit))} predates lists of members. Provision again to have one."
+            f"The kit {named(Path(kit))} predates lists of members. Provision again to have one."
         )
     return found
 
@@ -123,7 +125,7 @@ def site(
     It serves its `pages` if its policy asks for approval and the web extra is installed.
     """
     earlier, folder = None if replaces is None else Path(replaces), Path(kit)
-    (name,) = kits.read_kit(folder, "site").sites
+    (name,) = read_kit(folder, "site").sites
     if pages is None:
         pages = pages_port > 0 or (
             has_extra("web") and read_policy(folder / POLICY).approval == "ask"
@@ -131,7 +133,7 @@ def site(
     with ExitStack() as stack:
         if pages:
             require_extra("web", "A site's pages")
-            from fedmerit.web.site.app import serving
+            from fedmerit.web.site import serving
 
             address = stack.enter_context(serving(folder, name, pages_port))
             say(f"Decide on studies in a browser on this machine: {address}")
@@ -141,6 +143,6 @@ def site(
 def _dialect(reading: dict[str, Any]) -> Dialect:
     if not reading:
         return Dialect()
-    from fedmerit.study.build import make_study
+    from fedmerit.runs.study.build import make_study
 
     return make_study(reading).reading.dialect(None)

@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from fedmerit.core.errors import InputError, RunError, quoted
-from fedmerit.core.extras import require_extra
-from fedmerit.core.notices import Notice
-from fedmerit.ledger.sealed import REPORT
-from fedmerit.protocol import Metric
-from fedmerit.report import wording
-from fedmerit.results.documents import Results
-from fedmerit.workflows.external_rounds import ExternalRounds
+from fedmerit.contrib.external_rounds import ExternalRounds
+from fedmerit.core.errors import InputError, Notice, RunError, quoted
+from fedmerit.core.runtime import require_extra
+from fedmerit.data.scoring.tasks import Metric
+from fedmerit.runs.documents import Results
+from fedmerit.runs.ledger.sealed import REPORT
+from fedmerit.runs.report import wording
 
 require_extra("flower", "fedmerit.flower")
 

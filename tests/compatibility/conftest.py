@@ -1,7 +1,7 @@
 import pytest
 
+from fedmerit.fairness.queries import Hiding
 from fedmerit.fairness.server import FairnessServer
-from fedmerit.queries.fairness import Hiding
 
 # Training is in float32, which rounds differently on another processor.
 ROUNDING = 1e-5
@@ -47,5 +47,5 @@ def exact_tables(monkeypatch):
     """The stored figures by group are of simulated sites that hid no small cell."""
     monkeypatch.setattr(FairnessServer, "_census", lambda *_: None)
     monkeypatch.setattr(Hiding, "sums", lambda self, request, sums: (sums, 0))
-    monkeypatch.setattr("fedmerit.queries.fairness.behind_counts", lambda *_: ())
-    monkeypatch.setattr("fedmerit.queries.vertical.behind_counts", lambda *_: ())
+    monkeypatch.setattr("fedmerit.fairness.queries.behind_counts", lambda *_: ())
+    monkeypatch.setattr("fedmerit.vertical.queries.behind_counts", lambda *_: ())

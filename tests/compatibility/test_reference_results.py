@@ -7,8 +7,8 @@ import pytest
 from scipy.stats import entropy
 
 import fedmerit
-from fedmerit.payments import terms
-from fedmerit.workflows import planning
+from fedmerit.payouts import terms
+from fedmerit.runs import planning
 
 STORED = Path(__file__).parent.parent / "fixtures" / "format-1"
 STUDIES = json.loads((STORED / "reference.json").read_text())

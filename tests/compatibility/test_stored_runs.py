@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import fedmerit
-from fedmerit.site.policy import read_policy
+from fedmerit.deploy.site.policy import read_policy
 
 STORED = Path(__file__).parent.parent / "fixtures" / "format-1"
 RUNS = json.loads((STORED / "runs.json").read_text())

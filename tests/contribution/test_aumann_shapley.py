@@ -6,10 +6,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
 import fedmerit
-from fedmerit.contribution import aumann_shapley, basis_size
-from fedmerit.contribution.overlaps import row_weights
-from fedmerit.ledger.valuation_records import Overlap
-from fedmerit.protocol.valuation import PathPoint
+from fedmerit.valuation.aumann_shapley import planning as basis_size
+from fedmerit.valuation.aumann_shapley import value as aumann_shapley
+from fedmerit.valuation.aumann_shapley.basis import PathPoint
+from fedmerit.valuation.aumann_shapley.planning import choose_inputs
+from fedmerit.valuation.aumann_shapley.records import Overlap
+from fedmerit.valuation.aumann_shapley.value import row_weights
 
 MEASURE = "aumann-shapley"
 QUICK = {"label": "outcome", "measure": MEASURE, "rounds": 1, "epochs": 1, "skip_pooled": True}
@@ -58,7 +60,7 @@ def test_values_equal_the_integral_of_refitted_models(own_intercepts, monkeypatc
     tables, judge = drawn([900, 300]), numbers(2000, 9, logistic)
     tables["b"] = tables["b"].with_columns(pl.col("x1") * -1)
     if own_intercepts:  # As without a validation file, where refits have no exact counterpart.
-        choose = aumann_shapley.choose_inputs
+        choose = choose_inputs
         monkeypatch.setattr(aumann_shapley, "choose_inputs", lambda *a: choose(*a[:4], False, a[5]))
         monkeypatch.setattr(
             aumann_shapley, "PathPoint", lambda **a: PathPoint(**a | {"own_intercept": True})

@@ -4,10 +4,18 @@ import numpy as np
 import pytest
 import shapiq
 
-from fedmerit.contribution import coalitions, estimators, gtg, views
-from fedmerit.contribution.designs import Designer, coalition_weights
-from fedmerit.contribution.estimators import exact, leave_one_out, regression
-from fedmerit.contribution.intervals import Source, Uncertainty
+from fedmerit.valuation import settings as views
+from fedmerit.valuation.coalitions import designs as coalitions
+from fedmerit.valuation.coalitions import designs as estimators
+from fedmerit.valuation.coalitions import games as gtg
+from fedmerit.valuation.coalitions.designs import (
+    Designer,
+    coalition_weights,
+    exact,
+    leave_one_out,
+    regression,
+)
+from fedmerit.valuation.values import Source, Uncertainty
 
 
 def random_game(players, seed):

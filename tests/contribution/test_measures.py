@@ -10,8 +10,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
 import fedmerit
-from fedmerit.contribution.budget import choose_budget
-from fedmerit.core import chunks
+from fedmerit.core import limits as chunks
+from fedmerit.valuation.coalitions.budget import choose_budget
 
 
 def run(tables=None, **options):

@@ -8,13 +8,14 @@ from models.test_pytorch import zero_linear
 from sklearn.linear_model import LinearRegression
 
 import fedmerit
-from fedmerit.contribution import learned, similarity
-from fedmerit.contribution.measures import HORIZONTAL_MEASURES as MEASURES
-from fedmerit.contribution.reductions import reduce_rounds
-from fedmerit.report import wording
-from fedmerit.training.loop import ProgressListener
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.contrib import measures as learned
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
+from fedmerit.runs.report import wording
+from fedmerit.valuation import observed as similarity
+from fedmerit.valuation.measures import HORIZONTAL_MEASURES as MEASURES
+from fedmerit.valuation.values import reduce_rounds
 
 
 def run(tables=None, **options):

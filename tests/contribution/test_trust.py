@@ -6,9 +6,9 @@ import pytest
 from helpers import sites, table, values, warnings_of
 
 import fedmerit
-from fedmerit.holdings.resampling import count_groups, group_errors
-from fedmerit.models.tasks import TASKS
-from fedmerit.report import wording
+from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.federation.site.sampling import count_groups, group_errors
+from fedmerit.runs.report import wording
 
 
 def run(tables, **options):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from fedmerit.crypto import fixed_point, secret_sharing
-from fedmerit.crypto.secret_sharing import BITS
+from fedmerit.federation.crypto import fixed_point
+from fedmerit.vertical.crypto import secret_sharing
+from fedmerit.vertical.crypto.secret_sharing import BITS
 
 
 def converse(inputs, scores, labels, with_activation):

@@ -5,7 +5,7 @@ import numpy as np
 import phe
 import pytest
 
-from fedmerit.crypto import paillier
+from fedmerit.vertical.crypto import paillier
 
 
 @pytest.fixture(scope="module")

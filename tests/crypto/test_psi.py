@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fedmerit.crypto import psi
+from fedmerit.vertical.crypto import psi
 
 
 @pytest.mark.parametrize("server_size", [0, 1, 40, 100])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedmerit.core.errors import InputError
-from fedmerit.data.delimited import _any_rows, _full_rows
+from fedmerit.data.reading.delimited import _any_rows, _full_rows
 
 USUAL = ["1", "2.5", "a b", "", "é", '"q"', '""', "x^", "#", "c "]
 ODD = [" a", '"a', 'a"b', '"a""b"', '"a" ', '"a\nb"', '"a,b"', "\0", "\ufeff", " ", "\x0c", "\t"]

@@ -15,8 +15,8 @@ from fedmerit import InputError
 READ = """
 import resource, sys
 from fedmerit import InputError
-from fedmerit.data.dialect import Dialect
-from fedmerit.data.table import read_table
+from fedmerit.data.settings import Dialect
+from fedmerit.data.reading.table import read_table
 resource.setrlimit(resource.RLIMIT_DATA, (2**31, 2**31))
 for path in sys.argv[1:]:
     try:

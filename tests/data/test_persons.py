@@ -19,15 +19,15 @@ from helpers import (
 )
 
 import fedmerit
-from fedmerit.data.dialect import Dialect
 from fedmerit.data.persons import with_persons
-from fedmerit.data.table import read_table
+from fedmerit.data.reading.table import read_table
+from fedmerit.data.settings import Dialect
 from fedmerit.demo import adult
-from fedmerit.holdings.learner import Learner
-from fedmerit.protocol import Prepared
-from fedmerit.queries import Describe
-from fedmerit.queries.regression import PersonSums
-from fedmerit.site.policy import TEMPLATE, Policy
+from fedmerit.deploy.site.policy import TEMPLATE, Policy
+from fedmerit.federation.messages import Prepared
+from fedmerit.federation.queries.reading import Describe
+from fedmerit.federation.site.learner import Learner
+from fedmerit.models.regression.queries import PersonSums
 
 STUDY = {"label": "outcome", "person": "patient"}
 QUICK = {**STUDY, "model": "glm", "measure": "none"}
@@ -133,7 +133,7 @@ def test_a_site_of_noise_with_four_visits_a_patient_earns_about_nothing():
 @pytest.mark.parametrize("secure", [False, True])
 @pytest.mark.parametrize("family", ["binomial", "gaussian", "poisson", "multinomial"])
 def test_standard_errors_equal_the_cluster_robust_ones_of_statsmodels(family, secure, monkeypatch):
-    monkeypatch.setattr("fedmerit.models.glm._CELLS_AT_ONCE", 500)
+    monkeypatch.setattr("fedmerit.models.regression.model._CELLS_AT_ONCE", 500)
     task = {"binomial": "binary", "multinomial": "multiclass"}.get(family, "regression")
     tables = clinics(each=None, task=task)
     options = {"holdout": 0, "reference": ["ward=east wing"], "secure_aggregation": secure}

@@ -7,8 +7,8 @@ from disclosure_audit import attack, planted_sites
 from helpers import people
 
 import fedmerit
-from fedmerit.queries import QUERIES
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.federation.query import QUERIES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS = 200

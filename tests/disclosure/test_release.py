@@ -11,14 +11,14 @@ import pytest
 from helpers import command, lone_site, sites, table, write
 
 import fedmerit
-from fedmerit.data.dialect import Dialect
-from fedmerit.protocol import Sums
-from fedmerit.queries import QUERIES, Describe, Statistic
-from fedmerit.queries.base import registered
-from fedmerit.queries.summaries import ClassCounts, ClassSizes
-from fedmerit.site.policy import TEMPLATE, Policy, read_policy
-from fedmerit.workflows.connect import connect
-from fedmerit.workflows.inputs import gather
+from fedmerit.data.settings import Dialect
+from fedmerit.deploy.site.policy import TEMPLATE, Policy, read_policy
+from fedmerit.federation.messages import Sums
+from fedmerit.federation.queries.reading import Describe
+from fedmerit.federation.queries.summaries import ClassCounts, ClassSizes
+from fedmerit.federation.query import QUERIES, Statistic, registered
+from fedmerit.runs.connect import connect
+from fedmerit.runs.inputs import gather
 
 DESCRIBE = Describe(label="outcome", dialect=Dialect(), min_count=5)
 GLM = {"label": "outcome", "model": "glm", "skip_pooled": True}
@@ -143,9 +143,7 @@ def test_a_policy_that_omits_a_line_is_no_looser_than_a_new_kits(tmp_path):
 
 
 def test_a_real_site_imports_no_planted_fault():
-    code = (
-        "import sys, fedmerit.site.gateway; assert not [m for m in sys.modules if 'planted' in m]"
-    )
+    code = "import sys, fedmerit.deploy.site.gateway; assert not [m for m in sys.modules if 'planted' in m]"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

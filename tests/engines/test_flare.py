@@ -177,7 +177,7 @@ def test_a_job_with_shipped_code_is_refused(federation):
     program = """
 import pathlib, sys
 from nvflare.fuel.flare_api.flare_api import new_secure_session
-from fedmerit.engines.flare import kits, link
+from fedmerit.deploy.kits import kits; from fedmerit.deploy.flare import link
 job = pathlib.Path(sys.argv[2])
 link.write_job(job, "shipped", list(kits.read_kit(pathlib.Path(sys.argv[1]), "analyst").sites.values()))
 (job / "app" / "custom").mkdir()
@@ -232,7 +232,7 @@ def test_a_malformed_reply_is_rejected_by_name(federation):
     faulty = federation.folder / "faulty"
     faulty.mkdir()
     (faulty / "sitecustomize.py").write_text(
-        "from fedmerit.site.gateway import Gateway\n"
+        "from fedmerit.deploy.site.gateway import Gateway\n"
         "Gateway.answer = lambda self, content: b'nonsense'\n"
     )
     first, name = next(iter(federation.files)), federation.last

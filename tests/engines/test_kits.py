@@ -11,8 +11,9 @@ from deployment import in_process as command
 from helpers import sites, write
 
 from fedmerit.core.errors import RunError
-from fedmerit.engines.flare import parties
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.deploy.flare import parties
+from fedmerit.deploy.kits.kit import read_kit
+from fedmerit.deploy.site.policy import TEMPLATE
 
 STRICT = TEMPLATE.replace("min_count = 5", "min_count = 20")
 
@@ -130,13 +131,13 @@ def test_a_site_that_misses_flares_deadline_starts_again(
     monkeypatch.setattr(parties._Upkeep, "run", lambda _: None)
     monkeypatch.setattr(parties.signal, "signal", lambda *_: None)
     with pytest.raises(RunError, match=message):
-        parties._run_flare(kit, parties.read_kit(kit, "site"), print)
+        parties._run_flare(kit, read_kit(kit, "site"), print)
     assert len(tries.read_text()) == starts
 
 
 def test_what_flare_imports_against_its_deadlines_loads_no_numerical_library():
     program = (
-        "import sys; from fedmerit.engines.flare import components, driver; "
+        "import sys; from fedmerit.deploy.flare import components, driver; "
         "print(*{'numpy', 'polars', 'scipy', 'numba'}.intersection(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []

@@ -11,8 +11,9 @@ from deployment import without_a_list
 from helpers import sites, write
 
 from fedmerit import InputError, consortium
-from fedmerit.engines.flare import expiry, network, parties
-from fedmerit.engines.flare.kits import credentials, read_kit
+from fedmerit.deploy.flare import network, parties
+from fedmerit.deploy.kits import kit as expiry
+from fedmerit.deploy.kits.kit import credentials, read_kit
 
 NAME = "St. Éloi: ward 1/2"
 
@@ -133,7 +134,7 @@ def test_what_the_authority_or_the_site_did_not_sign_changes_nothing(kits, provi
 
 
 def test_everyone_is_warned_two_months_before_a_certificate_expires(kits, monkeypatch):
-    from fedmerit.engines.flare.link import current_kit
+    from fedmerit.deploy.flare.link import current_kit
 
     (file, _), said = write(kits, sites((50, 50))), []
     command("renew", "authority", "a", "--days", 59)

@@ -5,10 +5,9 @@ import random
 
 import pytest
 
-from fedmerit.engines.flare import pieces
-from fedmerit.engines.flare.pieces import Receiver, Sender, checked
-from fedmerit.engines.flare.protocol import SILENT_SECONDS
-from fedmerit.engines.remote import LinkError
+from fedmerit.deploy.engine import LinkError
+from fedmerit.deploy.flare import pieces
+from fedmerit.deploy.flare.pieces import SILENT_SECONDS, Receiver, Sender, checked
 
 
 class Line:

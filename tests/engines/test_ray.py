@@ -11,11 +11,11 @@ from deployment import wait_until
 from helpers import COMMAND, sites, write
 
 import fedmerit
-from fedmerit.data.dialect import Dialect
-from fedmerit.engines.ray import Worker, _File
-from fedmerit.engines.simulated import Simulation
-from fedmerit.models import build_model
-from fedmerit.queries import Describe
+from fedmerit.data.settings import Dialect
+from fedmerit.federation.engines.local import Simulation
+from fedmerit.federation.engines.ray import Worker, _File
+from fedmerit.federation.queries.reading import Describe
+from fedmerit.models.registry import build_model
 
 OPTIONS = {
     "label": "outcome",
@@ -159,9 +159,9 @@ import os, signal, site, socket, time
 from pathlib import Path
 import pytest
 from fedmerit import InputError, RunError
-from fedmerit.engines import ray_cluster
-from fedmerit.engines.ray import ray_engine
-from fedmerit.engines.settings import EngineSettings
+from fedmerit.federation.engines import ray_cluster
+from fedmerit.federation.engines.ray import ray_engine
+from fedmerit.federation.settings import EngineSettings
 
 def engine(**settings):
     return ray_engine({"a": None}, EngineSettings(workers=1, **settings), None, print)

@@ -9,14 +9,16 @@ from helpers import parties, people, sites, values, warnings_of
 from links import OPTIONS
 
 import fedmerit
-from fedmerit.crypto.envelopes import seal, unseal
-from fedmerit.engines import remote
-from fedmerit.holdings.learner import Learner
-from fedmerit.protocol import Failure, Scores, Shared, Trained, wire
-from fedmerit.queries import Mix, Score, Share, Train
-from fedmerit.report import wording
-from fedmerit.site.policy import TEMPLATE, Policy, read_policy
-from fedmerit.training.registry import ALGORITHMS
+from fedmerit.contrib.peers.queries import Mix, Share, Shared
+from fedmerit.deploy import engine as remote
+from fedmerit.deploy import messages as wire
+from fedmerit.deploy.site.policy import TEMPLATE, Policy, read_policy
+from fedmerit.federation.crypto.envelopes import seal, unseal
+from fedmerit.federation.messages import Failure, Scores, Trained
+from fedmerit.federation.queries.learning import Score, Train
+from fedmerit.federation.site.learner import Learner
+from fedmerit.models.training.algorithms import ALGORITHMS
+from fedmerit.runs.report import wording
 
 pytestmark = pytest.mark.slow
 

@@ -6,9 +6,11 @@ import safetensors.numpy
 from helpers import sites
 
 import fedmerit
-from fedmerit.protocol import Failure, wire
-from fedmerit.queries import Histograms, Sum
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.deploy import messages as wire
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.federation.messages import Failure
+from fedmerit.federation.queries.masking import Sum
+from fedmerit.models.trees.queries import Histograms
 
 OPTIONS = {"label": "outcome", "model": "trees", "set": "trees=12", "rounds": 3, "measure": "none"}
 

@@ -9,15 +9,18 @@ from helpers import already_read, people
 
 import fedmerit
 from fedmerit.core.errors import DivergedError, SitesLostError
-from fedmerit.fairness.registry import MITIGATIONS
+from fedmerit.fairness.queries import Count
+from fedmerit.fairness.records import Fairness, MitigationRound
 from fedmerit.fairness.server import FairnessServer
-from fedmerit.federation.connection import Connection
-from fedmerit.ledger.fairness_records import Fairness, MitigationRound
-from fedmerit.ledger.journal import FolderJournal
-from fedmerit.queries import Count, PartyOperation, Sum, Train
-from fedmerit.training.loop import ProgressListener
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.fairness.settings import MITIGATIONS
+from fedmerit.federation.coordinator.connection import Connection
+from fedmerit.federation.queries.learning import Train
+from fedmerit.federation.queries.masking import Sum
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.ledger.journal import FolderJournal
+from fedmerit.runs.loop import ProgressListener
+from fedmerit.vertical.queries import PartyOperation
 
 ROWS = people(1200, 0, lead=1)
 GAPPY = ROWS.with_columns(pl.when(pl.col("age") > 25).then("age"))

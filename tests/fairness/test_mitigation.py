@@ -9,10 +9,12 @@ from helpers import already_read, command, people, stopped_after, write
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import fedmerit
-from fedmerit.fairness.mitigation import preprocessing, smoothing, synthetic
-from fedmerit.fairness.mitigation.multipliers import ascend
-from fedmerit.fairness.registry import MITIGATIONS
-from fedmerit.models import features
+from fedmerit.contrib.mitigations import penalties as smoothing
+from fedmerit.contrib.mitigations import reweighting as synthetic
+from fedmerit.data import encoding as features
+from fedmerit.fairness.mitigation import methods as preprocessing
+from fedmerit.fairness.mitigation.methods import ascend
+from fedmerit.fairness.settings import MITIGATIONS
 
 ROWS, HELD = people(6000, 0, lead=1), people(6000, 1, lead=1)
 # No site could see or close the gap alone: each holds one group.

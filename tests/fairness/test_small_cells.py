@@ -7,12 +7,14 @@ from helpers import parties, people
 from scipy.optimize import linprog
 
 import fedmerit
-from fedmerit.disclosure.pooled_tables import Cover, cell_census, total_bounds
-from fedmerit.disclosure.rule import Rule
-from fedmerit.disclosure.tables import SmallCells, count_bounds
-from fedmerit.protocol import Audited, Sums, wire
-from fedmerit.queries import Audit, Count
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.deploy import messages as wire
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.fairness.audit_queries import Audit
+from fedmerit.fairness.queries import Count
+from fedmerit.fairness.records import Audited
+from fedmerit.fairness.small_cells import Cover, SmallCells, cell_census, count_bounds, total_bounds
+from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.federation.messages import Sums
 
 POLICY = TEMPLATE.replace('"reveal"]', '"reveal", "count", "audit"]')
 

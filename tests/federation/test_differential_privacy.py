@@ -11,26 +11,21 @@ from helpers import already_read, command, lone_site, sites, stopped_after, tabl
 from scipy.special import logsumexp
 
 import fedmerit
-from fedmerit.data.dialect import Dialect
 from fedmerit.data.encoding import encode
-from fedmerit.engines.remote import LinkError
-from fedmerit.holdings import private
-from fedmerit.ledger.saved_model import StoredSchema
-from fedmerit.models import build_model
-from fedmerit.models.interface import ModelSpec
-from fedmerit.protocol import Noise, Step
-from fedmerit.protocol.privacy_accounting import Event, epsilon_of_studies
-from fedmerit.queries import (
-    CountCells,
-    CountRows,
-    Describe,
-    NoisedSummary,
-    Score,
-    Sum,
-    Train,
-)
-from fedmerit.site.policy import TEMPLATE
-from fedmerit.site.release import Release
+from fedmerit.data.settings import Dialect
+from fedmerit.deploy.engine import LinkError
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.federation.accounting import Event, epsilon_of_studies
+from fedmerit.federation.messages import Noise, Step
+from fedmerit.federation.model import ModelSpec
+from fedmerit.federation.queries.learning import Score, Train
+from fedmerit.federation.queries.masking import Sum
+from fedmerit.federation.queries.reading import CountCells, CountRows, Describe
+from fedmerit.federation.queries.summaries import NoisedSummary
+from fedmerit.federation.release import Release
+from fedmerit.federation.site import private
+from fedmerit.models.registry import build_model
+from fedmerit.models.stored import StoredSchema
 
 FRAMES = sites((1500, 1000, 800))
 SITES, PUBLIC = already_read(FRAMES), already_read({"v": table(500, 7)})["v"]

@@ -5,7 +5,7 @@ import pytest
 from helpers import sites
 
 import fedmerit
-from fedmerit.queries import Sum
+from fedmerit.federation.queries.masking import Sum
 
 SECURE = {"label": "outcome", "rounds": 1, "measure": "none", "secure_aggregation": True}
 SECURE |= {"model": "linear"}

@@ -12,33 +12,24 @@ import torch
 from helpers import lone_site, sites, stopped_after, table, write
 
 import fedmerit
-from fedmerit.data.dialect import Dialect
 from fedmerit.data.encoding import Rows
-from fedmerit.data.table import read_table
-from fedmerit.federation.privacy_budget import PrivacyBudget
+from fedmerit.data.reading.table import read_table
+from fedmerit.data.settings import Dialect
+from fedmerit.deploy import messages as wire
+from fedmerit.deploy.messages import PERMISSIONS, REQUESTS
+from fedmerit.deploy.plan import Deliver, Propose
+from fedmerit.deploy.site.consent import SPENT, spend
+from fedmerit.deploy.site.policy import TEMPLATE, Policy
+from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
+from fedmerit.federation.messages import Failure, Noise
+from fedmerit.federation.queries.learning import Score, Train
+from fedmerit.federation.queries.masking import Addend, SelfReport, Sum
+from fedmerit.federation.queries.reading import CountCells, CountRows, Describe, Prepare
+from fedmerit.federation.queries.summaries import NoisedSummary
+from fedmerit.federation.release import Release
 from fedmerit.federation.settings import PrivacySettings
-from fedmerit.holdings import private, private_rows
-from fedmerit.protocol import Failure, Noise, wire
-from fedmerit.queries import (
-    PERMISSIONS,
-    REQUESTS,
-    Addend,
-    CountCells,
-    CountRows,
-    Deliver,
-    Describe,
-    NoisedNewtonSums,
-    NoisedSummary,
-    Prepare,
-    Propose,
-    Score,
-    SelfReport,
-    Sum,
-    Train,
-)
-from fedmerit.site.policy import TEMPLATE, Policy
-from fedmerit.site.release import Release
-from fedmerit.site.spending import SPENT, spend
+from fedmerit.federation.site import private, private_rows
+from fedmerit.models.glm.bounded_sums import NoisedNewtonSums
 
 PRIVATE = TEMPLATE.replace("# epsilon = 3.1", "epsilon = 1000")
 STUDY = {"label": "outcome", "model": "linear", "rounds": 1, "epsilon": 20, "measure": None}

@@ -11,11 +11,11 @@ from helpers import ROOT, already_read, sites, stopped_after, table, values, war
 import fedmerit
 from fedmerit.core.randomness import stream
 from fedmerit.data.schema import Target
-from fedmerit.holdings import private
-from fedmerit.models import families
-from fedmerit.models.bounded_sums import SENSITIVITY, Bounds
-from fedmerit.site.policy import TEMPLATE
-from fedmerit.site.release import Release
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.federation.release import Release
+from fedmerit.federation.site import private
+from fedmerit.models import likelihood as families
+from fedmerit.models.glm.bounded_sums import SENSITIVITY, Bounds
 
 FRAMES = sites((1500, 1000, 800))
 SITES, PUBLIC = already_read(FRAMES), already_read({"v": table(500, 7)})["v"]

@@ -9,19 +9,17 @@ import pytest
 from helpers import already_read, lone_site, people, sites, stopped_after, table, values
 
 import fedmerit
-from fedmerit.crypto import masks
-from fedmerit.crypto.fixed_point import decode
-from fedmerit.holdings.learner import Learner
-from fedmerit.protocol import Routed, SelfReported, wire
-from fedmerit.queries import (
-    Count,
-    PooledMoments,
-    SelfReport,
-    Sum,
-    Train,
-    numbers,
-)
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.deploy import messages as wire
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.fairness.queries import Count
+from fedmerit.federation.crypto import masks
+from fedmerit.federation.crypto.fixed_point import decode
+from fedmerit.federation.messages import Routed, SelfReported
+from fedmerit.federation.queries import numbers
+from fedmerit.federation.queries.learning import Train
+from fedmerit.federation.queries.masking import SelfReport, Sum
+from fedmerit.federation.queries.numbers import PooledMoments
+from fedmerit.federation.site.learner import Learner
 
 FRAMES = sites((200, 150, 100, 120, 90))
 SITES = already_read(FRAMES)

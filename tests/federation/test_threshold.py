@@ -4,9 +4,9 @@ import pytest
 from helpers import sites
 
 import fedmerit
-from fedmerit.crypto import masks
-from fedmerit.protocol import wire
-from fedmerit.queries import Sum
+from fedmerit.deploy import messages as wire
+from fedmerit.federation.crypto import masks
+from fedmerit.federation.queries.masking import Sum
 
 SECURE = {"label": "outcome", "rounds": 3, "measure": "none", "secure_aggregation": True}
 SECURE |= {"model": "linear", "absent": "continue", "timeout": 0.3}

@@ -14,7 +14,7 @@ from python_calamine import CalamineWorkbook
 import fedmerit
 from fedmerit import InputError, RunError
 from fedmerit.core import files
-from fedmerit.workflows.inputs import gather
+from fedmerit.runs.inputs import gather
 
 NAMES = ["Zürich 東京", "1.10", "=a\x1b[2J\nb"]
 

@@ -9,8 +9,8 @@ import pytest
 from helpers import ALL_MEASURES, ROOT, sites, table, write
 
 import fedmerit
-from fedmerit.ledger import hash_chain
-from fedmerit.ledger.records import Seal
+from fedmerit.runs.ledger import records as hash_chain
+from fedmerit.runs.ledger.records import Seal
 
 FILES = [
     "contributions.csv", "ledger.jsonl", "model.safetensors", "report.html", "results.json",

@@ -7,9 +7,9 @@ from torch.nn import functional
 
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import CategoryFeature, LabelClass, NumberFeature, Schema, Target
-from fedmerit.holdings.sampling import batches
-from fedmerit.models import build_model
-from fedmerit.models.interface import LocalRound, ModelSpec
+from fedmerit.federation.model import LocalRound, ModelSpec
+from fedmerit.federation.site.sampling import batches
+from fedmerit.models.registry import build_model
 
 CLASSES = {"binary": 2, "multiclass": 3, "regression": 0}
 

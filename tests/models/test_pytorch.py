@@ -19,10 +19,10 @@ from helpers import (
 from torch import nn
 
 import fedmerit
-from fedmerit.training.loop import ProgressListener
-from fedmerit.training.registry import ALGORITHMS
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.models.training.algorithms import ALGORITHMS
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
 
 pytestmark = pytest.mark.slow
 

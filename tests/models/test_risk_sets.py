@@ -6,10 +6,10 @@ from lifelines.utils import concordance_index
 from scipy.special import logsumexp, softmax
 
 from fedmerit.data.schema import FollowUp
-from fedmerit.models.concordance import concordance, concordance_influences, has_pairs
-from fedmerit.models.curves import curve_sums
-from fedmerit.models.risk_sets import PartialLikelihood, RiskSets
-from fedmerit.models.tasks import TASKS
+from fedmerit.data.scoring.ranking import concordance, concordance_influences, has_pairs
+from fedmerit.data.scoring.risk_sets import PartialLikelihood, RiskSets
+from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.models.cox.model import curve_sums
 
 
 def sample(seed, rows=60):

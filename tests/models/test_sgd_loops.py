@@ -8,10 +8,9 @@ import pytest
 
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import CategoryFeature, LabelClass, NumberFeature, Schema, Target
-from fedmerit.models import kernels
-from fedmerit.models.architecture import Architecture
-from fedmerit.models.interface import LocalRound, ModelSpec, StepModifiers
-from fedmerit.models.network import Network
+from fedmerit.federation.model import LocalRound, ModelSpec, StepModifiers
+from fedmerit.models.network import kernels
+from fedmerit.models.network.model import Architecture, Network
 
 ROWS = 37
 

@@ -3,8 +3,13 @@
 import numpy as np
 import pytest
 
-from fedmerit.models.fold_sums import GROUPS, FoldSums, marginal_value, value_weights
-from fedmerit.models.sparse_inputs import SparseInputs
+from fedmerit.data.sparse_inputs import SparseInputs
+from fedmerit.valuation.aumann_shapley.records import (
+    GROUPS,
+    FoldSums,
+    marginal_value,
+    value_weights,
+)
 
 
 @pytest.mark.parametrize("corner", [(0, 0), (0, 1), (1, 1)])

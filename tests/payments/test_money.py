@@ -9,10 +9,9 @@ from helpers import command
 from scipy.optimize import minimize, minimize_scalar
 
 import fedmerit
+from fedmerit.contrib.incentives import best_rate, local_errors, menu
 from fedmerit.core.registry import read_settings
-from fedmerit.payments.contract import menu
-from fedmerit.payments.rate import best_rate, local_errors
-from fedmerit.rewards.registry import MONEY
+from fedmerit.payouts.terms import MONEY
 
 
 def pay(rows, columns="site contribution", **options):

@@ -6,9 +6,9 @@ from helpers import sites, table, values
 
 import fedmerit
 from fedmerit.cli.summaries import show_results
-from fedmerit.engines.faults import Fault
-from fedmerit.report import wording
-from fedmerit.report.page import render
+from fedmerit.runs.report import wording
+from fedmerit.runs.report.page import render
+from fedmerit.runs.study.settings import Fault
 
 QUESTIONS = ["Is the model good?", "Who is owed what?", "What needs attention?"]
 STUDY = {"label": "outcome", "model": "glm"}

@@ -6,8 +6,9 @@ from helpers import sites, table, warnings_of
 
 import fedmerit
 from fedmerit.cli.summaries import show_payment
-from fedmerit.report import wording
-from fedmerit.report.page import render
+from fedmerit.runs.report import wording
+from fedmerit.runs.report.page import render
+from fedmerit.runs.report.performance import pooled_sentence
 
 STUDY = {"label": "outcome", "model": "glm", "measure": "aumann-shapley", "pool": 1000}
 
@@ -92,4 +93,4 @@ def test_the_gap_to_pooled_training_is_that_of_the_printed_scores(monkeypatch):
     for model, pooled, said in ((0.8404, 0.8396, "the same"), (0.8404, 0.8406, "0.001 more")):
         found = {"gap_to_pooled": pooled - model}
         monkeypatch.setattr(wording, "site_performance", lambda _, found=found: found)
-        assert wording.pooled_sentence({"pooled": {"utility": pooled}}).endswith(f": {said}.")
+        assert pooled_sentence({"pooled": {"utility": pooled}}).endswith(f": {said}.")

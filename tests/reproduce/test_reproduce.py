@@ -6,9 +6,10 @@ import pytest
 from helpers import command
 
 import fedmerit
-from fedmerit.reproduce import claims, costs, two_users
+from fedmerit.reproduce import adult as claims
+from fedmerit.reproduce import costs, two_users
 from fedmerit.reproduce.adult import SYMBOLS
-from fedmerit.reproduce.synthetic import TABLE_1, synthetic_centres
+from fedmerit.reproduce.centres import TABLE_1, synthetic_centres
 
 
 @pytest.mark.parametrize("step", two_users.STEPS)

@@ -11,14 +11,13 @@ from scipy.stats import norm, pearsonr
 from sklearn.linear_model import Ridge
 
 import fedmerit
+from fedmerit.contrib.model_rewards import credibility as generator
+from fedmerit.contrib.model_rewards import reputation as subjective_logic
+from fedmerit.contrib.model_rewards.credibility import Credibility, Tabulate, trade
 from fedmerit.data.encoding import encode
-from fedmerit.ledger.saved_model import StoredSchema
-from fedmerit.models import generator
-from fedmerit.protocol import Sums
-from fedmerit.queries import Tabulate
-from fedmerit.rewards.models import subjective_logic
-from fedmerit.rewards.models.credibility import Credibility, trade
-from fedmerit.rewards.registry import MODELS
+from fedmerit.federation.messages import Sums
+from fedmerit.models.stored import StoredSchema
+from fedmerit.payouts.settings import MODELS
 
 QUICK = {"label": "outcome", "rounds": 4, "measure": "none", "skip_pooled": True}
 SITES = already_read(sites())

@@ -8,10 +8,12 @@ from helpers import sites, stopped_after
 
 import fedmerit
 from fedmerit import InputError, RunError
-from fedmerit.protocol import Failure, wire
-from fedmerit.queries import Prepare, Train
-from fedmerit.site import approval
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.deploy import messages as wire
+from fedmerit.deploy.site import approval
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.federation.messages import Failure
+from fedmerit.federation.queries.learning import Train
+from fedmerit.federation.queries.reading import Prepare
 
 STUDY = {"label": "outcome", "engine": "flare", "model": "glm", "measure": "none", "timeout": 60}
 

@@ -5,12 +5,13 @@ import json
 import pytest
 
 from fedmerit import InputError, RunError
-from fedmerit.models.interface import ModelSpec
-from fedmerit.protocol.payment_terms import PaymentTerms
-from fedmerit.protocol.study_plan import Columns, Recipe, StudyPlan
-from fedmerit.queries import PERMISSIONS, QUERIES
-from fedmerit.site import approval
-from fedmerit.site.plan_store import PlanStore, Proposal
+from fedmerit.deploy.messages import PERMISSIONS
+from fedmerit.deploy.plan import Columns, Recipe, StudyPlan
+from fedmerit.deploy.site import approval
+from fedmerit.deploy.site.plan_store import PlanStore, Proposal
+from fedmerit.federation.model import ModelSpec
+from fedmerit.federation.query import QUERIES
+from fedmerit.payouts.terms import PaymentTerms
 
 PLAN = StudyPlan(
     nonce="1",

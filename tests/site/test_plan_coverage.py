@@ -5,7 +5,7 @@ import pytest
 from helpers import people
 
 import fedmerit
-from fedmerit.queries import PERMISSIONS
+from fedmerit.deploy.messages import PERMISSIONS
 
 POLICY = f"""
 approval = "ask"

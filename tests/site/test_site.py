@@ -7,14 +7,14 @@ from helpers import ALL_MEASURES, sites
 from sklearn import metrics as reference
 
 import fedmerit
+from fedmerit.contrib.planted import plant
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import LabelClass, NumberFeature, Schema, Target
-from fedmerit.engines.faults import Fault
-from fedmerit.engines.planted import plant
-from fedmerit.holdings import sampling
-from fedmerit.models.tasks import TASKS
-from fedmerit.protocol import Trained
-from fedmerit.site.release import Release
+from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.federation.messages import Trained
+from fedmerit.federation.release import Release
+from fedmerit.federation.site import sampling
+from fedmerit.runs.study.settings import Fault
 
 
 def test_binary_metrics_equal_scikit_learns_with_ties():

@@ -11,16 +11,16 @@ import pytest
 from helpers import already_read, people, stopped_after, write
 
 import fedmerit
-from fedmerit.contribution.measures import MEASURES, SHAPLEY_ESTIMATORS
-from fedmerit.contribution.settings import ContributionSettings
-from fedmerit.core.needs import Need, needing
-from fedmerit.fairness.registry import MITIGATIONS
-from fedmerit.models.registry import BUILT_IN, ModelEntry
-from fedmerit.rewards.registry import REWARDS
-from fedmerit.study.build import make_study
-from fedmerit.study.defaults import default_measures
-from fedmerit.training.registry import ALGORITHMS
-from fedmerit.training.vertical.registry import PROTOCOLS
+from fedmerit.core.registry import Need, needing
+from fedmerit.fairness.settings import MITIGATIONS
+from fedmerit.models.registry import FAMILIES, ModelEntry
+from fedmerit.models.training.algorithms import ALGORITHMS
+from fedmerit.payouts.settings import REWARDS
+from fedmerit.runs.study.build import make_study
+from fedmerit.runs.study.vertical import PROTOCOLS
+from fedmerit.valuation.analysis import default_measures
+from fedmerit.valuation.measures import MEASURES, SHAPLEY_ESTIMATORS
+from fedmerit.valuation.settings import ContributionSettings
 
 ROWS = people(450, 0).with_row_index("id")
 SITES = already_read(
@@ -91,7 +91,7 @@ PAIRS = sorted(
 def test_the_table_covers_every_method():
     registries = {
         "measure": MEASURES, "estimator": SHAPLEY_ESTIMATORS, "algorithm": ALGORITHMS,
-        "reward": REWARDS, "mitigation": MITIGATIONS, "model": BUILT_IN, "protocol": PROTOCOLS,
+        "reward": REWARDS, "mitigation": MITIGATIONS, "model": FAMILIES, "protocol": PROTOCOLS,
     }  # fmt: skip
     methods = {f"{option} {name}" for option, found in registries.items() for name in found}
     defaults = {"estimator auto", "algorithm fedavg", "protocol split"}
@@ -249,7 +249,7 @@ def test_what_the_files_withhold_is_refused_before_training(options, message, tm
 def test_a_new_model_is_refused_and_offered_by_its_declaration_alone(monkeypatch):
     withholds = {Need.LOCAL_SGD: "grows trees"}
     entry = ModelEntry("Forest", "", "", needs=needing(Need.SERVER), withholds=withholds)
-    monkeypatch.setitem(BUILT_IN, "forest", entry)
+    monkeypatch.setitem(FAMILIES, "forest", entry)
     assert refusal({"model": "forest", "measure": "loo"}) is None
     assert "but --model forest grows trees" in refusal({"model": "forest", "epochs": 2})
     assert re.search("Use --model glm.* forest", refusal({"holdout": 0}))

@@ -7,8 +7,8 @@ import safetensors.numpy
 from helpers import already_read, sites, stopped_after, values
 
 import fedmerit
-from fedmerit.training.registry import ALGORITHMS
-from fedmerit.training.strategies.fedavg import ClientUpdates, strategy_class
+from fedmerit.models.sgd.strategies import ClientUpdates, strategy_class
+from fedmerit.models.training.algorithms import ALGORITHMS
 
 SITES = already_read(sites())
 QUICK = {"label": "outcome", "rounds": 4, "measure": "none", "utility": "loss", "skip_pooled": True}

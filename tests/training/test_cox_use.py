@@ -9,9 +9,9 @@ import pytest
 from helpers import command, patients, stopped_after, values, warnings_of, write
 
 import fedmerit
-from fedmerit.queries import Sum
-from fedmerit.queries.regression import SurvivalCurves
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.federation.queries.masking import Sum
+from fedmerit.models.cox.rounds import SurvivalCurves
 
 STUDY = {"label": "died", "time": "months"}
 QUICK = STUDY | {"measure": "none"}

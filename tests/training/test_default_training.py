@@ -6,7 +6,7 @@ from helpers import real_data, sites, table
 
 import fedmerit
 from fedmerit.demo import adult
-from fedmerit.models.averaging import LocalModels, Normalisation, coefficients
+from fedmerit.federation.averaging import LocalModels, Normalisation, coefficients
 
 QUICK = {"label": "outcome", "measure": "none", "skip_pooled": True}
 

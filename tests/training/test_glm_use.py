@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from helpers import warnings_of
 
 import fedmerit
-from fedmerit.cli.summaries import show_coefficients
+from fedmerit.models.regression.coefficients import show_coefficients
 
 GLM = {"model": "glm", "label": "event", "holdout": 0, "measure": "none"}
 SITES = ["east", "north", "south"]

@@ -8,10 +8,10 @@ from scipy.special import expit
 
 import fedmerit
 from fedmerit.data.schema import LabelClass, Target
-from fedmerit.holdings.party import party
-from fedmerit.holdings.party.label_privacy import private_labels
-from fedmerit.queries import Join
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.vertical.party import party
+from fedmerit.vertical.party.party import private_labels
+from fedmerit.vertical.queries import Join
 
 OPTIONS = {"vertical": True, "id": "id", "label": "outcome", "rounds": 2, "epochs": 1}
 OPTIONS |= {"protocol": "secureml", "measure": "none"}

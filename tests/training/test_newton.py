@@ -23,8 +23,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import fedmerit
-from fedmerit.site.policy import TEMPLATE
-from fedmerit.training.newton import many_fits
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.models.regression import many_fits
 
 GLM = {"model": "glm", "holdout": 0, "measure": "none", "min_count": 1}
 FAMILIES = ["binomial", "gaussian", "multinomial", "poisson"]

@@ -9,11 +9,11 @@ from helpers import command, sites, table, values, write
 from sklearn.metrics import roc_curve
 
 import fedmerit
-from fedmerit.models.tasks import TASKS
-from fedmerit.training.loop import ProgressListener
-from fedmerit.training.topology import build_graph
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.models.training.topology import build_graph
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
 
 
 def run(tables=None, **options):

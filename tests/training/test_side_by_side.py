@@ -7,7 +7,7 @@ from helpers import sites, stopped_after, write
 
 import fedmerit
 from fedmerit.core.errors import RunError
-from fedmerit.engines.local import LocalEngine
+from fedmerit.federation.engines.local import LocalEngine
 
 OPTIONS = {"label": "outcome", "repeats": 3, "rounds": 4}
 

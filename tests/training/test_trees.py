@@ -149,9 +149,9 @@ def test_the_trees_are_the_same_however_the_rows_are_divided_or_masked(task, tmp
 @pytest.mark.slow
 def test_a_site_shares_its_rows_among_threads_without_changing_a_bit(tmp_path, monkeypatch):
     _, whole = grown(tmp_path / "whole", sites(), "trees=8")
-    monkeypatch.setattr("fedmerit.holdings.binned_rows._LEAST_BLOCK", 20)
-    monkeypatch.setattr("fedmerit.holdings.binned_rows._CELLS_A_TASK", 20)
-    monkeypatch.setattr("fedmerit.core.chunks._CHUNK_BYTES", 1)
+    monkeypatch.setattr("fedmerit.models.trees.binned_rows._LEAST_BLOCK", 20)
+    monkeypatch.setattr("fedmerit.models.trees.binned_rows._CELLS_A_TASK", 20)
+    monkeypatch.setattr("fedmerit.core.limits._CHUNK_BYTES", 1)
     for workers in (1, 3):
         options = {"workers": workers, "measure": "loo"}
         assert_same(whole, grown(tmp_path / str(workers), sites(), "trees=8", **options)[1])

@@ -8,9 +8,9 @@ from helpers import already_read, command, parties, people, real_data, stopped_a
 from sklearn.linear_model import LogisticRegression
 
 import fedmerit
-from fedmerit.holdings.party.party import Party
-from fedmerit.queries import PartyOperation
-from fedmerit.site.release import Release
+from fedmerit.federation.release import Release
+from fedmerit.vertical.party.party import Party
+from fedmerit.vertical.queries import PartyOperation
 
 pytestmark = pytest.mark.slow
 

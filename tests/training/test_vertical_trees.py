@@ -8,10 +8,10 @@ from helpers import already_read, parties, stopped_after, values
 from sklearn.metrics import roc_auc_score
 
 import fedmerit
-from fedmerit.holdings.party.mailbox import Mailbox
-from fedmerit.holdings.party.party import Party
-from fedmerit.queries import PartyOperation
-from fedmerit.site.release import Release
+from fedmerit.federation.release import Release
+from fedmerit.vertical.party.alignment import Mailbox
+from fedmerit.vertical.party.party import Party
+from fedmerit.vertical.queries import PartyOperation
 
 OPTIONS = {"vertical": True, "id": "id", "label": "outcome", "model": "trees", "rounds": 2}
 NEW = parties(200, 5)

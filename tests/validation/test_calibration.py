@@ -10,8 +10,8 @@ from sklearn.metrics import confusion_matrix, log_loss
 
 import fedmerit
 from fedmerit.data.schema import LabelClass, Target
-from fedmerit.holdings.learner import Learner
-from fedmerit.models import calibration
+from fedmerit.federation.site.learner import Learner
+from fedmerit.validation import statistics as calibration
 
 QUICK = {"label": "outcome", "measure": "none", "rounds": 3, "skip_pooled": True}
 SITES = already_read(sites((400, 300, 200)))

@@ -10,9 +10,9 @@ import pytest
 from helpers import command, sites, write
 
 import fedmerit
-from fedmerit.data.quantiles import pooled_quartiles, spread
-from fedmerit.data.suppression import suppress
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.runs.describe.queries import pooled_quartiles, spread
+from fedmerit.runs.describe.suppression import suppress
 
 TABLES = sites((400, 250, 120))
 FIGURES = ("mean", "sd", "q1", "median", "q3")

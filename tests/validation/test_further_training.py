@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from statsmodels.stats.meta_analysis import combine_effects
 
 import fedmerit
-from fedmerit.validation.heterogeneity import pool
+from fedmerit.validation.results import pool
 
 TABLES = sites((300, 200, 150, 120))
 SITES = already_read(TABLES)
@@ -152,6 +152,6 @@ def test_both_resume_to_the_same_ledger(options, stops, tmp_path):
 
 
 def test_too_many_sites_are_refused_before_training(monkeypatch):
-    monkeypatch.setattr("fedmerit.workflows.planning._MOST_LEFT_OUT", 3)
+    monkeypatch.setattr("fedmerit.validation.analysis._MOST_LEFT_OUT", 3)
     with pytest.raises(fedmerit.InputError, match="up to 3 sites, not 4"):
         fedmerit.run(SITES, **QUICK, leave_site_out=True)

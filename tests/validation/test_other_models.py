@@ -13,10 +13,10 @@ from lifelines.utils import concordance_index
 from scipy.special import logit
 
 import fedmerit
-from fedmerit.holdings.learner import Learner
-from fedmerit.queries import Train
-from fedmerit.queries.calibration import CalibrationBins
-from fedmerit.site.policy import TEMPLATE
+from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.federation.queries.learning import Train
+from fedmerit.federation.site.learner import Learner
+from fedmerit.validation.queries import CalibrationBins
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lifelines")
 WARDS = {site: patients(300, seed) for seed, site in enumerate("abc")}

@@ -9,7 +9,7 @@ from helpers import command, people
 from pages import press, running_app, tab
 
 import fedmerit
-from fedmerit.ledger.manifest import read_manifest
+from fedmerit.runs.ledger.manifest import read_manifest
 from fedmerit.web.analyst import jobs
 
 TABLES = {

@@ -7,10 +7,11 @@ from pages import ORIGIN, Visitor, text
 
 import fedmerit
 from fedmerit.core.errors import FedmeritError
-from fedmerit.web.analyst import jobs, real_sites, running
+from fedmerit.web import site as site_app
+from fedmerit.web.analyst import jobs, real_sites
+from fedmerit.web.analyst import worker as running
 from fedmerit.web.analyst.app import make_app
 from fedmerit.web.analyst.studies import Workspace
-from fedmerit.web.site import app as site_app
 
 MARKUP = "<img src=x onerror=alert(1)>"
 

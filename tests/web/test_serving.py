@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from fedmerit.web.site.app import serving
+from fedmerit.web.site import serving
 
 
 @pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")

@@ -5,8 +5,8 @@ import pytest
 from helpers import people
 from pages import text, upload
 
-from fedmerit.study.settings import OPTIONS
-from fedmerit.web.analyst import fields
+from fedmerit.runs.study.settings import OPTIONS
+from fedmerit.web.analyst import forms as fields
 
 A, B = people(80, 0), people(80, 1)
 

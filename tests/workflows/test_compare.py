@@ -7,8 +7,8 @@ import pytest
 from helpers import already_read, command, sites, write
 
 import fedmerit
-from fedmerit.holdings.learner import Learner
-from fedmerit.workflows.compare import trials
+from fedmerit.federation.site.learner import Learner
+from fedmerit.runs.commands.compare import trials
 
 OPTIONS = {"label": "outcome", "rounds": 4, "seeds": 2}
 

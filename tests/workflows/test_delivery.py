@@ -11,10 +11,11 @@ from links import give_identity
 
 import fedmerit
 from fedmerit import RunError
-from fedmerit.payments.own_payout import PayoutError, checked_amount
-from fedmerit.site import approval
-from fedmerit.site.plan_store import PlanStore
-from fedmerit.workflows import asking, run
+from fedmerit.deploy.analyst import asking
+from fedmerit.deploy.site import approval
+from fedmerit.deploy.site.plan_store import PlanStore
+from fedmerit.payouts.own_payout import PayoutError, checked_amount
+from fedmerit.runs.commands import train as run
 
 STUDY = {"label": "outcome", "engine": "flare", "model": "glm", "timeout": 60}
 STUDY |= {"pool": "900.00", "currency": "EUR", "split": "base=10,rows=30,merit=60", "cap": "a=350"}

@@ -4,7 +4,7 @@ import pytest
 from helpers import sites, stopped_after, table
 
 import fedmerit
-from fedmerit.holdings.learner import Learner
+from fedmerit.federation.site.learner import Learner
 
 AUTO = {"label": "outcome", "model": "auto", "measure": "none", "skip_pooled": True}
 

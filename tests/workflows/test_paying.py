@@ -10,10 +10,10 @@ from helpers import ROOT, command, sites, values
 
 import fedmerit
 from fedmerit.core import files
-from fedmerit.ledger import hash_chain
-from fedmerit.ledger.records import Seal
-from fedmerit.ledger.sealed import open_sealed
-from fedmerit.models.registry import BUILT_IN
+from fedmerit.models.registry import FAMILIES
+from fedmerit.runs.ledger import records as hash_chain
+from fedmerit.runs.ledger.records import Seal
+from fedmerit.runs.ledger.sealed import open_sealed
 
 OPTIONS = {"label": "outcome", "rounds": 6}
 
@@ -205,7 +205,7 @@ def test_a_skipped_line_is_refused_and_months_are_sorted(tmp_path):
 @pytest.mark.parametrize("model", ["glm", "trees"])
 def test_a_model_that_stops_early_is_paid_on_any_measure_and_in_every_period(model, tmp_path):
     results = fedmerit.run(sites(), label="outcome", model=model, pool=90, out=tmp_path)
-    assert len(results["history"]["model"]["utility"]) < BUILT_IN[model].defaults["rounds"] / 2
+    assert len(results["history"]["model"]["utility"]) < FAMILIES[model].defaults["rounds"] / 2
     assert fedmerit.pay(tmp_path, compare=True).table.height == 3
     for measure in ("shapley", "aumann-shapley"):
         paid = fedmerit.pay(tmp_path, measure=measure, periods=3, dry_run=True)["payment"]

@@ -14,14 +14,14 @@ from helpers import ROOT, command, sites, table, values, write
 
 import fedmerit
 from fedmerit.core import files
-from fedmerit.ledger import hash_chain
-from fedmerit.ledger.records import Seal
-from fedmerit.ledger.sealed import open_sealed
-from fedmerit.payments.terms import Terms
-from fedmerit.queries import Train
-from fedmerit.report.statements import statements
-from fedmerit.results import valuation
-from fedmerit.results.payments import make_payment, with_payment
+from fedmerit.federation.queries.learning import Train
+from fedmerit.payouts.payments import make_payment, with_payment
+from fedmerit.payouts.statements import statements
+from fedmerit.payouts.terms import Terms
+from fedmerit.runs.ledger import records as hash_chain
+from fedmerit.runs.ledger.records import Seal
+from fedmerit.runs.ledger.sealed import open_sealed
+from fedmerit.valuation import results as valuation
 
 OPTIONS = {"label": "outcome", "rounds": 4}
 SPLIT = "base=10,rows=30,merit=60"

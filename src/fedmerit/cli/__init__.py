@@ -18,7 +18,7 @@ def main() -> None:
 
 def _run() -> None:
     from fedmerit.core.errors import FedmeritError
-    from fedmerit.core.garbage import collect_rarely
+    from fedmerit.core.runtime import collect_rarely
 
     collect_rarely()
     for stream in (sys.stdout, sys.stderr):
@@ -26,7 +26,7 @@ def _run() -> None:
             stream.reconfigure(errors="backslashreplace")
     from fedmerit.cli.commands import app
     from fedmerit.cli.deferred import complete
-    from fedmerit.report.terminal import say
+    from fedmerit.core.text import say
 
     complete(app, sys.argv[1:])
     try:

@@ -1,4 +1,7 @@
-"""The commands that take a finished model to new rows and to other programs."""
+"""The commands that take a finished model to new rows and to other programs.
+
+The command that keeps the books.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,7 +10,7 @@ import typer
 
 import fedmerit
 from fedmerit.cli.deferred import given, study_flags
-from fedmerit.report.terminal import say, show_table, shown_warnings
+from fedmerit.core.text import say, show_table, shown_warnings
 
 Folder = Annotated[
     Path,
@@ -91,7 +94,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Judge a run's model on new labelled rows, beside the run's own figures."""
-    from fedmerit.report import evaluation
+    from fedmerit.runs.report import evaluation
 
     options = given(options) | {"site": site, "horizon": horizon, "model": model}
     found = fedmerit.evaluate(folder, file, out=out, **options)
@@ -137,3 +140,45 @@ def export(
 def register(app: typer.Typer) -> None:
     for command in (predict, evaluate, export):
         app.command()(command)
+
+
+@study_flags(["Reading"])
+def account(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="A paid run's folder for each period.")
+    ],
+    transfers: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="A table of the money already sent: site and amount."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder for the page and CSV files.")
+    ] = None,
+    **options: Any,
+) -> None:
+    """Add up the payouts of several runs, and show what each site is still owed."""
+    from fedmerit.core.text import money
+    from fedmerit.payouts.books import change, headline
+
+    with shown_warnings():
+        books = fedmerit.account(runs, transfers=transfers, out=out, **given(options))
+    latest = {entry["site"]: entry for entry in books["entries"]}
+    rows = [
+        [
+            site,
+            latest[site]["period"],
+            *(money(own[key]) for key in ("earned", "transferred", "owed")),
+            "" if latest[site]["share"] is None else f"{latest[site]['share']:.1%}",
+            change(latest[site]["share_change"]),
+        ]
+        for site, own in books["balances"].items()
+    ]
+    header = ["Site", "Last period", "Earned", "Sent", "Still owed", "Last share", "Change"]
+    show_table(header, rows, text_columns=2)
+    say(headline(books))
+    for note in books["notes"]:
+        say(f"Note: {note}", "yellow")
+    if out is None:
+        say("Give --out for a page and CSV files with every period.")
+    else:
+        say(f"Report: {(out / 'report.html').resolve()}")

@@ -7,10 +7,10 @@ import typer
 
 from fedmerit.cli.deferred import given, study_flags
 from fedmerit.core.errors import RunError, listed, quoted
-from fedmerit.report.terminal import say, show_table
+from fedmerit.core.text import say, show_table
 
 if TYPE_CHECKING:
-    from fedmerit.site.approval import SitePlan
+    from fedmerit.deploy.site.approval import SitePlan
 
 Kit = Annotated[Path, typer.Argument(help="This site's folder from `fedmerit provision`.")]
 Study = Annotated[str, typer.Argument(metavar="ID", help="The plan's id, from `fedmerit plans`.")]
@@ -26,7 +26,7 @@ def plans(
     ] = None,
 ) -> None:
     """List the plans that this site was sent, and show those that wait in plain words."""
-    from fedmerit.site import approval
+    from fedmerit.deploy.site import approval
 
     if study is not None:
         _show_plan(approval.plan(kit, study))
@@ -44,7 +44,7 @@ def plans(
 
 def approve(kit: Kit, study: Study, by: By = "") -> None:
     """Let a study run at this site, exactly as its plan says."""
-    from fedmerit.site import approval
+    from fedmerit.deploy.site import approval
 
     found = approval.approve(kit, study, by=by)
     say(
@@ -59,7 +59,7 @@ def decline(
     by: By = "",
 ) -> None:
     """Refuse a study, or withdraw from one that is running."""
-    from fedmerit.site import approval
+    from fedmerit.deploy.site import approval
 
     found = approval.decline(kit, study, reason=reason, by=by)
     say(f"Declined {found.id}, {quoted(found.name)}. This site answers none of its requests.")
@@ -67,7 +67,7 @@ def decline(
 
 def log(kit: Kit) -> None:
     """Sum up what has left this site, study by study, and the privacy that it has spent."""
-    from fedmerit.site import approval
+    from fedmerit.deploy.site import approval
 
     if not (studies := approval.log_summary(kit)):
         say("Nothing has left this site.")
@@ -89,7 +89,7 @@ def log(kit: Kit) -> None:
 
 def received(kit: Kit) -> None:
     """List the statements, models and digests that this site was given."""
-    from fedmerit.site import approval
+    from fedmerit.deploy.site import approval
 
     if not (found := approval.received(kit)):
         say("This site has received nothing yet.")
@@ -110,7 +110,7 @@ def deliver(
     **options: Any,
 ) -> None:
     """Bring a later payment, or a run's end that a site missed, to the sites for signing."""
-    from fedmerit.workflows import delivery
+    from fedmerit.deploy.analyst import delivery
 
     found = delivery.deliver(folder, given(options), lambda message: say(message, stderr=True))
     say(f"Digest: {found.digest}")
@@ -122,8 +122,8 @@ def deliver(
 
 def show_signers(folder: Path, is_proved: bool) -> None:
     """For `verify`, once it has checked them."""
-    from fedmerit.ledger.sealed import open_sealed
-    from fedmerit.ledger.signatures import read_signatures
+    from fedmerit.deploy.analyst.signatures import read_signatures
+    from fedmerit.runs.ledger.sealed import open_sealed
 
     if signers := read_signatures(folder).signers(open_sealed(folder).digest):
         whose = (

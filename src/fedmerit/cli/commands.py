@@ -8,11 +8,14 @@ from typing import Annotated, Any
 import typer
 
 import fedmerit
-from fedmerit.cli import accounting, applying, approval, browser, catalogue, deployment
+from fedmerit.cli import applying, approval, deployment
+from fedmerit.cli.applying import account
 from fedmerit.cli.deferred import given, study_flags
+from fedmerit.cli.deployment import ui
+from fedmerit.cli.summaries import methods
 from fedmerit.core.errors import InputError
-from fedmerit.report.terminal import say, shown_warnings
-from fedmerit.workflows.compare import NOT_COMPARED, TOPICS
+from fedmerit.core.text import say, shown_warnings
+from fedmerit.runs.commands.compare import NOT_COMPARED, TOPICS
 
 app = typer.Typer(
     help="Train one model across sites that keep their rows, and measure what each site adds.",
@@ -75,7 +78,7 @@ def demo(
     _run(demo.site_tables(), {**demo.OPTIONS, "out": out or demo.unused_folder()})
 
 
-app.command()(browser.ui)
+app.command()(ui)
 
 
 @app.command()
@@ -92,8 +95,8 @@ def run(
 def check(files: Files = None, validation: Validation = None, **options: Any) -> None:
     """Show how each file is read and where sites disagree, without training."""
     from fedmerit.cli import summaries
-    from fedmerit.workflows.check import check_study
-    from fedmerit.workflows.inputs import gather
+    from fedmerit.runs.commands.check import check_study
+    from fedmerit.runs.inputs import gather
 
     inputs = gather(files, {**given(options), "validation": validation}, trains=False)
     summaries.show_check(check_study(inputs, on_read=summaries.show_files))
@@ -112,7 +115,7 @@ def describe(
     **options: Any,
 ) -> None:
     """Give the baseline table by site: counts, means, quartiles and gaps, with small cells withheld."""
-    from fedmerit.cli.description import show_description
+    from fedmerit.cli.summaries import show_description
 
     show_description(fedmerit.describe(files or None, out=out, **given(options)))
 
@@ -141,7 +144,7 @@ def compare(
 ) -> None:
     """Train in several ways, and recommend one. The first stands unless another clearly beats it."""
     from fedmerit.cli import summaries
-    from fedmerit.workflows.compare.running import compare
+    from fedmerit.runs.commands.compare.trials import compare
 
     own = {
         "out": out,
@@ -252,7 +255,8 @@ def pay(
 ) -> None:
     """Turn contributions into payouts, without training. In a run, the latest payment stands."""
     from fedmerit.cli import summaries
-    from fedmerit.report import reward_wording, wording
+    from fedmerit.payouts.wording import cautions
+    from fedmerit.runs.report import wording
 
     options = given(options) | {"out": out, "reset": reset}
     with shown_warnings():
@@ -265,7 +269,7 @@ def pay(
         list(
             wording.cautions({**fedmerit.load(source), **paid})
             if source.is_dir()
-            else reward_wording.cautions(paid["payment"])
+            else cautions(paid["payment"])
         )
     )
     if paid.digest:
@@ -279,7 +283,7 @@ def pay(
         )
 
 
-app.command()(accounting.account)
+app.command()(account)
 
 
 @app.command()
@@ -354,17 +358,17 @@ def reproduce(
     say(f"Figures and findings: {out.resolve()}")
 
 
-app.command()(catalogue.methods)
+app.command()(methods)
 deployment.register(app)
 approval.register(app)
 
 
 def _run(files: Any, options: Mapping[str, Any]) -> None:
     from fedmerit.cli import summaries
-    from fedmerit.ledger.sealed import REPORT
-    from fedmerit.report.progress import show_progress
-    from fedmerit.workflows.inputs import gather
-    from fedmerit.workflows.run import run_study
+    from fedmerit.runs.commands.train import run_study
+    from fedmerit.runs.inputs import gather
+    from fedmerit.runs.ledger.sealed import REPORT
+    from fedmerit.runs.report.progress import show_progress
 
     inputs = gather(files, options)
     if inputs.out is None:

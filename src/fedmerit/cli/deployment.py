@@ -1,4 +1,7 @@
-"""The commands that set up and run real parties."""
+"""The commands that set up and run real parties.
+
+The command that opens the browser app.
+"""
 
 import shlex
 from pathlib import Path
@@ -7,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedmerit.cli.deferred import given, study_flags
-from fedmerit.report.terminal import say, show_table
+from fedmerit.core.runtime import require_extra
+from fedmerit.core.text import say, show_table
 
 if TYPE_CHECKING:
-    from fedmerit.engines.flare.members import Member
+    from fedmerit.deploy.kits.members import Member
 
 Kit = Annotated[Path, typer.Argument(help="This party's kit.")]
 Authority = Annotated[
@@ -128,7 +132,7 @@ def members(
 ) -> None:
     """List the members, their keys and when their certificates expire."""
     from fedmerit import consortium
-    from fedmerit.engines.flare.expiry import phrase
+    from fedmerit.deploy.kits.kit import phrase
 
     found = consortium.members(kit)
     rows = ((m.title, m.fingerprint, phrase(m.expires)) for m in found.members)
@@ -212,3 +216,26 @@ def register(app: typer.Typer) -> None:
         app.command(rich_help_panel="Real sites")(command)
     for step in (provision, request, add, remove, renew, install, members):
         app.command(rich_help_panel="Members")(step)
+
+
+def ui(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="Where the app keeps its files and runs.")
+    ] = Path("fedmerit-studies"),
+    kit: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="The analyst's kit, for studies on real sites."),
+    ] = None,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port on this machine. 0 takes a free one.")
+    ] = 0,
+    max_upload: Annotated[
+        int, typer.Option(min=1, metavar="MB", help="The most that one upload may hold.")
+    ] = 500,
+    browser: Annotated[bool, typer.Option(help="Open the app in the default browser.")] = True,
+) -> None:
+    """Run studies in a browser: drop in files, choose, and download the statements."""
+    require_extra("web", "fedmerit ui")
+    from fedmerit.web.analyst.app import serve
+
+    serve(folder, kit, port, max_upload, browser, say)

@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 from rich.markup import escape
 
 from fedmerit.core.options import CommaSeparated, flag
-from fedmerit.study.settings import OPTIONS
+from fedmerit.runs.study.settings import OPTIONS
 
 
 def add_flags(command: Any) -> None:

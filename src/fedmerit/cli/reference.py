@@ -1,20 +1,25 @@
-"""Prints docs/options.md: `python -m fedmerit.cli.reference > docs/options.md`."""
+"""Rewrites the generated pages of the manual: `python -m fedmerit.cli.reference docs`."""
 
+import sys
 from collections.abc import Mapping
 from itertools import groupby
+from pathlib import Path
+
+from pydantic.fields import FieldInfo
 
 from fedmerit.cli.flags import details, explanation
 from fedmerit.core.options import flag
-from fedmerit.core.registry import Method, Setting
-from fedmerit.fairness.registry import MITIGATIONS
-from fedmerit.models.registry import BUILT_IN
-from fedmerit.rewards.registry import REWARDS
-from fedmerit.study.settings import OPTIONS
-from fedmerit.training.registry import ALGORITHMS
-from fedmerit.training.vertical.registry import PROTOCOLS
+from fedmerit.core.registry import Method
+from fedmerit.deploy.messages import PERMISSIONS, every_query
+from fedmerit.fairness.settings import MITIGATIONS
+from fedmerit.models.registry import FAMILIES
+from fedmerit.models.training.algorithms import ALGORITHMS
+from fedmerit.payouts.settings import REWARDS
+from fedmerit.runs.study.settings import OPTIONS
+from fedmerit.runs.study.vertical import PROTOCOLS
 
 REGISTERS: dict[str, Mapping[str, Method]] = {
-    "--model": BUILT_IN,
+    "--model": FAMILIES,
     "--algorithm": ALGORITHMS,
     "--reward": REWARDS,
     "--mitigation": MITIGATIONS,
@@ -77,14 +82,14 @@ def options_page() -> str:
         ]
         for name, method in register.items():
             lines += [
-                f"| `{name}` | `{usage(item)}` | {item[1].meaning} |"
+                f"| `{name}` | `{usage(item)}` | {item[1].description} |"
                 for item in method.settings.items()
             ]
         lines.append("")
     return "\n".join(lines)
 
 
-def usage(item: tuple[str, Setting]) -> str:
+def usage(item: tuple[str, FieldInfo]) -> str:
     """A setting's name, with its default if that is fixed."""
     name, default = item[0], item[1].default
     if default is None:
@@ -92,5 +97,36 @@ def usage(item: tuple[str, Setting]) -> str:
     return f"{name}={default}" if isinstance(default, str) else f"{name}={default:g}"
 
 
+_STUDIES = {
+    "epsilon": "with `--epsilon`",
+    "exact": "no `--epsilon`",
+    "open": "no `--secure-aggregation`",
+    "horizontal": "horizontal",
+    "regression": "`glm` or `cox`",
+    "cox": "`cox`",
+    "sgd": "networks",
+    "person": "with `--person`",
+    "table": "`describe`",
+}
+_HEADING = "## The queries\n"
+_LEAD = "A real site's [policy](deployment.md#a-sites-policy) allows them by the permissions in the headings."
+
+
+def with_queries(page: str) -> str:
+    """The page, with all that follows its heading written from the queries' own declarations."""
+    lines = [page.partition(_HEADING)[0] + _HEADING, _LEAD, ""]
+    ordered = sorted(every_query().values(), key=lambda query: PERMISSIONS.index(query.permission))
+    for permission, queries in groupby(ordered, lambda query: query.permission):
+        lines += [f"### `{permission}`", "", "| Query | Only | What leaves |", "|---|---|---|"]
+        for query in queries:
+            studies = ", ".join(_STUDIES[trait] for trait in query.only_in)
+            lines.append(f"| `{query.name}` | {studies} | {query.sentence()} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
 if __name__ == "__main__":
-    print(options_page(), end="")
+    docs = Path(sys.argv[1])
+    (docs / "options.md").write_text(options_page(), "utf-8")
+    leaving = docs / "what-leaves.md"
+    leaving.write_text(with_queries(leaving.read_text("utf-8")), "utf-8")

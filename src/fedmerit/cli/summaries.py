@@ -1,27 +1,44 @@
-"""What `run` and `check` print."""
+"""What `run` and `check` print.
+
+What `describe` prints.
+
+`fedmerit methods`.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedmerit.contribution.measures import AUMANN_SHAPLEY
 from fedmerit.core.errors import listed
-from fedmerit.protocol.vertical import ENCRYPTED
-from fedmerit.report import (
-    coefficients,
-    fairness_wording,
-    overview,
-    reward_wording,
-    survival,
-    trees,
-    validation,
-    wording,
+from fedmerit.core.text import money, number, say, show_table
+from fedmerit.fairness.report import (
+    criteria,
+    ends,
+    favourable_sentence,
+    mitigation_sentence,
+    reading_sentence,
 )
-from fedmerit.report.reward_wording import money
-from fedmerit.report.terminal import say, show_table
-from fedmerit.report.wording import number
-from fedmerit.results.documents import Comparison, FairnessAudit, PayoutComparison
-
-_MOST_SITES, _MOST_MEASURES, _MOST_CAUTIONS, _MOST_TERMS = 40, 5, 12, 30
+from fedmerit.models.registry import family_of
+from fedmerit.models.regression.coefficients import _MOST_CAUTIONS, _MOST_MEASURES, _MOST_SITES
+from fedmerit.models.wording import UTILITY_NAMES, all_rounds, task_sentence
+from fedmerit.payouts.wording import (
+    COMPARED,
+    amount_range,
+    by_payout,
+    fairness_sentence,
+    paid_sentence,
+    payout_title,
+    shown_parts,
+    shows_cost,
+    shows_range,
+)
+from fedmerit.runs.describe import table
+from fedmerit.runs.describe.table import HIDDEN, shown_sites
+from fedmerit.runs.documents import Comparison, Description, FairnessAudit, PayoutComparison
+from fedmerit.runs.report import overview, wording
+from fedmerit.runs.report.performance import evenness_sentence, pooled_sentence
+from fedmerit.runs.study.vertical import ENCRYPTED
+from fedmerit.validation import report
+from fedmerit.valuation.measures import AUMANN_SHAPLEY
 
 
 def show_results(results: Mapping[str, Any]) -> None:
@@ -35,7 +52,7 @@ def show_results(results: Mapping[str, Any]) -> None:
     _heading("Who is owed what?" if "contributions" in results else "Who took part?")
     _show_sites(results)
     if "model_rewards" in results:
-        say(reward_wording.fairness_sentence(results))
+        say(fairness_sentence(results))
     if "payment" in results:
         show_payment(results["payment"])
     for site, chosen in list(results.get("collaborators", {}).items())[:_MOST_SITES]:
@@ -68,18 +85,11 @@ def _show_model(results: Mapping[str, Any]) -> None:
         if name not in ("utility", "name")
     )
     say(f"Model: {', '.join(metrics)}. {wording.gain_sentence(results)}")
-    for sentence in filter(
-        None, (wording.evenness_sentence(results), wording.pooled_sentence(results))
-    ):
+    for sentence in filter(None, (evenness_sentence(results), pooled_sentence(results))):
         say(sentence)
-    for sentence in validation.sentences(results):
+    for sentence in report.sentences(results):
         say(sentence)
-    if "coefficients" in results:
-        show_coefficients(results)
-    if "survival" in results:
-        say(survival.summary(results))
-    if "trees" in results:
-        say(trees.summary(results))
+    family_of(results).show(results)
     if "missing" in results:
         show_missing(results["missing"])
     if "privacy" in results:
@@ -93,7 +103,7 @@ def _show_model(results: Mapping[str, Any]) -> None:
 
 
 def _show_sites(results: Mapping[str, Any]) -> None:
-    shares, sites, rounds = overview.shares(results), results["sites"], wording.all_rounds(results)
+    shares, sites, rounds = overview.shares(results), results["sites"], all_rounds(results)
     measures = {} if shares.doubt else results.get("contributions", {})
     shown, rest = shares.order[:_MOST_SITES], shares.order[_MOST_SITES:]
     columns = {"Site": shown}
@@ -131,29 +141,6 @@ def _show_sites(results: Mapping[str, Any]) -> None:
         )
 
 
-def show_coefficients(results: Mapping[str, Any]) -> None:
-    lines = coefficients.coefficient_table(results)["lines"]
-    say(f"{coefficients.title(results)} on {results['fit']['rows']:,} rows:")
-    show_table(
-        ["Term", "Against", coefficients.effect_name(results), "95% confidence interval", "p"],
-        [
-            [
-                line.term,
-                line.reference,
-                line.effect,
-                line.problem or line.interval,
-                "" if line.problem else line.p,
-            ]
-            for line in lines[:_MOST_TERMS]
-        ],
-        text_columns=2,
-    )
-    if len(lines) > _MOST_TERMS:
-        say(f"The other {len(lines) - _MOST_TERMS:,} terms are in coefficients.csv.")
-    if notes := " ".join(coefficients.reading_notes(results)):
-        say(notes)
-
-
 def show_missing(missing: Mapping[str, Any]) -> None:
     fate = "were left out" if missing["handling"] == "complete-cases" else "had it filled in"
     say(
@@ -170,15 +157,15 @@ def show_cautions(cautions: Sequence[str]) -> None:
 
 
 def show_payment(payment: Mapping[str, Any], dry_run: bool = False) -> None:
-    order, sites = reward_wording.by_payout(payment), payment["sites"]
-    ranged, with_costs = reward_wording.shows_range(payment), reward_wording.shows_cost(payment)
-    parts = reward_wording.shown_parts(payment)
+    order, sites = by_payout(payment), payment["sites"]
+    ranged, with_costs = shows_range(payment), shows_cost(payment)
+    parts = shown_parts(payment)
     rows = [
         [
             site,
             *(money(found["parts"][part]) for part in parts),
             money(found["amount"]),
-            *[reward_wording.amount_range(found)] * ranged,
+            *[amount_range(found)] * ranged,
             *[money(found["cost"])] * with_costs,
         ]
         for site, found in ((site, sites[site]) for site in order[:_MOST_SITES])
@@ -187,7 +174,7 @@ def show_payment(payment: Mapping[str, Any], dry_run: bool = False) -> None:
         [
             "Site",
             *parts.values(),
-            reward_wording.payout_title(payment),
+            payout_title(payment),
             *["95% CI"] * ranged,
             *["Cost"] * with_costs,
         ],
@@ -195,7 +182,7 @@ def show_payment(payment: Mapping[str, Any], dry_run: bool = False) -> None:
     )
     if len(order) > _MOST_SITES:
         say(f"The other {len(order) - _MOST_SITES:,} sites are in payouts.csv.")
-    say(reward_wording.paid_sentence(payment, "would be" if dry_run else "is"))
+    say(paid_sentence(payment, "would be" if dry_run else "is"))
     if payment["periods"] and not payment["measure"]:
         say(f"Periods, in order: {listed(payment['periods'])}.")
 
@@ -203,7 +190,7 @@ def show_payment(payment: Mapping[str, Any], dry_run: bool = False) -> None:
 def show_payout_comparison(found: PayoutComparison) -> None:
     payouts, sites = found["payouts"], found["sites"]
     show_table(
-        ["Site", *(reward_wording.COMPARED[rule] for rule in payouts)],
+        ["Site", *(COMPARED[rule] for rule in payouts)],
         [
             [site, *(money(own[site]) if own else "missing" for own in payouts.values())]
             for site in sites
@@ -211,7 +198,7 @@ def show_payout_comparison(found: PayoutComparison) -> None:
     )
     say(f"Each column shares {money(found['pool'], found['currency'])}. Chosen: {found['chosen']}.")
     for rule, reason in found["missing"].items():
-        say(f"{reward_wording.COMPARED[rule]} is missing. {reason}", "yellow")
+        say(f"{COMPARED[rule]} is missing. {reason}", "yellow")
     show_cautions(found["notes"])
     say("Nothing was written.")
 
@@ -222,15 +209,15 @@ def show_fairness(results: Mapping[str, Any]) -> None:
             column if not place else "",
             title,
             number(found[name]),
-            fairness_wording.ends(found, name),
+            ends(found, name),
         ]
         for column, found in results["fairness"].items()
-        for place, (name, title) in enumerate(fairness_wording.criteria(results).items())
+        for place, (name, title) in enumerate(criteria(results).items())
     ]
     show_table(["Groups", "Criterion", "Value", "95% CI"], rows, text_columns=2)
-    say(fairness_wording.favourable_sentence(results))
+    say(favourable_sentence(results))
     if "mitigation" in results:
-        say(fairness_wording.mitigation_sentence(results["mitigation"]))
+        say(mitigation_sentence(results["mitigation"]))
         if results["settings"].get("protocol") in ENCRYPTED:
             say(
                 "These figures are on half of the held-out rows. The other half steered the mitigation."
@@ -242,7 +229,7 @@ def show_fairness(results: Mapping[str, Any]) -> None:
 
 
 def show_audit(found: FairnessAudit) -> None:
-    if reading := fairness_wording.reading_sentence(found):
+    if reading := reading_sentence(found):
         say(reading)
     show_fairness(found)
     for warning in (warning for warning in found["warnings"] if warning["caution"]):
@@ -261,9 +248,7 @@ def show_comparison(found: Comparison) -> None:
             for name, *scores in found.table.iter_rows()
         ],
     )
-    say(
-        f"Scores are {wording.UTILITY_NAMES[found['utility']]}, on rows that played no part in the choice."
-    )
+    say(f"Scores are {UTILITY_NAMES[found['utility']]}, on rows that played no part in the choice.")
     for warning in found["warnings"][:_MOST_CAUTIONS]:
         say(f"Careful: {warning}", "yellow")
     say(f"Recommended: {found['recommended']}. {found['reason']}", "green")
@@ -296,7 +281,7 @@ def show_check(found: Mapping[str, Any]) -> None:
     if "people" in found:
         say(f"{found['people']:,} people with a label are in every file.")
     if "task" in found:
-        sentence = wording.task_sentence(found["label"], found["task"], list(found["classes"]))
+        sentence = task_sentence(found["label"], found["task"], list(found["classes"]))
         counts = ", ".join(f"{name}: {rows:,}" for name, rows in found["classes"].items())
         say(f"Task ({found['task']}): predict {sentence}.{f' Rows of {counts}.' if counts else ''}")
     else:
@@ -313,3 +298,50 @@ def _contents(column: Mapping[str, Any]) -> str:
         return listed(column["categories"], 5)
     unit = " (days since 1970)" if column["kind"] == "date" else ""
     return f"mean {column['mean']:.6g}, deviation {column['deviation']:.4g}{unit}"
+
+
+_MOST_SITES_DESCRIPTION = 4
+
+
+def show_description(found: Description) -> None:
+    sites = shown_sites(found, _MOST_SITES_DESCRIPTION)
+    lines, last = [], None
+    for row in table.rows(found, sites):
+        cells = (f"{figure} ({aside})" if aside else figure for figure, aside in row.cells)
+        lines.append([row.column * (row.column != last), row.title, *cells])
+        last = row.column
+    show_table(["Column", "", "All sites", *sites], lines, text_columns=2)
+    say(
+        f"{HIDDEN} Withheld: under {found['min_count']} rows, or it would give away such a "
+        "count. A total that includes one is a range."
+    )
+    if 0 < len(sites) < len(found["sites"]):
+        say(f"These are the {len(sites)} largest of {len(found['sites']):,} sites.")
+    for warning in found["warnings"]:
+        say(f"Note: {warning['detail']}", "yellow")
+    if found.folder:
+        say(f"Report: {(found.folder / 'report.html').resolve()}")
+    else:
+        say("Give --out for a page and a CSV file with every site.")
+
+
+def methods() -> None:
+    """List the recommended methods for each job, and then all methods with their settings."""
+    from fedmerit.cli import reference
+    from fedmerit.valuation.measures import MEASURES
+
+    show_table(["To", "Use"], reference.RECOMMENDED.items(), text_columns=2)
+    say("Every method, for reference:")
+    rows = [[name, found.meaning, found.source] for name, found in MEASURES.items()]
+    show_table(["--measure", "What it tells", "Source"], rows, text_columns=3)
+    for option, register in reference.REGISTERS.items():
+        rows = [
+            [
+                name,
+                found.meaning,
+                ", ".join(map(reference.usage, found.settings.items())),
+                found.source,
+            ]
+            for name, found in register.items()
+        ]
+        show_table([option, "What it does", "--set", "Source"], rows, text_columns=4)

@@ -1,8 +1,13 @@
-"""The failures a user can meet. Each message says where, what, and how to fix it."""
+"""The failures a user can meet. Each message says where, what, and how to fix it.
+
+Findings that a user should read, but that stop nothing.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+
+from fedmerit.core.frozen import Frozen
 
 
 class FedmeritError(Exception):
@@ -74,3 +79,21 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     known = list(known)
     nearest = get_close_matches(name, known, n=1)
     return f"Did you mean {quoted(nearest[0])}?" if nearest else f"Choose from {listed(known, 30)}."
+
+
+class Notice(Frozen):
+    """Something the user should know. A `caution` may change what they do with the result."""
+
+    kind: str
+    detail: str
+    site: str | None = None
+    column: str | None = None
+    caution: bool = True
+
+
+def either(names: Sequence[str]) -> str:
+    """
+    >>> either(["mlp", "linear", "glm"])
+    'mlp, linear or glm'
+    """
+    return " or ".join(filter(None, (", ".join(names[:-1]), names[-1])))

@@ -1,6 +1,10 @@
-"""Sizes beyond which input is refused at once, before it can exhaust memory or time."""
+"""Sizes beyond which input is refused at once, before it can exhaust memory or time.
+
+Cutting a stack of models into parts that fit in memory and in one request.
+"""
 
 import os
+from collections.abc import Iterator
 
 from fedmerit.core.errors import InputError
 
@@ -38,3 +42,12 @@ def require_within(name: str, found: int, where: str, remedy: str) -> None:
             f"{where}: it has at least {found:,} {unit}, and the limit is {most:,}. {remedy} With "
             f"enough memory, raise FEDMERIT_MAX_{name} in the environment."
         )
+
+
+_CHUNK_BYTES = 2**27
+
+
+def chunks(count: int, bytes_each: int) -> Iterator[slice]:
+    """Slices of a stack of models, small enough to hold and send at once."""
+    step = max(1, _CHUNK_BYTES // bytes_each)
+    return (slice(start, start + step) for start in range(0, count, step))

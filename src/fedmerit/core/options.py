@@ -1,7 +1,7 @@
 """How an option is declared, and the loose forms in which its value may be written."""
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Protocol, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
 
@@ -54,8 +54,24 @@ def validated(settings: type[Topic], given: Mapping[str, Any]) -> Topic:
     try:
         return settings.model_validate(given)
     except ValidationError as error:
-        first = error.errors()[0]
-        problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-        if first["type"] != "value_error":
-            problem += f", not {quoted(str(first['input']))}."
-        raise InputError(f"{flag(str(first['loc'][0]))}: {problem}") from None
+        raise InputError(f"{flag(str(error.errors()[0]['loc'][0]))}: {problem_in(error)}") from None
+
+
+def problem_in(error: ValidationError) -> str:
+    first = error.errors()[0]
+    problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    is_own = first["type"] == "value_error"
+    return problem if is_own else f"{problem}, not {quoted(str(first['input']))}."
+
+
+class Options(Protocol):
+    """A study, as the layers below it may read it."""
+
+    def option(self, name: str) -> Any:
+        """By the name that users know."""
+
+    def topic(self, kind: type[Topic]) -> Topic: ...
+
+    @property
+    def method_settings(self) -> Mapping[str, Any]:
+        """What `--set` and the defaults give the chosen methods."""

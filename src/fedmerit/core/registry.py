@@ -1,48 +1,87 @@
-"""How a method and its `--set` values are declared. Help, validation and the docs derive from this."""
+"""What a method or option can need from a study, and what another can withhold.
 
-import math
-from collections.abc import Iterable, Mapping
+How a method and its `--set` values are declared. Help, validation and the docs derive from this.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from enum import Enum
+from functools import cached_property
+from importlib.metadata import EntryPoint, entry_points
+from pkgutil import resolve_name
+from typing import Annotated, Any, TypeVar
 
-from fedmerit.core.errors import quoted, suggestion
-from fedmerit.core.needs import Need
+from pydantic import Field, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from fedmerit.core.errors import InputError, either, quoted, suggestion
+from fedmerit.core.options import problem_in
+
+
+class Need(Enum):
+    """Each value completes "--option needs ...". A refusal names the first that is withheld."""
+
+    # The kind of study.
+    HORIZONTAL = "sites with rows of their own"
+    VERTICAL = "parties with columns of their own"
+    SHARED_MODEL = "one shared model"
+    SERVER = "a server that trains one shared model"
+    TIMES = "each row's time to the event"
+
+    # How it trains.
+    LOCAL_SGD = "local training by SGD"
+    LINEAR_MODEL = "a linear model"
+    TREES = "boosted trees"
+    CLASS_CHANCES = "a model that gives the chance of each class"
+    FEDAVG = "plain FedAvg"
+    UNSCALED_UPDATES = "each site's update at its own length"
+    EVERY_SITE = "every site in every round"
+
+    # What can be seen.
+    SITE_UPDATES = "each site's own update"
+    AVERAGED_UPDATES = "a model that is a fixed average of the sites' updates"
+    COALITION_MODELS = "a model for each coalition of sites"
+    SITE_STATISTICS = "each site's own statistics"
+    EXACT_STATISTICS = "exact counts, losses or sums of the training rows"
+    CLEAR_OUTPUTS = "the parties' outputs in the clear"
+    SECURE_SUMS = "the reports that sites make under secure aggregation"
+
+    # How it is scored.
+    HELD_OUT_ROWS = "held-out rows"
+    SITE_SCORES = "to be scored on the sites' own rows"
+    EXACT_SCORES = "held-out scores without noise"
+    SINGLE_SITES = "to value sites one by one"
+    PREVIOUS_MODEL = "to start each round from the previous model"
+    FURTHER_MODELS = "to train further models"
+    UNUSED_ROWS = "rows that the model was not fitted on"
+    NEW_SITES = "a model that applies to a new site"
+    REPAIRED_MODEL = "to deliver the very model that it repaired"
+    OWN_THRESHOLDS = "to set where the model decides"
+
+    # Known only once the files are read and the model is built.
+    THREE_SITES = "at least three sites"
+    TABLES = "tables"
+    CLASSES = "classes to predict"
+    ONE_OUTPUT = "a number or two classes to predict"
+    TWO_CLASSES = "two classes to predict"
+    SMALL_MODEL = "a small model"
+    GRADIENT_STEPS = "updates that are gradient steps"
+
+
+def needing(*needs: Need) -> frozenset[Need]:
+    return frozenset(needs)
+
 
 # A setting whose default depends on the data is absent unless the user gave it.
 Settings = Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Setting:
-    """`low` and `high` are allowed values, except for a `low` of zero if `positive`."""
-
-    default: float | str | None
-    meaning: str
-    low: float = 0
-    high: float = 1e12
-    positive: bool = False
-    whole: bool = False
-    choices: tuple[str, ...] = ()
-
-    def parse(self, name: str, text: str) -> float | str:
-        if self.choices:
-            if (choice := text.strip().lower()) not in self.choices:
-                raise ValueError(
-                    f"--set {name} cannot be {quoted(text)}. {suggestion(choice, self.choices)}"
-                )
-            return choice
-        try:
-            value = float(text)
-        except ValueError:
-            value = math.nan
-        within = self.low <= value <= self.high and (value > 0 or not self.positive)
-        if not within or (self.whole and value != int(value)):
-            least = "above 0" if self.positive else f"from {self.low:g}"
-            most = f" up to {self.high:g}" * (self.high < 1e12)
-            raise ValueError(
-                f"--set {name} takes a {'whole ' * self.whole}number {least}{most}, not {quoted(text)}."
-            )
-        return value
+def setting(default: Any, meaning: str, kind: Any = float, **limits: Any) -> FieldInfo:
+    """A value for `--set`. A number is at least zero, unless pydantic's `limits` say otherwise."""
+    if kind in (int, float):
+        limits = {"le": 1e12, **({} if "gt" in limits else {"ge": 0}), **limits}
+    field = Field(default, description=meaning, **limits)
+    return FieldInfo.from_annotated_attribute(kind, field)
 
 
 @dataclass(frozen=True)
@@ -57,11 +96,61 @@ class Method:
     title: str
     meaning: str
     source: str
-    settings: Mapping[str, Setting] = field(default_factory=dict)
+    settings: Mapping[str, FieldInfo] = field(default_factory=dict)
     _: KW_ONLY
     needs: frozenset[Need] = frozenset()
     withholds: Mapping[Need, str] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
+
+
+Entry = TypeVar("Entry")
+
+
+class UnknownNameError(InputError, KeyError):
+    __str__ = InputError.__str__
+
+
+class Registry(Mapping[str, Entry]):
+    """Our own entries, and then those that other packages give as entry points of the `group`.
+
+    An entry may be written as "module:name", and is then imported on first use.
+    """
+
+    def __init__(self, group: str, built_in: Mapping[str, Entry | str]) -> None:
+        self.group, self.built_in = f"fedmerit.{group}", built_in
+
+    @cached_property
+    def _added(self) -> dict[str, EntryPoint]:
+        return {point.name: point for point in entry_points(group=self.group)}
+
+    def __getitem__(self, name: str) -> Entry:
+        if name in self.built_in:
+            return load(self.built_in[name])
+        if name not in self._added:
+            raise UnknownNameError(
+                f"No installed package adds {quoted(str(name))} to {self.group}. Install the one that does."
+            )
+        try:
+            return self._added[name].load()
+        except Exception as error:
+            raise InputError(
+                f"{self._added[name].value} cannot be loaded: {type(error).__name__}: {error}. "
+                "Repair or uninstall its package."
+            ) from error
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.built_in or name in self._added
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self.built_in, **self._added})
+
+    def __len__(self) -> int:
+        return len({**self.built_in, **self._added})
+
+
+def load(code: Any) -> Any:
+    """What "module:name" names. Anything else stands for itself."""
+    return resolve_name(code) if isinstance(code, str) else code
 
 
 def setting_name(entry: str) -> str:
@@ -87,7 +176,11 @@ def read_settings(entries: Iterable[str], chosen: Mapping[str, Method]) -> Setti
             raise ValueError(f"--set: {quoted(name)} is no setting of {owners}. {remedy}")
         if name in given:
             raise ValueError(f"--set gives {name} twice. Keep one.")
-        given[name] = known[name].parse(name, text)
+        kind: Any = Annotated[known[name].annotation, known[name]]
+        try:
+            given[name] = TypeAdapter(kind).validate_python(text.strip().lower())
+        except ValidationError as error:
+            raise ValueError(f"--set {name}: {problem_in(error)}") from None
     return {
         name: found.default for name, found in known.items() if found.default is not None
     } | given
@@ -97,3 +190,58 @@ def require_registered(name: str, registry: Mapping[str, Method]) -> str:
     if name not in registry:
         raise ValueError(f"{quoted(name)} is not known. {suggestion(name, registry)}")
     return name
+
+
+@dataclass(frozen=True)
+class Choice:
+    """
+    Attributes:
+        name: As a message calls it, such as "--algorithm afl".
+        withholds: For each need, the words that follow the name and say why.
+        undo: How to go without it, where no alternative fits.
+        alternatives: The other methods that `option` could name.
+    """
+
+    name: str
+    needs: frozenset[Need] = frozenset()
+    withholds: Mapping[Need, str] = field(default_factory=dict)
+    undo: str = ""
+    option: str = ""
+    alternatives: Mapping[str, Method] = field(default_factory=dict)
+
+
+_MOST_ALTERNATIVES = 8
+
+
+def require_compatible(choices: Sequence[Choice]) -> None:
+    """Refuse the first conflict, naming both choices, the reason and what would fit."""
+    for need in Need:
+        for needer in (choice for choice in choices if need in choice.needs):
+            for other in (c for c in choices if need in c.withholds and c is not needer):
+                remedies = filter(None, (_remedy(side, choices) for side in (needer, other)))
+                remedy = ", or ".join(remedies)
+                raise InputError(
+                    f"{needer.name} needs {need.value}, but {other.name} {other.withholds[need]}. "
+                    f"{remedy[:1].upper()}{remedy[1:]}."
+                )
+
+
+def offers(choices: Sequence[Choice], need: Need) -> bool:
+    return all(need not in choice.withholds for choice in choices)
+
+
+def fits(method: Method, choices: Sequence[Choice]) -> bool:
+    """Whether the method could join these choices."""
+    return all(
+        method.needs.isdisjoint(choice.withholds) and choice.needs.isdisjoint(method.withholds)
+        for choice in choices
+    )
+
+
+def _remedy(choice: Choice, choices: Sequence[Choice]) -> str:
+    rest = [other for other in choices if other is not choice]
+    names = [name for name, method in choice.alternatives.items() if fits(method, rest)]
+    if not names:
+        return choice.undo
+    more = " (among others)" * (len(names) > _MOST_ALTERNATIVES)
+    return f"use {choice.option} {either(names[:_MOST_ALTERNATIVES])}{more}"

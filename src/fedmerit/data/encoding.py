@@ -1,4 +1,11 @@
-"""Applying the schema to a table."""
+"""Putting each row in a cell: one combination of the sensitive columns' values.
+
+Applying the schema to a table.
+
+Telling copies of a row from honest repeats, such as any table of few categories has.
+
+Functions of a row's inputs that mitigations are built from.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -7,13 +14,38 @@ from typing import Any
 import numpy as np
 
 from fedmerit.core.errors import quoted
-from fedmerit.data.columns import places_among
-from fedmerit.data.examples import Examples, join_examples
+from fedmerit.core.limits import chunks
+from fedmerit.core.randomness import mixed
 from fedmerit.data.follow_up import read_times
-from fedmerit.data.groups import group_cells
-from fedmerit.data.schema import CategoryFeature, Schema, Target
+from fedmerit.data.reading.columns import places_among
+from fedmerit.data.reading.examples import Examples, join_examples
+from fedmerit.data.reading.table import Table
+from fedmerit.data.schema import CategoryFeature, Grouping, Schema, Target
+from fedmerit.data.spelling import FLAGS
 from fedmerit.data.summarising import label_keys
-from fedmerit.data.table import Table
+
+
+def group_cells(table: Table, groupings: Sequence[Grouping]) -> np.ndarray:
+    codes = [_codes(table, grouping) for grouping in groupings]
+    return np.asarray(np.ravel_multi_index(codes, [len(g.names) for g in groupings]))
+
+
+def _codes(table: Table, grouping: Grouping) -> np.ndarray:
+    rare, missing = len(grouping.values), len(grouping.values) + 1
+    if (column := table.columns.get(grouping.key)) is None:
+        return np.full(len(table), missing)
+    if grouping.cuts:
+        values = table.values(column, implied=True)
+        return np.where(np.isnan(values), missing, np.searchsorted(grouping.cuts, values, "right"))
+    known = {value: code for code, value in enumerate(grouping.values)}
+    places = places_among(column, grouping.values)
+    if all(value in FLAGS for value in known):
+        meant = {FLAGS[value]: code for value, code in known.items()}
+        known = {word: meant[FLAGS[word]] for word in FLAGS if FLAGS[word] in meant} | known
+        places = np.array([known.get(key, -1) for key in column.keys], int)
+    otherwise = np.where(column.missing | column.gap_word, missing, rare)
+    return np.where(places < 0, otherwise, places)[column.codes]
+
 
 OTHER_REMEDIES = "; or give the column to --categorical or --drop"
 FARTHEST = 1e6
@@ -107,7 +139,7 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
             indicator += 1
     codes = np.zeros((len(table), len(schema.categories)), np.int32)
     for index, category in enumerate(schema.categories):
-        codes[:, index] = _codes(table, category)
+        codes[:, index] = _codes_encoding(table, category)
     targets = encode_labels(table, schema.target) if labelled else np.zeros(len(table))
     groups = group_cells(table, schema.groupings) if schema.groupings else None
     times = read_times(table, schema.target.time.name) if labelled and schema.target.time else None
@@ -122,7 +154,7 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
     )
 
 
-def _codes(table: Table, feature: CategoryFeature) -> np.ndarray | int:
+def _codes_encoding(table: Table, feature: CategoryFeature) -> np.ndarray | int:
     gap, other = len(feature.categories), len(feature.categories) + 1
     if feature.key not in table.columns:
         return gap
@@ -143,3 +175,158 @@ def encode_labels(table: Table, target: Target) -> np.ndarray:
     if (targets < 0).any():
         table.refuse(column, targets < 0, _UNKNOWN_CLASS)
     return targets
+
+
+# Columns go together, so rows repeat more often than their values' frequencies suggest.
+_DEPENDENCE, _NEIGHBOURS = 30, 10
+# Among many rows with hardly a repeat, all are taken as distinctive.
+_MANY, _NEGLIGIBLE = 1000, 0.005
+_FEWEST_DISTINCT, _NEARLY_ALL, _MOST_ENTRIES = 12, 0.9, 1000
+
+
+@dataclass(frozen=True)
+class Originals:
+    """The rows that count.
+
+    Attributes:
+        places: Where they lie in the table.
+        hashes: Of each one's content and of how many like it came before, so the order is immaterial.
+        distinctive: Whether chance would hardly give that row twice.
+    """
+
+    places: np.ndarray
+    hashes: np.ndarray
+    distinctive: np.ndarray
+
+
+def find_originals(rows: Rows) -> Originals:
+    columns = [*_bits(rows.numbers).T, *rows.codes.T, _bits(rows.targets)]
+    columns += [] if rows.times is None else [_bits(rows.times)]
+    hashes = np.zeros(len(rows), np.uint64)
+    for column in columns:
+        hashes = mixed(hashes, column)
+    order = np.argsort(hashes, stable=True)
+    _, starts, counts = np.unique(hashes[order], return_index=True, return_counts=True)
+    entered = -(-counts // _times_entered(counts))
+    expected = np.zeros(len(counts))
+    if len(counts) < _MANY or entered.mean() > 1 + _NEGLIGIBLE:
+        expected = _expected_repeats([column[order[starts]] for column in columns], entered)
+    plausible = np.floor(1 + expected + 3 * np.sqrt(expected))
+    before = np.arange(len(rows)) - np.repeat(starts, counts)
+    kept = before < np.repeat(np.minimum(entered, plausible), counts)
+    return Originals(
+        order[kept], mixed(hashes[order], before)[kept], np.repeat(plausible == 1, counts)[kept]
+    )
+
+
+def _expected_repeats(columns: list[np.ndarray], counts: np.ndarray) -> np.ndarray:
+    """A generous guess at how often chance repeats each distinct row, which ignores its own count.
+
+    It is the larger of two: from its values' frequencies, and from the rows that differ from it in
+    one column only, which abound wherever honest repeats do.
+    """
+    size, each = len(counts), np.arange(len(columns))[:, None]
+    hashes = mixed(mixed(np.zeros(1, np.uint64), each), np.array(columns, np.uint64))
+    whole, independent, nearby = hashes.sum(axis=0), float(counts.sum()), np.zeros(size)
+    for part in chunks(len(hashes), 64 * size):
+        frequencies = (_others_with(hashes[part]) + 1 / size) / size
+        independent = independent * frequencies.prod(axis=0)
+        neighbours = _others_with(mixed(whole - hashes[part], each[part]))
+        nearby = np.maximum(nearby, (frequencies * neighbours).max(axis=0))
+    return np.maximum(_DEPENDENCE * independent, _NEIGHBOURS * nearby)
+
+
+def _others_with(hashes: np.ndarray) -> np.ndarray:
+    _, which, counts = np.unique(hashes, return_inverse=True, return_counts=True)
+    return counts[which] - 1
+
+
+def _times_entered(counts: np.ndarray) -> int:
+    """The largest number that divides nearly every count: the whole table was entered that often."""
+    if len(counts) < _FEWEST_DISTINCT:
+        return 1
+    most = min(int(np.quantile(counts, 1 - _NEARLY_ALL, method="higher")), _MOST_ENTRIES)
+    return next(k for k in range(most, 0, -1) if (counts % k == 0).mean() >= _NEARLY_ALL)
+
+
+def _bits(values: np.ndarray) -> np.ndarray:
+    # Adding zero gives -0.0 the bits of 0.0.
+    return (values.astype(np.float32) + np.float32(0)).view(np.uint32)
+
+
+# Bins of a standardised number: fine near the mean, and coarser out to 74 deviations.
+VALUE_BINS, _REACH = 1001, 5.0
+VALUE_CENTRES = np.sinh(np.linspace(-_REACH, _REACH, VALUE_BINS))
+# The logits at which a score may be cut. Zero, the usual threshold, is among them.
+LOGIT_CUTS = np.sinh(np.arange(-200, 201) / 60)
+
+
+def input_count(schema: Schema) -> int:
+    return schema.numeric_inputs + sum(feature.codes for feature in schema.categories)
+
+
+def value_bins(values: np.ndarray) -> np.ndarray:
+    places = (np.arcsinh(values) / _REACH + 1) * (VALUE_BINS - 1) / 2
+    return places.round().clip(0, VALUE_BINS - 1).astype(int)
+
+
+def gaps(rows: Rows, schema: Schema) -> np.ndarray:
+    """`[rows, numbers]`: where a number was filled in."""
+    found = np.zeros((len(rows), len(schema.numbers)), bool)
+    shown = [index for index, number in enumerate(schema.numbers) if number.has_gaps]
+    found[:, shown] = rows.numbers[:, len(schema.numbers) :] > 0
+    return found
+
+
+def missing_inputs(rows: Rows, schema: Schema) -> np.ndarray:
+    """`[rows, features]`."""
+    empty = rows.codes == [len(feature.categories) for feature in schema.categories]
+    return np.hstack([gaps(rows, schema), empty])
+
+
+def is_complete(rows: Rows, schema: Schema) -> np.ndarray:
+    return missing_inputs(rows, schema).sum(axis=1) == 0
+
+
+def kernels(rows: Rows, schema: Schema, centres: np.ndarray, width: float) -> np.ndarray:
+    """`[rows, kernels]`, for centres in the columns of `[inputs, kernels]`."""
+    lengths = np.square(rows.numbers).sum(axis=1) + len(schema.categories)
+    distances = (
+        lengths[:, None]
+        - 2 * _times(rows, schema, centres)
+        + np.square(centres).sum(axis=0, dtype=np.float32)
+    )
+    return np.exp(-distances / (2 * width), dtype=float)
+
+
+def waves(rows: Rows, schema: Schema, frequencies: np.ndarray) -> np.ndarray:
+    """Random Fourier features (Rahimi and Recht 2007), then a constant. The last row holds phases."""
+    angles = (_times(rows, schema, frequencies[:-1]) + frequencies[-1]).astype(np.float32)
+    return np.column_stack([np.cos(angles) * (2 / frequencies.shape[1]) ** 0.5, np.ones(len(rows))])
+
+
+def lot(rows: Rows, together: int = 1) -> np.ndarray:
+    """A uniform number from the row's hash, so that asking again changes no decision.
+
+    Identical rows step on evenly from there, that many `together`, or a table of few distinct rows
+    could not be split.
+    """
+    state = np.zeros(len(rows), np.uint64)
+    for column in (
+        *(rows.numbers.astype(np.float32) + np.float32(0)).view(np.uint32).T,
+        *rows.codes.T,
+    ):
+        state = mixed(state, column)
+    order, repeats = np.argsort(state, stable=True), np.zeros(len(rows))
+    repeats[order] = np.arange(len(rows)) - state[order].searchsorted(state[order])
+    return ((state >> np.uint64(11)) / 2.0**53 + repeats // together * (5**0.5 - 1) / 2) % 1
+
+
+def _times(rows: Rows, schema: Schema, matrix: np.ndarray) -> np.ndarray:
+    """The one-hot inputs times a matrix, without building them."""
+    matrix = matrix.astype(np.float32)
+    product, start = rows.numbers @ matrix[: schema.numeric_inputs], schema.numeric_inputs
+    for codes, feature in zip(rows.codes.T, schema.categories, strict=True):
+        product += matrix[start + codes]
+        start += feature.codes
+    return product

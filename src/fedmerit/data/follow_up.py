@@ -5,13 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from fedmerit.core.errors import InputError, listed, quoted
-from fedmerit.core.notices import Notice
+from fedmerit.core.errors import InputError, Notice, listed, quoted
 from fedmerit.data import labels
+from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import LabelClass, Target
 from fedmerit.data.spelling import FLAGS, category_key
 from fedmerit.data.summaries import Classes, ColumnProfile, Profile, at_most
-from fedmerit.data.table import Table
 
 _ROUND_NUMBERS, _MOST_STEPS, _EARLY_POINTS = (1, 2, 3, 5), 16, 5
 _CENSORED = LabelClass(name="(censored)", keys=(), rows=0)

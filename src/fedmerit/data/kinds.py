@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from fedmerit.core import limits
-from fedmerit.core.errors import InputError, listed, quoted, suggestion
-from fedmerit.core.notices import Notice
+from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
 from fedmerit.data.spelling import looks_like_identifier, name_key
 from fedmerit.data.summaries import ColumnProfile, Profile
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted
+from fedmerit.data.reading.table import Table
 from fedmerit.data.spelling import category_key, name_key, written_key
-from fedmerit.data.table import Table
 
 
 def name_files(paths: Sequence[Path]) -> dict[str, Path]:

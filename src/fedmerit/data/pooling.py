@@ -5,8 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from fedmerit.core import limits
-from fedmerit.core.errors import InputError, quoted
-from fedmerit.core.notices import Notice
+from fedmerit.core.errors import InputError, Notice, quoted
 from fedmerit.data.codes import matched_codes
 from fedmerit.data.kinds import Kind, left_out
 from fedmerit.data.schema import CategoryFeature, NumberFeature

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedmerit.fairness.records import MitigationRound
 from fedmerit.fairness.server import FairnessServer
-from fedmerit.ledger.fairness_records import MitigationRound
-from fedmerit.ledger.records import Record, State
-from fedmerit.training.loop import Algorithm
+from fedmerit.models.training.records import Record, State
+from fedmerit.models.training.trainer import Algorithm
 
 _WORKING = "mitigation."
 

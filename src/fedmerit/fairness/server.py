@@ -1,31 +1,34 @@
-"""The server's requests for fairness: statistics by group, and a round of FedAvg on treated rows."""
+"""The server's requests for fairness: statistics by group, and a round of FedAvg on treated rows.
+
+Counting by group and fair training under secure aggregation.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedmerit.core.chunks import chunks
+from fedmerit.core.limits import chunks
 from fedmerit.data.schema import Schema, cell_count
+from fedmerit.data.scoring.tasks import Metric
+from fedmerit.data.treatment import Treatment
+from fedmerit.fairness.gaps import View, views
 from fedmerit.fairness.outcomes import Outcome, outcomes_compared
+from fedmerit.fairness.queries import Count, CountCensus, TableCensus
+from fedmerit.fairness.records import ERROR_SUMS, CountKind, flat
 from fedmerit.fairness.settings import FairnessSettings
-from fedmerit.fairness.views import View, views
-from fedmerit.federation.connection import require_finite
-from fedmerit.federation.group_tables import TableCensus
-from fedmerit.federation.server import Federation
-from fedmerit.ledger.fairness_records import flat
-from fedmerit.ledger.records import Plan
-from fedmerit.models.averaging import coefficients
-from fedmerit.models.treatment import Treatment
-from fedmerit.protocol import COORDINATOR, CountKind, Metric, Scores, Sums, Trained
-from fedmerit.protocol.groups import ERROR_SUMS
-from fedmerit.queries import Count, Score, Train
-from fedmerit.queries.fairness import CountCensus
-from fedmerit.training.context import TrainingContext
-from fedmerit.training.local_jobs import require_stable
-from fedmerit.training.scoring import ModelStack
-from fedmerit.training.settings import TrainingSettings
-from fedmerit.training.strategies.fedavg import average, stepped
+from fedmerit.federation.averaging import coefficients
+from fedmerit.federation.coordinator.connection import require_finite
+from fedmerit.federation.coordinator.secure_aggregation import Totals
+from fedmerit.federation.coordinator.server import Federation
+from fedmerit.federation.messages import COORDINATOR, Scores, Sums, Trained
+from fedmerit.federation.queries.learning import Score, Train
+from fedmerit.models.sgd.local_jobs import require_stable
+from fedmerit.models.sgd.strategies import average, stepped
+from fedmerit.models.training.records import Plan
+from fedmerit.models.training.scoring import ModelStack, score_request
+from fedmerit.models.training.settings import TrainingSettings
+from fedmerit.models.training.trainer import TrainingContext
 
 
 @dataclass(frozen=True)
@@ -301,3 +304,56 @@ class FairnessServer:
         """On the shared model's own schedule. `rows` are the sites' sizes, if the treatment changes them."""
         weights = rows if self.training.weighting == "size" else None
         return self.train_round(sites, model, number, self.training.rounds, treatment, weights)
+
+
+@dataclass(frozen=True)
+class SecureFairnessServer(FairnessServer):
+    totals: Totals
+
+    def reporters(self, sites: Sequence[str]) -> Sequence[str]:
+        return [COORDINATOR]
+
+    def _ask_sites(self, request: Count) -> dict[str, np.ndarray]:
+        tables = dict.fromkeys(self.plan.sites, request)
+        census = self._census(tables) if request.kind == "outcomes" else None
+        return {COORDINATOR: census.total(tables) if census else self.federation.total(request)}
+
+    def _held_out_requests(
+        self, kind: CountKind, models: ModelStack, treatment: Treatment | None
+    ) -> dict[str, Count]:
+        holders = [COORDINATOR] if self.federation.has_validator else self.plan.sites
+        return dict.fromkeys(holders, self.held_out_request(kind, models.shared, treatment))
+
+    def held_out(
+        self, kind: CountKind, models: ModelStack, treatment: Treatment | None = None
+    ) -> dict[str, np.ndarray]:
+        if self.federation.has_validator:
+            return super().held_out(kind, models, treatment)
+        if kind == "consistency":
+            return {}  # It is one site's own figure.
+        requests = self._held_out_requests(kind, models, treatment)
+        if (census := self._held_out_census(requests)) is None:
+            return {COORDINATOR: self.federation.total(requests)}
+        total = self._merged_errors if kind == "errors" else self._held_out_total
+        return {COORDINATOR: total(requests, census)}
+
+    def metrics(self, model: np.ndarray, treatment: Treatment) -> dict[str, dict[Metric, float]]:
+        return {
+            COORDINATOR: self.totals.scores(score_request(self.plan, model[None], treatment))[0]
+        }
+
+    def train_round(
+        self,
+        sites: Sequence[str],
+        model: np.ndarray,
+        number: int,
+        rounds: int,
+        treatment: Treatment | Mapping[str, Treatment],
+        weights: Mapping[str, float] | None = None,
+    ) -> np.ndarray:
+        assert isinstance(treatment, Treatment)
+        step = self.context.step(number, rounds)
+        request = Train(models=model[None], step=step, treatment=treatment)
+        sizes = {site: self.context.weights[site] for site in sites}
+        update, _ = self.totals.mean_update(request, sizes, self.context.normalisation(step))
+        return (model + update).astype(np.float32)

@@ -1,14 +1,116 @@
-"""Which groups a study compares, and how it closes a gap."""
+"""The fairness criteria, and the register of mitigations.
 
-from typing import Annotated
+Which groups a study compares, and how it closes a gap.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, field_validator
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Names, option
-from fedmerit.core.registry import require_registered
-from fedmerit.fairness import criteria
-from fedmerit.fairness.registry import DEFAULT, MITIGATIONS
+from fedmerit.core.registry import Method, Need, needing, require_registered, setting
+from fedmerit.fairness import gaps
+from fedmerit.fairness.gaps import DECLARED
+
+_PARITY = ("statistical-parity",)
+_ERRORS = ("equal-opportunity", "equalized-odds")
+_ANY_RATE = (*_PARITY, DECLARED, "predictive-parity", *_ERRORS)
+DEFAULT = "constraint"
+
+
+@dataclass(frozen=True)
+class Mitigation(Method):
+    """
+    Attributes:
+        code: Its `Mitigator`, as "module:name".
+        aims: Whether it steers by the tolerance. If not, the tolerance only judges it.
+    """
+
+    code: str = ""
+    when: Literal["before", "during", "after"] = "during"
+    criteria: tuple[str, ...] = _PARITY + _ERRORS
+    aims: bool = False
+
+
+# A mitigation that changes only the loss also suits the label holder of a vertical study.
+_IN_THE_LOSS = needing(Need.SHARED_MODEL, Need.LOCAL_SGD, Need.FEDAVG, Need.EVERY_SITE)
+_ON_THE_ROWS = _IN_THE_LOSS | {Need.HORIZONTAL}
+_BY_SITE = _ON_THE_ROWS | {Need.SITE_STATISTICS}
+_ON_THE_SCORES = needing(Need.HORIZONTAL, Need.SHARED_MODEL)
+_ROUNDS = {"fair-rounds": setting(
+    None, "Further rounds of training. Default: twice --rounds.", ge=1, le=10**6, kind=int)}  # fmt: skip
+_OURS = "fedmerit.fairness.mitigation.methods"
+_PENALTIES = "fedmerit.contrib.mitigations.penalties"
+_WEIGHTS = "fedmerit.contrib.mitigations.reweighting"
+
+# fmt: off
+_SCORE = {"score": setting(
+    "probability", "Whose covariance is bounded: probability, or logit as in the article.",
+    kind=Literal["probability", "logit"])}
+MITIGATIONS = {
+    "constraint": Mitigation(
+        "Global constraint",
+        "Each group's errors are priced by multipliers that follow the exact gap over all sites.",
+        "Agarwal et al. 2018; Chu et al. 2021", _ROUNDS, f"{_OURS}:constraint", aims=True,
+        criteria=_ANY_RATE, needs=_IN_THE_LOSS),
+    "fedfair": Mitigation(
+        "FedFair",
+        "Multipliers weight each group's loss until the gap in its error rates is within the tolerance.",
+        "Chu et al. 2021",
+        {**_ROUNDS, "beta": setting(4, "The multipliers' first step.", le=100, gt=0)},
+        f"{_OURS}:fedfair", criteria=_ERRORS, aims=True, needs=_IN_THE_LOSS),
+    "zafar": Mitigation(
+        "Covariance constraint", "Bounds the covariance of the group and the model's score.",
+        "Zafar et al. 2017", {**_ROUNDS, **_SCORE, "covariance": setting(0, "The bound.")},
+        f"{_PENALTIES}:zafar", needs=_IN_THE_LOSS),
+    "kamishima": Mitigation(
+        "Prejudice remover", "Penalises the information that the prediction holds about the group.",
+        "Kamishima et al. 2012", {**_ROUNDS, "eta": setting(10, "The weight of the penalty.", le=10**4)},
+        f"{_PENALTIES}:kamishima", criteria=_PARITY, needs=_IN_THE_LOSS),
+    "agnostic-fair": Mitigation(
+        "AgnosticFair", "The covariance constraint, under the worst smooth reweighting of the rows.",
+        "Du et al. 2021",
+        {**_ROUNDS, **_SCORE, "covariance": setting(0.002, "The bound."),
+         "kernels": setting(200, "How many Gaussian kernels make up the weights.",
+                            ge=1, le=1000, kind=int),
+         "bound": setting(5, "The most weight of a kernel, over the mean.", ge=1),
+         "width": setting(1, "Scales the kernels' squared width.", ge=0.05)},
+        f"{_PENALTIES}:agnostic_fair", criteria=_PARITY, needs=_ON_THE_ROWS),
+    "fairfed": Mitigation(
+        "FairFed", "Sites reweigh their own rows, and count more if their gap is near the global one.",
+        "Ezzeldin et al. 2023", {"beta": setting(1, "How fast the sites' weights move.", le=100)},
+        f"{_WEIGHTS}:fairfed", needs=_BY_SITE),
+    "omnifair": Mitigation(
+        "OmniFair", "Searches for the mildest row weights that meet the tolerance.",
+        "Zhang et al. 2021", code=f"{_WEIGHTS}:omnifair", aims=True, criteria=_ANY_RATE, needs=_IN_THE_LOSS),
+    "reweighing": Mitigation(
+        "Reweighing", "Weights rows so that group and label are independent.",
+        "Kamiran and Calders 2012", code=f"{_OURS}:reweighing", when="before", needs=_IN_THE_LOSS),
+    "feldman": Mitigation(
+        "Quantile repair", "Moves each group's numbers to a common distribution.", "Feldman et al. 2015",
+        {"amount": setting(1, "0 changes nothing; 1 aligns the distributions.", le=1)},
+        f"{_OURS}:feldman", when="before", needs=_ON_THE_ROWS),
+    "synthetic": Mitigation(
+        "Fair synthetic rows",
+        "Adds favourable rows to each group, and trains again, until its rate is the best group's.",
+        "Abusitta et al. 2019", {"amount": setting(1, "The share of those rows to add.", le=1)},
+        f"{_WEIGHTS}:synthetic", when="before", needs=_BY_SITE),
+    "hardt": Mitigation(
+        "Group thresholds", "Gives each group its own threshold, or a lottery among a few.",
+        "Hardt et al. 2016", code=f"{_OURS}:hardt", when="after", aims=True, needs=_ON_THE_SCORES),
+    "gaussian-process": Mitigation(
+        "Gaussian-process repair",
+        "Fits the model's scores again, with a penalty on the gap. It needs no group to predict.",
+        "Nguyen et al. 2021",
+        {"weight": setting(10, "The weight of the gap, beside disagreement with the model."),
+         "features": setting(512, "Random features that stand for the kernel.",
+                             ge=1, le=2000, kind=int)},
+        f"{_PENALTIES}:gaussian_process", when="after", aims=True,
+        needs=_ON_THE_SCORES | {Need.CLASS_CHANCES}),
+}
+# fmt: on
 
 
 class FairnessSettings(Frozen):
@@ -39,7 +141,7 @@ class FairnessSettings(Frozen):
     @field_validator("fair")
     @classmethod
     def _known_criterion(cls, text: str | None) -> str | None:
-        return text and criteria.canonical(text)
+        return text and gaps.canonical(text)
 
     @field_validator("mitigation")
     @classmethod

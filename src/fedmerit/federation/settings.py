@@ -1,7 +1,50 @@
-"""Which protections a study asks for."""
+"""Where a study runs. None of this changes what it asks.
+
+Which protections a study asks for.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
 
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.options import option
+from fedmerit.core.options import Names, option
+
+LONGEST_NAME, LONGEST_PURPOSE = 200, 2000
+
+
+class EngineSettings(Frozen):
+    # fmt: off
+    name: Literal["local", "ray", "flare"] = option(
+        "local", "Running", "NAME",
+        "local simulates the sites here, and ray on a cluster; flare reaches real ones.", alias="engine")
+    address: str | None = option(
+        None, "Running", "HOST:PORT", "A Ray cluster to use. Default: start one on this machine.")
+    workers: int | None = option(
+        None, "Running", "N",
+        "Threads, or Ray workers, that train and score. Default: one a core.", ge=1, le=1024)
+    resume: bool = option(False, "Running", "", "Continue the unfinished run in --out.")
+    keep_replies: Annotated[str | None, BeforeValidator(str)] = option(
+        None, "Running", "DIR",
+        "Store every reply as the analyst receives it, with an index. With it, one file is enough for a run.")
+    kit: Annotated[str | None, BeforeValidator(str)] = option(
+        None, "Real sites", "DIR", "The analyst's kit, from `fedmerit provision`.")
+    sites: Names = option((), "Real sites", "A,B", "The sites to invite. Default: all in the kit.")
+    analyst: str | None = option(
+        None, "Real sites", "NAME", "Who asks, for the plan that sites approve.",
+        max_length=LONGEST_NAME)
+    purpose: str | None = option(
+        None, "Real sites", "TEXT", "Why, for that plan.", max_length=LONGEST_PURPOSE)
+    approval_timeout: float | None = option(
+        None, "Real sites", "SECONDS",
+        "The longest wait for the sites to decide on the plan. Default: --timeout.", gt=0)
+    timeout: float = option(
+        600.0, "Real sites", "SECONDS",
+        "The longest wait for a reply, or for a lost site, server or Ray worker to return.", gt=0)
+    absent: Literal["stop", "continue"] = option(
+        "stop", "Real sites", "CHOICE",
+        "After either wait: stop, to resume later, or continue without the site.")
+    # fmt: on
 
 
 class PrivacySettings(Frozen):

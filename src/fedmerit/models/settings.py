@@ -8,14 +8,14 @@ from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import CommaSeparated, Several, option
 from fedmerit.data.spelling import name_key
-from fedmerit.models.interface import ModelSpec
-from fedmerit.models.registry import BUILT_IN
+from fedmerit.federation.model import ModelSpec
+from fedmerit.models.registry import DEFAULT, FAMILIES, family_named
 
 
 class ModelSettings(Frozen):
     # fmt: off
     name: str = option(
-        "mlp", "Model", "NAME",
+        DEFAULT, "Model", "NAME",
         "mlp, linear, glm, cox, trees, auto (the best of glm, trees and mlp on the training rows), or "
         "module:factory, where factory(inputs, outputs) returns a PyTorch module.",
         alias="model")
@@ -40,9 +40,9 @@ class ModelSettings(Frozen):
     @field_validator("name")
     @classmethod
     def _known_model(cls, name: str) -> str:
-        if name not in BUILT_IN and not all(name.partition(":")):
+        if name not in FAMILIES and not all(name.partition(":")):
             raise ValueError(
-                f"{quoted(name)} is not {', '.join(BUILT_IN)}, auto or module:factory."
+                f"{quoted(name)} is not {', '.join(FAMILIES)}, auto or module:factory."
             )
         return name
 
@@ -64,7 +64,7 @@ class ModelSettings(Frozen):
         return ModelSpec(
             name=self.name,
             seed=seed,
-            hidden=self.hidden if self.name == "mlp" else (),
+            hidden=self.hidden if "hidden" in family_named(self.name).options else (),
             activation=self.activation,
             dropout=self.dropout,
             init=self.init,

@@ -6,7 +6,8 @@ from typing import Any
 
 from fedmerit.core.errors import InputError, quoted, suggestion
 from fedmerit.core.files import json_bytes, write_atomically
-from fedmerit.reproduce import adult, centres, claims, costs, figures, two_users
+from fedmerit.reproduce import adult, centres, costs, figures, two_users
+from fedmerit.reproduce.adult import judge, page
 
 PARTS = ("table-2", "two-users", "adult", "stroke", "synthetic")
 _MARK = "findings.json"
@@ -51,9 +52,9 @@ def reproduce(
         for setting, by_seed in runs.items():
             figures.adult(by_seed[0], out, setting)
         findings["adult"] = {
-            setting: [claims.judge(found) for found in by_seed] for setting, by_seed in runs.items()
+            setting: [judge(found) for found in by_seed] for setting, by_seed in runs.items()
         }
-        pages.append(claims.page(findings["adult"], rounds))
+        pages.append(page(findings["adult"], rounds))
     for name in (name for name in ("stroke", "synthetic") if name in parts):
         if name == "stroke" and not stroke.is_file():
             say("Figures 7 and 8 on the stroke data are skipped: give its file with --stroke.")

@@ -3,12 +3,11 @@
 from typing import Any
 
 from fedmerit.demo import adult
-from fedmerit.ledger.records import Round
-from fedmerit.ledger.round_record import RoundRecord
+from fedmerit.models.training.records import Round, RoundRecord
 from fedmerit.reproduce.adult import SYMBOLS
-from fedmerit.training.loop import ProgressListener
-from fedmerit.workflows.inputs import gather
-from fedmerit.workflows.run import run_study
+from fedmerit.runs.commands.train import run_study
+from fedmerit.runs.inputs import gather
+from fedmerit.runs.loop import ProgressListener
 
 _ROWS = 100
 _OPTIONS = {"label": "income", "model": "linear", "algorithm": "fedavg", "rounds": 1}

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedmerit.contribution import views
-from fedmerit.contribution.measures import PEER_MEASURES
-from fedmerit.report.figures import pen
-from fedmerit.reproduce.adult import EXPERIMENTS, STEPS, SYMBOLS, USERS, Runs
+from fedmerit.core.figures import pen
+from fedmerit.reproduce.adult import EXPERIMENTS, STEPS, SYMBOLS, USERS, Runs, history
 from fedmerit.reproduce.centres import matrix
-from fedmerit.reproduce.claims import history
-from fedmerit.results.documents import Results
+from fedmerit.runs.documents import Results
+from fedmerit.valuation import settings
+from fedmerit.valuation.measures import PEER_MEASURES
+from fedmerit.valuation.settings import NORMALISATIONS
 
 _NUMBERS = {"SZ": (3, 11), "YN": (9, 4), "XN": (10, 12)}
 _LEGENDS = {
@@ -41,14 +41,14 @@ def adult(runs: Runs, folder: Path, setting: str) -> None:
     for name, (federated, among_peers) in _NUMBERS.items():
         figure, grid = _grid(4, 4, 3)
         for (row, column), axes in np.ndenumerate(grid):
-            kind, measure = views.NORMALISATIONS[row], list(SYMBOLS)[column]
-            shown = views.view(history(runs[name]["federated"], measure), True, None, kind)
+            kind, measure = NORMALISATIONS[row], list(SYMBOLS)[column]
+            shown = settings.view(history(runs[name]["federated"], measure), True, None, kind)
             _violins(axes, shown, f"{SYMBOLS[measure]}, {kind}", name)
         save(figure, federated, f"cumulative measures over all rounds; dots mark the last ({name})")
         figure, grid = _grid(2, 4, 3)
         for (row, column), axes in np.ndenumerate(grid):
             measure, viewer = PEER_MEASURES[row], USERS[column]
-            shown = views.view(
+            shown = settings.view(
                 history(runs[name]["peers"], measure, viewer), True, None, "standard"
             )
             _violins(axes, shown, f"{SYMBOLS[measure]}, seen by {viewer}", name)

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmerit.core.errors import InputError
-from fedmerit.fairness import criteria, gaps
+from fedmerit.data.treatment import Treatment
+from fedmerit.fairness import gaps
+from fedmerit.fairness import gaps as criteria
+from fedmerit.fairness.gaps import View
 from fedmerit.fairness.server import FairnessServer
-from fedmerit.fairness.views import View
-from fedmerit.models.treatment import Treatment
 
 # A gap fitted to the tolerance itself would exceed it on half of all new samples.
 _MARGIN, _LEAST_AIM = 1.645, 0.25

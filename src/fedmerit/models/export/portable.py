@@ -1,18 +1,20 @@
-"""A built-in model as plain arrays, in the few forms that every export format starts from."""
+"""A built-in model as plain arrays, in the few forms that every export format starts from.
 
-from collections.abc import Mapping
+A linear predictor as a table of points in the columns' own units, for a spreadsheet.
+"""
+
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedmerit.data.columns import stated_gaps
-from fedmerit.data.dialect import Dialect
-from fedmerit.data.numbers import gap_codes
+from fedmerit.core.files import csv_bytes
+from fedmerit.data.reading.columns import stated_gaps
+from fedmerit.data.reading.values import gap_codes
 from fedmerit.data.schema import CategoryFeature, NumberFeature, Schema
+from fedmerit.data.settings import Dialect
 from fedmerit.data.spelling import name_key
-from fedmerit.models.glm import Glm
-from fedmerit.models.interface import Model, ModelSpec
-from fedmerit.models.trees import Trees
+from fedmerit.federation.model import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -110,73 +112,72 @@ def level_names(feature: CategoryFeature) -> tuple[str, ...]:
     return feature.spellings or feature.categories
 
 
-def body_of(
-    model: Model, vector: np.ndarray, spec: ModelSpec, schema: Schema, site: str | None
-) -> Layers | Forest:
-    tensors = model.tensors(vector)
-    if isinstance(model, Glm):
-        return Layers(_of_glm(model, tensors["coefficients"], site))
-    if isinstance(model, Trees):
-        return _of_trees(tensors, schema)
-    return _of_network({name: t.astype(float) for name, t in tensors.items()}, spec, schema)
+_Line = tuple[str, str, str, np.ndarray | None]
 
 
-def _of_glm(model: Glm, coefficients: np.ndarray, site: str | None) -> Affine:
-    design, weights = model.design, coefficients.T
-    if design.schema.target.task == "multiclass":
-        weights = model.family.outputs(weights)
-    # Codes that no training row had lie past the end, and add nothing.
-    padded = np.vstack([weights, np.zeros(weights.shape[1])])
-    sites = dict(zip(design.sites, weights[1:], strict=False))
-    return Affine(
-        intercept=weights[0] + sites.get(site or "", 0),
-        numbers=weights[design.width - design.schema.numeric_inputs :],
-        categories=[padded[columns] for columns in design.code_columns],
-        sites=sites if site is None else {},
+def scorecard_bytes(portable: Portable) -> bytes:
+    assert isinstance(portable.body, Layers) and not portable.body.later
+    several = portable.schema.target.task == "multiclass"
+    points = [f"points_{name}" for name in portable.class_names] if several else ["points"]
+    lines = [*_terms(portable, portable.body.first), *_closing(portable)]
+    return csv_bytes(
+        ("kind", "column", "value", *points),
+        (
+            (*text, *([""] * len(points) if own is None else (own + 0.0).tolist()))
+            for *text, own in lines
+        ),
     )
 
 
-def _of_network(tensors: Mapping[str, np.ndarray], spec: ModelSpec, schema: Schema) -> Layers:
-    count = sum(name.endswith(".bias") for name in tensors)
-    (weight, bias), *later = (
-        (tensors[f"layer.{index}.weight"], tensors[f"layer.{index}.bias"]) for index in range(count)
-    )
-    tables, start = [], schema.numeric_inputs
-    for index in range(len(schema.categories)):
-        table = tensors[f"embedding.{index}"]
-        tables.append(table @ weight[start : start + table.shape[1]] if later else table)
-        start += table.shape[1]
-    return Layers(Affine(bias, weight[: schema.numeric_inputs], tables), later, spec.activation)
-
-
-def _of_trees(tensors: Mapping[str, np.ndarray], schema: Schema) -> Forest:
-    inner = tensors["column"].shape[-1]
-
-    def node(step: int, output: int, place: int) -> Node:
-        at = step, output, place
-        if place >= inner:
-            at, base = (step, output, place - inner), tensors["base"][output] * (step == 0)
-            return Node(float(tensors["rows"][at]), float(tensors["value"][at] + base))
-        left, column = node(step, output, 2 * place + 1), int(tensors["column"][at])
-        if column < 0:
-            return left
-        right, feature = node(step, output, 2 * place + 2), schema.features[column]
-        rows = left.rows + right.rows
-        mean = (left.rows * left.value + right.rows * right.value) / (rows or 1)
-        if isinstance(feature, CategoryFeature):
-            codes = tensors["left_codes"][at][: feature.codes]
-            # Other programs list the codes of one side. Whatever they do not know goes to the other.
-            children, codes = ((left, right), codes) if codes[-1] else ((right, left), ~codes)
-            if codes.all():
-                return children[0]
-            return Node(rows, mean, children, column, 0.0, bool(codes[-2]), codes)
-        threshold = tensors["threshold"][at]
-        # A gap that training never saw stands for the mean.
-        gap_left = (
-            tensors["gap_left"][at] if feature.has_gaps else np.float32(feature.mean) < threshold
+def _terms(portable: Portable, first: Affine) -> Iterator[_Line]:
+    schema, target = portable.schema, portable.schema.target
+    in_units = not target.classes and portable.spec.family is None
+    origin, unit = (target.mean, target.scale) if in_units else (0, 1)
+    count = len(schema.numbers)
+    means, scales = np.array([(n.mean, n.scale) for n in schema.numbers]).reshape(-1, 2).T
+    slopes, indicators = unit * first.numbers[:count] / scales[:, None], iter(first.numbers[count:])
+    yield "intercept", "", "", origin + unit * first.intercept - means @ slopes
+    for site, own in first.sites.items():
+        yield "level", portable.site_column, site, unit * own
+    for number, slope in zip(schema.numbers, slopes, strict=True):
+        if number.in_words:
+            yield from (("yes", number.name, "", slope), ("no", number.name, "", 0 * slope))
+        else:
+            yield "per day since 1970" if number.is_date else "per unit", number.name, "", slope
+        if number.limit:
+            for rule, sign in (("count as at least", -1), ("count as at most", 1)):
+                yield (
+                    rule,
+                    number.name,
+                    f"{number.mean + sign * number.limit * number.scale!r}",
+                    None,
+                )
+        gap = number.mean * slope + (unit * next(indicators) if number.has_gaps else 0)
+        yield from (
+            ("missing", number.name, w, gap) for w in ("", *sorted(portable.gap_words(number)))
         )
-        return Node(rows, mean, (left, right), column, float(threshold), bool(gap_left))
+    for category, table in zip(schema.categories, first.categories, strict=True):
+        for name, own in zip(level_names(category), unit * table, strict=False):
+            yield "level", category.name, name, own
+        for word in ("", *sorted(portable.gap_words(category))):
+            yield "missing", category.name, word, unit * table[-2]
+        yield "other", category.name, "", unit * table[-1]
 
-    outputs = range(schema.target.outputs)
-    steps = [[node(step, o, 0) for o in outputs] for step in range(len(tensors["column"]))]
-    return Forest(steps or [[Node(1.0, float(base)) for base in tensors["base"]]])
+
+def _closing(portable: Portable) -> Iterator[_Line]:
+    """How the total becomes the score, written as a spreadsheet would."""
+    target, formula = portable.schema.target, "total"
+    for time, hazard in portable.hazards.items():
+        yield "baseline hazard", "", f"{time:.15g}", np.array([hazard])
+    if portable.hazards:
+        hazard_text = repr(portable.hazards[portable.horizon]) if portable.horizon else "baseline"
+        formula = f"1-EXP(-{hazard_text}*EXP(total))"
+    elif target.task == "multiclass":
+        formula = "EXP(total)/SUMPRODUCT(EXP(totals))"
+    elif target.classes:
+        formula = "1/(1+EXP(-total))"
+    elif portable.spec.family == "poisson":
+        formula = "EXP(total)"
+    yield "score", target.name, formula, None
+    if len(target.classes) == 2:
+        yield "predict above", target.name, target.classes[1].name, np.array([portable.threshold])

@@ -3,11 +3,19 @@
 Every tree is complete. Node i has the children 2i + 1 and 2i + 2, and a node that was not split
 sends every row left. A split holds its column, whether a gap goes left, and then either a threshold
 in the column's own units or the bits of the categories that go left.
+
+The bins of a histogram: those of each number and then its gaps, followed by each category's codes.
+
+What a site is told of the trees that are being grown.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from fedmerit.core.frozen import Frozen
+from fedmerit.data.schema import Schema
 
 COLUMN, GAP_LEFT, RULE = range(3)
 NO_SPLIT = -1
@@ -63,3 +71,72 @@ def standardised(
     """
     before = np.nextafter(thresholds.astype(np.float32), np.float32(-np.inf))
     return np.where(thresholds < NO_LIMIT, ((thresholds + before) / 2 - mean) / scale, np.inf)
+
+
+@dataclass(frozen=True)
+class Bins:
+    """
+    Attributes:
+        starts: Each column's first bin, and then the number of all bins.
+        lowest: For each bin, its least raw value, NaN for gaps, or its code.
+    """
+
+    starts: np.ndarray
+    lowest: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.lowest)
+
+    @staticmethod
+    def of(cuts: np.ndarray, schema: Schema) -> "Bins":
+        """`cuts` has a rising row for each numeric column, filled up with `NO_LIMIT`."""
+        parts = [np.array([-np.inf, *row[row < NO_LIMIT], np.nan]) for row in cuts]
+        parts += [np.arange(feature.codes, dtype=float) for feature in schema.categories]
+        return Bins(np.cumsum([0, *map(len, parts)]), np.concatenate(parts))
+
+
+def padded(rows: list[np.ndarray]) -> np.ndarray:
+    """Cuts of different lengths as one array."""
+    cuts = np.full((len(rows), max([1, *map(len, rows)])), NO_LIMIT)
+    for row, own in zip(cuts, rows, strict=True):
+        row[: len(own)] = own
+    return cuts
+
+
+HISTOGRAM = "histogram"
+# What a histogram's reply starts with, for each model.
+BEHIND, STOPPING_ROWS, STOPPING_LOSS, FITTED_ROWS, SQUARED_GRADIENTS = range(5)
+HEAD = 5
+
+
+class InnerSplit(Frozen):
+    """The `share` of the training rows that decide when to stop. No tree is fitted to them."""
+
+    share: float = Field(ge=0, lt=1)
+    seed: int
+
+
+class Level(Frozen):
+    """`HEAD` numbers for each of K models, then `[wanted, bins, 3]` sums of gradients, Hessians
+    and rows.
+
+    A site keeps each model's margins. If it lacks them and gets only the last tree, it says that it
+    is `BEHIND`, and is asked again with all trees.
+
+    Attributes:
+        cuts: Of the numeric columns, as `Bins.of` takes them.
+        models: `[K, 3]`: a model's name, a hash of its trees but the last, and a hash of them all.
+        trees: `[K, count, outputs, width]`: all finished trees if `is_whole`, and else the last.
+        growing: `[K, outputs, width]`: the trees whose splits are known down to `level`.
+        wanted: `[wanted, 3]`: a model's place, an output and a node of that level, in this order.
+    """
+
+    shape: tuple[PositiveInt, ...]
+    split: InnerSplit
+    cuts: np.ndarray
+    models: np.ndarray
+    trees: np.ndarray
+    is_whole: bool
+    growing: np.ndarray
+    level: NonNegativeInt
+    wanted: np.ndarray

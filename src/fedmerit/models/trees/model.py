@@ -5,11 +5,10 @@ from threading import Lock
 
 import numpy as np
 
-from fedmerit.data.encoding import Rows
+from fedmerit.data.encoding import Rows, gaps
 from fedmerit.data.schema import Schema
-from fedmerit.models.features import gaps
-from fedmerit.models.interface import Model, ModelSpec
-from fedmerit.models.tasks import TASKS
+from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.models.trees.layout import COLUMN, GAP_LEFT, RULE, WORD, Layout, standardised
 
 _CELLS_A_STEP, _STEPS_A_LEVEL = 8_000, 3

@@ -10,29 +10,26 @@ from filelock import FileLock, Timeout
 from flask import Flask
 
 from fedmerit.core.errors import InputError, quoted
-from fedmerit.report import fairness_wording, overview, reward_wording, wording
-from fedmerit.web.analyst import (
-    fields,
-    forms,
-    home_pages,
-    real_sites,
-    result_pages,
-    run_pages,
-    setup_pages,
-)
+from fedmerit.core.text import money
+from fedmerit.fairness import report as fairness_wording
+from fedmerit.models import wording as model_wording
+from fedmerit.payouts import wording as reward_wording
+from fedmerit.runs.report import overview, wording
+from fedmerit.web.analyst import forms, real_sites, result_pages, run_pages, setup_pages
+from fedmerit.web.analyst import forms as fields
+from fedmerit.web.analyst.forms import in_app_words
 from fedmerit.web.analyst.studies import Workspace
-from fedmerit.web.guards import Guard
-from fedmerit.web.serving import Say, bind, make_server, new_app
+from fedmerit.web.serving import Guard, Say, bind, make_server, new_app
 
 
 def make_app(workspace: Workspace, guard: Guard, most_megabytes: int) -> Flask:
     app = new_app(guard, most_megabytes)
     app.config["WORKSPACE"] = workspace
-    for part in (home_pages, setup_pages, run_pages, result_pages):
-        app.register_blueprint(part.pages)
+    for part in (run_pages.home, setup_pages.pages, run_pages.pages, result_pages.pages):
+        app.register_blueprint(part)
     app.jinja_env.filters.update(
-        money=reward_wording.money,
-        worded=lambda message: fields.in_app_words(str(message)),
+        money=money,
+        worded=lambda message: in_app_words(str(message)),
     )
     app.jinja_env.globals.update(
         workspace=workspace,
@@ -40,6 +37,7 @@ def make_app(workspace: Workspace, guard: Guard, most_megabytes: int) -> Flask:
         forms=forms,
         overview=overview,
         wording=wording,
+        model_wording=model_wording,
         reward_wording=reward_wording,
         fairness_wording=fairness_wording,
     )

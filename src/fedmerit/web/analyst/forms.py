@@ -1,13 +1,158 @@
-"""From a submitted form to a study's options, and back. The study itself judges the values."""
+"""The options that the app offers, under the names that it gives them.
+
+From a submitted form to a study's options, and back. The study itself judges the values.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from werkzeug.datastructures import MultiDict
 
+from fedmerit.core.options import flag
 from fedmerit.web.analyst.drafts import BY_SITE, COLUMN_USES
-from fedmerit.web.analyst.fields import FIELDS, MONEY, PARTS, RULES
+
+
+@dataclass(frozen=True)
+class Field:
+    """`lines` holds one value a line, and `column` one of the study's columns."""
+
+    title: str
+    hint: str = ""
+    kind: Literal["text", "number", "lines", "column", "choice", "switch"] = "text"
+    choices: dict[str, str] = field(default_factory=dict)
+
+
+_FOUND = {"": "Find out from the file"}
+# fmt: off
+OF_ONE_FILE = {
+    "separator": Field("Separator", "", "choice", _FOUND | {
+        "comma": "Comma", "semicolon": "Semicolon", "tab": "Tab", "pipe": "Bar (|)", "space": "Space"}),
+    "decimal": Field("Decimal mark", "", "choice", _FOUND | {"point": "Point: 1.5", "comma": "Comma: 1,5"}),
+    "dates": Field("Order of dates", "", "choice", _FOUND | {
+        "day-first": "Day first: 31/12/2025", "month-first": "Month first: 12/31/2025"}),
+    "sheet": Field("Sheet", "Its name, in a workbook with several."),
+    "encoding": Field("Encoding", "Such as cp1250, if letters look wrong."),
+}
+OF_ALL_FILES = {
+    "missing": Field(
+        "Missing values", "Further ways of writing “unknown”, one on each line: -999 for every column, or "
+        "age=-999 for one.", "lines"),
+    "columns": Field("Column names", "Only for files without a header row. One on each line.", "lines"),
+    "site_column": Field(
+        "Site column", "If one file holds every site, the column that names them.", "column"),
+}
+QUESTION = {
+    "label": Field("Column to predict", "The outcome, such as a diagnosis or a default.", "column"),
+    "positive": Field(
+        "Values that count as yes", "One on each line; all others count as no. Leave it empty for a plain "
+        "yes or no.", "lines"),
+    "task": Field("Kind of outcome", "", "choice", {
+        "": "Find out from the column", "binary": "Yes or no", "multiclass": "One of several classes",
+        "regression": "A number"}),
+    "time": Field(
+        "Follow-up time", "For survival: the time to the event or the last contact. The column to predict "
+        "is then the event.", "column"),
+    "person": Field(
+        "Person column", "If a person has several rows, the column that identifies them.", "column"),
+}
+FAIRNESS = {
+    "favourable": Field("Favourable outcome", "The value that is good for a person. If empty, “yes” is."),
+    "fair": Field("Close the gap", "This changes the model, and may cost accuracy.", "choice", {
+        "": "No, only measure it", "statistical-parity": "Equal rates of favourable decisions",
+        "equal-opportunity": "Equal rates among those who qualify",
+        "equalized-odds": "Equal rates of both kinds of error",
+        "predictive-parity": "Favourable decisions are right equally often"}),
+}
+MONEY = {
+    "pool": Field("Amount to share", "Such as 10000.00, with a point and no separators."),
+    "currency": Field("Currency", "Three letters, such as EUR."),
+    "costs_first": Field("Repay costs first", "What is left is then shared by the rule.", "switch"),
+}
+FURTHER = {
+    "holdout": Field("Share held out", "Of each site's rows, to test the model. If empty, 0.3.", "number"),
+    "min_count": Field(
+        "Smallest group", "The fewest rows behind any figure of a site's. If empty, 5.", "number"),
+    "rounds": Field("Rounds", "Of training. If empty, the model's usual number.", "number"),
+    "seed": Field("Seed", "Another number holds out other rows. If empty, 0.", "number"),
+    "reference": Field("Reference levels", "For regression, such as sex=female. One on each line.", "lines"),
+    "set": Field("Model settings", "Such as penalty=1. One on each line.", "lines"),
+    "complete_cases": Field(
+        "Complete rows only", "Leave out rows with a missing value, in place of filling it.", "switch"),
+    "leave_site_out": Field(
+        "Test on unseen sites", "Train again without each site, and test there.", "switch"),
+}
+ASKING = {
+    "analyst": Field("Who asks", "Your name or your organisation's."),
+    "purpose": Field("Why", "Each site reads this before it decides."),
+    "missing": OF_ALL_FILES["missing"],
+}
+FIELDS = ASKING | OF_ONE_FILE | OF_ALL_FILES | QUESTION | FAIRNESS | MONEY | FURTHER
+MODELS = {
+    "auto": ("Choose for me", "Tries the other three, and keeps the simplest that does as well as the best."),
+    "glm": ("Regression", "Quick, and easy to explain: an effect for each column, with its 95% CI."),
+    "trees": ("Boosted trees", "Usually the most accurate on tables."),
+    "mlp": ("Neural network", "A small one, trained in rounds."),
+}
+RULES = {
+    "merit=100": ("By merit", "Each site is paid for how much its rows improve the model."),
+    "base=10,rows=30,merit=60": (
+        "A blend", "10% equally, 30% by rows, 60% by merit. Steadier for small sites."),
+    "rows=100": ("By rows", "In proportion to each site's number of rows."),
+    "base=100": ("Equally", "The same for every site."),
+}
+PARTS = {"base": "Equally", "rows": "By rows", "merit": "By merit"}
+AMOUNTS = {"cost": "Cost", "floor": "At least", "cap": "At most"}
+USES = {"": "Automatic", "numeric": "Number", "categorical": "Category", "drop": "Leave out"}
+# fmt: on
+
+_TITLES = {
+    **{name: found.title for name, found in FIELDS.items()},
+    **AMOUNTS,
+    **USES,
+    "model": "Model",
+    "sensitive": "Groups to compare",
+    "split": "Payment rule",
+    "pay_anyway": "Pay anyway",
+    "resume": "Resume",
+}
+_FLAGS = {flag(name): f"“{title}”" for name, title in _TITLES.items() if name}
+_PHRASES = {
+    "Give --decimal point or --decimal comma (SITE=comma for one site).": "Set its --decimal.",
+    "Give --dates day-first or --dates month-first (SITE=day-first for one site).": "Set its --dates.",
+    "--model auto": "“Choose for me”",
+    "Give --pool, such as --pool 10000.00.": "Give the --pool.",
+    "or --drop it": "or set it to --drop",
+    "or --drop them": "or set them to --drop",
+    "or --drop the column": "or set the column to --drop",
+    ", --drop it": ", set it to --drop",
+    "give --set penalty=1": "write penalty=1 under --set",
+    "Cut it into bands, such as --sensitive": "Cut it into bands under --sensitive, as in",
+    "`fedmerit pay`": "the payment page",
+}
+_QUOTATION = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_WORDING = re.compile("|".join([_QUOTATION, *map(re.escape, _PHRASES), r"--[a-z][a-z-]*"]))
+
+
+def in_app_words(message: str) -> str:
+    """A message of the library's, naming the app's fields in place of flags.
+
+    >>> in_app_words("The site's column '--drop' has gaps. Name them with --missing, or --drop it.")
+    "The site's column '--drop' has gaps. Name them with “Missing values”, or set it to “Leave out”."
+    """
+
+    def reworded(found: re.Match[str]) -> str:
+        text = found.group()
+        return in_app_words(_PHRASES[text]) if text in _PHRASES else _FLAGS.get(text, text)
+
+    return _WORDING.sub(reworded, message)
+
+
+def named_in(message: str) -> set[str]:
+    """The fields that a message points to, which a page should not keep folded away."""
+    return {name for name in FIELDS if flag(name) in message}
+
 
 Form = MultiDict[str, str]
 OWN_MIX = "own"

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 
 from fedmerit.core.errors import FedmeritError
 from fedmerit.core.options import validated
+from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import ReadingSettings
 from fedmerit.data.spelling import name_key
-from fedmerit.data.table import read_table
+from fedmerit.runs.commands.check import check_study
+from fedmerit.runs.inputs import gather
 from fedmerit.web.analyst import jobs, real_sites
 from fedmerit.web.analyst.drafts import COLUMN_USES, Draft, NamedPath, Upload
 from fedmerit.web.analyst.studies import StudyFolder
-from fedmerit.workflows.check import check_study
-from fedmerit.workflows.inputs import gather
 
 _OF_ALL_FILES = ("columns", "missing")
 _BEFORE_THE_QUESTION = (*_OF_ALL_FILES, *COLUMN_USES, "site_column")

@@ -7,18 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from fedmerit.core.files import json_bytes, write_atomically
-from fedmerit.engines.approvals import Invitation, approvals
-from fedmerit.ledger.sealed import SealedRun
-from fedmerit.ledger.signatures import read_signatures
-from fedmerit.site.plan_store import Proposal, now
-from fedmerit.site.plan_wording import Section, plain_words
-from fedmerit.site.policy import Policy
+from fedmerit.deploy.analyst.asking import Invitation, approvals
+from fedmerit.deploy.analyst.signatures import read_signatures
+from fedmerit.deploy.analyst.study_plan import plan_of
+from fedmerit.deploy.site.plan_store import Proposal, now
+from fedmerit.deploy.site.plan_wording import Section, plain_words
+from fedmerit.deploy.site.policy import Policy
+from fedmerit.runs.commands.check import check_study
+from fedmerit.runs.commands.train import scope_of
+from fedmerit.runs.inputs import Inputs, gather
+from fedmerit.runs.ledger.sealed import SealedRun
 from fedmerit.web.analyst import jobs
 from fedmerit.web.analyst.drafts import COLUMN_USES, Draft
-from fedmerit.workflows.check import check_study
-from fedmerit.workflows.inputs import Inputs, gather
-from fedmerit.workflows.run import scope_of
-from fedmerit.workflows.study_plan import plan_of
 
 # An officer may need days, and the app's process waits at no cost to anyone.
 PATIENCE_SECONDS = 14 * 24 * 3600
@@ -36,7 +36,7 @@ _OF_A_CHECK = (
 
 def members(kit: Path) -> list[str]:
     """As of the kit's last contact with the coordinator."""
-    from fedmerit.engines.flare.kits import read_kit
+    from fedmerit.deploy.kits.kit import read_kit
 
     return sorted(read_kit(kit, "analyst").sites)
 

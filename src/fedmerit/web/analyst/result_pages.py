@@ -13,17 +13,16 @@ from werkzeug import Response
 from fedmerit import api
 from fedmerit.core.errors import InputError, RunError
 from fedmerit.core.options import by_site
-from fedmerit.ledger.sealed import REPORT, SealedRun, open_sealed
-from fedmerit.report import overview
-from fedmerit.report.flag_wording import site_tags
-from fedmerit.report.page import render
-from fedmerit.results.payments import PAYOUTS, STATEMENTS
-from fedmerit.results.payout_workbook import WORKBOOK
+from fedmerit.payouts.payments import PAYOUTS, STATEMENTS, WORKBOOK
+from fedmerit.runs.commands.pay import last_terms
+from fedmerit.runs.ledger.sealed import REPORT, SealedRun, open_sealed
+from fedmerit.runs.report import overview
+from fedmerit.runs.report.page import render
+from fedmerit.valuation.flag_wording import site_tags
 from fedmerit.web.analyst import forms, jobs, real_sites
 from fedmerit.web.analyst.context import go, page, study_pages
 from fedmerit.web.analyst.drafts import BY_SITE
 from fedmerit.web.serving import document
-from fedmerit.workflows.pay import last_terms
 
 pages = study_pages("results")
 

@@ -4,9 +4,19 @@ from flask import abort, flash, g, request
 from werkzeug import Response
 
 from fedmerit.core.errors import quoted
-from fedmerit.web.analyst import fields, forms, inspection, real_sites
+from fedmerit.web.analyst import forms, inspection, real_sites
 from fedmerit.web.analyst.context import go, page, study_pages
 from fedmerit.web.analyst.drafts import Draft, Upload
+from fedmerit.web.analyst.forms import (
+    ASKING,
+    FAIRNESS,
+    FURTHER,
+    MODELS,
+    OF_ALL_FILES,
+    OF_ONE_FILE,
+    QUESTION,
+    named_in,
+)
 from fedmerit.web.analyst.studies import StudyFolder, one_line
 from fedmerit.web.serving import document
 
@@ -33,7 +43,7 @@ def invite() -> Response:
         if draft.kit is None:
             abort(404)
         draft.title = one_line(form.get("title", ""))
-        draft.choose(forms.read_fields(form, fields.ASKING) | forms.read_uses(form))
+        draft.choose(forms.read_fields(form, ASKING) | forms.read_uses(form))
         if len(invited) < 2:
             return go(".files")
         for site in set(draft.sites) - set(invited):
@@ -89,7 +99,7 @@ def adjust(stored: str) -> Response:
         else:
             draft.rename_site(upload.site, site)
             upload.site = site
-        chosen = forms.read_fields(request.form, fields.OF_ONE_FILE)
+        chosen = forms.read_fields(request.form, OF_ONE_FILE)
         upload.reading = {name: value for name, value in chosen.items() if value}
     return go(".files")
 
@@ -101,7 +111,7 @@ def _upload(draft: Draft, stored: str) -> Upload:
 @pages.post("/columns")
 def columns() -> Response:
     with g.study.editing() as draft:
-        draft.choose(forms.read_fields(request.form, fields.OF_ALL_FILES))
+        draft.choose(forms.read_fields(request.form, OF_ALL_FILES))
         if "column" in request.form:
             draft.choose(forms.read_uses(request.form))
     seen = inspection.inspect(g.study, draft)
@@ -116,16 +126,16 @@ def choices() -> str | Response:
         return go(".review")
     draft = g.study.draft()
     problem = inspection.review(g.study, draft).problem if "refused" in request.args else None
-    seen, named = inspection.inspect(g.study, draft), fields.named_in(problem or "")
+    seen, named = inspection.inspect(g.study, draft), named_in(problem or "")
     return page("choices.html", seen=seen, problem=problem, named=named)
 
 
 @pages.post("/choices")
 def choose() -> Response:
     form = request.form
-    chosen = forms.read_fields(form, fields.QUESTION | fields.FAIRNESS | fields.FURTHER)
+    chosen = forms.read_fields(form, QUESTION | FAIRNESS | FURTHER)
     # Any other name would be imported, as a model of the user's own.
-    model = form["model"] if form.get("model") in fields.MODELS else abort(400)
+    model = form["model"] if form.get("model") in MODELS else abort(400)
     terms = forms.read_terms(form)
     if not terms["pool"]:
         # Nothing is paid now. The payment page offers it all again after the run.

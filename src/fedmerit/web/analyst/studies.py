@@ -17,9 +17,9 @@ from pydantic import ValidationError
 
 from fedmerit.core.errors import InputError, RunError, quoted
 from fedmerit.core.files import write_atomically
-from fedmerit.ledger.journal import CHECKPOINT
-from fedmerit.ledger.manifest import MANIFEST
-from fedmerit.ledger.sealed import RESULTS
+from fedmerit.runs.ledger.journal import CHECKPOINT
+from fedmerit.runs.ledger.manifest import MANIFEST
+from fedmerit.runs.ledger.sealed import RESULTS
 from fedmerit.web.analyst import jobs
 from fedmerit.web.analyst.drafts import DRAFT, FILES, Draft, Upload
 

@@ -1,0 +1,223 @@
+"""A differentially private generator of rows: noisy histograms of each column, by class.
+
+A row adds one to a single bin of each column, so the Gaussian mechanism applies with a
+sensitivity of the root of their number. Sampling from the noisy counts spends nothing more.
+
+The statistics that two of the model rewards need.
+
+Mutual credibility and the trade in update entries (Lyu et al. 2020a).
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field, PositiveInt
+
+from fedmerit.contrib.model_rewards.base import Figures, Scheme, largest, normalised, shortened
+from fedmerit.core.randomness import stream
+from fedmerit.core.runtime import require_extra
+from fedmerit.data.encoding import Rows
+from fedmerit.data.schema import Schema
+from fedmerit.data.scoring.tasks import log_probabilities
+from fedmerit.federation.messages import Sums
+from fedmerit.federation.query import NOBODY, Statistic, registered
+from fedmerit.federation.site.site_data import SiteData
+from fedmerit.models.training.records import State
+from fedmerit.valuation.observed import cosines
+
+# In standard deviations. They are fixed, so that they reveal nothing.
+_EDGES = np.linspace(-3, 3, 13)
+
+
+def table_shape(schema: Schema) -> tuple[int, int]:
+    return max(1, len(schema.target.classes)), sum(_widths(schema))
+
+
+def histograms(rows: Rows, schema: Schema) -> np.ndarray:
+    features, widths = len(schema.numbers), _widths(schema)
+    bins = np.digitize(rows.numbers[:, :features], _EDGES[1:-1])
+    gaps = np.flatnonzero([feature.has_gaps for feature in schema.numbers])
+    bins[:, gaps] = np.where(rows.numbers[:, features:] > 0, len(_EDGES) - 1, bins[:, gaps])
+    cells = np.hstack([bins, rows.codes]) + np.cumsum([0, *widths])[:-1].astype(int)
+    classes = rows.targets.astype(int) * bool(schema.target.classes)
+    counts = np.zeros(table_shape(schema))
+    np.add.at(counts, (classes[:, None], cells), 1)
+    return counts
+
+
+def sample_rows(counts: np.ndarray, schema: Schema, size: int, random: np.random.Generator) -> Rows:
+    """Unlabelled rows, whose columns are independent within each class."""
+    features, widths = len(schema.numbers), _widths(schema)
+    totals = counts.sum(axis=1).clip(1e-9)
+    sizes, columns = random.multinomial(size, totals / totals.sum()), []
+    for table in np.split(counts.clip(1e-9), np.cumsum(widths)[:-1], axis=1):
+        drawn = (
+            random.choice(len(row), n, p=row / row.sum())
+            for row, n in zip(table, sizes, strict=True)
+        )
+        columns.append(np.concatenate(list(drawn)))
+    bins = np.column_stack(columns)
+    is_gap = bins[:, :features] == len(_EDGES) - 1
+    values = (
+        _EDGES[bins[:, :features]] + random.random(is_gap.shape) * (_EDGES[1] - _EDGES[0])
+    ) * ~is_gap
+    numbers = np.hstack([values, is_gap[:, [feature.has_gaps for feature in schema.numbers]]])
+    return Rows(
+        numbers.astype(np.float32), bins[:, features:].astype(np.int32), np.zeros(size, np.float32)
+    )
+
+
+def noise_multiplier(epsilon: float, delta: float) -> float:
+    require_extra("privacy", "A differentially private generator")
+    from dp_accounting import get_sigma_gaussian
+
+    return float(get_sigma_gaussian(epsilon, delta))
+
+
+def spent_epsilon(epsilon: float, delta: float, releases: int) -> float:
+    """Several Gaussian releases compose exactly into one with less noise."""
+    multiplier = noise_multiplier(epsilon, delta) / math.sqrt(releases)
+    from dp_accounting import get_epsilon_gaussian
+
+    return float(get_epsilon_gaussian(multiplier, delta))
+
+
+def _widths(schema: Schema) -> list[int]:
+    numbers = [len(_EDGES) - 1 + feature.has_gaps for feature in schema.numbers]
+    return numbers + [feature.codes for feature in schema.categories]
+
+
+@registered
+class Tabulate(Statistic):
+    name = permission = "tabulate"
+    leaves = "Training rows by class and bin of each input."
+    behind = "Each count has the noise of differential privacy."
+    epsilon: float = Field(ge=0.01, le=100)
+    delta: float = Field(ge=1e-12, le=0.01)
+    columns: PositiveInt
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        learner = site.learner
+        # The noise is scaled to this number, so the site cannot take it on trust.
+        if self.columns != len(learner.schema.features):
+            raise learner.mismatch()
+        return histograms(learner.rows("training"), learner.schema)
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        return NOBODY
+
+    @property
+    def sensitivity(self) -> float:
+        return float(self.columns**0.5)
+
+    @property
+    def noise_multiplier(self) -> float:
+        return noise_multiplier(self.epsilon, self.delta)
+
+
+_MEMORY = 0.2
+# In the first rounds a model mostly learns its site's base rate, and honest sites can disagree.
+_GRACE = 5
+_FEWEST_SAMPLES, _MOST_SAMPLES = 50, 2000
+
+
+class Credibility(Scheme):
+    """Step 1 releases the generators, and each later step is a round. "credibility" is `[rater, site]`."""
+
+    @property
+    def steps(self) -> int:
+        return 1 + self.training.rounds
+
+    def releases(self, number: int) -> dict[str, Any]:
+        return {name: self.settings[name] for name in ("epsilon", "delta")} if number == 1 else {}
+
+    def step(self, state: State, number: int) -> tuple[State, Figures]:
+        if number == 1:
+            return self._open(), {}
+        active = self.active(state)
+        deltas = shortened(self.updates(state["models"], active, number - 1), self.settings["norm"])
+        local = (state["models"] + deltas).astype(np.float32)
+        fresh = np.array(
+            [self._ratings(rater, state, local, active) for rater in range(len(local))]
+        )
+        blend = fresh if number == 2 else _MEMORY * state["credibility"] + (1 - _MEMORY) * fresh
+        others = active & active[:, None] & ~np.eye(len(local), dtype=bool)
+        credibility = np.array(
+            [normalised(row, among) for row, among in zip(blend, others, strict=True)]
+        )
+        distrusted = others & (3 * (active.sum() - 1) * credibility < 1)
+        leaving = active & (3 * distrusted.sum(axis=0) >= 2 * max(1, active.sum() - 1))
+        leaving &= number > 1 + _GRACE
+        active &= ~leaving
+        steps, points = trade(
+            deltas, credibility * active * active[:, None], state["points"], self._offered
+        )
+        changed = {
+            "models": state["models"] + steps,
+            "credibility": credibility,
+            "points": points,
+            "removed": state["removed"] + (number - 1) * leaving,
+        }
+        return changed, {
+            "reputation": normalised(credibility.sum(axis=0), active),
+            "points": points,
+        }
+
+    @property
+    def _offered(self) -> int:
+        return max(1, round(self.settings["upload"] * self.model.size))
+
+    def _open(self) -> State:
+        sites, shape = list(self.plan.sites), table_shape(self.schema)
+        replies = self.federation.ask(
+            dict.fromkeys(
+                sites, Tabulate(**self.releases(1), shape=shape, columns=len(self.schema.features))
+            ),
+            Sums,
+        )
+        return {
+            "counts": np.array(
+                [replies[s].sums if s in replies else np.zeros(shape) for s in sites]
+            ),
+            "credibility": np.zeros((len(sites), len(sites))),
+            "points": np.full(len(sites), self._offered * (len(sites) - 1)),
+        }
+
+    def _ratings(
+        self, rater: int, state: State, local: np.ndarray, active: np.ndarray
+    ) -> np.ndarray:
+        """How well each site's logits correlate with the median site's, on the rater's samples."""
+        if not active[rater]:
+            return np.zeros(len(local))
+        size = int(
+            np.clip(self.settings["upload"] * self.sizes[rater], _FEWEST_SAMPLES, _MOST_SAMPLES)
+        )
+        random = stream(self.training.seed, "samples", rater)
+        samples = sample_rows(state["counts"][rater], self.schema, size, random)
+        logs = log_probabilities(self.model.predictor(samples)(local))
+        # The article counts votes. Where one class is common, a constant model wins most of them.
+        logits = logs - logs.mean(axis=2, keepdims=True)
+        logits = (logits - logits.mean(axis=1, keepdims=True)).reshape(len(local), -1).round(6)
+        agreement = cosines(logits, np.median(logits[active], axis=0)[None])
+        return normalised(agreement, active & (np.arange(len(local)) != rater))
+
+
+def trade(
+    deltas: np.ndarray, credibility: np.ndarray, points: np.ndarray, offered: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each site's step and its new points. An entry costs a point.
+
+    The article adds the bought entries up. They are averaged here, so that the step does not grow
+    with the number of sites.
+    """
+    wanted = np.minimum((credibility * points[:, None] + 1e-9).astype(int), offered)
+    steps, bought = deltas.copy(), np.zeros_like(wanted)
+    for buyer, counts in enumerate(wanted):
+        parts = np.array(
+            [largest(delta, count) for delta, count in zip(deltas, counts, strict=True)]
+        )
+        bought[buyer] = (parts != 0).sum(axis=1)
+        steps[buyer] = (deltas[buyer] + parts.sum(axis=0)) / (1 + (parts != 0).sum(axis=0))
+    return steps, points - bought.sum(axis=1) + bought.sum(axis=0)

@@ -1,0 +1,150 @@
+"""The design matrix of a linear predictor: which column stands for what."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, cast
+
+import numpy as np
+
+from fedmerit.data.encoding import Rows
+from fedmerit.data.schema import CategoryFeature, Schema
+
+if TYPE_CHECKING:
+    from fedmerit.data.sparse_inputs import SparseInputs
+
+MISSING, RARE = "(missing)", "(rare)"
+# What the sites' intercepts are called without --site-column. A column may have the first name.
+SITE, SITE_IF_TAKEN = "site", "(site)"
+
+
+@dataclass(frozen=True)
+class Block:
+    """The design's columns that come from one of the table's. `levels` names them, if several."""
+
+    kind: Literal["intercept", "site", "category", "number", "indicator"]
+    key: str
+    name: str
+    start: int
+    levels: tuple[str, ...] = ("",)
+
+    @property
+    def columns(self) -> range:
+        return range(self.start, self.start + len(self.levels))
+
+
+@dataclass(frozen=True)
+class DesignMatrix:
+    """Every level has a column, so that a penalty treats all alike. A fit chooses the reference.
+
+    Of two aliased columns the later is left out, so the order matters: intercept, sites,
+    categories, numbers, and the indicators of missing numbers.
+    """
+
+    schema: Schema
+    sites: tuple[str, ...] = ()
+
+    @cached_property
+    def blocks(self) -> list[Block]:
+        blocks = [Block("intercept", "", "intercept", 0)]
+
+        def add(kind: str, key: str, name: str, levels: tuple[str, ...] = ("",)) -> None:
+            blocks.append(Block(cast(Any, kind), key, name, blocks[-1].columns.stop, levels))
+
+        if self.sites:
+            add("site", "", SITE, self.sites)
+        for category in self.schema.categories:
+            names = (*(category.spellings or category.categories), MISSING, RARE)
+            add(
+                "category",
+                category.key,
+                category.name,
+                tuple(names[c] for c in level_codes(category)),
+            )
+        for number in self.schema.numbers:
+            add("number", number.key, number.name)
+        for number in (number for number in self.schema.numbers if number.has_gaps):
+            add("indicator", number.key, number.name, (MISSING,))
+        return blocks
+
+    @cached_property
+    def width(self) -> int:
+        return self.blocks[-1].columns.stop
+
+    @property
+    def free_columns(self) -> int:
+        """Those that one site's rows inform, without the reference levels."""
+        references = len(self.schema.categories)
+        return self.width - len(self.sites) - references
+
+    @cached_property
+    def commonest_levels(self) -> list[tuple[Block, int]]:
+        """Each categorical column's block, and the column of its commonest level."""
+        blocks = (block for block in self.blocks if block.kind == "category")
+        return [
+            (block, block.start + level_codes(category).index(category.commonest))
+            for category, block in zip(self.schema.categories, blocks, strict=True)
+        ]
+
+    @property
+    def number_columns(self) -> range:
+        first = self.width - self.schema.numeric_inputs
+        return range(first, first + len(self.schema.numbers))
+
+    def left_out(self, withheld: Collection[int]) -> tuple[str, ...]:
+        """Such as `age`, or `country[Peru]`. The commonest level only takes others in, and is not named."""
+        names = [
+            f"{b.name}[{level}]" if level else b.name for b in self.blocks for level in b.levels
+        ]
+        joined = {
+            c for block, c in self.commonest_levels if len({*block.columns} & {*withheld}) > 1
+        }
+        return tuple(names[column] for column in sorted({*withheld} - joined))
+
+    @cached_property
+    def _lookup(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each code lies, and where each column's codes start. Those never seen lie past the end."""
+        lookups, pairs = (
+            [np.zeros(0, int)],
+            zip(self.schema.categories, self.commonest_levels, strict=True),
+        )
+        for category, (block, commonest) in pairs:
+            lookups.append(np.full(category.codes, commonest if category.merges else self.width))
+            lookups[-1][level_codes(category)] = block.columns
+        return np.concatenate(lookups), np.cumsum([len(own) for own in lookups])[:-1]
+
+    @property
+    def code_columns(self) -> list[np.ndarray]:
+        """For each categorical column, that of each code, or `width` for one never seen."""
+        return np.split(*self._lookup)[1:]
+
+    def of(self, rows: Rows) -> np.ndarray:
+        """`[rows, width]`."""
+        matrix, each = np.zeros((len(rows), self.width + 1)), np.arange(len(rows))
+        matrix[:, 0] = 1
+        if rows.site in self.sites:
+            matrix[:, 1 + self.sites.index(rows.site)] = 1
+        places, starts = self._lookup
+        matrix[each[:, None], places[rows.codes + starts]] = 1
+        matrix[:, self.width - rows.numbers.shape[1] : self.width] = rows.numbers
+        return matrix[:, :-1]
+
+    def as_sparse(self, rows: Rows) -> "SparseInputs":
+        # Imported on use, since most of a site's processes never need the compiler.
+        from fedmerit.data.sparse_inputs import SparseInputs
+
+        fixed = [0, 1 + self.sites.index(rows.site)] if rows.site in self.sites else [0]
+        places, starts = self._lookup
+        ones = np.empty((len(rows), len(fixed) + len(starts)), np.uint32)
+        ones[:, : len(fixed)], ones[:, len(fixed) :] = fixed, places.take(rows.codes + starts)
+        numbers = np.ascontiguousarray(rows.numbers, float)
+        return SparseInputs(self.width - numbers.shape[1], ones, numbers)
+
+
+def level_codes(category: CategoryFeature) -> list[int]:
+    """Those that occur, with categories that are all numbers in numerical order."""
+    named = list(range(len(category.categories)))
+    if all(re.fullmatch(r"-?\d+(\.\d+)?", text) for text in category.categories):
+        named.sort(key=lambda code: float(category.categories[code]))
+    return named + [len(named)] * category.has_gaps + [len(named) + 1] * category.has_rare

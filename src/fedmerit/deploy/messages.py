@@ -1,0 +1,95 @@
+"""All that a real site can be asked, and those messages as bytes.
+
+A message is one safetensors blob, whose `json` entry holds all but the arrays.
+"""
+
+import json
+from functools import cache
+from importlib import import_module
+from typing import Any, TypeVar
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from fedmerit.contrib.peers.queries import Mix, Reveal, Share
+from fedmerit.core.frozen import Frozen
+from fedmerit.federation.query import QUERIES, Query
+from fedmerit.models.registry import FAMILIES
+from fedmerit.runs.registry import analyses
+
+PEER_QUERIES: tuple[type[Query], ...] = (Share, Mix, Reveal)
+# A real site answers these only if its policy lists them.
+OPT_IN = ("quantiles", "tabulate", "multiply", "count", "audit", "histogram", "predict")
+PERMISSIONS = (
+    *("describe", "summarise", "prepare", "train", "score", "differentiate", "sum", "appraise"),
+    *("align", "join", "move", "share", "mix", "reveal", "count", "tabulate", "multiply"),
+    *("histogram", "audit", "quantiles", "predict"),
+)
+_OWN_QUERIES = (
+    *(
+        f"fedmerit.federation.queries.{name}"
+        for name in ("reading", "masking", "summaries", "numbers")
+    ),
+    "fedmerit.runs.describe.queries",
+    "fedmerit.models.census.queries",
+    "fedmerit.federation.queries.learning",
+)
+
+
+@cache
+def every_query() -> dict[str, type[Query]]:
+    """By name, in the order in which a study asks them. Importing a query's module registers it."""
+    parts = [*FAMILIES.values(), *analyses()]
+    modules = [
+        *_OWN_QUERIES,
+        *(own for part in parts for own in part.queries),
+        "fedmerit.vertical.queries",
+    ]
+    for module in modules:
+        import_module(module)
+    places = {module: modules.index(module) for module in modules}
+    return dict(
+        sorted(QUERIES.items(), key=lambda item: places.get(item[1].__module__, len(modules)))
+    )
+
+
+Message = TypeVar("Message", bound=Frozen)
+
+
+class MalformedError(ValueError):
+    """The bytes are not a valid message of an expected type."""
+
+
+def encode(message: Frozen) -> bytes:
+    arrays: dict[str, np.ndarray] = {}
+    paths: list[list[str]] = []
+
+    def without_arrays(value: Any, path: list[str]) -> Any:
+        if isinstance(value, np.ndarray):
+            arrays[str(len(paths))] = np.ascontiguousarray(value)
+            paths.append(path)
+            return None
+        if isinstance(value, dict):
+            return {key: without_arrays(part, [*path, key]) for key, part in value.items()}
+        return value
+
+    body = without_arrays(message.model_dump(), [])
+    header = json.dumps({"type": type(message).__name__, "body": body, "arrays": paths})
+    return safetensors.numpy.save(arrays | {"json": np.frombuffer(header.encode(), np.uint8)})
+
+
+def decode(content: bytes, *expected: type[Message]) -> Message:
+    try:
+        arrays = safetensors.numpy.load(content)
+        header = json.loads(arrays["json"].tobytes())
+        for index, (*parents, key) in enumerate(header["arrays"]):
+            place = header["body"]
+            for parent in parents:
+                place = place[parent]
+            place[key] = arrays[str(index)]
+        return {kind.__name__: kind for kind in expected}[header["type"]].model_validate(
+            header["body"]
+        )
+    except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
+        raise MalformedError(type(error).__name__) from error

@@ -1,0 +1,239 @@
+"""Holding each request to the plan that the site approved."""
+
+from collections.abc import Iterable, Iterator
+
+from fedmerit.contrib.model_rewards.credibility import Tabulate
+from fedmerit.contrib.peers.queries import Share
+from fedmerit.core.errors import listed, quoted
+from fedmerit.data.schema import Grouping, Schema, Target
+from fedmerit.data.settings import Dialect
+from fedmerit.data.spelling import name_key
+from fedmerit.deploy.plan import Recipe, StudyPlan
+from fedmerit.deploy.site.plan_store import READING, is_input, may_summarise, sensitive_cuts
+from fedmerit.fairness.audit_queries import Auditing
+from fedmerit.federation.messages import Step
+from fedmerit.federation.model import ModelSpec
+from fedmerit.federation.queries.learning import Train
+from fedmerit.federation.queries.masking import ExchangeKeys, Sum
+from fedmerit.federation.queries.reading import Describe, Prepare
+from fedmerit.federation.query import Query
+from fedmerit.models.stored import Roles
+from fedmerit.models.trees.queries import CountsBelow, Histograms
+from fedmerit.vertical.queries import Align, Join, PartyOperation, Predict
+
+Excess = Iterator[str]
+# No default schedule takes a longer step.
+_LONGEST_VARYING_STEP = 0.5
+_UPPER_LIMITS = {"seed", "sites", "folds", "trees"}
+
+
+class PlanLimits:
+    """Each method yields what its part of a request asks beyond the plan."""
+
+    def __init__(self, plan: StudyPlan, site: str) -> None:
+        self._plan, self._site, self._columns = plan, site, plan.columns
+        # Those of the model that was last prepared.
+        self._recipes: list[Recipe] = []
+
+    def excess(self, request: Query) -> str | None:
+        return next(self._request(request), None)
+
+    def note(self, answered: Query) -> None:
+        if isinstance(answered, Prepare | Join):
+            self._recipes = self._recipes_of(answered.model)
+
+    def _request(self, request: Query, masked: bool = False) -> Excess:
+        plan = self._plan
+        if request.permission not in plan.requests:
+            yield f"{request.permission} requests"
+        is_treated = getattr(request, "treatment", None) or getattr(request, "count", None)
+        if is_treated and "count" not in plan.requests:
+            yield "counts or treatments by sensitive group"
+        if plan.secure_aggregation and not (masked or request.hides_own_part):
+            yield "a reply outside a secure sum"
+        if plan.privacy and not request.is_private:
+            yield "a reply without noise"
+        if not plan.asks(request):
+            yield f"{request.name} requests"
+        if getattr(request, "min_count", plan.min_count) < plan.min_count:
+            yield f"cells of under {plan.min_count} people"
+        yield from self._columns_read(request)
+        if ring := getattr(request, "ring", None):
+            yield from self._others([*ring.neighbours, ring.lead])
+        if getattr(request, "label_epsilon", plan.label_epsilon) != plan.label_epsilon:
+            yield "another epsilon for the labels"
+        match request:
+            case Describe():
+                yield from self._describe(request)
+            case ExchangeKeys():
+                yield from self._others([*request.sites, *request.greetings])
+            case Prepare():
+                yield from self._prepare(request)
+            case Train():
+                yield from self._step(request.step)
+            case Share():
+                yield from self._step(request.step)
+                yield from self._others(request.to)
+            case Sum():
+                yield from self._others(request.keys)
+                for part in request.parts:
+                    yield from self._request(part, True)
+            case CountsBelow() | Histograms():
+                yield from self._seed(request.split.seed)
+            case Tabulate() if request.epsilon > (plan.counts_epsilon or 0):
+                yield f"counts at an epsilon of {request.epsilon:g}"
+            case Auditing():
+                yield from self._audit(request)
+            case Align() | Join() | PartyOperation() | Predict():
+                yield from self._vertical(request)
+
+    def _columns_read(self, request: Query) -> Excess:
+        for key in request.columns_read:
+            if not may_summarise(self._columns, self._site, key):
+                yield f"the column {quoted(key)}"
+        if among := getattr(request, "among", None):
+            yield from self._id(among.id)
+
+    def _describe(self, request: Describe) -> Excess:
+        columns = self._columns
+        if request.label is not None:
+            yield from _named("the label", request.label, columns.label)
+        yield from _named("the time", request.time, columns.time)
+        yield from _named("the person column", request.person, columns.person)
+        agreed = self._plan.reading.get(self._site, Dialect())
+        for name in READING:
+            if getattr(request.dialect, name) != getattr(agreed, name):
+                yield f"another --{name} for reading the file"
+
+    def _prepare(self, request: Prepare) -> Excess:
+        plan, trial = self._plan, request.trial
+        yield from self._schema(request.agreed)
+        yield from self._model(request.model)
+        yield from self._split(request.holdout, trial.split_seed if trial else request.seed)
+        yield from self._seed(request.seed)
+        for is_beyond, what in (
+            (trial is not None and not plan.trials, "trials of candidates"),
+            (request.every_row and not plan.every_row, "a fit on the held-out rows"),
+            (request.complete_cases != plan.complete_cases, "another --complete-cases"),
+            (request.as_peer != (plan.topology == "peers"), "another topology"),
+        ):
+            yield from [what] * is_beyond
+
+    def _split(self, holdout: float, seed: int) -> Excess:
+        """The difference between two splits would single out rows."""
+        if holdout != self._plan.holdout:
+            yield f"a holdout of {holdout:g}"
+        # Without a --validation file's rows to judge on, each trial has its seed's own split.
+        if seed not in (self._plan.seeds if not holdout else self._plan.seeds[:1]):
+            yield f"the seed {seed}"
+
+    def _seed(self, seed: int) -> Excess:
+        if seed not in self._plan.seeds:
+            yield f"the seed {seed}"
+
+    def _schema(self, schema: Schema) -> Excess:
+        for feature in schema.features:
+            for name in (feature.key, name_key(feature.name)):
+                if not is_input(self._columns, self._site, name):
+                    yield f"the input {quoted(name)}"
+        yield from self._target(schema.target)
+        yield from self._groups(schema.groupings)
+
+    def _target(self, target: Target | None) -> Excess:
+        if target is not None:
+            for name in (target.key, target.name):
+                yield from _named("the label", name, self._columns.label)
+            for time in (target.time.key, target.time.name) if target.time else (None,):
+                yield from _named("the time", time, self._columns.time)
+
+    def _groups(self, groupings: Iterable[Grouping]) -> Excess:
+        for own in groupings:
+            for key in (own.key, name_key(own.name)):
+                if sensitive_cuts(self._columns, key) != own.cuts:
+                    yield f"these groups of {quoted(key)}"
+
+    def _recipes_of(self, spec: ModelSpec) -> list[Recipe]:
+        shape = spec.model_dump(exclude=_UPPER_LIMITS)
+        return [
+            recipe
+            for recipe in self._plan.recipes
+            if recipe.model.model_dump(exclude=_UPPER_LIMITS) == shape
+            and set(spec.sites) <= set(recipe.model.sites)
+            and spec.folds <= recipe.model.folds
+            and spec.trees <= recipe.model.trees
+        ]
+
+    def _model(self, spec: ModelSpec) -> Excess:
+        if not self._recipes_of(spec):
+            is_named = any(recipe.model.name == spec.name for recipe in self._plan.recipes)
+            yield f"{'another shape of ' * is_named}the model {quoted(spec.name)}"
+        yield from self._seed(spec.seed)
+
+    def _step(self, step: Step) -> Excess:
+        if step.repeat >= self._plan.repeats:
+            yield f"repeat {step.repeat + 1}"
+        if step.rows is not None and not self._plan.subsets:
+            yield "training on a part of the rows"
+        found = [list(_beyond_recipe(step, recipe)) for recipe in self._recipes]
+        yield from min(found, key=len, default=["training without an approved model"])
+
+    def _others(self, sites: Iterable[str]) -> Excess:
+        if strangers := sorted(set(sites) - set(self._plan.sites)):
+            yield f"an exchange with {listed(strangers)}"
+
+    def _audit(self, request: Auditing) -> Excess:
+        yield from _named("the decisions in", request.prediction, self._columns.prediction)
+        yield from self._target(request.target)
+        yield from self._groups(request.groupings)
+        if request.threshold != self._plan.threshold:
+            yield "another threshold"
+        # It compares people on every column that is not dropped.
+        if self._columns.keep or set(map(name_key, self._columns.drop)) - set(
+            map(name_key, request.drop)
+        ):
+            yield "a column that is not among the inputs"
+
+    def _vertical(self, request: Align | Join | PartyOperation | Predict) -> Excess:
+        if isinstance(request, PartyOperation):
+            yield from self._step(request.step) if request.step else ()
+            if request.seed or request.operation == "initialize":
+                yield from self._seed(request.seed)
+            return
+        yield from self._roles(request.roles)
+        if isinstance(request, Join | Predict):
+            yield from self._id(request.id)
+            yield from self._schema(request.agreed)
+            yield from self._model(request.model) if isinstance(request, Join) else ()
+            return
+        yield from self._id(request.ids.get(self._site, ""))
+        yield from _named("the label", request.label, self._columns.label)
+        yield from self._target(request.target)
+        yield from self._groups(grouping for _, grouping in request.groupings)
+        yield from self._split(request.holdout, request.seed)
+
+    def _roles(self, roles: Roles) -> Excess:
+        if roles.protocol != self._plan.vertical:
+            yield f"the protocol {roles.protocol}"
+        yield from self._others((*roles.parties, roles.lead))
+
+    def _id(self, column: str) -> Excess:
+        yield from _named("matching people by", column, self._columns.ids.get(self._site))
+
+
+def _named(part: str, asked: str | None, agreed: str | None) -> Excess:
+    if asked is None:
+        yield from [f"a study without {part}"] * (agreed is not None)
+    elif agreed is None or name_key(asked) != name_key(agreed):
+        yield f"{part} {quoted(asked)}"
+
+
+def _beyond_recipe(step: Step, recipe: Recipe) -> Excess:
+    if step.batch_size != recipe.batch_size:
+        yield f"batches of {step.batch_size}"
+    if step.round > recipe.rounds:
+        yield f"round {step.round}"
+    if step.epochs > recipe.epochs:
+        yield f"{step.epochs} passes in a round"
+    varies = recipe.learning_rate is None and step.learning_rate <= _LONGEST_VARYING_STEP
+    if not varies and step.learning_rate != recipe.learning_rate:
+        yield f"a step of {step.learning_rate:g}"

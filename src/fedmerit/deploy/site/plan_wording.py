@@ -1,0 +1,298 @@
+"""A plan in plain words, written at the site from the very fields that it enforces.
+
+Every name and remark that the analyst chose is quoted, so that none can pass for the site's words.
+"""
+
+from collections.abc import Iterable, Iterator
+
+from fedmerit.core.errors import quoted
+from fedmerit.core.frozen import Frozen
+from fedmerit.core.options import by_site
+from fedmerit.data.settings import Dialect
+from fedmerit.data.spelling import name_key
+from fedmerit.deploy.messages import every_query
+from fedmerit.deploy.plan import Recipe, StudyPlan
+from fedmerit.deploy.site.plan_store import READING, Proposal, is_input
+from fedmerit.deploy.site.policy import Policy
+from fedmerit.federation.settings import LONGEST_PURPOSE
+from fedmerit.payouts.money import split_entry
+from fedmerit.payouts.terms import PaymentTerms
+
+# A study may overrun its epsilon by this factor, for steps that are repeated after an interruption.
+REPEAT_ALLOWANCE = 1.25
+BEYOND_THE_RULE = (
+    "Only --epsilon protects a person from what the model and its scores reveal, from being singled out by "
+    "several inputs together or by their weight in the model, and from an analyst who changes the software."
+)
+
+# fmt: off
+_MODELS = {
+    "mlp": "A neural network", "linear": "A linear model", "glm": "A generalised linear model",
+    "cox": "A Cox regression", "trees": "Boosted trees",
+}
+_SCHEMES = {
+    "proportional": "in proportion to the contributions",
+    "flexible": "by contribution, with the smallest budget that covers every site's cost",
+    "fli": "period by period, by contribution, cost and what a site is still owed",
+    "contract": "as an offer for future work, by the quality of the data",
+    "rate": "as an offer for future work, at one rate for local accuracy",
+}
+_PARTS = {
+    "base": "equally", "rows": "by rows", "merit": "by contribution",
+    "fairness": "for narrowing the gap between groups", "coverage": "for the rows of each group",
+}
+_BEFORE_TRAINING = {
+    "describe", "summarise", "quantiles", "prepare", "sum", "align", "join", "audit", "predict",
+}
+# fmt: on
+
+
+class Section(Frozen):
+    title: str
+    lines: tuple[str, ...]
+
+
+def plain_words(proposal: Proposal, policy: Policy) -> tuple[Section, ...]:
+    plan, site = proposal.plan, proposal.site
+    parts = {
+        "Who asks": _who(plan, site),
+        "Why": _why(plan),
+        "Columns": _columns(proposal),
+        "Model": _model(plan),
+        "What will leave this site": _leaves(plan, policy),
+        "Payment": _payment(plan, site),
+        "What comes back": _returns(plan),
+        "Where this site's policy is stricter": _conflicts(plan, policy),
+    }
+    sections = (Section(title=title, lines=tuple(lines)) for title, lines in parts.items())
+    return tuple(section for section in sections if section.lines)
+
+
+def _q(text: str) -> str:
+    """Never shortened: the officer must see all that is approved."""
+    return quoted(text, max(len(text), LONGEST_PURPOSE))
+
+
+def _all(names: Iterable[str]) -> str:
+    return ", ".join(map(_q, names))
+
+
+def _who(plan: StudyPlan, site: str) -> Iterator[str]:
+    name = f"gives the name {_q(plan.analyst)}" if plan.analyst else "gives no name"
+    yield f"The holder of the consortium's analyst kit, who {name} and calls the study {_q(plan.name)}."
+    if others := [other for other in plan.sites if other != site]:
+        yield f"Also invited: {_all(others)}. The study may go on without some of them."
+
+
+def _why(plan: StudyPlan) -> Iterator[str]:
+    if plan.amends:
+        yield f"To pay anew for the finished study {plan.amends[:12]}. This replaces earlier payments."
+    if plan.purpose:
+        yield f"In the analyst's own words, which this site cannot check: {_q(plan.purpose)}"
+    elif not plan.amends:
+        yield "The analyst gives no reason."
+
+
+def _columns(proposal: Proposal) -> Iterator[str]:
+    plan, site, columns = proposal.plan, proposal.site, proposal.plan.columns
+    if not plan.requests:
+        return
+    if proposal.file_sha256:
+        yield f"From {_q(proposal.file)} as it is now. A changed file needs a new approval."
+    if proposal.problem:
+        yield f"The file cannot be read as the plan says: {proposal.problem}"
+    for part, name in (
+        ("Label", columns.label),
+        ("Time to the event", columns.time),
+        ("To keep a person's rows together", columns.person),
+        ("To match people with the other parties", columns.ids.get(site)),
+        ("Decisions to audit", columns.prediction),
+    ):
+        if name is not None:
+            yield f"{part}: {_q(name)}."
+    if proposal.columns is not None:
+        used = [name for name in proposal.columns if is_input(columns, site, name_key(name))]
+        yield f"Inputs: {_all(used) or 'none'}."
+    elif columns.keep:
+        yield f"Inputs: {_all(n for n in columns.keep if is_input(columns, site, name_key(n)))}."
+    else:
+        apart = f", apart from {_all(columns.drop)}" if columns.drop else ""
+        yield f"Inputs: every other column that the policy shows{apart}."
+    if plan.threshold is not None:
+        yield f"A score of {plan.threshold:g} or more counts as a positive decision."
+    if columns.sensitive:
+        yield f"Sensitive groups: {_all(columns.sensitive)}."
+    yield from _reading(plan.reading.get(site, Dialect()))
+
+
+def _reading(dialect: Dialect) -> Iterator[str]:
+    if dialect.columns:
+        yield (
+            f"The analyst names the file's columns, in this order: {_all(dialect.columns)}. Check "
+            "that each name fits what that column holds."
+        )
+    given = {name: value for name in READING[1:] if (value := getattr(dialect, name))}
+    if told := [f"{n} {_q(v) if isinstance(v, str) else _all(v)}" for n, v in given.items()]:
+        yield f"The file is read with: {'; '.join(told)}."
+
+
+def _model(plan: StudyPlan) -> Iterator[str]:
+    if not plan.recipes:
+        words = (
+            "None is trained. A finished one is applied." if "predict" in plan.requests else "None."
+        )
+        yield from [words] * bool(plan.requests)
+        return
+    if _trains(plan):
+        yield from dict.fromkeys(map(_recipe, plan.recipes))
+    else:
+        yield "None is trained. The rows are only made ready for one."
+    if plan.vertical:
+        yield f"Parties hold different columns about the same people. Protocol: {plan.vertical}."
+    if plan.topology == "peers":
+        yield "Each site trains a model of its own, and mixes it with its neighbours'."
+    seeds = f"seed{'s' * (len(plan.seeds) > 1)} {', '.join(map(str, plan.seeds))}"
+    yield f"{plan.holdout * 100:g}% of the rows are held out for scoring; {seeds}."
+    for applies, line in (
+        (plan.repeats > 1, f"It is trained {plan.repeats} times."),
+        (plan.trials, "The training rows are split again with each seed, to compare candidates."),
+        (plan.every_row, "A model is also fitted or scored on every row, held out or not."),
+        (plan.subsets, "Models are also trained on a random part of the training rows."),
+        (plan.complete_cases, "Rows with a missing input are left out."),
+    ):
+        yield from [line] * applies
+
+
+def _trains(plan: StudyPlan) -> bool:
+    return not set(plan.requests) <= _BEFORE_TRAINING
+
+
+def _recipe(recipe: Recipe) -> str:
+    spec = recipe.model
+    kind = _MODELS.get(spec.name, f"The PyTorch model {_q(spec.name)}, from this site's own code")
+    details = (
+        (
+            spec.hidden,
+            f"hidden layers of {', '.join(map(str, spec.hidden))} {spec.activation} units",
+        ),
+        (spec.dropout, f"dropout {spec.dropout:g}"),
+        (spec.init == "kaiming", "a random start"),
+        (spec.family, f"the {spec.family} family"),
+        (spec.sites, "an intercept for each site"),
+        (spec.folds, f"cross-validation in {spec.folds} folds"),
+        (spec.trees, f"up to {spec.trees} trees of depth {spec.depth}"),
+    )
+    shape = ", ".join(text for applies, text in details if applies)
+    words = f"{kind}, with {shape}." if shape else f"{kind}."
+    if recipe.batch_size is None:
+        return words
+    rate = f"a step of {recipe.learning_rate:g}" if recipe.learning_rate else "a varying step"
+    return (
+        f"{words} Up to {recipe.rounds} rounds, each of up to {recipe.epochs} "
+        f"pass{'es' * (recipe.epochs > 1)} over the rows, in batches of {recipe.batch_size} with {rate}."
+    )
+
+
+def _leaves(plan: StudyPlan, policy: Policy) -> Iterator[str]:
+    if not plan.requests:
+        yield "Only its signature. No row is read."
+        return
+    least = max(plan.min_count, policy.min_count)
+    yield f"Here the smallest count is {least}: that many people are enough, and fewer are too few."
+    yield from (query.sentence() for query in every_query().values() if plan.asks(query))
+    if plan.secure_aggregation:
+        yield (
+            "Secure aggregation: models, sums and scores leave only inside totals over at least three "
+            "sites. The file's description, its numbers of rows, the names of its categories and its "
+            "own figures leave openly."
+        )
+    if privacy := plan.privacy:
+        yield (
+            f"Differential privacy: of all this, only the file's name and header leave without noise. "
+            f"Epsilon is {privacy.epsilon:g} at delta {privacy.delta:g}, or at most "
+            f"{privacy.epsilon * REPEAT_ALLOWANCE:g} if steps are repeated after an interruption."
+        )
+    if plan.counts_epsilon:
+        yield f"Each noised table of counts has an epsilon of up to {plan.counts_epsilon:g}."
+    if plan.label_epsilon:
+        yield f"The training labels are randomised first, with epsilon {plan.label_epsilon:g}."
+    if _trains(plan) and not plan.privacy:
+        yield BEYOND_THE_RULE
+
+
+def _payment(plan: StudyPlan, site: str) -> Iterator[str]:
+    if plan.model_reward:
+        yield f"The analyst will reward each site with a model of its own, by {_q(plan.model_reward)}."
+    if plan.payment is None:
+        yield "No money is promised."
+        return
+    yield from payment_words(plan.payment, site)
+    if plan.is_recorded:
+        yield (
+            "To check their payouts, the other sites get this site's contribution, rows and costs "
+            "without its name. Among few sites they can tell whose these are."
+        )
+
+
+def payment_words(terms: PaymentTerms, site: str) -> Iterator[str]:
+    def money(amount: str) -> str:
+        return " ".join(map(_figure, filter(None, (amount, terms.currency))))
+
+    budgets = " + ".join(map(money, terms.budgets))
+    pool = budgets or (money(terms.pool) if terms.pool else "An amount that is not yet fixed")
+    how = _SCHEMES.get(terms.reward, f"by the scheme {_q(terms.reward)}")
+    if terms.split:
+        how = ", ".join(
+            f"{_figure(size)}% {_PARTS.get(part, _q(part))}" + f" ({_q(subject)})" * bool(subject)
+            for part, subject, size in map(split_entry, terms.split)
+        )
+    yield f"{pool} is shared among the sites: {how}."
+    measure = _q(terms.measure) if terms.measure else "the study's default measure"
+    yield f"Contributions are measured by {measure}. A site that is flagged as a free rider gets nothing."
+    if terms.periods:
+        yield f"It is paid in {terms.periods} periods."
+    if terms.costs_first:
+        yield "Costs are repaid first, and the rest is shared."
+    for name, title in (("cost", "Costs"), ("floor", "The least paid"), ("cap", "The most paid")):
+        if entries := by_site(getattr(terms, name)):
+            whose = {None: "any site not named", site: "this site"}
+            each = (f"{money(a)} for {whose.get(s) or _q(s or '')}" for s, a in entries)
+            yield f"{title}: {'; '.join(each)}."
+    if terms.pay_anyway:
+        yield f"Paid even if flagged: {_all(terms.pay_anyway)}."
+    if terms.set:
+        yield f"The scheme's settings: {_all(terms.set)}."
+
+
+def _figure(text: str) -> str:
+    """An amount or a currency code as it is, and anything else in quotes."""
+    is_plain = text.isascii() and (text.replace(".", "", 1).isdigit() or text.isalpha())
+    return text if is_plain and (len(text) <= 3 or not text.isalpha()) else _q(text)
+
+
+def _returns(plan: StudyPlan) -> Iterator[str]:
+    if not plan.is_recorded:
+        yield "Nothing: this study keeps no sealed record."
+        return
+    what = ["the digest", *["the model that it is due"] * (plan.amends is None)]
+    what += ["its statement", "the figures behind its payout"] * (plan.payment is not None)
+    yield f"At the end this site receives {', '.join(what[:-1])}{' and ' * (len(what) > 1)}{what[-1]}."
+    check = ", once it has recomputed its payout by this rule" * (plan.payment is not None)
+    yield f"It signs this plan on approval, and one final digest{check}."
+
+
+def _conflicts(plan: StudyPlan, policy: Policy) -> Iterator[str]:
+    masked = ("histogram",) * plan.secure_aggregation
+    refused = [f"{k} requests" for k in plan.requests if k not in (*policy.requests, *masked)]
+    names = dict.fromkeys(recipe.model.name for recipe in plan.recipes)
+    refused += [f"the model {_q(name)}" for name in names if name not in policy.models]
+    labels = filter(None, (plan.columns.label, plan.columns.time))
+    refused += [f"predicting {_q(label)}" for label in labels if not policy.allows_label(label)]
+    if plan.vertical and plan.vertical not in policy.vertical:
+        refused.append(f"the vertical protocol {plan.vertical}")
+    if plan.requests and policy.secure_aggregation and not plan.secure_aggregation:
+        refused.append("studies without secure aggregation")
+    if plan.requests and policy.epsilon and not plan.privacy:
+        refused.append("studies without differential privacy")
+    if refused:
+        yield f"The policy refuses {'; '.join(refused)}. Approving does not change that."

@@ -1,5 +1,0 @@
-"""FLARE's processes import every file of this folder when they look for drivers."""
-
-from fedmerit.engines.flare import driver
-
-driver.use()

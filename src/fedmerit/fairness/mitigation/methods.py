@@ -1,0 +1,269 @@
+"""A constraint on all sites' rows together, enforced by Lagrange multipliers.
+
+Sites send sums by group, so the gap is exact even if each site holds one group only. A price is a
+group's multiplier over its share of the rows.
+
+Changing the rows, and training again from the start.
+
+Thresholds by group (Hardt et al. 2016), by linear programming on summed histograms of scores.
+"""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import brentq, linprog
+
+from fedmerit.core import limits
+from fedmerit.core.errors import InputError, RunError
+from fedmerit.data.encoding import LOGIT_CUTS, VALUE_BINS, VALUE_CENTRES
+from fedmerit.data.treatment import Treatment
+from fedmerit.fairness.mitigation.base import MitigatedModel, Mitigator, PostProcessor, RoundResult
+from fedmerit.fairness.mitigation.problem import Evaluation, Problem, cost_terms, loss_terms
+from fedmerit.models.training.records import State
+from fedmerit.models.training.trainer import TrainingContext
+
+_HIGHEST_PRICE = 20
+
+
+@dataclass(frozen=True)
+class DualAscent:
+    """Its step size grows while the prices keep their direction, and shrinks once they overshoot."""
+
+    first: float
+    least: float
+    most: float
+
+    def start(self, rows: np.ndarray) -> State:
+        return {"prices": 0 * rows, "change": 0 * rows, "steps": np.full(len(rows), self.first)}
+
+    def update(
+        self, state: State, values: np.ndarray, rows: np.ndarray, slack: np.ndarray | float
+    ) -> State:
+        prices, steps = state["prices"], state["steps"]
+        change = ascend(prices, values, rows, slack, steps) - prices
+        agrees = (rows * change * state["change"]).sum(axis=1)
+        factors = np.select([agrees > 0, agrees < 0], [1.2, 0.7], 1)
+        steps = (steps * factors).clip(self.least, self.most)
+        return state | {"prices": prices + change, "change": change, "steps": steps}
+
+
+class GlobalConstraint(Mitigator):
+    """Cost-sensitive training, after Agarwal et al. 2018. The best round's model is kept."""
+
+    def ascent(self, problem: Problem) -> DualAscent:
+        return DualAscent(1.0, 0.2, 4.0)
+
+    def terms(self, problem: Problem, prices: np.ndarray) -> np.ndarray:
+        """The loss, given the price of a positive decision by cell and label."""
+        return cost_terms(prices)
+
+    def result(self, problem: Problem, model: np.ndarray) -> MitigatedModel:
+        return MitigatedModel(model)
+
+    def start(self, problem: Problem) -> State | MitigatedModel:
+        if problem.baseline.gap <= problem.aim:
+            return self.result(problem, problem.shared)
+        return self.ascent(problem).start(problem.rows) | {
+            "model": problem.shared,
+            "rates": problem.baseline.rates,
+            "best": problem.shared,
+            "best objective": np.array([problem.baseline.objective]),
+        }
+
+    def step(self, problem: Problem, state: State, number: int) -> RoundResult:
+        server, rounds = problem.server, self.rounds(problem.server.context)
+        state = self.ascent(problem).update(state, state["rates"], problem.rows, problem.aim / 2)
+        prices = problem.by_label(state["prices"], state["rates"])
+        treatment = Treatment(terms=self.terms(problem, prices))
+        model = server.train_round(problem.sites, state["model"], number, rounds, treatment)
+        found = problem.evaluate(model)
+        state = state | {"model": model, "rates": found.rates}
+        if found.objective > state["best objective"][0]:
+            state |= {"best": model, "best objective": np.array([found.objective])}
+        return (state if number < rounds else self.result(problem, state["best"])), [found]
+
+
+class FedFair(GlobalConstraint):
+    """Chu et al. 2021: the multipliers weight the groups' mean losses.
+
+    The article also bounds the gap in loss, which leaves a gap in rates. Here they follow the rates.
+    """
+
+    def ascent(self, problem: Problem) -> DualAscent:
+        beta = problem.settings["beta"]
+        return DualAscent(beta, beta / 10, 2 * beta)
+
+    def terms(self, problem: Problem, prices: np.ndarray) -> np.ndarray:
+        return loss_terms((1 + prices * [1, -1]).clip(0))
+
+    def result(self, problem: Problem, model: np.ndarray) -> MitigatedModel:
+        loss_gap = problem.spread(problem.means(model)["loss"])
+        return MitigatedModel(model, figures={"loss_gap": loss_gap})
+
+
+constraint, fedfair = GlobalConstraint(), FedFair()
+
+
+def ascend(
+    prices: np.ndarray,
+    values: np.ndarray,
+    rows: np.ndarray,
+    slack: np.ndarray | float,
+    steps: np.ndarray,
+) -> np.ndarray:
+    """One step for "every group's value lies within its slack of some centre", for each event.
+
+    For two groups this is the usual pair of multipliers on their difference.
+    """
+    slacks = np.broadcast_to(slack, prices.shape)
+    return np.array(list(map(_ascend_event, prices, values, rows, slacks, steps)))
+
+
+def _ascend_event(
+    prices: np.ndarray, values: np.ndarray, rows: np.ndarray, slack: np.ndarray, step: float
+) -> np.ndarray:
+    def around(centre: float) -> np.ndarray:
+        moved = prices + step * (values - centre)
+        return (rows > 0) * np.sign(moved) * (np.abs(moved) - step * slack).clip(0, _HIGHEST_PRICE)
+
+    reach = np.abs(values).max() + np.abs(prices).max() / step + slack[rows > 0].max() + 1
+    return around(brentq(lambda centre: rows @ around(centre), -reach, reach, maxiter=500))
+
+
+class PreProcessor(Mitigator):
+    """The state holds the model, and the arrays of the treatment that is fitted at the start."""
+
+    @abstractmethod
+    def fit(self, problem: Problem) -> State:
+        """The treatment of the training rows, by its fields' names."""
+
+    def result(self, problem: Problem, model: np.ndarray, treatment: Treatment) -> MitigatedModel:
+        return MitigatedModel(model)
+
+    def rounds(self, context: TrainingContext) -> int:
+        return context.training.rounds
+
+    def start(self, problem: Problem) -> State:
+        return self.fit(problem) | {"model": problem.server.initial}
+
+    def step(self, problem: Problem, state: State, number: int) -> RoundResult:
+        server = problem.server
+        treatment = Treatment.model_validate({n: a for n, a in state.items() if n != "model"})
+        model = server.retrain_round(problem.sites, state["model"], number, treatment)
+        if number < self.rounds(server.context):
+            return state | {"model": model}, []
+        found = self.result(problem, model, treatment)
+        return found, [problem.evaluate(model, found.treatment)]
+
+
+class Reweighing(PreProcessor):
+    def fit(self, problem: Problem) -> State:
+        return {"terms": loss_terms(independence_weights(problem.sizes, problem.treated_cells))}
+
+
+class QuantileRepair(PreProcessor):
+    """Feldman et al. 2015. Prediction repairs its rows too."""
+
+    def fit(self, problem: Problem) -> State:
+        server, among = problem.server, problem.treated_cells
+        cells, columns = server.cells, len(server.schema.numbers)
+        if not 0 < cells * columns <= limits.REPAIRED_COLUMNS:
+            raise InputError(
+                f"feldman repairs columns of numbers, at most {limits.REPAIRED_COLUMNS:,} over all groups; "
+                f"here are {columns:,} in {cells:,} groups. Choose another --mitigation."
+            )
+        counts = server.total("values", problem.shared, (cells, columns, VALUE_BINS))
+        amount = float(problem.settings["amount"])
+        return {"repair": repair_table(counts, among), "repaired": amount * among}
+
+    def result(self, problem: Problem, model: np.ndarray, treatment: Treatment) -> MitigatedModel:
+        return MitigatedModel(model, treatment)
+
+
+reweighing, feldman = Reweighing(), QuantileRepair()
+
+
+def independence_weights(sizes: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Kamiran and Calders 2012: the rows expected in each cell and label, over those found."""
+    kept = sizes * among[:, None]
+    expected = np.outer(kept.sum(axis=1), kept.sum(axis=0)) / max(1, kept.sum())
+    return np.where(kept > 0, expected / kept.clip(1), 1)
+
+
+def repair_table(counts: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """For each bin of each group, the median over groups of the value at the same rank."""
+    table = np.broadcast_to(VALUE_CENTRES, counts.shape).copy()
+    for column in range(counts.shape[1]):
+        cells = np.flatnonzero(among & counts[:, column].any(axis=1))
+        own = counts[cells, column]
+        ranks = own.cumsum(axis=1) / own.sum(axis=1, keepdims=True)
+        middles = (ranks - own / own.sum(axis=1, keepdims=True) / 2).clip(1e-12, 1 - 1e-12)
+        for cell, wanted in zip(cells, middles, strict=True):
+            quantiles = [VALUE_CENTRES[other.searchsorted(wanted)] for other in ranks]
+            table[cell, column] = np.median(quantiles, axis=0)
+    return table
+
+
+# The two ends accept or refuse every row, so some lottery always meets the constraint.
+_CUTS = np.concatenate([[-1e4], LOGIT_CUTS, [1e4]])
+_USUAL, _POINTS_OF_TRADE_OFF = len(_CUTS) // 2, 8
+
+
+class GroupThresholds(PostProcessor):
+    def fit(self, problem: Problem) -> tuple[MitigatedModel, list[Evaluation]]:
+        server, shared, tried = problem.server, problem.shared, []
+        if problem.baseline.gap <= problem.aim:
+            return MitigatedModel(shared), []
+        counts = server.total("histogram", shared, (server.cells, 2, len(LOGIT_CUTS) + 1))
+        # By cell, label and cut: the rows above the cut.
+        above = np.pad(counts[..., ::-1].cumsum(axis=2)[..., ::-1], ((0, 0), (0, 0), (0, 1)))
+        for gap in np.linspace(problem.baseline.gap, problem.aim, _POINTS_OF_TRADE_OFF + 1)[1:]:
+            chances = best_lotteries(above, problem.events, problem.rows, gap)
+            accepted = np.einsum("clk,ck->cl", above, chances)
+            outcomes = np.stack([problem.sizes - accepted, accepted], axis=-1)
+            tried.append(problem.evaluate_counts(outcomes))
+        used = np.argsort(-chances, axis=1, stable=True)[:, : (chances > 1e-9).sum(axis=1).max()]
+        table = np.stack([_CUTS[used], np.take_along_axis(chances, used, axis=1)], axis=-1)
+        treatment, expected = Treatment(thresholds=table), tried.pop()
+        tried.append(problem.evaluate(shared, treatment))
+        return MitigatedModel(shared, treatment, {"expected_gap": expected.gap}), tried
+
+
+hardt = GroupThresholds()
+
+
+def best_lotteries(
+    above: np.ndarray, events: np.ndarray, rows: np.ndarray, gap: float
+) -> np.ndarray:
+    """`[cells, cuts]` chances with the fewest errors, such that each event's rates span at most `gap`."""
+    cells = np.flatnonzero(rows.any(axis=0))
+    # Among equally good cuts, the usual one wins.
+    errors = above[cells, 0] - above[cells, 1] + 1e-6 * np.abs(np.arange(len(_CUTS)) - _USUAL)
+    blocks = []
+    for index, (labels, sizes) in enumerate(zip(events, rows[:, cells], strict=True)):
+        rates = sparse.block_diag(
+            (labels @ above[cells] / sizes.clip(1)[:, None])[:, None], format="csr"
+        )
+        lowest = np.tile(-np.eye(len(events))[index], (len(cells), 1))
+        blocks.append(sparse.hstack([rates, lowest], format="csr")[np.flatnonzero(sizes)])
+    excess = sparse.vstack(blocks)
+    totals = sparse.hstack(
+        [
+            sparse.kron(sparse.eye(len(cells)), np.ones((1, len(_CUTS)))),
+            np.zeros((len(cells), len(events))),
+        ]
+    )
+    found = linprog(
+        np.append(errors, np.zeros(len(events))),
+        sparse.vstack([excess, -excess]),
+        np.repeat([gap, 0], excess.shape[0]),
+        totals,
+        np.ones(len(cells)),
+    )
+    if not found.success:
+        raise RunError(f"No thresholds were found ({found.message}). Choose another --mitigation.")
+    chances = np.tile(np.eye(len(_CUTS))[_USUAL], (len(above), 1))
+    chances[cells] = found.x[: -len(events)].reshape(len(cells), -1).clip(0)
+    return chances

@@ -1,0 +1,119 @@
+"""Spending each site's epsilon: every request that reads its rows gets noise, and is written down first."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fedmerit.core.errors import RunError
+from fedmerit.federation.accounting import Event, Noises, epsilon_of, least_noise, summary_delta
+from fedmerit.federation.messages import Noise
+from fedmerit.federation.queries.learning import Score, Train
+from fedmerit.federation.queries.masking import SelfReport, Sum
+from fedmerit.federation.queries.reading import CountCells, CountRows, Describe, Prepare
+from fedmerit.federation.queries.summaries import NoisedSummary
+from fedmerit.federation.query import NoisedStep, Query
+from fedmerit.federation.settings import PrivacySettings
+
+# Parts of the budget, in the sense in which Gaussian releases add up.
+_PARTS: dict[type[Query], float] = {NoisedSummary: 0.06, CountCells: 0.03, CountRows: 0.02}
+
+
+# Takes the releases about to be made, and each site's epsilon with them.
+Recorder = Callable[[dict[str, list[Event]], dict[str, float]], None]
+
+
+class PrivacyBudget:
+    """Sits between the coordinator and the sites, so that no way of training can go uncounted."""
+
+    def __init__(self, privacy: PrivacySettings, rounds: int) -> None:
+        self.privacy, self._rounds, self._epsilon = privacy, rounds, privacy.epsilon or 0.0
+        self.events: dict[str, list[Event]] = defaultdict(list)
+        self._noises: Mapping[str, Noises] = {}
+        self.labelled_rows: Mapping[str, int] = {}
+        # By site, changes to the dialect, for a stored run that began with another way of reading.
+        self.readings: Mapping[str, Mapping[str, Any]] = {}
+        self._rows: Mapping[str, tuple[int, int]] = {}
+        self._record: Recorder | None = None
+        self._is_final = False
+
+    def open(
+        self,
+        noises: Mapping[str, Noises],
+        rows: Mapping[str, tuple[int, int]],
+        recorded: Mapping[str, list[Event]],
+        record: Recorder,
+    ) -> None:
+        """Start on the training. The summaries came before the ledger did, and enter it now.
+
+        Args:
+            rows: The plan's counts of each site's training and validation rows.
+        """
+        self._noises, self._rows, self._record = noises, rows, record
+        self.events = defaultdict(list, recorded)
+        if not recorded:
+            self._write({site: list(own.summaries) for site, own in noises.items()})
+
+    def count(self, requests: Mapping[str, Query]) -> None:
+        """Before they are sent, since a reply that is lost may still have been seen."""
+        events = {site: [event] for site, request in requests.items() if (event := request.event)}
+        if events:
+            self._write(events)
+
+    def _write(self, events: dict[str, list[Event]]) -> None:
+        for site, own in events.items():
+            self.events[site] += own
+        if self._record is not None:
+            self._record(
+                events, {s: epsilon_of(self.events[s], self.privacy.delta) for s in events}
+            )
+
+    def protect(self, requests: Mapping[str, Query]) -> dict[str, Query]:
+        return {site: self._noised(site, request) for site, request in requests.items()}
+
+    def multiplier(self, request: CountCells | CountRows | NoisedSummary) -> float:
+        whole = Event(rows="all", noise=1, count=1)
+        least = least_noise((), whole, self._epsilon, self.privacy.delta)
+        return least / math.sqrt(_PARTS[type(request)])
+
+    def _noised(self, site: str, request: Query) -> Query:
+        privacy, noises = self.privacy, self._noises.get(site)
+        match request:
+            case Describe():
+                reading = {"by_cell": True, **self.readings.get(site, {})}
+                dialect = request.dialect.model_copy(update=reading)
+                return request.model_copy(update={"dialect": dialect})
+            case Prepare() | SelfReport(measures=()) | Sum(addend=None):
+                return request
+            case Sum(addend=addend) if addend and (addend.train or addend.statistic):
+                parts = {n: self._noised(site, p) for n, p in addend.parts.items()}
+                return request.model_copy(update={"addend": addend.model_copy(update=parts)})
+            case CountCells() | CountRows():
+                noise = Noise(multiplier=self.multiplier(request))
+            case NoisedSummary():
+                noise = Noise(
+                    multiplier=self.multiplier(request),
+                    delta=summary_delta(privacy.delta),
+                    rows=self.labelled_rows[site],
+                )
+            case Train() if noises:
+                self._is_final = request.step.round == self._rounds
+                noise = Noise(
+                    multiplier=noises.training, clip=privacy.row_clip, rows=self._rows[site][0]
+                )
+            case NoisedStep() if noises:
+                self._is_final = request.round == self._rounds
+                noise = Noise(multiplier=noises.training)
+            case Score() if noises:
+                # Only the shared model is asked for its loss beside another score.
+                kind = "final model" if len(request.metrics) > 1 else "final games"
+                multiplier = noises.scores[kind if self._is_final else "earlier"]
+                noise = Noise(multiplier=multiplier, rows=self._rows[site][1])
+            case _:
+                raise RunError(
+                    f"A {type(request).__name__} request has no private form. Remove --epsilon."
+                )
+        return request.model_copy(update={"noise": noise})
+
+    def start_repeat(self) -> None:
+        self._is_final = False

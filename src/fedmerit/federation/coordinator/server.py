@@ -1,0 +1,184 @@
+"""The totals of an ordinary study. Each site masks its part, so the coordinator reads only the total.
+
+Sites stand on a ring in the order of their names. A total that a site misses cannot be read, and is
+asked again under new masks. `secure_sum` is the stronger protocol, which also outlasts a dropout.
+
+The sites as the server sees them: one by one, or only in total.
+"""
+
+import threading
+import uuid
+from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from fedmerit.core.errors import RunError
+from fedmerit.core.limits import chunks
+from fedmerit.data.summaries import Profile
+from fedmerit.federation.coordinator.connection import Connection
+from fedmerit.federation.coordinator.kept_replies import KeptReplies
+from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.federation.engines import Engine
+from fedmerit.federation.messages import ALL_SITES, COORDINATOR, Among, Ring, Routed, Sums
+from fedmerit.federation.queries.masking import ExchangeKeys
+from fedmerit.federation.queries.reading import Describe
+from fedmerit.federation.query import Poll, Query, Statistic
+
+# On each side. To unmask one site's part, the analyst would need all its neighbours' help.
+_NEIGHBOURS = 2
+# Takes a site, the ring under which it masked, and its masked words.
+Witness = Callable[[str, Ring, np.ndarray], None]
+
+
+@dataclass(frozen=True)
+class _Keys:
+    """By site: what its neighbours and the lead sealed for it."""
+
+    session: str
+    greetings: dict[str, dict[str, np.ndarray]]
+    blinds: dict[str, np.ndarray]
+
+
+class MaskedSums:
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._lock = connection, threading.Lock()
+        self._keys: dict[tuple[str, ...], _Keys] = {}
+
+    def total(self, queries: Mapping[str, Statistic], witness: Witness | None = None) -> np.ndarray:
+        """Over the sites that are left."""
+        sites = tuple(sorted(queries.keys() - self._connection.lost))
+        with self._lock:
+            keys = self._keys.get(sites) or self._keys.setdefault(sites, self._exchange_keys(sites))
+        first, nonce = queries[sites[0]], uuid.uuid4().hex
+        total: np.ndarray = np.zeros(1, np.uint64)
+        for part in chunks(len(sites), 16 * int(np.prod(first.shape))):
+            rings = {
+                site: Ring.model_construct(
+                    session=keys.session,
+                    nonce=nonce,
+                    sites=len(sites),
+                    neighbours=keys.greetings[site],
+                    lead=sites[0],
+                    blind=keys.blinds.get(site) if isinstance(first, Poll) else None,
+                )
+                for site in sites[part]
+            }
+            masked = {
+                site: queries[site].model_copy(update={"ring": ring})
+                for site, ring in rings.items()
+            }
+            for site, reply in self._connection.ask(masked, Sums).items():
+                total = total + reply.sums
+                if witness:
+                    witness(site, rings[site], reply.sums)
+        found = first.read(total, len(sites))
+        if sites != (COORDINATOR,):
+            self._connection.keep_total(first, found)
+        if not first.is_plausible(found):
+            raise RunError(
+                f"The sites' {first.name} add up to something that no rows could give. Check that all run "
+                "the same version of fedmerit, then --resume."
+            )
+        return found
+
+    def _exchange_keys(self, sites: Sequence[str]) -> _Keys:
+        session, lead, others = uuid.uuid4().hex, sites[0], sites[1:]
+        if not others:
+            return _Keys(session, {lead: {}}, {})
+        steps = [*range(-_NEIGHBOURS, 0), *range(1, _NEIGHBOURS + 1)]
+        near = {
+            s: sorted({sites[(i + step) % len(sites)] for step in steps} - {s})
+            for i, s in enumerate(sites)
+        }
+        asked = {
+            s: ExchangeKeys(session=session, sites=tuple(sorted({*near[s], lead} - {s})))
+            for s in sites
+        }
+        sent = {
+            site: reply.mail["keys"] for site, reply in self._connection.ask(asked, Routed).items()
+        }
+        blinding = ExchangeKeys(
+            session=session, greetings={site: sent[site][lead] for site in others}
+        )
+        blinds = self._connection.ask({lead: blinding}, Routed)[lead].mail["keys"]
+        return _Keys(
+            session,
+            {site: {other: sent[other][site] for other in near[site]} for site in sites},
+            blinds,
+        )
+
+
+if TYPE_CHECKING:
+    from fedmerit.federation.coordinator.secure_aggregation import Totals
+
+Asked = TypeVar("Asked", bound=Query)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """For each count of a poll: whether all sites together have `anyone`, and `enough` people."""
+
+    anyone: np.ndarray
+    enough: np.ndarray
+
+    @property
+    def few(self) -> np.ndarray:
+        return self.anyone & ~self.enough
+
+
+class Federation(Connection):
+    """
+    Attributes:
+        matched: In a vertical study, the people to whom each party keeps its summaries.
+        totals: Set under --secure-aggregation.
+        rule: The strictest of the study's and the sites' own.
+    """
+
+    def __init__(
+        self, engine: Engine, validator: Engine | None = None, kept: KeptReplies | None = None
+    ) -> None:
+        super().__init__(engine, validator, kept)
+        self.matched: dict[str, Among] = {}
+        self.totals: Totals | None = None
+        self.masked, self.rule = MaskedSums(self), Rule()
+
+    def among(self, sites: Collection[str]) -> "Federation":
+        """The same federation, with only these as its sites."""
+        part = copy(self)
+        part.sites = tuple(sorted(sites))
+        return part
+
+    def public_view(self) -> "Federation":
+        """With the coordinator's own file as its only site."""
+        part = self.among([COORDINATOR])
+        part.has_validator, part.totals, part.budget, part.rule = False, None, None, Rule()
+        return part
+
+    def described(self, queries: Mapping[str, Describe]) -> dict[str, Profile]:
+        profiles = self.ask(queries, Profile)
+        self.rule = Rule(max([self.rule.least, *(own.min_count for own in profiles.values())]))
+        return profiles
+
+    def to_all(self, query: Asked) -> dict[str, Asked]:
+        if self.matched and "among" in type(query).model_fields:
+            return {s: query.model_copy(update={"among": self.matched.get(s)}) for s in self.sites}
+        return dict.fromkeys(self.sites, query)
+
+    def sums(self, queries: Mapping[str, Statistic]) -> dict[str, np.ndarray]:
+        """Each site's own or, under secure aggregation, only their total, as `ALL_SITES`."""
+        if self.totals is not None and COORDINATOR not in queries:
+            return {ALL_SITES: self.totals.sums(queries)}
+        return {site: reply.sums for site, reply in self.ask(queries, Sums).items()}
+
+    def total(self, asked: Statistic | Mapping[str, Statistic]) -> np.ndarray:
+        """Over all sites, or over those that get a query. No site's own part is seen."""
+        queries = self.to_all(asked) if isinstance(asked, Statistic) else asked
+        if self.totals is not None and COORDINATOR not in queries:
+            return self.totals.sums(queries)
+        return self.masked.total(queries)
+
+    def poll(self, asked: Poll | Mapping[str, Poll]) -> Verdict:
+        return Verdict(*self.masked.total(self.to_all(asked) if isinstance(asked, Poll) else asked))

@@ -1,0 +1,240 @@
+"""The rule: no number stands for fewer than `least` people, unless it stands for none.
+
+Numbers that a few people dominate.
+
+A sum of a number times the other inputs is, in effect, over those whose values outweigh the rest:
+one person at 10⁶ among others near 50, or the only two who are not at zero.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+
+@dataclass(frozen=True)
+class Rule:
+    """With a `least` of one it hides nothing."""
+
+    least: int = 1
+
+    @property
+    def is_off(self) -> bool:
+        return self.least == 1
+
+    def is_few(self, people: ArrayLike) -> np.ndarray:
+        people = np.asarray(people)
+        return (people > 0) & (people < self.least)
+
+    def raised(self, count: int) -> int:
+        """An upper bound on a small count.
+
+        >>> [Rule(5).raised(count) for count in (0, 1, 5, 8)]
+        [0, 5, 5, 8]
+        """
+        return self.least if 0 < count < self.least else count
+
+    def rounded(self, count: int) -> int:
+        """So that a total less the sites' own counts does not show a site with one person.
+
+        >>> [Rule(5).rounded(count) for count in (0, 1, 7, 8)]
+        [0, 5, 5, 10]
+        """
+        return self.raised(count and max(1, round(count / self.least) * self.least))
+
+    def part(self, count: int, whole: int, people: tuple[int, int] | None = None) -> int:
+        """A part of a known `whole`, moved until neither it nor the rest is small.
+
+        `people` are those in the part and in the rest, where they are not the rows.
+
+        >>> [Rule(5).part(count, 100) for count in (0, 2, 50, 99, 100)]
+        [0, 5, 50, 95, 100]
+        """
+        inside, outside = self.is_few(people or (count, whole - count))
+        if count in (0, whole) or not (inside or outside):
+            return count
+        if whole < 2 * self.least:
+            return whole // 2
+        return self.least if inside else whole - self.least
+
+
+def owners_of(persons: np.ndarray | None) -> np.ndarray | None:
+    """Each row's person, numbered from zero."""
+    return None if persons is None else np.unique(persons, return_inverse=True)[1]
+
+
+def people_in(chosen: np.ndarray, owners: np.ndarray | None) -> int:
+    """Those who have any of the `chosen` rows."""
+    return int(np.count_nonzero(chosen)) if owners is None else len(np.unique(owners[chosen]))
+
+
+def people_in_each(chosen: np.ndarray, owners: np.ndarray | None) -> np.ndarray:
+    """The same for each column of `chosen`."""
+    if owners is None:
+        return np.asarray(np.count_nonzero(chosen, axis=0))
+    return np.array([people_in(column, owners) for column in chosen.T], int)
+
+
+def people_by(cells: np.ndarray, size: int, owners: np.ndarray | None) -> np.ndarray:
+    """Those who have a row in each cell. A row may lie in several, along a second axis.
+
+    >>> people_by(np.array([0, 0, 2, 2]), 3, np.array([0, 0, 0, 1]))
+    array([1, 0, 2])
+    """
+    if owners is not None:
+        pairs = cells.reshape(len(owners), -1 if cells.size else 0) + size * owners[:, None]
+        cells = np.unique(pairs) % size
+    return np.bincount(cells.ravel(), minlength=size)
+
+
+# A person dominates at this many times the root of the others' summed squares.
+DOMINANCE = 2.0
+_MOST_RUNS = 2048
+
+
+def dominating(squares: np.ndarray, rest: float, rule: Rule, ratio: float = DOMINANCE) -> int:
+    """How many people, if too few, each outweigh all the others together.
+
+    `squares` holds the largest, one a person, and `rest` is the sum of all further ones.
+
+    >>> dominating(np.array([1.0, 900, 1000]), 30, Rule(5)), dominating(np.ones(4), 30, Rule(5))
+    (2, 0)
+    """
+    largest = np.sort(squares)[::-1]
+    beyond = rest + np.append(largest[:0:-1].cumsum()[::-1], 0)[: len(largest)]
+    (found,) = np.nonzero((largest > ratio**2 * beyond)[: rule.least - 1])
+    return int(found[-1]) + 1 if len(found) else 0
+
+
+def largest(squares: np.ndarray, count: int) -> np.ndarray:
+    """The places of that many, in any order."""
+    if len(squares) <= count:
+        return np.arange(len(squares))
+    return np.argpartition(squares, -count)[-count:]
+
+
+@dataclass(frozen=True)
+class Tails:
+    """A column in brief: the values of the people farthest from its middle, and the others' moments.
+
+    Attributes:
+        middle: The mean of the middle values, as many as the rule wants.
+        values, owners: The far people's rows, and whose each is.
+        core: The others' count, mean and summed squares about it.
+        span: The others' least and greatest value.
+    """
+
+    rule: Rule
+    people: int
+    middle: float
+    values: np.ndarray
+    owners: np.ndarray
+    core: tuple[int, float, float]
+    span: tuple[float, float]
+
+    @staticmethod
+    def of(values: np.ndarray, owners: np.ndarray | None, rule: Rule) -> "Tails":
+        """Gaps are left out."""
+        if not (known := np.isfinite(values)).all():
+            values, owners = values[known], None if owners is None else owners[known]
+        values, middle = values.astype(float, copy=False), _middle(values, rule.least)
+        squares = np.square(values - middle)
+        if owners is None:
+            people, far = len(values), largest(squares, rule.least)
+            whose = np.arange(len(far))
+        else:
+            people = len(np.unique(owners))
+            (far,) = np.nonzero(np.isin(owners, largest(np.bincount(owners, squares), rule.least)))
+            whose = np.unique(owners[far], return_inverse=True)[1]
+        core = np.delete(values, far)
+        span = (core.min(), core.max()) if len(core) else (middle, middle)
+        return Tails(rule, people, middle, values[far], whose, moments_of(core), span)
+
+    def dominating(self) -> int:
+        return dominating(*self._squares(self.middle), self.rule)
+
+    def sharing(self, centre: float, reaches: np.ndarray) -> np.ndarray:
+        """How many people there are in effect, once each distance is cut off at each of `reaches`."""
+        far, rest = self._squares(centre)
+        squares, others = np.square(reaches), self.people - len(far)
+        shares = np.minimum(far[:, None], squares).sum(axis=0) + np.minimum(rest, others * squares)
+        return shares / squares
+
+    def beyond(self, centre: float, reach: float) -> int:
+        return int(np.count_nonzero(self._squares(centre)[0] > reach**2))
+
+    def within(self, centre: float, reach: float) -> tuple[int, float, float]:
+        """The moments without the far people who lie beyond this."""
+        near = (self._squares(centre)[0] <= reach**2)[self.owners]
+        return joined(self.core, moments_of(self.values[near]))
+
+    def ordinary_span(self) -> tuple[float, float]:
+        """That of everyone who does not dominate."""
+        kept = self._ordinary_values()
+        return float(kept.min(initial=self.span[0])), float(kept.max(initial=self.span[1]))
+
+    def ordinary_moments(self) -> tuple[int, float, float]:
+        return joined(self.core, moments_of(self._ordinary_values()))
+
+    def _ordinary_values(self) -> np.ndarray:
+        order = np.argsort(self._squares(self.middle)[0])[::-1]
+        return self.values[np.isin(self.owners, order[self.dominating() :])]
+
+    def _squares(self, centre: float) -> tuple[np.ndarray, float]:
+        count, mean, squares = self.core
+        far = np.bincount(self.owners, np.square(self.values - centre))
+        return far, squares + count * (mean - centre) ** 2
+
+
+def in_runs(values: np.ndarray, below: np.ndarray, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
+    """Sorted values, and the weight before each, as runs that each stand at their middle value.
+
+    The weight between any two cuts is then none or enough, and an extreme value is not among them.
+
+    >>> in_runs(np.array([1.0, 2, 2, 3, 4, 5, 999]), np.arange(8.0), Rule(3))
+    (array([2., 5.]), array([0., 3., 7.]))
+    """
+    if rule.is_off:
+        return values, below
+    ends, least = [0], rule.least
+    # Far finer than any bin, and few enough for a loop.
+    size = max(least, below[-1] / _MOST_RUNS)
+    while below[-1] - below[ends[-1]] >= least:
+        end = min(int(below.searchsorted(below[ends[-1]] + size)), len(values))
+        end = int(values.searchsorted(values[end - 1], "right"))
+        start = int(values.searchsorted(values[end - 1]))
+        # A common value is not merged into the run before it, if that can stand alone.
+        end = (
+            start
+            if below[start] - below[ends[-1]] >= least and below[end] - below[start] >= size
+            else end
+        )
+        ends.append(end if below[-1] - below[end] >= least else len(values))
+    places = np.array(ends)
+    return values[(places[:-1] + places[1:]) // 2], below[places]
+
+
+def moments_of(values: np.ndarray) -> tuple[int, float, float]:
+    if not len(values):
+        return 0, 0.0, 0.0
+    if np.ptp(values) == 0:
+        return len(values), float(values[0]), 0.0
+    return len(values), float(values.mean()), float(values.var()) * len(values)
+
+
+def joined(*parts: tuple[int, float, float]) -> tuple[int, float, float]:
+    count, mean, squares = 0, 0.0, 0.0
+    for more, centre, own in (part for part in parts if part[0]):
+        shift, count = centre - mean, count + more
+        squares += own + shift**2 * more * (count - more) / count
+        mean = centre if count == more else mean + shift * more / count
+    return count, mean, squares
+
+
+def _middle(values: np.ndarray, count: int) -> float:
+    """The median, where that many would not lie clear of the ends."""
+    if len(values) < 3 * count:
+        return float(np.median(values)) if len(values) else 0.0
+    start = (len(values) - count) // 2
+    inner = np.partition(values, (start, start + count - 1))[start : start + count]
+    return moments_of(inner)[1]

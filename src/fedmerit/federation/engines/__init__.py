@@ -1,0 +1,34 @@
+"""Engines carry requests to sites and bring back their replies."""
+
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Protocol
+
+from fedmerit.core.frozen import Frozen
+
+# FLARE's processes import this package against a deadline, and most of them need no requests.
+if TYPE_CHECKING:
+    from fedmerit.federation.messages import Request
+
+
+class Engine(Protocol):
+    can_pool: bool
+    # How many threads may call `exchange` at the same time, to some gain.
+    at_once: int
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """The sites' names, sorted."""
+
+    def drop(self, sites: Collection[str]) -> None:
+        """Stop waiting for these sites; they will get no further request."""
+
+    def exchange(
+        self, requests: Mapping[str, "Request"], announce: Callable[[], None]
+    ) -> dict[str, Frozen]:
+        """Send each named site its request. Replies come in the order of the requests.
+
+        `announce` is called before each attempt to send them.
+
+        Raises:
+            SitesLostError: Some sites did not answer in time.
+        """

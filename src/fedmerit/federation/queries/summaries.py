@@ -1,0 +1,388 @@
+"""A site's own summaries of its columns and its label, from which a schema is agreed."""
+
+import math
+from collections import Counter
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import Field
+
+from fedmerit.core import limits
+from fedmerit.data import summarising
+from fedmerit.data.kinds import Kind
+from fedmerit.data.spelling import name_key
+from fedmerit.data.summaries import Categories, Classes, Moments, Oddity, Summary
+from fedmerit.data.summarising import of_categories
+from fedmerit.federation.accounting import Event
+from fedmerit.federation.disclosure.rule import Rule, people_in
+from fedmerit.federation.messages import Among, Noise, Sums
+from fedmerit.federation.queries.numbers import NumberColumn, number_columns
+from fedmerit.federation.query import NOBODY, Poll, Query, Statistic, are_counts, registered
+from fedmerit.federation.site import private, private_rows
+from fedmerit.federation.site.site_data import SiteData
+
+_UNNAMED = {"cell": "", "rows": 1}
+
+
+@registered
+class Summarise(Query):
+    """Summarise these columns.
+
+    Attributes:
+        names_only: Every count stands as the smallest that it could be, and there are no moments.
+        without_wild: Take each mean and variance without the values that are far from all the rest.
+        trims: Take them without the few who outweigh the rest, in place of withholding them.
+        quiet, coarse: Give no mean and variance for these, or rounded ones. Exact ones, taken from
+            the total, would leave those of a few people at another site.
+    """
+
+    name = permission = "summarise"
+    reply = Summary
+    only_in = ("exact",)
+    leaves = (
+        "Each number's mean and variance. The names and rounded counts of categories. The line of any "
+        "cell that looks like a slip or a stand-in."
+    )
+    behind = (
+        "A category, or such a cell, is named only if enough people have it. A mean is withheld if too "
+        "few people have a value. If a few outweigh the rest, it is withheld or leaves them out."
+    )
+    kinds: dict[str, Kind]
+    names_only: bool = False
+    without_wild: bool = False
+    trims: bool = False
+    quiet: tuple[str, ...] = ()
+    coarse: tuple[str, ...] = ()
+    among: Among | None = None
+
+    def compute(self, site: SiteData) -> Summary:
+        numbers, categories = self._numbers(site), {}
+        odd = {key: own.oddities for key, own in numbers.items()}
+        if words := [key for key, kind in self.kinds.items() if kind == "category"]:
+            table = site.table(self.among)
+            for key in (key for key in words if key in table.columns):
+                table.require_sound(column := table.columns[key])
+                odd[key] = tuple(of_categories(table, column))
+                categories[key] = summarising.categories(table, column, site.rule.least)
+        odd = {key: found for key, found in odd.items() if found}
+        if not self.names_only:
+            moments = {key: self._moments(key, own, site.rule) for key, own in numbers.items()}
+            trimmed = tuple(key for key, own in numbers.items() if self._is_trimmed(own))
+            return Summary(
+                moments=moments, categories=categories, classes=None, oddities=odd, trimmed=trimmed
+            )
+        return Summary(
+            moments={},
+            categories={key: _names(own, site.rule) for key, own in categories.items()},
+            classes=None,
+            oddities={
+                key: tuple(o.model_copy(update=_UNNAMED) for o in own) for key, own in odd.items()
+            },
+        )
+
+    def suppress(self, reply: Summary, site: SiteData) -> Summary:
+        rule, numbers, moments = site.rule, self._numbers(site), {}
+        for key, own in reply.moments.items():
+            column = numbers[key]
+            people = column.tails.people, column.gaps[1]
+            count = rule.part(own.count, own.count + column.gaps[0], people)
+            if key in self.quiet or self._is_telling(column):
+                own = own.model_copy(update={"mean": None, "variance": None})
+            elif key in self.coarse or count != own.count:
+                own = _rounded(own, rule)
+            moments[key] = own.model_copy(update={"count": count})
+        categories = {key: self._blurred(key, own, site) for key, own in reply.categories.items()}
+        odd = {
+            key: tuple(_unnamed(one, rule) for one in own) for key, own in reply.oddities.items()
+        }
+        return reply.model_copy(
+            update={"moments": moments, "categories": categories, "oddities": odd}
+        )
+
+    def people(self, reply: Summary, site: SiteData) -> ArrayLike:
+        numbers = self._numbers(site)
+        means = [numbers[key].tails for key, own in reply.moments.items() if own.mean is not None]
+        counts = [n for own in reply.categories.values() for n in (own.rare, *own.counts.values())]
+        cells = [
+            one.people or one.rows for own in reply.oddities.values() for one in own if one.cell
+        ]
+        dominated = [] if self.without_wild or self.trims else [own.dominating() for own in means]
+        return [*(own.people for own in means), *dominated, *counts, *cells]
+
+    def accepts(self, reply: Summary) -> bool:
+        return reply.classes is None
+
+    @property
+    def hides_own_part(self) -> bool:
+        return self.names_only
+
+    def _numbers(self, site: SiteData) -> dict[str, NumberColumn]:
+        return {
+            key: own
+            for key, own in number_columns(site, self.kinds, self.among).items()
+            if own.is_held
+        }
+
+    def _is_telling(self, column: NumberColumn) -> bool:
+        # A site that a few wild cells dominate gave no moments with them to subtract these from.
+        return (
+            column.is_dominated
+            and not (self.without_wild and column.wild)
+            and not self._is_trimmed(column)
+        )
+
+    def _is_trimmed(self, column: NumberColumn) -> bool:
+        tails = column.tails
+        return self.trims and 0 < tails.dominating() <= tails.people - tails.rule.least
+
+    def _moments(self, key: str, column: NumberColumn, rule: Rule) -> Moments:
+        count, mean, squares = column.tame if self.without_wild else column.whole
+        if self._is_trimmed(column):
+            count, mean, squares = column.tails.ordinary_moments()
+        if column.tails.people < rule.least:
+            return Moments(count=column.whole[0], mean=None, variance=None)
+        return Moments(count=column.whole[0], mean=mean, variance=squares / count)
+
+    def _blurred(self, key: str, own: Categories, site: SiteData) -> Categories:
+        if self.names_only or own.filled is None:
+            return own
+        rule, (rows, people) = (
+            site.rule,
+            site.kept(("sides", self.among is None), lambda: self._sides(site)),
+        )
+        counts = {name: rule.rounded(count) for name, count in own.counts.items()}
+        filled = rule.part(own.filled, rows, people.get(key))
+        return own.model_copy(
+            update={"counts": counts, "rare": rule.rounded(own.rare), "filled": filled}
+        )
+
+    def _sides(self, site: SiteData) -> tuple[int, dict[str, tuple[int, int]]]:
+        """The rows and, with --person, the people with a value and with a gap in each column."""
+        table, found = site.table(self.among), {}
+        for key, column in table.columns.items() if table.persons is not None else ():
+            empty = (column.missing | column.gap_word)[column.codes]
+            found[key] = people_in(~empty, table.persons), people_in(empty, table.persons)
+        return len(table), found
+
+
+def _names(own: Categories, rule: Rule) -> Categories:
+    counts = dict.fromkeys(own.counts, rule.least)
+    return Categories(counts=counts, rare=0, merges_case=False, spellings=own.spellings)
+
+
+def _unnamed(own: Oddity, rule: Rule) -> Oddity:
+    """The line is enough for the site to find the cell."""
+    return (
+        own.model_copy(update=_UNNAMED | {"people": None})
+        if rule.is_few(own.people or own.rows)
+        else own
+    )
+
+
+def _rounded(own: Moments, rule: Rule) -> Moments:
+    """To about what the rule's count of people would change."""
+    if own.mean is None or not own.variance:
+        return own
+
+    def to_step(value: float, size: float) -> float:
+        step = 2.0 ** math.floor(math.log2(2 * size * rule.least / own.count))
+        return round(value / step) * step
+
+    variance = to_step(own.variance, own.variance / 2) or own.variance
+    return own.model_copy(
+        update={"mean": to_step(own.mean, own.variance**0.5), "variance": variance}
+    )
+
+
+@registered
+class NameClasses(Query):
+    """Name the label's common classes or, given those that are `known` already, all the others."""
+
+    name = "classes"
+    permission = "summarise"
+    reply = Classes
+    only_in = ("exact",)
+    leaves = "The names and rounded counts of the label's classes."
+    behind = (
+        "A class that too few people have here goes without its count, and is not named at all if another "
+        "site has enough people to name it."
+    )
+    numeric: bool
+    known: tuple[str, ...] | None = None
+    names_only: bool = False
+    among: Among | None = None
+
+    def compute(self, site: SiteData) -> Classes:
+        found, people = classes_of(site, self.numeric, self.among)
+        least = site.rule.least
+        names = [
+            n
+            for n in found.counts
+            if (people[n] >= least if self.known is None else n not in self.known)
+        ]
+        return Classes(
+            counts={name: least if self.names_only else found.counts[name] for name in names},
+            spellings={name: found.spellings[name] for name in names},
+        )
+
+    def suppress(self, reply: Classes, site: SiteData) -> Classes:
+        rule, people = site.rule, classes_of(site, self.numeric, self.among)[1]
+        counts = {
+            n: rule.rounded(min(own, people[n]) if rule.is_few(people[n]) else own)
+            for n, own in reply.counts.items()
+        }
+        return reply.model_copy(update={"counts": counts})
+
+    def people(self, reply: Classes, site: SiteData) -> ArrayLike:
+        return list(reply.counts.values())
+
+    def accepts(self, reply: Classes) -> bool:
+        return all(reply.counts.values()) and len(reply.counts) <= limits.CLASSES
+
+    @property
+    def hides_own_part(self) -> bool:
+        return self.names_only
+
+
+def classes_of(
+    site: SiteData, numeric: bool, among: Among | None
+) -> tuple[Classes, dict[str, int]]:
+    """With the people in each."""
+
+    def count() -> tuple[Classes, dict[str, int]]:
+        table = site.table(among)
+        column = table.require(site.label or "", "--label")
+        found = summarising.classes(table, column, numeric)
+        return found, summarising.people_by_key(
+            table, column, summarising.class_keys(column, numeric)
+        )
+
+    return site.kept(("classes", numeric, among is None), count)
+
+
+@registered
+class ClassSizes(Poll):
+    name = "class-sizes"
+    permission = "summarise"
+    only_in = ("exact",)
+    leaves = "The people in each of the label's classes."
+    numeric: bool
+    classes: tuple[str, ...]
+    among: Among | None = None
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        people = classes_of(site, self.numeric, self.among)[1]
+        return np.array([people.get(name, 0) for name in self.classes], float)
+
+
+@registered
+class ClassCounts(Statistic):
+    name = "class-counts"
+    permission = "summarise"
+    only_in = ("exact",)
+    is_total = True
+    bits = 0
+    leaves = "The rows in each of the label's classes."
+    behind = "A class is counted only if all sites together have enough people in it."
+    numeric: bool
+    classes: tuple[str, ...]
+    among: Among | None = None
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        counts = classes_of(site, self.numeric, self.among)[0].counts
+        return np.array([counts.get(name, 0) for name in self.classes], float)
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        return list(classes_of(site, self.numeric, self.among)[1].values())
+
+    def is_plausible(self, sums: np.ndarray) -> bool:
+        return are_counts(sums)
+
+
+@registered
+class CategoryCounts(Statistic):
+    """For each column, its other filled cells and then the rows with each of the `names`."""
+
+    name = "category-counts"
+    permission = "sum"
+    is_total = True
+    bits = 0
+    leaves = (
+        "Under secure aggregation, the rows in each category that it names, and in all the rest."
+    )
+    behind = (
+        "Each category has enough people at this site. The rest are counted only within the total."
+    )
+    names: dict[str, tuple[str, ...]]
+
+    @property
+    def columns_read(self) -> tuple[str, ...]:
+        return tuple(self.names)
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        table, found = site.table(), list[int]()
+        for key, names in self.names.items():
+            own = Categories(counts={}, rare=0, merges_case=False)
+            if key in table.columns:
+                own = summarising.categories(table, table.columns[key], site.rule.least)
+            found += [own.rare, *(own.counts.get(name, 0) for name in names)]
+        return np.array(found, float)
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        return reply.sums
+
+    def is_plausible(self, sums: np.ndarray) -> bool:
+        return are_counts(sums)
+
+
+@registered
+class NoisedSummary(Query):
+    """No cell is refused, as the refusal would be exact."""
+
+    name = "noised-summary"
+    permission = "summarise"
+    reply = Summary
+    only_in = ("epsilon",)
+    leaves = "Means, variances, and the names and counts of common categories and classes."
+    behind = "Each has the noise of differential privacy."
+    kinds: dict[str, Kind] = Field(default_factory=dict)
+    classes: Literal["words"] | None = None
+    noise: Noise | None = None
+
+    def compute(self, site: SiteData) -> Summary:
+        if not (self.noise and site.is_private):
+            raise site.out_of_turn()
+        table, numbers, words = private_rows.labelled(site.table(), site.label), {}, {}
+        for key in (key for key in self.kinds if key in table.columns):
+            column, kind = table.columns[key], self.kinds[key]
+            if kind == "category":
+                words[key] = summarising.category_counts(column)
+            else:
+                numbers[key] = (column.days if kind == "date" else column.numbers)[column.codes]
+        classes = None
+        if self.classes and site.label:
+            column = table.columns[name_key(site.label)]
+            classes = Counter(column.cells.gather(column.codes).to_list())
+        return private.summary(
+            len(self.kinds), site.rule.least, self.noise, numbers, words, classes
+        )
+
+    def people(self, reply: Summary, site: SiteData) -> ArrayLike:
+        return NOBODY
+
+    def accepts(self, reply: Summary) -> bool:
+        if reply.classes is None:
+            return self.classes is None
+        return all(reply.classes.counts.values()) and len(reply.classes.counts) <= limits.CLASSES
+
+    @property
+    def is_private(self) -> bool:
+        return self.noise is not None
+
+    @property
+    def event(self) -> Event | None:
+        noise = self.noise
+        return (
+            Event(rows="all", noise=noise.multiplier, count=1, delta=noise.delta) if noise else None
+        )

@@ -1,0 +1,195 @@
+"""A site's differentially private answers. Noise and sampling never come from the study's seed."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+from scipy.special import ndtri
+
+from fedmerit.core import limits
+from fedmerit.data.encoding import Rows
+from fedmerit.data.schema import Target
+from fedmerit.data.scoring import ranking
+from fedmerit.data.scoring.tasks import TASKS, Metric
+from fedmerit.data.summaries import Categories, Classes, Moments, Summary
+from fedmerit.federation.accounting import schedule
+from fedmerit.federation.crypto.fixed_point import random_words
+from fedmerit.federation.messages import Noise, Scores, Step
+from fedmerit.federation.model import SgdModel, StepModifiers
+
+# Fixed edges, a factor of four apart, by which a number's range is found.
+_EDGES = np.concatenate([-(4.0 ** np.arange(30, -11, -1)), 4.0 ** np.arange(-10, 31)])
+_CLEAR = 4.5
+LOSS_CAPS = {"binary": 3, "multiclass": 6}
+ERROR_DRAWS = 24
+_LARGEST_OUTPUT = 1e30
+
+
+def uniform(count: int) -> np.ndarray:
+    return ((random_words(count) >> np.uint64(12)) + 0.5) / 2.0**52
+
+
+def gaussian(count: int) -> np.ndarray:
+    """A sum of several draws, so that its last bits cannot be traced (Holohan and Braghin 2021)."""
+    return ndtri(uniform(4 * count)).reshape(4, count).sum(axis=0) / 2
+
+
+def train(
+    model: SgdModel,
+    rows: Rows,
+    start: np.ndarray,
+    step: Step,
+    noise: Noise,
+    modifiers: StepModifiers | None,
+) -> np.ndarray:
+    """DP-SGD (Abadi et al. 2016) with Poisson sampling, on one model.
+
+    With people, it is they who are sampled, and each gives one of their rows at random.
+    """
+    chance, steps = schedule(noise.rows, step.batch_size, step.epochs)
+    rate = step.learning_rate * (float(modifiers.rate_scales[0]) if modifiers else 1)
+    vector, free = start.astype(float), model.trainable()
+    units = np.arange(len(rows)) if rows.persons is None else rows.persons
+    order, sizes = np.argsort(units, stable=True), np.unique(units, return_counts=True)[1]
+    starts = np.cumsum(sizes) - sizes
+    for _ in range(steps):
+        drawn = np.flatnonzero(uniform(len(sizes)) < chance)
+        turns = (random_words(len(drawn)) % sizes[drawn].astype(np.uint64)).astype(int)
+        batch = rows.take(order[starts[drawn] + turns])
+        total = model.clipped_gradient(batch, vector.astype(np.float32), noise.clip)
+        slope = (total + noise.multiplier * noise.clip * gaussian(model.size)) / (
+            chance * noise.rows
+        )
+        if modifiers and modifiers.anchors is not None:
+            slope += modifiers.proximal_weights[0] * (vector - modifiers.anchors[0])
+        if modifiers and modifiers.corrections is not None:
+            slope += modifiers.corrections[0]
+        vector = model.tied(vector - rate * free * slope)
+    return vector.astype(np.float32)
+
+
+def chance_levels(target: Target) -> dict[Metric, float]:
+    """From the schema alone."""
+    shares = np.array([found.rows for found in target.classes]) / sum(
+        c.rows for c in target.classes
+    )
+    levels: dict[Metric, float] = {
+        "loss": float(-shares @ np.log(shares)),
+        "accuracy": float(shares.max()),
+    }
+    return {"auroc": 0.5, **levels} if target.task == "binary" else levels
+
+
+def scores(
+    metrics: tuple[Metric, ...],
+    errors_of: Metric | None,
+    groups: int,
+    noise: Noise,
+    target: Target,
+    outputs: np.ndarray,
+    labels: np.ndarray,
+) -> Scores:
+    """Each score comes from a noised sum that one row can change by at most one."""
+    rows, cap = noise.rows, LOSS_CAPS[target.task]
+    outputs = np.nan_to_num(outputs).clip(-_LARGEST_OUTPUT, _LARGEST_OUTPUT)
+    sums = {metric: _bounded_sums(metric, target, outputs, labels) for metric in metrics}
+    cases = np.array([(labels > 0).sum()], float)
+
+    def noised(values: np.ndarray) -> np.ndarray:
+        return values + noise.multiplier * gaussian(len(values))
+
+    def read(metric: Metric, totals: np.ndarray, cases: np.ndarray) -> np.ndarray:
+        if metric == "auroc":
+            share = (cases / rows).clip(0.01, 0.99)
+            return (0.5 + totals / (2 * rows * share * (1 - share))).clip(0, 1)
+        means = (0.5 + totals / (2 * rows)).clip(0, 1)
+        return means if metric == "accuracy" else cap * means
+
+    sums, cases, errors = {metric: noised(own) for metric, own in sums.items()}, noised(cases), None
+    found = {metric: read(metric, own, cases) for metric, own in sums.items()}
+    if name := errors_of:
+        # The spread of the noise alone, by noising the released sums again.
+        draws = np.array([read(name, noised(sums[name]), noised(cases)) for _ in range(groups)])
+        errors = np.vstack([(draws - found[name]).T / math.sqrt(groups), np.zeros(groups)])
+    return Scores(metrics=found, errors=errors)
+
+
+def _bounded_sums(
+    metric: Metric, target: Target, outputs: np.ndarray, labels: np.ndarray
+) -> np.ndarray:
+    if not len(labels):
+        return np.zeros(len(outputs))
+    if metric != "auroc":
+        by_row = TASKS[target.task].by_row(
+            "accuracy" if metric == "accuracy" else "loss", outputs, labels
+        )
+        return (
+            2 * (by_row / (1 if metric == "accuracy" else LOSS_CAPS[target.task])).clip(0, 1) - 1
+        ).sum(axis=1)
+    pairs = int((labels > 0).sum()) * int((labels == 0).sum())
+    areas = ranking.auroc(outputs[..., 0], labels > 0) if pairs else np.zeros(len(outputs))
+    return (2 * areas - 1) * pairs / len(labels)
+
+
+def summary(
+    columns: int,
+    min_count: int,
+    noise: Noise,
+    numbers: Mapping[str, np.ndarray],
+    categories: Mapping[str, Counter[str]],
+    classes: Counter[str] | None,
+) -> Summary:
+    """A row adds one to a count in each column, and at most one to five more counts or sums for a number.
+
+    Classes are counted as they are spelt, since a spelling too needs many rows before it is named.
+    """
+    rows = noise.rows
+    counted = max(1, columns + (classes is not None))
+    deviation = noise.multiplier * math.sqrt(counted + 5 * len(numbers))
+    # A name that only one row has passes with a chance of delta, over all columns.
+    least = max(min_count, 1 + deviation * -float(ndtri(noise.delta / counted)))
+
+    def common(counts: Mapping[str, int]) -> dict[str, int]:
+        noised = np.array(list(counts.values())) + deviation * gaussian(len(counts))
+        return {
+            name: round(count)
+            for name, count in sorted(zip(counts, noised.tolist(), strict=True))
+            if count > least
+        }
+
+    named = {key: common(counts) for key, counts in categories.items()}
+    kept = dict(sorted(Counter(common(classes or {})).most_common(limits.CLASSES)))
+    return Summary(
+        moments={key: _moments(values, rows, deviation) for key, values in numbers.items()},
+        categories={
+            key: Categories(counts=own, rare=max(1, rows - sum(own.values())), merges_case=False)
+            for key, own in named.items()
+        },
+        classes=None if classes is None else Classes(counts=kept, spellings={}),
+    )
+
+
+def _moments(values: np.ndarray, rows: int, deviation: float) -> Moments:
+    values = values[np.isfinite(values)]
+    counts = np.histogram(values, _EDGES)[0] + deviation * gaussian(len(_EDGES) - 1)
+    filled = np.flatnonzero(counts > _CLEAR * deviation)
+    low, high = _EDGES[[filled[0], filled[-1] + 1]] if len(filled) else (0, 0)
+    if high - low <= 2 * _EDGES[len(_EDGES) // 2]:
+        return Moments(count=rows, mean=None, variance=None)
+    for _ in range(2):
+        # A column such as a year fills a sliver of that range.
+        counts, edges = np.histogram(values, 32, (low, high))
+        noised = counts + deviation * gaussian(len(counts))
+        filled = np.flatnonzero(noised > _CLEAR * deviation)
+        if len(filled) and noised[filled].sum() > 0.9 * noised.sum():
+            low, high = edges[[filled[0], filled[-1] + 1]]
+    centre, radius = (low + high) / 2, (high - low) / 2
+    scaled = ((values - centre) / radius).clip(-1, 1)
+    count, total, squares = np.array(
+        [len(scaled), scaled.sum(), scaled @ scaled]
+    ) + deviation * gaussian(3)
+    count = rows if count > rows - _CLEAR * deviation else max(count, 1)
+    mean = float(np.clip(total / count, -1, 1))
+    variance = np.clip(squares / count - mean**2, deviation / count, 1)
+    return Moments(count=round(count), mean=centre + radius * mean, variance=radius**2 * variance)

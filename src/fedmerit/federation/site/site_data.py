@@ -1,0 +1,165 @@
+"""Where a site keeps its table between the first requests.
+
+All that one site holds, from its table to its prepared rows.
+"""
+
+import pickle
+import tempfile
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from fedmerit.core.errors import RunError, quoted
+from fedmerit.core.frozen import Frozen
+from fedmerit.core.registry import load
+from fedmerit.data.encoding import Rows
+from fedmerit.data.reading.table import Table
+from fedmerit.data.schema import Schema
+from fedmerit.data.settings import Dialect
+from fedmerit.federation.crypto.envelopes import Channel, OpenChannel
+from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.federation.messages import Among, Preparation
+from fedmerit.federation.model import Model, ModelSpec
+from fedmerit.federation.site.learner import Learner
+from fedmerit.federation.site.masking import RingMasks
+
+
+class TableStore:
+    """As text, a table takes many times the memory of its encoded rows. So when many large sites share
+    one machine, each puts its table in a nameless temporary file that only this process can open.
+    """
+
+    def __init__(self, table: Table, on_disk: bool) -> None:
+        self._table = None if on_disk else table
+        if on_disk:
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            pickle.dump(table, self._file, pickle.HIGHEST_PROTOCOL)
+
+    @property
+    def table(self) -> Table:
+        if self._table is not None:
+            return self._table
+        self._file.seek(0)
+        return pickle.load(self._file)
+
+
+if TYPE_CHECKING:
+    from fedmerit.federation.site.masking import Masking
+
+Build = Callable[[ModelSpec, Schema], Model]
+# From the dialect and the label. No query can name another table.
+Reader = Callable[[Dialect, str | None], Table]
+Held = TypeVar("Held")
+_MATCHED_ROWS = "fedmerit.vertical.party.alignment:matched_rows"
+SECRETS = "secure-sum.json"
+
+
+@dataclass
+class SiteData:
+    """
+    Attributes:
+        workers: Runs its training and scoring.
+        build: Builds a model, from code that the site already has.
+        secret: From which its masks derive. It must outlast a restart.
+        post: Seals and opens what it exchanges with peers.
+        folder: A real site's kit.
+        frugal: Keep the table on disk until it is encoded.
+        guarded: False for a file that whoever runs the study holds and reads anyway.
+        rule: The study's smallest count, or the site's own if that is larger.
+        summed: Answers a query whose reply goes into a secure sum.
+    """
+
+    name: str
+    read: Reader
+    workers: Executor
+    build: Build
+    secret: bytes
+    post: Channel = field(default_factory=OpenChannel)
+    folder: Path | None = None
+    frugal: bool = False
+    guarded: bool = True
+    rule: Rule = field(default_factory=Rule, init=False)
+    summed: Callable[[Any], Frozen] = field(init=False)
+    label: str | None = field(default=None, init=False)
+    is_private: bool = field(default=False, init=False)
+    # In a private study: its rows that are unused, of an unknown class, and with an unread cell.
+    other_rows: np.ndarray = field(default_factory=lambda: np.zeros(3), init=False)
+    prepared: Learner | None = field(default=None, init=False)
+    _store: TableStore | None = field(default=None, init=False)
+    # What it is in a study without a server of the usual kind, such as a party or a peer.
+    _role: Any = field(default=None, init=False)
+    _kept: dict[object, Any] = field(default_factory=dict, init=False)
+
+    def hold(self, table: Table, label: str | None) -> None:
+        self._store, self.label, self._kept = TableStore(table, self.frugal), label, {}
+
+    def table(self, among: Among | None = None) -> Table:
+        table = self._in_turn(self._store).table
+        if among is None:
+            return table
+        matched = partial(load(_MATCHED_ROWS), self.name, self.post, table, among)
+        return self.kept(among.envelope.tobytes(), matched)
+
+    def kept(self, key: object, make: Callable[[], Held]) -> Held:
+        """What several queries of one stage need, until `begin_training`."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+    def prepare(self, rows: Rows, request: Preparation, model: Model) -> Learner:
+        """The table stays, as the schema may yet be narrowed."""
+        given = self.workers, self.rule, self.guarded, self.is_private
+        self.prepared = self.make(Learner, self.name, rows, request, model, *given)
+        self._kept, self._role = {}, None
+        return self.prepared
+
+    def make(self, kind: type[Held], *given: Any) -> Held:
+        """All that computes on its rows is made here, so that a simulation can plant faults in it."""
+        return kind(*given)
+
+    def take_role(self, role: Held) -> Held:
+        self._role = role
+        return role
+
+    def role(self, kind: type[Held]) -> Held:
+        return self._in_turn(self._role if isinstance(self._role, kind) else None)
+
+    def forget(self) -> None:
+        """After a refusal, nothing that was prepared may serve a later query."""
+        self._store = self.prepared = self._role = None
+
+    def drop_table(self) -> None:
+        self._store = None
+
+    def begin_training(self) -> None:
+        """The valuation is over, and its copy of the rows would double the site's memory."""
+        self._store, self._kept = None, {}
+
+    @property
+    def learner(self) -> Learner:
+        return self._in_turn(self.prepared)
+
+    @cached_property
+    def ring_masks(self) -> RingMasks:
+        return RingMasks(self.name, self.post, self.secret)
+
+    @cached_property
+    def masking(self) -> "Masking":
+        from fedmerit.federation.site.masking import Masking
+
+        return Masking(self.name, self.post, self.folder / SECRETS if self.folder else None)
+
+    def _in_turn(self, held: Held | None) -> Held:
+        if held is None:
+            raise self.out_of_turn()
+        return held
+
+    def out_of_turn(self) -> RunError:
+        return RunError(f"Site {quoted(self.name)} got a request out of turn.")

@@ -1,0 +1,196 @@
+"""The sums from which `glm` and `cox` are fitted."""
+
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import NonNegativeInt, PositiveInt
+
+from fedmerit.data.scoring.tasks import Metric
+from fedmerit.federation.messages import Scores, Sums
+from fedmerit.federation.queries.learning import are_scores
+from fedmerit.federation.query import NOBODY, Query, Statistic, are_counts, registered
+from fedmerit.federation.site.site_data import SiteData
+from fedmerit.models.census.columns import own_withheld
+from fedmerit.models.census.queries import Summed, parts_of, sizes_of
+from fedmerit.models.likelihood import Likelihood
+from fedmerit.models.regression.model import NO_FOLD, Regression, fitted_alone
+
+_IN_TOTALS = (
+    "Every level, missing value and class has enough people at all sites together, and no few "
+    "dominate a number."
+)
+
+
+def _behind_columns(site: SiteData, by_fold: bool, withheld: tuple[int, ...] = ()) -> np.ndarray:
+    """The people in each class and on the smaller side of each column, in rows that are summed apart."""
+    learner = site.learner
+
+    def count() -> tuple[np.ndarray, np.ndarray]:
+        parts = parts_of(site, Summed(rows="folds" if by_fold else "training"))
+        return np.array([sizes_of(part, learner) for part in parts]), np.array(
+            [p.fewest for p in parts]
+        )
+
+    sizes, fewest = learner.remembered(("behind columns", by_fold), count)
+    return np.append(sizes, np.delete(fewest, withheld, axis=1))
+
+
+class _AtFit(Statistic):
+    permission = "differentiate"
+    only_in: ClassVar[tuple[str, ...]] = ("exact", "regression")
+    free_parameters: PositiveInt
+
+    @property
+    def parameters(self) -> int:
+        return self.free_parameters
+
+    def model(self, site: SiteData, fits: np.ndarray) -> Regression:
+        model = site.learner.model
+        if not (
+            isinstance(model, Regression)
+            and fits.shape[-1:] == (model.parameters,)
+            and self.free_parameters == model.free_parameters
+        ):
+            raise site.learner.mismatch()
+        return model
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        return _behind_columns(site, False)
+
+
+@registered
+class NewtonSums(_AtFit):
+    """A packed `Likelihood` at each of `[K, P]` fits, over the training rows outside a fold.
+
+    If it `is_first_order`, it is only the number of rows and the gradient. The `withheld` columns of
+    the design count as zero.
+    """
+
+    name = "newton-sums"
+    is_total = True
+    leaves = (
+        "For each step of a regression: the log-likelihood, gradient and Hessian, which holds the "
+        "cross-table of every two inputs."
+    )
+    behind = (
+        f"{_IN_TOTALS} For fits without some of the sites, this site also gives its own sums, without "
+        "each column of which that is not true at every site."
+    )
+    is_first_order: bool = False
+    fits: np.ndarray
+    left_out: tuple[int, ...]
+    withheld: tuple[PositiveInt, ...] = ()
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        site.drop_table()
+        model, rows = self.model(site, self.fits), site.learner.rows("training")
+        if len(self.fits) != len(self.left_out) or (
+            self.is_first_order and not model.has_intercept
+        ):
+            raise site.learner.mismatch()
+        kept = np.tile(~np.isin(np.arange(model.design.width), self.withheld), model.shape[0])
+        if self.is_first_order:
+            return model.gradient_sums(rows, self.fits * kept, np.array(self.left_out)) * np.append(
+                1, kept
+            )
+        sums = model.likelihood(rows, self.fits * kept, np.array(self.left_out))
+        return sums * Likelihood.mask(kept) if self.withheld else sums
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        return _behind_columns(site, any(fold != NO_FOLD for fold in self.left_out), self.withheld)
+
+    def is_plausible(self, sums: np.ndarray) -> bool:
+        return are_counts(sums[:, 0])
+
+    def in_parts(self, ways: int) -> list[Query]:
+        size = -(-len(self.fits) // (1 if self.is_first_order or self.ring else ways))
+        parts = (slice(start, start + size) for start in range(0, len(self.fits), size))
+        fields = ((self.fits[part], self.left_out[part]) for part in parts)
+        return [
+            self.model_copy(
+                update={"fits": fits, "left_out": folds, "shape": (len(fits), *self.shape[1:])}
+            )
+            for fits, folds in fields
+        ]
+
+
+@registered
+class PersonSums(_AtFit):
+    """Packed `PersonScores` at one fit, over the training rows."""
+
+    name = "person-sums"
+    only_in = ("exact", "regression", "person")
+    is_total = True
+    leaves = "For robust standard errors, the products of each person's gradient, summed."
+    behind = _IN_TOTALS
+    fit: np.ndarray
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        if (rows := site.learner.rows("training")).persons is None:
+            raise site.learner.mismatch()
+        return self.model(site, self.fit).person_scores(rows, self.fit).packed()
+
+    def is_plausible(self, sums: np.ndarray) -> bool:
+        return are_counts(sums[:2])
+
+
+@registered
+class FitAlone(_AtFit):
+    """The site's own model, after a one if it has any, for a --validation file to judge."""
+
+    name = "fit-alone"
+    only_in = ("exact", "regression", "open")
+    leaves = "With a validation file, the coefficients that this site's rows give alone."
+    behind = "They leave out each column that too few people here stand behind."
+    penalties: np.ndarray
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        model, learner = self.model(site, self.penalties), site.learner
+        parts = Summed(rows="training").parts(site, learner.guard)
+        if learner.guard.is_few(sizes_of(parts[0], learner)).any():
+            return np.zeros(self.shape)
+        kept = np.tile(~own_withheld(parts, model.design), model.shape[0])
+        return np.append(1, fitted_alone(model, learner.rows("training"), self.penalties, kept))
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        if not reply.sums[0]:
+            return NOBODY
+        unused = ~reply.sums[1:].reshape(self.model(site, self.penalties).shape).any(axis=0)
+        return _behind_columns(site, False, tuple(np.flatnonzero(unused)))
+
+
+@registered
+class ScoreAlone(Query):
+    """Fit your own model, and score it and then the `shared` one."""
+
+    name = "score-alone"
+    permission = "score"
+    reply = Scores
+    only_in = ("exact", "regression", "open")
+    leaves = "The score of the regression that this site fits alone. That model stays here."
+    behind = "It is over all the held-out people."
+    penalties: np.ndarray
+    shared: np.ndarray
+    metric: Metric
+    groups: NonNegativeInt
+
+    def compute(self, site: SiteData) -> Scores:
+        learner = site.learner
+        learner.require_stack(self.shared[None])
+        if not (
+            isinstance(model := learner.model, Regression)
+            and self.penalties.shape == (model.parameters,)
+        ):
+            raise learner.mismatch()
+        own = model.initial()
+        if learner.uses_rows:
+            own = fitted_alone(model, learner.rows("training"), self.penalties, near=self.shared)
+        stack = np.stack([own, self.shared])
+        return learner.score(stack, (self.metric,), self.metric if self.groups else None)
+
+    def people(self, reply: Scores, site: SiteData) -> ArrayLike:
+        return [site.learner.people("validation")]
+
+    def accepts(self, reply: Scores) -> bool:
+        return are_scores(reply, (self.metric,), 2, self.groups)

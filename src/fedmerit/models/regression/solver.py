@@ -1,0 +1,205 @@
+"""Damped Newton steps for several coalitions at once: w <- w - H^-1 g, with g and H summed over sites.
+
+Sums over rows do not depend on where the rows lie, so each fit equals the fit on pooled rows.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from fedmerit.core.errors import RunError
+from fedmerit.core.limits import chunks
+from fedmerit.federation.coordinator.server import Federation
+from fedmerit.federation.query import Statistic
+from fedmerit.models.likelihood import SETTLED, Likelihood, PersonScores, solve
+from fedmerit.models.regression.identification import independent_columns, reference_columns
+from fedmerit.models.regression.model import NO_FOLD, Regression
+from fedmerit.models.regression.queries import NewtonSums, PersonSums
+from fedmerit.models.training.records import State
+
+# A fit on some of the rows often lacks a level, or separates one. This keeps it finite.
+_LEAST_PENALTY, _LONGEST_STEP = 1e-4, 1e3
+_RUNNING, _CLOSING, DONE = range(3)
+
+
+@dataclass(frozen=True)
+class Withheld:
+    """The design's columns that a fit leaves out, as too few people would stand behind their sums.
+
+    Attributes:
+        folds: From the fits of all sites without a fold, which differ by that fold.
+        own: From every other coalition's, which need each site's own sums. None if none are asked for.
+    """
+
+    folds: tuple[int, ...] = ()
+    own: tuple[int, ...] | None = None
+
+    @property
+    def signature(self) -> np.ndarray:
+        return np.array([*self.folds, -1, *(self.own or ())])
+
+
+@dataclass(frozen=True)
+class NewtonSolver:
+    """Each coalition has a fit for each of the model's. If `reports`, the very first is the run's model.
+
+    The state holds "models" and, for each fit, the last point that lowered its loss. For the
+    reported fit it also holds what inference needs.
+    """
+
+    federation: Federation
+    model: Regression
+    coalitions: Sequence[Sequence[str]]
+    penalty: float
+    references: Mapping[int, int]
+    withheld: Withheld = Withheld()
+    reports: bool = True
+
+    def start(self) -> State:
+        models = np.tile(self.model.initial(), (len(self.coalitions), 1))
+        return {
+            "models": models,
+            "newton.accepted": models.reshape(-1, self.model.parameters).copy(),
+            "newton.lost": np.array([len(self.federation.lost)]),
+            "newton.withheld": self.withheld.signature,
+            **self._afresh(),
+        }
+
+    def is_done(self, state: State) -> bool:
+        return bool((state["newton.stage"] == DONE).all())
+
+    def has_converged(self, state: State) -> bool:
+        return bool(state["newton.stage"][0] == DONE)
+
+    def step(self, state: State, only_reported: bool = False) -> tuple[State, set[str]]:
+        """The next state, and the sites whose sums covered no row."""
+        own = {name: array.copy() for name, array in state.items()}
+        fits, idle = own["models"].reshape(-1, self.model.parameters), set[str]()
+        lost = len(self.federation.lost)
+        if lost != own["newton.lost"][0]:
+            own |= self._afresh() | {"newton.lost": np.array([lost])}
+        running = np.flatnonzero(own["newton.stage"] != DONE)[: 1 if only_reported else None]
+        for part in chunks(len(running), 32 * self.model.parameters**2):
+            found = self._likelihoods(fits, running[part], idle)
+            if len(self.federation.lost) != lost:
+                # A secure sum went on without a site, so this loss cannot be held against the last.
+                own["newton.losses"][:] = np.inf
+            for row, index in enumerate(running[part]):
+                self._advance(own, fits, index, found, row)
+        if len(self.federation.lost) != lost:
+            own["newton.stage"] = self._afresh()["newton.stage"]
+        return own, idle
+
+    def person_scores(self, state: State) -> PersonScores:
+        """At the reported fit, over the sites that are left."""
+        request = PersonSums(
+            fit=state["newton.accepted"][0],
+            free_parameters=self.model.free_parameters,
+            shape=(PersonScores.length(*self.model.shape),),
+        )
+        return PersonScores.unpacked(self.total(request), *self.model.shape)
+
+    def total(self, request: Statistic) -> np.ndarray:
+        """Over the reported fit's sites that are left."""
+        return self.federation.total(dict.fromkeys(self.coalitions[0], request))
+
+    def penalties(self, reported: bool) -> np.ndarray:
+        each = np.full(self.model.shape, self.penalty)
+        each[:, 0] = 0
+        return (each if reported else np.maximum(each, _LEAST_PENALTY)).ravel()
+
+    @cached_property
+    def _centre(self) -> np.ndarray:
+        return self.model.initial()[: self.model.parameters]
+
+    def _afresh(self) -> State:
+        """As if no fit had been tried. Under cross-validation, only the run's model needs all rows."""
+        stages = np.full((len(self.coalitions), self.model.fits), _RUNNING)
+        stages[int(self.reports) :, 0] = DONE if self.model.fits > 1 else _RUNNING
+        return {"newton.stage": stages.ravel(), "newton.losses": np.full(stages.size, np.inf)}
+
+    def _likelihoods(self, fits: np.ndarray, chosen: np.ndarray, idle: set[str]) -> Likelihood:
+        total = np.zeros((len(chosen), Likelihood.length(self.model.parameters)))
+        # Where the sites give whole sums of their own anyway, masks on the total would hide nothing.
+        is_masked = (chosen < self.model.fits) & self.reports & (self.withheld.own != ())
+        groups = (is_masked & (chosen == 0), ()), (is_masked & (chosen > 0), self.withheld.folds)
+        for places, withheld in groups if self.withheld.folds else [(is_masked, ())]:
+            if places.any():
+                total[places] = self.total(self.query(fits, chosen[places], withheld))
+        places_of = dict[str, list[int]]()
+        for place in np.flatnonzero(~is_masked).tolist():
+            for site in self.coalitions[chosen[place] // self.model.fits]:
+                places_of.setdefault(site, []).append(place)
+        sites = sorted(places_of.keys() - self.federation.lost)
+        for part in chunks(len(sites), total.nbytes):
+            asked = {
+                s: self.query(fits, chosen[places_of[s]], self.withheld.own or ())
+                for s in sites[part]
+            }
+            for site, sums in self.federation.sums(asked).items():
+                total[places_of[site]] += sums
+                idle.update([site] * (not sums.any()))
+        return Likelihood.unpacked(total, self.model.parameters)
+
+    def query(self, fits: np.ndarray, chosen: np.ndarray, withheld: tuple[int, ...]) -> NewtonSums:
+        return NewtonSums(
+            fits=fits[chosen],
+            left_out=tuple((chosen % self.model.fits + NO_FOLD).tolist()),
+            free_parameters=self.model.free_parameters,
+            withheld=withheld,
+            shape=(len(chosen), Likelihood.length(self.model.parameters)),
+        )
+
+    def _advance(
+        self, state: State, fits: np.ndarray, index: int, found: Likelihood, row: int
+    ) -> None:
+        fit, reported = fits[index], self.reports and index == 0
+        penalties, offset = self.penalties(reported), fit - self._centre
+        loss, last = (
+            found.loss[row] + penalties @ np.square(offset) / 2,
+            state["newton.losses"][index],
+        )
+        if loss > last + 1e-10 * (1 + abs(last)):
+            fit[:] = (fit + state["newton.accepted"][index]) / 2
+            return
+        free, gradient = np.ones(len(fit), bool), found.gradient[row] + penalties * offset
+        free[0] = self.model.has_intercept
+        if reported:
+            if np.isinf(last):
+                self._identify(state, found.hessian[row])
+            free = np.tile(state["newton.free"], self.model.shape[0])
+            state["newton.hessian"], state["newton.gradient"] = found.hessian[row].copy(), gradient
+            state["newton.totals"] = np.array([found.rows[row], found.pearson[row]])
+        step, hessian = np.zeros(len(fit)), found.hessian[row] + np.diag(penalties)
+        # A separated level's curvature can round to nothing, and its step would then overflow.
+        free &= hessian.diagonal() > 0
+        step[free] = solve(hessian if free.all() else hessian[np.ix_(free, free)], gradient[free])
+        step *= min(1, _LONGEST_STEP / max(np.abs(step).max(), 1))
+        state["newton.accepted"][index], state["newton.losses"][index] = fit, loss
+        if state["newton.stage"][index] == _CLOSING:
+            state["newton.stage"][index] = DONE
+            return
+        fit -= step
+        if gradient @ step < SETTLED:
+            # Only standard errors need the Hessian at the very end.
+            state["newton.stage"][index] = _CLOSING if reported else DONE
+
+    def _identify(self, state: State, hessian: np.ndarray) -> None:
+        """At the start every row has the same weight, so the first block is X'X up to a factor."""
+        design = self.model.design
+        gram = hessian[: design.width, : design.width]
+        if not gram[0, 0] > 0:
+            raise RunError(
+                "No site gave any row to fit on. Check the sites' files and any --plant."
+            )
+        if "newton.null" not in state:
+            state["newton.null"] = hessian.copy()
+            state["newton.references"] = reference_columns(design, gram, self.references)
+        free = gram.diagonal() > 0
+        free[0] = self.model.has_intercept
+        if not self.penalty:
+            free[state["newton.references"]] = False
+            free = independent_columns(gram, free & state.get("newton.free", True))
+        state["newton.free"] = free

@@ -1,0 +1,108 @@
+"""schema.json and model.safetensors: all that prediction needs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from fedmerit.core.frozen import Frozen
+from fedmerit.data.encoding import input_count
+from fedmerit.data.schema import Grouping, Schema, Target
+from fedmerit.data.treatment import PREFIX
+from fedmerit.federation.model import Model, ModelSpec
+from fedmerit.models.training.records import Plan
+
+SCHEMA, MODEL = "schema.json", "model.safetensors"
+
+
+class StoredSchema(Frozen):
+    table: Schema
+    model: ModelSpec
+
+
+def peer_prefix(plan: Plan, peer: str) -> str:
+    return peer_prefix_among(plan.sites, peer)
+
+
+def peer_prefix_among(sites: Iterable[str], peer: str) -> str:
+    """Peers go by their place among the sorted sites, so that no user's text names a tensor."""
+    return f"peer.{list(sites).index(peer)}."
+
+
+def own_tensors(
+    plan: Plan, model: Model, vectors: Mapping[str, np.ndarray]
+) -> dict[str, np.ndarray]:
+    return {
+        peer_prefix(plan, site) + name: tensor
+        for site, vector in vectors.items()
+        for name, tensor in model.tensors(vector).items()
+    }
+
+
+def model_vector(model: Model, tensors: Mapping[str, np.ndarray], prefix: str = "") -> np.ndarray:
+    names = model.tensors(model.initial())
+    # Anything else under the prefix is passed on too, so that a changed model is noticed.
+    found = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
+    return model.vector(
+        {
+            name: t
+            for name, t in found.items()
+            if name in names or not name.startswith(("peer.", PREFIX))
+        }
+    )
+
+
+Protocol = Literal["split", "vfb2", "paillier", "secureml", "secureboost"]
+
+
+class Roles(Frozen):
+    """The parties of a vertical study. `lead` is the label holder, as schema.json names it."""
+
+    parties: tuple[str, ...] = Field(min_length=2)
+    lead: str
+    protocol: Protocol
+
+    @property
+    def label_holder(self) -> str:
+        """The active party, which also holds the top layers."""
+        return self.lead
+
+    @property
+    def passive(self) -> tuple[str, ...]:
+        return tuple(party for party in self.parties if party != self.lead)
+
+    @property
+    def servers(self) -> tuple[str, str]:
+        return self.lead, self.passive[0]
+
+    @property
+    def masked(self) -> bool:
+        """A sum of one party's scores would hide nothing."""
+        return self.protocol == "vfb2" and len(self.passive) > 1
+
+
+class VerticalSchema(Frozen):
+    """`groupings` pairs each sensitive column with the party that has it.
+
+    `id` is the label holder's id column, and `other_ids` that of each party which calls it otherwise.
+    """
+
+    roles: Roles
+    id: str
+    other_ids: dict[str, str] = Field(default_factory=dict)
+    as_numbers: bool
+    parties: dict[str, Schema]
+    groupings: tuple[tuple[str, Grouping], ...]
+    model: ModelSpec
+
+    def id_column(self, party: str) -> str:
+        return self.other_ids.get(party, self.id)
+
+    @property
+    def target(self) -> Target:
+        return self.parties[self.roles.label_holder].target
+
+    @property
+    def inputs(self) -> dict[str, int]:
+        return {party: input_count(schema) for party, schema in self.parties.items()}

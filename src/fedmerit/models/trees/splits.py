@@ -1,0 +1,168 @@
+"""The best split of each node, from its histogram (Chen and Guestrin 2016).
+
+With G and H the sums of gradients and Hessians, a leaf's value is -G / (H + penalty), and a split
+gains the rise in G^2 / (H + penalty). Gaps are tried on both sides. Categories are put in the order of
+their values, in which the best set is a prefix (Fisher 1958). The best of so many sets gains
+much by chance, so that is deducted for each category after the second. Sites leave small cells out,
+so each column has totals of its own.
+"""
+
+import numpy as np
+
+from fedmerit.core.compiling import compiled
+from fedmerit.models.trees.layout import COLUMN, GAP_LEFT, NO_LIMIT, RULE, WORD
+
+# The sums of a bin.
+_G, _H, _ROWS = range(3)
+_LEAST_GAIN, _LEAST_CURVATURE = 1e-6, 1e-3
+# Parting normal values by their sign explains this share of their variance.
+_BY_CHANCE = 2 / np.pi
+
+
+@compiled
+def split_level(
+    trees: np.ndarray,
+    gains: np.ndarray,
+    histograms: np.ndarray,
+    nodes: np.ndarray,
+    starts: np.ndarray,
+    lowest: np.ndarray,
+    fills: np.ndarray,
+    costs: np.ndarray,
+    depth: int,
+    least: float,
+    penalty: float,
+    rate: float,
+) -> np.ndarray:
+    """Write the splits and leaves of `nodes` into `[models, outputs, width]` trees, and add to the
+    `[models, columns]` gains. Returns `[nodes, 2]`: which children can be split in turn.
+
+    `fills` holds what stands for a gap in each numeric column, or NaN if gaps are kept. `costs` holds
+    what one yes-or-no split gains by chance in each model.
+    """
+    fields = (trees.shape[2] - (2 << depth)) // ((1 << depth) - 1)
+    growing = np.zeros((len(nodes), 2), np.bool_)
+    for place in range(len(nodes)):
+        model, output, node = nodes[place, 0], nodes[place, 1], nodes[place, 2]
+        tree, cells, fullest = trees[model, output], histograms[place], np.zeros(3)
+        column, best, cut, gap_left = -1, _LEAST_GAIN, 0, False
+        for other in range(len(starts) - 1):
+            own = cells[starts[other] : starts[other + 1]]
+            total = _sum(own)
+            fullest = total if total[_ROWS] > fullest[_ROWS] else fullest
+            if total[_ROWS] < 2 * least:
+                continue
+            if other >= len(fills):
+                own = _ordered(own, least, penalty)[0]
+            score, at, with_gaps = _best_cut(own, total, least, penalty)
+            score -= total[_G] ** 2 / (total[_H] + penalty + 1e-300)
+            if other >= len(fills):
+                score -= costs[model] * _BY_CHANCE * max(0, len(own) - 3)
+            if score > best:
+                column, best, cut, gap_left = other, score, at, with_gaps
+        if node == 0 and fullest[_ROWS] >= least:
+            _set_leaf(tree, depth, node, fullest, penalty, rate)
+        if column < 0:
+            continue
+        own, split = cells[starts[column] : starts[column + 1]], tree[node * fields :]
+        total, order = _sum(own), np.zeros(0, np.int64)
+        if column >= len(fills):
+            own, order = _ordered(own, least, penalty)
+        left = _sum(own[:cut])
+        for kind in range(3 * gap_left):
+            left[kind] += own[-1, kind]
+        if column >= len(fills):
+            gap_left = _set_categories(split, order, cut, gap_left)
+        else:
+            split[RULE] = lowest[starts[column] + cut] if cut < len(own) - 1 else NO_LIMIT
+            if not np.isnan(fills[column]):
+                gap_left = np.float32(fills[column]) < split[RULE]
+        split[COLUMN], split[GAP_LEFT] = column, gap_left
+        gains[model, column] += best
+        for kind in range(3):
+            total[kind] -= left[kind]
+        _set_leaf(tree, depth, 2 * node + 1, left, penalty, rate)
+        _set_leaf(tree, depth, 2 * node + 2, total, penalty, rate)
+        growing[place, 0], growing[place, 1] = left[_ROWS] >= 2 * least, total[_ROWS] >= 2 * least
+    return growing
+
+
+@compiled
+def _sum(cells: np.ndarray) -> np.ndarray:
+    total = np.zeros(3)
+    for place in range(len(cells)):
+        for kind in range(3):
+            total[kind] += cells[place, kind]
+    return total
+
+
+@compiled
+def _best_cut(
+    cells: np.ndarray, total: np.ndarray, least: float, penalty: float
+) -> tuple[float, int, bool]:
+    """The best score, how many bins then go left, and whether the last bin, of gaps, goes too.
+
+    Under `least` gaps are too few to learn from, and go with the larger side.
+    """
+    best, cut, with_gaps, gaps = 0.0, 0, False, cells[-1]
+    is_learnt = gaps[_ROWS] >= least
+    for side in range(1 + is_learnt):
+        sum_g = sum_h = sum_rows = 0.0
+        for place in range(len(cells) - 1):
+            sum_g, sum_h = sum_g + cells[place, _G], sum_h + cells[place, _H]
+            sum_rows += cells[place, _ROWS]
+            g, h, rows = sum_g, sum_h, sum_rows
+            joined = side == 1 if is_learnt else 2 * rows >= total[_ROWS] - gaps[_ROWS]
+            if joined:
+                g, h, rows = g + gaps[_G], h + gaps[_H], rows + gaps[_ROWS]
+            if min(rows, total[_ROWS] - rows) < least or min(h, total[_H] - h) < _LEAST_CURVATURE:
+                continue
+            score = g * g / (h + penalty) + (total[_G] - g) ** 2 / (total[_H] - h + penalty)
+            if score > best:
+                best, cut, with_gaps = score, place + 1, joined
+    return best, cut, with_gaps
+
+
+@compiled
+def _ordered(cells: np.ndarray, least: float, penalty: float) -> tuple[np.ndarray, np.ndarray]:
+    """The categories' sums in order, and each code's place in it.
+
+    Those with under `least` rows here share the last place, like the gaps of a number.
+    """
+    values, codes, count = np.empty(len(cells)), np.empty(len(cells), np.int64), 0
+    for code in range(len(cells)):
+        if cells[code, _ROWS] >= least:
+            value, place = cells[code, _G] / (cells[code, _H] + penalty + 1e-300), count
+            while place and values[place - 1] > value:
+                values[place], codes[place] = values[place - 1], codes[place - 1]
+                place -= 1
+            values[place], codes[place], count = value, code, count + 1
+    places, ordered = np.full(len(cells), -1), np.zeros((count + 1, 3))
+    for place in range(count):
+        places[codes[place]] = place
+    for code in range(len(cells)):
+        for kind in range(3):
+            ordered[places[code], kind] += cells[code, kind]
+    return ordered, places
+
+
+@compiled
+def _set_categories(split: np.ndarray, places: np.ndarray, cut: int, rare_left: bool) -> bool:
+    """Returns whether gaps, whose code is the last but one, go left."""
+    for code in range(len(places)):
+        if rare_left if places[code] < 0 else places[code] < cut:
+            split[RULE + code // WORD] += 1 << code % WORD
+    return bool(rare_left if places[-2] < 0 else places[-2] < cut)
+
+
+@compiled
+def _set_leaf(
+    tree: np.ndarray, depth: int, node: int, sums: np.ndarray, penalty: float, rate: float
+) -> None:
+    """Until the node is split, its rows end in the leftmost leaf below it."""
+    leaves = 1 << depth
+    while node < leaves - 1:
+        node = 2 * node + 1
+    place = len(tree) - 3 * leaves + 1 + node
+    tree[place] = -rate * sums[_G] / max(sums[_H] + penalty, _LEAST_CURVATURE)
+    tree[place + leaves] = sums[_ROWS]

@@ -1,0 +1,70 @@
+"""How a model scores, read from the results and put in words. Every analysis shares these."""
+
+from fedmerit.core.text import Data
+from fedmerit.data.schema import TaskName
+from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.models.training.algorithms import ALGORITHMS
+
+UTILITY_NAMES = {
+    "auroc": "AUROC",
+    "loss": "minus the loss",
+    "accuracy": "accuracy",
+    "r2": "R²",
+    "concordance": "concordance",
+}
+UTILITY_MEANINGS = {
+    "concordance": "how often the model ranks the earlier event first: 0.5 is a coin toss, 1 is perfect",
+    "auroc": "how often the model ranks a case above a non-case: 0.5 is a coin toss, 1 is perfect",
+    "loss": "the model's error with its sign turned, so that nearer zero is better",
+    "accuracy": "the share of predictions that are right",
+    "r2": "the share of the label's variation that the model explains: 1 is perfect",
+}
+_VISIBLE_SCORE, _WIDE_RANGE = 0.0005, 0.1
+
+
+def gain(site: Data) -> float | None:
+    scores = site["utility"], site["utility_alone"]
+    return None if None in scores else scores[0] - scores[1]
+
+
+def all_rounds(results: Data) -> int:
+    return len(results["history"]["model"]["utility"]) - 1
+
+
+def folds(results: Data) -> int:
+    """Of the cross-validation behind the scores; 0 if rows were held out."""
+    return int(results.get("fit", {}).get("folds", 0))
+
+
+def rows_used(results: Data, site: str) -> int:
+    found = results["sites"][site]
+    return int(found["rows_train"] + found["rows_validation"] * (not folds(results)))
+
+
+def task_sentence(label: str, task: TaskName | None, classes: list[str]) -> str:
+    return TASKS[task or "regression"].goal(label, classes)
+
+
+def gain_verdict(results: Data, site: Data) -> int:
+    """1 or -1 if the site clearly gains or loses by joining, and otherwise 0."""
+    if site.get("gain_margin") is None and "graph" not in results:
+        return 0  # Too few validation rows to tell.
+    found = gain(site) or 0.0
+    return (
+        0
+        if abs(found) < max(_VISIBLE_SCORE, site.get("gain_margin") or 0)
+        else 1
+        if found > 0
+        else -1
+    )
+
+
+def has_own_models(results: Data) -> bool:
+    entry = ALGORITHMS.get(results["settings"].get("algorithm"))
+    return "model_rewards" in results or bool(entry and entry.personal)
+
+
+def warned(results: Data, kind: str) -> str:
+    return next(
+        (warning["detail"] for warning in results["warnings"] if warning["kind"] == kind), ""
+    )

@@ -1,0 +1,140 @@
+"""The books over several periods: what each site earned in each, and what it is still owed.
+
+The books as a page.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fedmerit.core.files import csv_bytes
+from fedmerit.core.pages import fill
+from fedmerit.core.text import money
+from fedmerit.payouts.money import Cents, as_amount, to_cents
+
+ENTRY_FIELDS = (
+    "site",
+    "period",
+    "date",
+    "amount",
+    "running_total",
+    "share",
+    "share_change",
+    "status",
+)
+BALANCE_FIELDS = ("site", "earned", "transferred", "owed", "cost", "cost_uncovered")
+
+
+@dataclass(frozen=True)
+class Period:
+    """One run's standing payment."""
+
+    name: str
+    digest: str
+    payment: Mapping[str, Any]
+
+    @property
+    def date(self) -> str | None:
+        return self.payment.get("date")
+
+
+def keep_books(periods: Sequence[Period], sent: Mapping[str, Cents] | None) -> dict[str, Any]:
+    """Without `sent`, no transfer is on record, and all that was earned is owed."""
+    sites = sorted({site for period in periods for site in period.payment["sites"]})
+    entries = {site: _entries(site, periods) for site in sites}
+    balances = {site: _balance(site, periods, (sent or {}).get(site, 0)) for site in sites}
+    owed = [
+        to_cents(found["earned"]) - to_cents(found["transferred"]) for found in balances.values()
+    ]
+    return {
+        "currency": periods[0].payment.get("currency"),
+        "periods": [
+            {"name": period.name, "date": period.date, "digest": period.digest}
+            | {key: period.payment[key] for key in ("pool", "paid", "unspent", "reward", "measure")}
+            for period in periods
+        ],
+        "entries": [entry for site in sites for entry in entries[site]],
+        "balances": balances,
+        "has_transfers": sent is not None,
+        "earned": as_amount(sum(to_cents(period.payment["paid"]) for period in periods)),
+        "transferred": as_amount(sum((sent or {}).values())),
+        # One site's excess does not settle the debt to another.
+        "owed": as_amount(sum(cents for cents in owed if cents > 0)),
+        "overpaid": as_amount(-sum(cents for cents in owed if cents < 0)),
+    }
+
+
+def _entries(site: str, periods: Sequence[Period]) -> list[dict[str, Any]]:
+    """A share is of the money paid in that period; its change is since the site's last share."""
+    entries, total = [], 0
+    last: float | None = None
+    for period in periods:
+        if (own := period.payment["sites"].get(site)) is None:
+            continue
+        cents, paid = to_cents(own["amount"]), to_cents(period.payment["paid"])
+        total, share = total + cents, cents / paid if paid else None
+        change = None if share is None or last is None else share - last
+        last = last if share is None else share
+        found = site, period.name, period.date, own["amount"], as_amount(total), share, change
+        entries.append(dict(zip(ENTRY_FIELDS, (*found, own["status"]), strict=True)))
+    return entries
+
+
+def _balance(site: str, periods: Sequence[Period], sent: Cents) -> dict[str, Any]:
+    own = [period.payment["sites"][site] for period in periods if site in period.payment["sites"]]
+    earned = sum(to_cents(found["amount"]) for found in own)
+    costs = [to_cents(found["cost"]) for found in own if found["cost"] is not None]
+    return {
+        "earned": as_amount(earned),
+        "transferred": as_amount(sent),
+        "owed": as_amount(earned - sent),
+        "cost": as_amount(sum(costs)) if costs else None,
+        "cost_uncovered": as_amount(max(0, sum(costs) - earned)) if costs else None,
+    }
+
+
+def balance_rows(books: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [{"site": site, **found} for site, found in books["balances"].items()]
+
+
+def books_csv(books: Mapping[str, Any]) -> dict[str, bytes]:
+    def table(fields: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> bytes:
+        lines = ([*(row[field] for field in fields), books["currency"]] for row in rows)
+        return csv_bytes((*fields, "currency"), lines)
+
+    return {
+        "account.csv": table(ENTRY_FIELDS, books["entries"]),
+        "balances.csv": table(BALANCE_FIELDS, balance_rows(books)),
+    }
+
+
+def render_account(books: Mapping[str, Any]) -> bytes:
+    entries = {(entry["site"], entry["period"]): entry for entry in books["entries"]}
+    return fill(
+        "fedmerit/payouts/account.html",
+        books=books,
+        entries=entries,
+        lead=headline(books),
+        change=change,
+    )
+
+
+def headline(books: Mapping[str, Any]) -> str:
+    count, currency = len(books["periods"]), books["currency"]
+    earned = f"Over {count} period{'s' * (count > 1)} the sites earned {money(books['earned'], currency)}."
+    if not books["has_transfers"]:
+        return f"{earned} All of it counts as owed: give --transfers for the money already sent."
+    return (
+        f"{earned} {money(books['transferred'], currency)} has been sent, and "
+        f"{money(books['owed'], currency)} is still owed."
+    )
+
+
+def change(share: float | None) -> str:
+    """
+    >>> change(0.0512), change(-0.0001), change(None)
+    ('+5.1 points', 'no change', '')
+    """
+    if share is None:
+        return ""
+    return f"{100 * share:+.1f} points" if round(100 * share, 1) else "no change"

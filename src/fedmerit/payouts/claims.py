@@ -1,0 +1,130 @@
+"""What a scheme is given, and what it gives back."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+
+from fedmerit.payouts.money import Cents, apportion
+
+
+@dataclass(frozen=True)
+class Period:
+    """`contributions` lists the sites that were present, and `presence` for what share of it.
+
+    `rows` are already weighed by presence.
+    """
+
+    name: str
+    contributions: Mapping[str, Fraction]
+    costs: Mapping[str, Cents]
+    presence: Mapping[str, Fraction]
+    rows: Mapping[str, Fraction]
+    budget: Cents | None = None
+
+    def without(self, sites: Collection[str]) -> "Period":
+        return replace(
+            self,
+            contributions={s: q for s, q in self.contributions.items() if s not in sites},
+            costs={s: cost for s, cost in self.costs.items() if s not in sites},
+            presence={s: part for s, part in self.presence.items() if s not in sites},
+            rows={s: rows for s, rows in self.rows.items() if s not in sites},
+        )
+
+
+@dataclass(frozen=True)
+class Claims:
+    """
+    Attributes:
+        totals: What each site's merit is paid on, over the whole time.
+        measured: Every site's contribution as it was measured, even if it cannot be paid.
+        periods: At least one. Only `fli`, or budgets by period, look at them one by one.
+        quality: Each site's score alone, between 0 and 1, where known.
+        flagged: The free riders, or None if nothing could look for them.
+        planted: The free riders of a what-if run.
+        share_ranges: The 95% interval of each site's share, where known.
+        value_ranges: That of its measured contribution.
+        second_opinion: The name of another measure, and each site's value and margin by it.
+        rows: Each site's rows, weighed by its presence; empty if they are not known.
+        presence: The share of the time for which a site was there, if not all of it.
+        owners: The owner of each site that has one.
+        prorated: Whether `totals` are weighed by presence, since the measure takes no account of it.
+        by_rows: Whether the measure found only noise, so that `totals` are shares of the rows.
+        dimensions: For each further part of the split, what each site brings to it.
+    """
+
+    totals: Mapping[str, Fraction]
+    measured: Mapping[str, Fraction]
+    periods: tuple[Period, ...]
+    quality: Mapping[str, float] = field(default_factory=dict)
+    flagged: frozenset[str] | None = None
+    planted: frozenset[str] = frozenset()
+    share_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    value_ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    second_opinion: tuple[str, Mapping[str, tuple[float, float]]] | None = None
+    rows: Mapping[str, Fraction] = field(default_factory=dict)
+    presence: Mapping[str, Fraction] = field(default_factory=dict)
+    owners: Mapping[str, str] = field(default_factory=dict)
+    prorated: bool = False
+    by_rows: bool = False
+    dimensions: Mapping[str, Mapping[str, Fraction]] = field(default_factory=dict)
+
+    def present(self, site: str) -> Fraction:
+        return self.presence.get(site, Fraction(1))
+
+    def merit_scale(self, site: str) -> Fraction:
+        return self.present(site) if self.prorated else Fraction(1)
+
+    @property
+    def costs(self) -> dict[str, Cents]:
+        return {site: sum(p.costs.get(site, 0) for p in self.periods) for site in self.totals}
+
+    @property
+    def has_costs(self) -> bool:
+        return any(period.costs for period in self.periods)
+
+    @property
+    def absent(self) -> list[str]:
+        return [s for s in self.totals if all(s not in p.contributions for p in self.periods)]
+
+    def without(self, sites: Collection[str]) -> "Claims":
+        return replace(
+            self,
+            totals={site: total for site, total in self.totals.items() if site not in sites},
+            periods=tuple(period.without(sites) for period in self.periods),
+        )
+
+
+@dataclass
+class Award:
+    """
+    Attributes:
+        payments: The cents of each site, in each period or else in one.
+        costs: The scheme's own model of each site's cost, if it has one.
+        figures: The scheme's own results, overall and by site.
+        notes: The special rules that came into play.
+        parts: What each site's total is made of, under proportional sharing.
+        limited: The sites that are at their "floor" or their "cap".
+    """
+
+    payments: list[dict[str, Cents]]
+    costs: Mapping[str, Cents] | None = None
+    figures: dict[str, float | str] = field(default_factory=dict)
+    by_site: dict[str, dict[str, float | str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    parts: dict[str, dict[str, Cents]] = field(default_factory=dict)
+    limited: dict[str, str] = field(default_factory=dict)
+
+    def total(self, site: str) -> Cents:
+        return sum(payment.get(site, 0) for payment in self.payments)
+
+
+def clipped(contributions: Mapping[str, Fraction]) -> dict[str, Fraction]:
+    return {site: max(value, Fraction(0)) for site, value in contributions.items()}
+
+
+def share_out(total: Cents, weights: Mapping[str, Fraction]) -> dict[str, Cents]:
+    """In proportion to the positive weights or, if there is none, equally."""
+    positive = clipped(weights)
+    return apportion(
+        total, positive if any(positive.values()) else dict.fromkeys(weights, Fraction(1))
+    )

@@ -1,0 +1,227 @@
+"""The register of reward schemes.
+
+What a study pays, and by which scheme.
+
+What each site has earned: its claim on the money, a better model, or a reputation.
+"""
+
+import re
+from dataclasses import dataclass
+from datetime import date
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, field_validator
+
+from fedmerit.core.errors import quoted
+from fedmerit.core.frozen import Frozen
+from fedmerit.core.options import Names, Options, Several, by_site, option
+from fedmerit.core.registry import (
+    Method,
+    Need,
+    Registry,
+    needing,
+    require_registered,
+    setting,
+    setting_name,
+)
+from fedmerit.payouts.money import as_amount, read_split, subjects, to_cents
+from fedmerit.payouts.terms import MONEY, OFFERS, Terms
+
+
+@dataclass(frozen=True)
+class ModelReward(Method):
+    """A scheme that pays in models. `extra` names the optional dependencies that it imports."""
+
+    extra: str = ""
+    code: str = ""
+
+
+_CONTRIB = "fedmerit.contrib.model_rewards"
+
+
+# fmt: off
+_NORM = setting(0.5, "The longest update that a site may upload.", gt=0)
+_UPLOAD = setting(0.1, "The share of its update's entries that a site uploads.", le=1, gt=0)
+_TRAINS = needing(
+    Need.HORIZONTAL, Need.SERVER, Need.LOCAL_SGD, Need.FEDAVG, Need.EVERY_SITE, Need.SITE_UPDATES,
+    Need.EXACT_STATISTICS, Need.UNSCALED_UPDATES)
+_ADDS_UPDATES = _TRAINS | {Need.GRADIENT_STEPS}
+_OWN_MODELS = {Need.SHARED_MODEL: "gives each site a model of its own"}
+MODELS = {
+    "rffl": ModelReward(
+        "Robust and fair federated learning",
+        "Reputation follows the direction of a site's updates, and sets how much of the "
+        "joint update it gets.",
+        "Xu and Lyu 2021",
+        {"norm": _NORM,
+         "memory": setting(0.95, "The weight of the old reputation in the new.", le=0.999),
+         "grace": setting(10, "Rounds before any site can be removed.", kind=int)},
+        code=f"{_CONTRIB}.reputation:Rffl",
+        needs=_ADDS_UPDATES, withholds=_OWN_MODELS),
+    "cffl": ModelReward(
+        "Collaborative fair federated learning",
+        "Reputation follows the score of a site's uploads, and with its size sets how much it downloads.",
+        "Lyu et al. 2020b",
+        {"norm": _NORM, "upload": _UPLOAD,
+         "punishment": setting(
+             None, "How sharply reputations are spread. Default: half the number of sites, at most 5.",
+             le=100, gt=0)},
+        code=f"{_CONTRIB}.reputation:Cffl",
+        needs=_ADDS_UPDATES, withholds=_OWN_MODELS),
+    "hffl": ModelReward(
+        "Hierarchically fair federated learning",
+        "Sites are put in levels by size, and each level's model sees more rows than the one below.",
+        "Zhang et al. 2020",
+        {"levels": setting(3, "The most levels.", ge=1, le=100, kind=int)},
+        code=f"{_CONTRIB}.tiers:Hffl",
+        needs=_TRAINS, withholds=_OWN_MODELS),
+    "sim": ModelReward(
+        "Model rewards by information gain",
+        "A site's linear model sees the others' labels through noise, less of it the higher "
+        "its Shapley value.",
+        "Sim et al. 2020",
+        {"rho": setting(
+            None, "0 gives everyone the full model; 1 is strictly proportional. "
+            "Default: the most at which no site does better alone.", le=1),
+         "variance": setting(1, "The assumed variance of the label's noise.", gt=0)},
+        code=f"{_CONTRIB}.tiers:Sim",
+        needs=_ADDS_UPDATES | {Need.LINEAR_MODEL, Need.ONE_OUTPUT, Need.SMALL_MODEL}, withholds=_OWN_MODELS),
+    "credibility": ModelReward(
+        "Mutual credibility",
+        "Sites rate each other on differentially private samples, and trade update entries for points.",
+        "Lyu et al. 2020a",
+        {"norm": _NORM, "upload": _UPLOAD,
+         "epsilon": setting(1, "The privacy budget of each site's generator.", ge=0.01, le=100),
+         "delta": setting(1e-6, "The chance that this guarantee fails.", ge=1e-12, le=0.01)},
+        code=f"{_CONTRIB}.credibility:Credibility",
+        needs=_ADDS_UPDATES | {Need.CLASSES, Need.TABLES, Need.THREE_SITES}, withholds=_OWN_MODELS,
+        extra="privacy"),
+    "subjective-logic": ModelReward(
+        "Subjective-logic reputation",
+        "Each site judges every update on its own rows; only sites in good repute train and get the model.",
+        "Kang et al. 2019",
+        {"harm": setting(0.02, "The fall in score at which an update counts as bad."),
+         "slot": setting(5, "Rounds in a time slot.", ge=1, kind=int),
+         "reliability": setting(0.8, "The chance that a link delivers.", le=1, gt=0)},
+        code=f"{_CONTRIB}.reputation:SubjectiveLogic",
+        needs=_ADDS_UPDATES, withholds=_OWN_MODELS),
+}
+# fmt: on
+REWARDS = Registry[Method]("payout_rules", {**MONEY.built_in, **MODELS})
+
+Amount = Annotated[str, BeforeValidator(lambda amount: as_amount(to_cents(str(amount))))]
+
+# Commas part the periods, so these could also be thousands or cents. 100,200,300 stays a list.
+_ONE_AMOUNT = re.compile(
+    r"(?<![\d.])(?:\d{1,2},\d{3}(?:\.\d+)?|\d{1,3},\d{3}\.\d+|[\d.]+,0\d+|\d{1,3}(?:\.\d{3})+,\d+)(?![\d.])"
+    r"|^\d{4,},\d\d$"
+)
+
+
+class RewardSettings(Frozen):
+    # fmt: off
+    pool: Amount | None = option(None, "Rewards", "AMOUNT", "The money to share, such as 10000.00.")
+    reward: str | None = option(
+        None, "Rewards", "NAME", "A scheme that `fedmerit methods` lists. Default with --pool: proportional.")
+    cost: Several = option(
+        (), "Rewards", "[SITE=]AMOUNT", "What taking part costs a site, over the whole run.")
+    periods: int | None = option(
+        None, "Rewards", "N",
+        "Pay in this many billing periods, with equal budgets. Default: once; under fli, every round.", ge=1)
+    budgets: Names = option((), "Rewards", "A,B", "The budget of each period, in place of --pool.")
+    pay_anyway: Several = option(
+        (), "Rewards", "SITE", "Pay this site even if it is flagged as a free rider. The ledger records it.")
+    split: Names = option(
+        (), "Rewards", "PART=PERCENT,...",
+        "Share the pool in parts, such as base=10,rows=30,merit=60: equally, by rows and by the measure. "
+        "With --sensitive there are also fairness[:CRITERION] and coverage[:GROUP]. Default: merit=100.")
+    costs_first: bool = option(False, "Rewards", "", "Repay each site's --cost, and share what is left.")
+    floor: Several = option(
+        (), "Rewards", "[SITE=]AMOUNT", "The least that a site gets, if it is paid at all.")
+    cap: Several = option(
+        (), "Rewards", "[SITE=]AMOUNT", "The most that a site gets. The rest goes to the others.")
+    currency: str | None = option(None, "Rewards", "CODE", "The currency of every amount, such as EUR.")
+    payment_date: Annotated[str, BeforeValidator(str)] | None = option(
+        None, "Rewards", "YYYY-MM-DD", "The date on the statements. Default: today.")
+    # fmt: on
+
+    @field_validator("reward")
+    @classmethod
+    def _known_reward(cls, name: str) -> str:
+        return require_registered(name, REWARDS)
+
+    @field_validator("budgets", mode="before")
+    @classmethod
+    def _parted_clearly(cls, given: Any) -> Any:
+        if isinstance(given, str) and (found := _ONE_AMOUNT.search(given)):
+            raise ValueError(
+                f"{quoted(found[0])} is ambiguous: it may be one amount or two. Write each with a point and "
+                "two decimals, and no other mark, such as 1500.00,800.00."
+            )
+        return given
+
+    @field_validator("cost", "budgets", "floor", "cap")
+    @classmethod
+    def _known_amounts(cls, entries: tuple[str, ...], field: Any) -> tuple[str, ...]:
+        for amount in (
+            entries if field.field_name == "budgets" else (amount for _, amount in by_site(entries))
+        ):
+            to_cents(amount)
+        return entries
+
+    @field_validator("split")
+    @classmethod
+    def _known_split(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        percents = read_split(entries) if entries else {}
+        names = {part: f"{part}:{of}" if of else part for part, of in subjects(entries).items()}
+        return tuple(f"{names[part]}={float(size):.10g}" for part, size in percents.items() if size)
+
+    @field_validator("currency")
+    @classmethod
+    def _known_currency(cls, code: str | None) -> str | None:
+        if code is not None and not re.fullmatch("[A-Za-z]{3}", code):
+            raise ValueError(
+                f"{quoted(code)} is no currency code. Write three letters, such as EUR."
+            )
+        return code and code.upper()
+
+    @field_validator("payment_date")
+    @classmethod
+    def _known_date(cls, day: str | None) -> str | None:
+        try:
+            return None if day is None else date.fromisoformat(day).isoformat()
+        except ValueError:
+            raise ValueError(f"{quoted(str(day))} is not a date. Write it as 2025-03-31.") from None
+
+    @property
+    def pays(self) -> bool:
+        return self.pool is not None or bool(self.budgets) or self.reward in MONEY
+
+
+def terms_of(options: Options) -> Terms:
+    rewards = options.topic(RewardSettings)
+    reward = str(rewards.reward) if rewards.reward in MONEY else "proportional"
+    own = set(MONEY[reward].settings)
+    if reward in OFFERS:
+        # Their defaults follow from the costs, so only what the user set is a term.
+        own &= {setting_name(entry) for entry in options.option("set")}
+    terms = Terms(
+        reward=reward,
+        pool=rewards.pool,
+        budgets=rewards.budgets,
+        periods=rewards.periods,
+        cost=tuple(sorted(rewards.cost)),
+        pay_anyway=tuple(sorted(rewards.pay_anyway)),
+        set=tuple(
+            f"{name}={value!r}" for name, value in options.method_settings.items() if name in own
+        ),
+        measure=next(iter(options.option("measure")), None),
+        split=rewards.split,
+        costs_first=rewards.costs_first,
+        floor=tuple(sorted(rewards.floor)),
+        cap=tuple(sorted(rewards.cap)),
+        currency=rewards.currency,
+        payment_date=rewards.payment_date,
+    )
+    terms.require_consistent()
+    return terms

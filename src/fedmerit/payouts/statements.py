@@ -1,0 +1,329 @@
+"""One site's payout in words for a reader who is no statistician. No other site is named.
+
+A page for each site that explains its payout, and the page for a table's payouts.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+from fedmerit.core.pages import fill
+from fedmerit.core.text import money, number, percent
+from fedmerit.models import wording
+from fedmerit.payouts.notes import UNCLAIMED
+from fedmerit.payouts.run_claims import counted_rows
+from fedmerit.payouts.settings import REWARDS
+from fedmerit.payouts.wording import PARTS, Data
+from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
+
+# Of the typical slope: a smaller gap is not worth a sentence.
+_NOTABLE_SLOPE = 0.1
+_FLAGS = {
+    "harmful": "The model scored higher when it was trained without this site.",
+    "label-noise": "Its outcomes are harder to predict than a typical site's, even for its own model.",
+    "near-duplicate": "Its data closely resemble another site's.",
+    "decides-ranking": "Its test rows decide the order of two sites.",
+}
+# Warnings that name no other site, and flags that the rest of the page explains.
+_GENERAL = ("luck-of-the-draw", "no-signal")
+_OWN = ("constant-column", "empty-column", "absent-column", "one-class", "leak")
+_EXPLAINED = ("differs", "copied-rows", "absent")
+
+
+class Line(NamedTuple):
+    title: str
+    how: str
+    amount: str
+
+
+def study(results: Data) -> str:
+    count = f"{len(results['payment']['sites']):,} sites"
+    if not results["payment"]["measure"]:
+        return f"{count}, whose contributions were given in a table"
+    if not results["task"]:
+        return f"{count} trained one model"
+    goal = wording.task_sentence(results["label"], results["task"], results["classes"])
+    return f"{count} trained a model to predict {goal}"
+
+
+def pots(payment: Data) -> dict[str, str]:
+    """Each part's total over the sites."""
+    parts = [site["parts"] for site in payment["sites"].values()]
+    return {part: money(str(sum(Decimal(own[part]) for own in parts))) for part in parts[0]}
+
+
+def lines(results: Data, own: Data, totals: Data) -> Iterator[Line]:
+    """The parts that add up to the amount."""
+    if not own["parts"]:
+        scheme = REWARDS[results["payment"]["reward"]]
+        yield Line(scheme.title, scheme.meaning, own["amount"])
+    for part, amount in own["parts"].items():
+        if part == "adjustment":
+            if Decimal(amount):
+                yield Line(PARTS[part], _adjustment(own, Decimal(amount)), amount)
+        else:
+            yield Line(PARTS[part], _how(results, own, part, totals[part]), amount)
+
+
+def _how(results: Data, own: Data, part: str, pot: str) -> str:
+    payment, has_owners = results["payment"], "owners" in results
+    if part == "costs":
+        return f"Toward its stated costs of {money(own['cost'] or '0.00')}"
+    whole = "the pool after costs" if payment["costs_first"] else "the pool"
+    of = f"the {pot} set aside ({payment['split'][part]:g}% of {whole})"
+    of = of if len(own["parts"].keys() - {"adjustment"}) > 1 else f"the pool of {pot}"
+    if part == "base":
+        # Owners of several sites, and sites that left, get another part.
+        is_equal = not payment["periods"] and not has_owners and own["presence"] == 1
+        return f"{'An equal' if is_equal else 'Its'} part of {of}"
+    if UNCLAIMED.format(part) in payment["notes"]:
+        return f"Its share of {of}, by rows, since no site clearly adds {part}"
+    if part == "fairness":
+        return f"Its share of {of}, by how much wider the gap between groups is without its rows"
+    if part == "coverage":
+        return f"Its share of {of}, by its part of the agreed groups' rows"
+    size = own["row_share" if part == "rows" else "share"]
+    if payment["periods"]:
+        return f"Its part, period by period, of {of}"
+    if size is None:
+        return f"An equal part of {of}, since no contribution is positive"
+    return f"{size:.2%} of {of}" + ", shared by rows" * (
+        part == "merit" and payment["merit_by_rows"]
+    )
+
+
+def _adjustment(own: Data, change: Decimal) -> str:
+    if own["limit"] == "floor":
+        return f"Raised to its agreed floor of {money(own['floor'])}"
+    if own["limit"] == "cap" and change < 0:
+        return f"Cut to its agreed cap of {money(own['cap'])}"
+    if change < 0:
+        return "Its part of raising other sites to their floors"
+    return "Its part of what other sites' caps cut off" + ", up to its own cap" * bool(own["limit"])
+
+
+def unit(results: Data) -> str:
+    return str(results.get("valuation", {}).get("unit", "rows"))
+
+
+def reasons(results: Data, site: str) -> Iterator[str]:
+    """Why its share of merit is not its share of rows, as far as the run measured that."""
+    payment, name = results["payment"], unit(results)
+    own, measure = payment["sites"][site], payment["measure"]
+    if payment["merit_by_rows"]:
+        yield (
+            f"Merit could not be measured: all the {name} together improved predictions by no more than "
+            f"chance would. So the money for merit is shared by {name}."
+        )
+    elif not measure:
+        yield "The table does not say why a contribution is as it is."
+    elif own["share"] is not None:
+        yield from _difference(results, site)
+    found = results.get("valuation", {}).get("sites", {}).get(site, {})
+    counts = "in neither share" if measure == AUMANN_SHAPLEY else f"nothing toward its {name}"
+    if found.get("copies"):
+        yield f"Rows that repeat others ({found['copies']:,} here) count {counts}."
+    if found.get("shared", 0) >= 1:
+        yield (
+            f"Some of its {name} are also at another site and count only once, so "
+            f"{found['shared']:,.0f} were taken off its count."
+        )
+    if own["presence"] < 1 and measure:
+        yield (
+            f"It left after {own['presence']:.0%} of the training rounds, and its shares cover only "
+            "the rounds that it attended."
+        )
+
+
+def _difference(results: Data, site: str) -> Iterator[str]:
+    own, name = results["payment"]["sites"][site], unit(results)
+    measure = results["payment"]["measure"]
+    low, high = own["share_range"] or (own["share"], own["share"])
+    if percent(own["share"]) == percent(own["row_share"]):
+        yield "The two shares are the same."
+    elif low <= own["row_share"] <= high:
+        yield (
+            f"The difference is within noise: its share of merit could be anywhere from {percent(low)} "
+            f"to {percent(high)}, which includes its share of {name}."
+        )
+    elif measure == AUMANN_SHAPLEY:
+        yield from _row_for_row(results, site, low, high)
+        return
+    elif measure.startswith("shapley"):
+        yield (
+            f"This measure treats each site as one player, however many {name} it holds, so the two "
+            "shares need not agree."
+        )
+    else:
+        yield "The study did not measure why the two shares differ."
+    if _is_flagged(results, site, "differs"):
+        yield _cause(results, site, -1)
+
+
+def _row_for_row(results: Data, site: str, low: float, high: float) -> Iterator[str]:
+    sites, name = results["payment"]["sites"], unit(results)
+    own = sites[site]
+    gap = own["share"] - own["row_share"]
+    idle = sum(other["row_share"] for other in sites.values() if not other["share"])
+    if own["contribution"] <= 0:
+        yield f"Its {name} did not improve predictions. That earns nothing, and is never charged."
+    elif gap > 0 and idle:
+        yield (
+            f"Sites with {percent(idle)} of the {name} earned no merit, which raises the share of every "
+            "other site."
+        )
+        gap = own["share"] - (among_earners := own["row_share"] / (1 - idle))
+        if low - 1e-9 <= among_earners <= high + 1e-9:
+            yield "Any further difference is within noise."
+            return
+        yield f"One for one, its {name} helped {'more' if gap > 0 else 'less'} than the rest's did."
+    else:
+        effect = "more" if gap > 0 else "less"
+        yield f"One for one, its {name} improved predictions {effect} than the other sites' did."
+    yield _cause(results, site, gap)
+
+
+def _cause(results: Data, site: str, gap: float) -> str:
+    valued = results["valuation"]["sites"]
+    own, usual = (valued.get(site, {}).get(key) for key in ("calibration_slope", "typical_slope"))
+    if own is None or usual is None or (own - usual) * gap <= _NOTABLE_SLOPE * abs(usual * gap):
+        return "The study did not measure why."
+    seen = (
+        f"Its outcomes follow the shared predictions {'more' if gap > 0 else 'less'} closely than a "
+        f"typical site's do (a calibration slope of {own:.2f}, against {usual:.2f})."
+    )
+    if gap < 0 and _is_flagged(results, site, "differs"):
+        return (
+            f"{seen} Some outcomes may be recorded wrongly, or its people or practice may really "
+            "differ: the study cannot tell which."
+        )
+    return f"{seen} That difference may be chance, and the study measured no other reason."
+
+
+def _is_flagged(results: Data, site: str, kind: str) -> bool:
+    return any((flag["site"], flag["kind"]) == (site, kind) for flag in results["flags"])
+
+
+def merit_meaning(results: Data) -> str:
+    measure = results["payment"]["measure"]
+    if measure == AUMANN_SHAPLEY:
+        return (
+            f"Merit is how much its {unit(results)} improved predictions for {unit(results)} that were "
+            "kept aside as a test (the Aumann-Shapley value)."
+        )
+    labels = " Credit is for columns alone: nothing here pays for the labels." * (
+        "vertical" in results
+    )
+    caveat = f" This measure {MEASURES[measure].caveat}." * bool(MEASURES[measure].caveat)
+    return f"Merit is the {MEASURES[measure].title}. {MEASURES[measure].meaning}{caveat}{labels}"
+
+
+def certainty(results: Data, site: str) -> str:
+    payment = results["payment"]
+    own = payment["sites"][site]
+    if own["status"] in ("withheld", "absent"):
+        return "The amount follows from that rule, whatever the site's merit."
+    if payment["reward"] in ("contract", "rate"):
+        return "The offer is as good as the stated costs and settings, which nothing here checks."
+    if payment["merit_by_rows"] or not payment["split"]["merit"]:
+        return "The amount follows from counts and the agreed terms, so chance plays no part in it."
+    if not payment["measure"]:
+        return "The contributions were measured elsewhere and taken as given, so their error is not known."
+    if own["low"] is None:
+        return (
+            "No range is known for this amount, so small differences between sites may be chance."
+        )
+    if own["low"] == own["high"]:
+        return "Merit is an estimate, but the amount is the same across its whole 95% confidence interval."
+    low, high = (money(own[end], payment["currency"]) for end in ("low", "high"))
+    covers = results["estimators"][payment["measure"]]["interval_covers"]
+    trains = payment["measure"] != AUMANN_SHAPLEY and "fit" not in results
+    return (
+        f"Merit is estimated from a sample. With other {unit(results)} of the same kind, the amount could "
+        f"well have been anywhere from {low} to {high} (a 95% confidence interval). "
+        "The amount above is the best "
+        "estimate."
+        + " The range leaves out the luck of training."
+        * (trains and "training seed" not in covers)
+    )
+
+
+def gain(results: Data, site: str) -> str:
+    found = results["sites"][site]
+    if (change := wording.gain(found)) is None:
+        return "The study has no score for this site both alone and together, so its gain is not known."
+    verdict = {
+        1: f"So it gains {number(change)} by taking part.",
+        -1: f"So its own model serves it better, by {number(-change)}.",
+        0: "The study cannot tell these two apart.",
+    }[wording.gain_verdict(results, found)]
+    rows = "its own test rows" if results["validation"] == "sites" else "the study's test rows"
+    return (
+        f"On {rows}, a model trained on its data alone scores {number(found['utility_alone'])}, and one "
+        f"trained together scores {number(found['utility'])}. {verdict} The score is "
+        f"{wording.UTILITY_NAMES[results['utility']]}, {wording.UTILITY_MEANINGS[results['utility']]}."
+    )
+
+
+def cautions(results: Data, site: str) -> list[str]:
+    flags = (
+        _FLAGS.get(flag["kind"], flag["detail"] if flag["kind"] == "free-rider" else "")
+        or f"It is flagged ({flag['kind']}): see the report."
+        for flag in results["flags"]
+        if flag["site"] == site and flag["kind"] not in _EXPLAINED
+    )
+    warnings = (
+        warning["detail"]
+        for warning in results["warnings"]
+        if warning["kind"] in _GENERAL or (warning["site"] == site and warning["kind"] in _OWN)
+    )
+    return list(dict.fromkeys((*flags, *warnings)))
+
+
+# What a payment lacks if an earlier release recorded it, and was stopped before the seal.
+_EARLIER = {
+    "currency": None,
+    "date": "Not recorded",
+    "split": {"merit": 100},
+    "costs_first": False,
+    "merit_by_rows": False,
+}
+_EARLIER_SITE: dict[str, Any] = {"parts": {}, "row_share": None}
+
+
+def statements(results: Data, digest: str) -> dict[str, bytes]:
+    """By file name. A page names no other site, so that it can be sent on."""
+    payment = _EARLIER | results["payment"]
+    payment["sites"] = {site: _EARLIER_SITE | own for site, own in payment["sites"].items()}
+    results = {**results, "payment": payment}
+    counted = counted_rows(results) if payment["measure"] else {}
+    shared = {
+        "results": results,
+        "payment": payment,
+        "digest": digest,
+        "pots": pots(payment),
+        "rows": {site: float(count) for site, count in counted.items()},
+        "unsound": payment["measure"] == AUMANN_SHAPLEY
+        and results["valuation"]["adds_up"] is False,
+    }
+    return {
+        statement_name(number, site): fill(
+            "fedmerit/payouts/statement.html", site=site, own=own, **shared
+        )
+        for number, (site, own) in enumerate(payment["sites"].items(), start=1)
+    }
+
+
+def render_payment(settled: Data) -> bytes:
+    return fill("fedmerit/payouts/payment_page.html", payment=settled["payment"])
+
+
+def statement_name(number: int, site: str) -> str:
+    """
+    >>> statement_name(2, "../São Paulo")
+    '2-Sao-Paulo.html'
+    """
+    letters = unicodedata.normalize("NFKD", site).encode("ascii", "ignore").decode()
+    return "-".join([str(number), *re.findall(r"[A-Za-z0-9]+", letters[:40])]) + ".html"

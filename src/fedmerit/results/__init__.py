@@ -1,1 +1,0 @@
-"""Results, computed from the ledger's records alone."""

@@ -1,0 +1,128 @@
+"""`fedmerit account`: the books over several paid runs, one a period."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+from fedmerit.core.errors import FedmeritError, InputError, listed, quoted
+from fedmerit.core.files import json_bytes, require_new_folder, write_files
+from fedmerit.data.settings import READING_OPTIONS
+from fedmerit.data.spelling import name_key
+from fedmerit.payouts.books import Period, books_csv, keep_books
+from fedmerit.payouts.payments import Payment
+from fedmerit.payouts.tables import read_transfers
+from fedmerit.runs.commands.verify import verify_run
+from fedmerit.runs.documents import Account
+from fedmerit.runs.ledger.records import Seal
+from fedmerit.runs.ledger.sealed import REPORT, SealedRun
+from fedmerit.runs.study.build import make_study
+
+
+def account(
+    folders: Sequence[Path], transfers: Any, out: Path | None, reading: Mapping[str, Any]
+) -> Account:
+    if not folders:
+        raise InputError("Name the folder of each paid run, one for each period.")
+    for name in sorted(reading.keys() - set(READING_OPTIONS)):
+        raise InputError(
+            f"account has no option {quoted(name)}. Choose from {listed(READING_OPTIONS, 30)}."
+        )
+    if out is not None:
+        require_new_folder(out)
+    runs = dict(zip(_names(folders), map(_verified, folders), strict=True))
+    periods = [_period(name, run) for name, run in runs.items()]
+    _require_each_once(runs)
+    _require_one_currency(periods)
+    # The first release recorded no date.
+    periods.sort(key=lambda period: period.date or "")
+    sites = sorted({site for period in periods for site in period.payment["sites"]})
+    sent = None
+    if transfers is not None:
+        dialect = make_study(reading).reading.dialect(None)
+        sent = read_transfers(transfers, dialect, sites, periods[0].payment.get("currency"))
+    books = keep_books(periods, sent)
+    books["notes"] = list(_notes(runs, books))
+    if out is not None:
+        from fedmerit.payouts.books import render_account
+
+        files = {"account.json": json_bytes(books), REPORT: render_account(books)}
+        write_files(out, files | books_csv(books))
+    return Account(books, out)
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """As much of the end of each path as tells them apart."""
+    paths = [folder.resolve() for folder in folders]
+    for path, count in Counter(paths).items():
+        if count > 1:
+            raise InputError(f"The run {quoted(str(path), 300)} is named twice. Name it once.")
+    depth = 1
+    while len({path.parts[-depth:] for path in paths}) < len(paths):
+        depth += 1
+    return [Path(*path.parts[-depth:]).as_posix() for path in paths]
+
+
+def _verified(folder: Path) -> SealedRun:
+    try:
+        return verify_run(folder)
+    except FedmeritError as error:
+        raise type(error)(f"Cannot count {quoted(str(folder), 300)}. {error}") from None
+
+
+def _period(name: str, run: SealedRun) -> Period:
+    if run.payment is None:
+        raise InputError(
+            f"The run {quoted(name)} has no payouts. Use `fedmerit pay` on it, or leave it out."
+        )
+    return Period(name, run.digest, run.payment.settled["payment"])
+
+
+def _require_each_once(runs: Mapping[str, SealedRun]) -> None:
+    """A copy shares its original's ledger up to the first payment, whatever was paid since."""
+    seen: dict[str, str] = {}
+    for name, run in runs.items():
+        end = next(
+            at for at, record in enumerate(run.records) if isinstance(record, Payment | Seal)
+        )
+        if (other := seen.setdefault(run.hashes[end - 1], name)) != name:
+            raise InputError(
+                f"{quoted(other)} and {quoted(name)} are one run: the same files, settings and "
+                "training. It would be paid twice. Leave one out."
+            )
+
+
+def _require_one_currency(periods: Sequence[Period]) -> None:
+    first, currency = periods[0], periods[0].payment.get("currency")
+    for period in periods:
+        if (other := period.payment.get("currency")) != currency:
+            raise InputError(
+                f"{quoted(first.name)} is in {currency or 'no stated currency'}, and "
+                f"{quoted(period.name)} in {other or 'no stated currency'}. Keep an account for each "
+                "currency, or state a missing one with `fedmerit pay DIR --currency`."
+            )
+
+
+def _notes(runs: Mapping[str, SealedRun], books: Mapping[str, Any]) -> Iterator[str]:
+    studies: dict[tuple[Any, ...], list[str]] = {}
+    for name, run in runs.items():
+        files = tuple(sorted(found.sha256 for found in run.manifest.inputs.values()))
+        # A private site withholds its file's hash.
+        if all(files):
+            studies.setdefault((run.manifest.settings.get("label"), *files), []).append(name)
+        if earlier := sum(isinstance(record, Payment) for record in run.records) - 1:
+            yield (
+                f"In {quoted(name)} only the last payment counts; it replaced {earlier} earlier "
+                f"one{'s' * (earlier > 1)}."
+            )
+    for names in (names for names in studies.values() if len(names) > 1):
+        yield f"{listed(names)} used the same files and label. Check that each is meant to be paid."
+    spellings: dict[str, list[str]] = {}
+    for site in books["balances"]:
+        spellings.setdefault(name_key(site), []).append(site)
+    for one, other in (pair for names in spellings.values() for pair in combinations(names, 2)):
+        yield f"{quoted(one)} and {quoted(other)} are counted as two sites."
+    for site, found in books["balances"].items():
+        if found["owed"].startswith("-"):
+            yield f"{quoted(site)} was sent {found['owed'][1:]} more than it earned."

@@ -1,0 +1,72 @@
+"""How each file was read and where the sites disagree, before any training."""
+
+from collections.abc import Callable
+from typing import Any
+
+from fedmerit.core.registry import load
+from fedmerit.data.schema import CategoryFeature, NumberFeature
+from fedmerit.runs.agreement import schema
+from fedmerit.runs.agreement.notices import leak_notices
+from fedmerit.runs.connect import Scope, connect, to_stderr
+from fedmerit.runs.inputs import Inputs, with_approval
+from fedmerit.runs.registry import VERTICAL_CHECK
+
+
+def check_study(
+    inputs: Inputs,
+    on_read: Callable[[dict[str, Any]], None] | None = None,
+    status: Callable[[str], None] = to_stderr,
+) -> dict[str, Any]:
+    """`on_read` gets the files' part early, since it helps most when agreement then fails."""
+    with connect(inputs, status, Scope("check")) as federation:
+        study = with_approval(inputs, federation.approval).study
+        if inputs.files:
+            federation.budget = None  # Whoever holds the files may see their exact counts.
+        vertical = load(VERTICAL_CHECK) if study.vertical.enabled else None
+        profiles = (vertical or schema).describe(federation, study)
+        files = {
+            site or "(validation)": {
+                "file": profile.file,
+                "rows": profile.rows or None,
+                "rows_unlabelled": profile.unlabelled,
+                "columns": len(profile.columns),
+                "reading": profile.reading,
+            }
+            | ({"people": profile.people} if profile.people else {})
+            for site, profile in profiles.items()
+        }
+        if on_read is not None:
+            on_read(files)
+        if vertical:
+            return {"sites": files, **vertical.check_parties(federation, study, profiles)}
+        agreed = schema.agree(federation, study, profiles)
+        found: dict[str, Any] = {"sites": files}
+        notices = agreed.notices
+        if agreed.target is not None:
+            prepared = schema.prepare(
+                federation, study, schema.stored_schema(federation, study, agreed.schema)
+            )
+            notices = [*leak_notices(agreed.schema, prepared), *notices]
+            found |= {
+                "label": agreed.target.name,
+                "task": agreed.target.task,
+                "classes": {group.name: group.rows for group in agreed.target.classes},
+            }
+    notices = [*federation.absences, *notices]
+    described = {f.name: feature_summary(f) for f in agreed.features}
+    return found | {"columns": described, "warnings": [notice.model_dump() for notice in notices]}
+
+
+def feature_summary(feature: NumberFeature | CategoryFeature) -> dict[str, Any]:
+    if isinstance(feature, CategoryFeature):
+        return {
+            "kind": "category",
+            "categories": list(feature.categories),
+            "gaps": feature.has_gaps,
+        }
+    return {
+        "kind": "date" if feature.is_date else "number",
+        "mean": feature.mean,
+        "deviation": feature.scale,
+        "gaps": feature.has_gaps,
+    }

@@ -1,0 +1,261 @@
+"""Judging a stored model on new labelled rows, beside the figures of its run."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedmerit.core.errors import InputError, listed, quoted
+from fedmerit.core.files import json_bytes, write_files
+from fedmerit.core.registry import load
+from fedmerit.data.encoding import Rows, encode_labels
+from fedmerit.data.follow_up import timed_rows
+from fedmerit.data.persons import with_persons
+from fedmerit.data.reading.table import Table
+from fedmerit.data.schema import Target
+from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.data.spelling import name_key
+from fedmerit.data.summarising import labelled_rows
+from fedmerit.data.treatment import Treatment
+from fedmerit.models.family import Factory
+from fedmerit.models.stored import StoredSchema
+from fedmerit.models.survival import require_survival
+from fedmerit.runs.commands.predict import Predictor, one_table, require_reading_options
+from fedmerit.runs.inputs import name_sites
+from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest
+from fedmerit.runs.ledger.model_files import ModelFiles
+from fedmerit.runs.ledger.sealed import REPORT
+from fedmerit.runs.registry import VERTICAL_PREDICTION
+from fedmerit.validation import calibration
+from fedmerit.validation.calibration import calibrate_new_rows, hazard_slope, risk_calibration
+from fedmerit.validation.results import calibration_curve, calibration_faults, threshold_lines
+
+EVALUATION = "evaluation.json"
+# The usual least number of cases, and of others, for an external validation.
+_ENOUGH = 100
+_MOST_SITES = 200
+
+
+@dataclass(frozen=True)
+class _Judged:
+    """The labelled rows with the model's outputs. `risks` are a Cox model's, by the `horizon`."""
+
+    table: Table
+    rows: Rows
+    outputs: np.ndarray
+    left_out: int
+    doubts: list[str]
+    site_column: str | None = None
+    risks: np.ndarray | None = None
+    horizon: float | None = None
+
+
+def evaluate_model(
+    files: ModelFiles,
+    run: Mapping[str, Any] | None,
+    folder: Path | None,
+    source: Any,
+    options: Mapping[str, Any],
+    own_model: str | Factory | None,
+    site: str | None,
+    horizon: float | None,
+) -> dict[str, Any]:
+    """`run` is the run's results, where they are at hand."""
+    require_reading_options("evaluate", options)
+    require_survival(target := files.target, horizon)
+    if horizon is None and run is not None and site is None:
+        horizon = run.get("calibration", {}).get("time")
+    if isinstance(files.stored, StoredSchema):
+        judged = _horizontal(Predictor(files, own_model, site, horizon), one_table(source), options)
+    else:
+        judged = _vertical(files, source, options)
+    rows, (names, sites) = judged.rows, _sites(judged)
+    metrics = calibration.scores(judged.outputs, rows, target)
+    main = TASKS[target.task].metrics[0]
+    found: dict[str, Any] = {
+        "task": target.task,
+        "label": target.name,
+        "classes": [group.name for group in target.classes],
+        "file": judged.table.file,
+        "sha256": judged.table.sha256,
+        "rows": len(rows),
+        "rows_left_out": judged.left_out,
+        "people": rows.people,
+        "model": {"name": files.stored.model.name}
+        | {n: own["value"] for n, own in metrics.items()},
+        "metrics": metrics,
+    }
+    if target.task == "binary":
+        found["model"]["threshold"] = target.threshold or 0.5
+    _add_calibration(found, judged, target, sites)
+    if 1 < len(names) <= _MOST_SITES:
+        found["sites"] = {
+            name: _of_site(judged, np.flatnonzero(sites == place), target, main)
+            for place, name in enumerate(names)
+        }
+    if run is not None:
+        found["run"] = _of_run(run, target)
+    doubts = [*_repeated(judged, folder), *_cautions(found, judged, files, main), *judged.doubts]
+    return found | {"warnings": doubts}
+
+
+def write_evaluation(found: Mapping[str, Any], out: Path) -> None:
+    from fedmerit.runs.report.evaluation import render_evaluation
+
+    write_files(out, {EVALUATION: json_bytes(found), REPORT: render_evaluation(found)})
+
+
+def _horizontal(predictor: Predictor, source: Any, options: Mapping[str, Any]) -> _Judged:
+    whole, target = predictor.read(source, options), predictor.schema.target
+    table = _labelled(whole, target, predictor.files)
+    applied = predictor.apply(table, labelled=True)
+    left_out, column = len(whole) - len(table), predictor.site_column
+    judged = _Judged(table, applied.rows, applied.outputs, left_out, applied.doubts, column)
+    if target.time is None:
+        return judged
+    # A mitigation moves a Cox model's decisions, not its risks.
+    judged, horizon = replace(judged, outputs=applied.own), predictor.horizon
+    if (horizon := target.time.horizon if horizon is None else horizon) is None:
+        hint = "Give --horizon to compare the predicted risk by a time with the observed one."
+        return replace(judged, doubts=[*judged.doubts, hint])
+    predictions, doubts = predictor.predictions(applied)
+    return replace(judged, risks=predictions["score"].to_numpy(), horizon=horizon, doubts=doubts)
+
+
+def _vertical(files: ModelFiles, sources: Any, options: Mapping[str, Any]) -> _Judged:
+    tables, target = (
+        load(VERTICAL_PREDICTION).read_parties(files, name_sites(sources), options),
+        files.target,
+    )
+    holder = next((n for n, own in tables.items() if target.key in own.columns), next(iter(tables)))
+    whole = tables.pop(holder)
+    table = _labelled(whole, target, files)
+    outputs, known, doubts = load(VERTICAL_PREDICTION).vertical_outputs(
+        files, {holder: table, **tables}
+    )
+    table = table.take(np.flatnonzero(known))
+    no_inputs = np.zeros((len(table), 0))
+    rows = Rows(no_inputs, no_inputs, encode_labels(table, target).astype(float))
+    return _Judged(table, rows, outputs[known], len(whole) - len(table), doubts)
+
+
+def _labelled(table: Table, target: Target, files: ModelFiles) -> Table:
+    outcome = [part.name for part in (target, target.time) if part]
+    if absent := [name for name in outcome if name_key(name) not in table.columns]:
+        raise InputError(
+            f"{table.where}: a model is judged against known outcomes, and there is no column "
+            f"{listed(absent)}. Add it, or use `fedmerit predict`."
+        )
+    table = labelled_rows(table, target.name)
+    table = timed_rows(table, target.time.name) if target.time else table
+    person = files.usage.person
+    return with_persons(table, person) if person and name_key(person) in table.columns else table
+
+
+def _sites(judged: _Judged) -> tuple[list[str], np.ndarray]:
+    """The sites that the file names, and each row's place among them."""
+    column = judged.table.columns.get(name_key(judged.site_column or ""))
+    if column is None:
+        return [], np.zeros(len(judged.rows), int)
+    keys = np.array(column.keys)[column.codes]
+    _, first, places = np.unique(keys, return_index=True, return_inverse=True)
+    return column.cells.gather(column.codes[first]).to_list(), places
+
+
+def _add_calibration(
+    found: dict[str, Any], judged: _Judged, target: Target, sites: np.ndarray
+) -> None:
+    if target.time is not None:
+        found["calibration"] = dict(hazard_slope(judged.outputs, judged.rows, sites))
+        if judged.risks is not None and judged.horizon is not None:
+            found["calibration"] |= risk_calibration(judged.risks, judged.rows, judged.horizon)
+        return
+    record = calibrate_new_rows(judged.outputs, judged.rows, target)
+    bins, centre = np.array(record.bins), 0.0 if target.classes else target.mean
+    curve = calibration_curve(bins, target.task, centre)
+    found["calibration"] = {**record.overall, "curve": curve}
+    if record.classes:
+        found["calibration"]["classes"] = record.classes
+    if target.task == "binary":
+        lines = threshold_lines(record.edges, bins)
+        found["thresholds"] = [_with_intervals(line, judged.rows) for line in lines]
+
+
+def _with_intervals(line: dict[str, Any], rows: Rows) -> dict[str, Any]:
+    """Wilson's assume that rows are independent, so a person's several rows get none."""
+    line.pop("rows_uncertain")
+    for name, right, wrong in (
+        ("sensitivity", "true_positives", "false_negatives"),
+        ("specificity", "true_negatives", "false_positives"),
+        ("ppv", "true_positives", "false_positives"),
+        ("npv", "true_negatives", "false_negatives"),
+    ):
+        whole = (line[right] + line[wrong]) * (rows.people in (None, len(rows)))
+        ends = calibration.wilson(line[right], whole) if whole else (None, None)
+        line[f"{name}_low"], line[f"{name}_high"] = ends
+    return line
+
+
+def _of_site(judged: _Judged, places: np.ndarray, target: Target, main: str) -> dict[str, Any]:
+    metrics = calibration.scores(judged.outputs[places], judged.rows.take(places), target)
+    ends = {end: metrics.get(main, {}).get(end) for end in ("value", "low", "high")}
+    return {"rows": len(places), "metric": main, **ends}
+
+
+def _of_run(run: Mapping[str, Any], target: Target) -> dict[str, Any]:
+    figures = run.get("calibration", {}).items()
+    return {
+        "model": {n: run["model"][n] for n in TASKS[target.task].metrics if n in run["model"]},
+        "calibration": {name: own for name, own in figures if not isinstance(own, dict | list)},
+        "validation": run["validation"],
+        "refit": "refit" in run,
+    }
+
+
+def _repeated(judged: _Judged, folder: Path | None) -> Iterator[str]:
+    if folder is not None and (folder / MANIFEST).is_file():
+        for site, found in read_manifest(folder).inputs.items():
+            if site and found.sha256 == judged.table.sha256:
+                yield (
+                    "The model was trained on this very file. The scores are too good, and no external "
+                    "validation."
+                )
+                return
+
+
+def _cautions(
+    found: Mapping[str, Any], judged: _Judged, files: ModelFiles, main: str
+) -> Iterator[str]:
+    target, own, rows = files.target, found["metrics"].get(main), judged.rows
+    if own is None:
+        yield f"The outcomes vary too little to give the {main}."
+    elif own["low"] is not None and own["low"] <= own["chance"]:
+        yield f"On these rows the model is not clearly better than guessing, by its {main}."
+    if target.classes:
+        counts = np.bincount(rows.targets.astype(int), minlength=len(target.classes))
+        place = 1 if target.time else int(np.argmin(counts))
+        count, what = counts[place], f"rows have {quoted(target.classes[place].name)}"
+    else:
+        count, what = len(rows), "rows are judged"
+    if count < _ENOUGH:
+        yield f"Only {count:,} {what}. With under {_ENOUGH}, the figures and their intervals are rough."
+    fit, unit = found["calibration"], 1.0 if target.classes else target.scale
+    faults = calibration_faults({"intercept": None} | fit, target.task, unit)
+    if "time" in fit and fit["mean_observed"] is None:
+        yield f"No row is followed up to {fit['time']:g}, so the risk by then is not observed."
+    elif "time" in fit and not (
+        0.9 * fit["observed_low"] <= fit["mean_predicted"] <= 1.1 * fit["observed_high"]
+    ):
+        faults.append(
+            f"its mean risk is {fit['mean_predicted']:.4g} where {fit['mean_observed']:.4g} is observed"
+        )
+    if faults:
+        yield f"On these rows the model is miscalibrated: {', and '.join(faults)}."
+    if target.task == "binary" and Treatment.from_tensors(files.tensors).thresholds is not None:
+        yield "The mitigation shifts each group's scores on purpose, and holds at a score of 0.5 only."
+    if judged.left_out:
+        yield f"{judged.left_out:,} rows are left out, for lack of an outcome or of a prediction."
+    if files.usage.person and rows.persons is None:
+        yield f"The file lacks {quoted(files.usage.person)}, so each of its rows counts as a person."

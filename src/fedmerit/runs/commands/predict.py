@@ -1,0 +1,291 @@
+"""What every kind of prediction needs: how to read new rows, doubts about them, and the output.
+
+Applying a run's schema and model to a new table.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from fedmerit.core.errors import ContentError, InputError, RunError, listed, quoted, suggestion
+from fedmerit.core.registry import load
+from fedmerit.data.design import SITE
+from fedmerit.data.encoding import Rows, encode, is_complete
+from fedmerit.data.reading.layout import WrongWidthError
+from fedmerit.data.reading.table import Table, read_table
+from fedmerit.data.reading.typed import frame_column, is_frame
+from fedmerit.data.schema import Schema
+from fedmerit.data.settings import READING_OPTIONS, Dialect
+from fedmerit.data.spelling import category_key, loose_places, name_key
+from fedmerit.data.treatment import Treatment
+from fedmerit.models.family import Factory
+from fedmerit.models.registry import build_model, load_factory, require_own_module
+from fedmerit.models.stored import SCHEMA, StoredSchema, model_vector, peer_prefix_among
+from fedmerit.models.survival import predictions, require_survival, risk_predictions
+from fedmerit.runs.ledger.model_files import ModelFiles, Usage
+from fedmerit.runs.registry import VERTICAL_PREDICTION
+from fedmerit.runs.study.build import make_study
+
+_OUTLANDISH = 20
+
+
+def reading_dialect(usage: Usage, options: Mapping[str, Any], site: str | None = None) -> Dialect:
+    kept = usage.model_dump(include={"columns", "missing", "not_missing", "century"})
+    given = {name: value for name, value in options.items() if value is not None}
+    # A run that needed --decimal has files in which 1.234 is not to be taken for granted.
+    cautious = {"keep_empty_rows": True, "point_is_usual": not usage.decimal}
+    return make_study(kept | given).reading.dialect(site).model_copy(update=cautious)
+
+
+def with_ids(found: pl.DataFrame, table: Table, name: str | None, source: Any) -> pl.DataFrame:
+    """With that column first: as a file writes it, or in a data frame's own type."""
+    if name is None:
+        return found
+    name = table.require(name, "--id").name
+    if name in found.columns or table.written is None:
+        raise InputError(f"--id {quoted(name)} is the name of an output column. Rename it.")
+    key = name_key(name)
+    ids = frame_column(source, key) if is_frame(source) else table.written[key]
+    return found.select(ids.alias(name), pl.all())
+
+
+def table_warnings(table: Table, schema: Schema, rows: Rows) -> Iterator[str]:
+    yield from table.doubts
+    if len(table.columns) == 1 and (np.diff(table.lines) > 1).any():
+        yield "Blank lines are no rows. In a file of one column, write a missing value as NA."
+    if absent := [feature.name for feature in schema.features if feature.key not in table.columns]:
+        yield f"The columns {listed(absent)} are absent, and count as missing."
+    for index, category in enumerate(schema.categories):
+        if unseen := int((rows.codes[:, index] == category.codes - 1).sum()):
+            yield f"Column {quoted(category.name)}: {unseen:,} rows have a rare or unseen category."
+    codes = np.unravel_index(rows.cells, [len(g.names) for g in schema.groupings] or [1])
+    for grouping, own in zip(schema.groupings, codes, strict=False):
+        if unknown := int((own >= len(grouping.values)).sum()):
+            yield (
+                f"Column {quoted(grouping.name)}: {unknown:,} rows have a rare, unseen or missing group, "
+                "and may get no mitigation."
+            )
+    for index, number in enumerate(schema.numbers):
+        if abs(np.median(rows.numbers[:, index])) > 5:
+            yield f"Column {quoted(number.name)} is far from its training values. Check its units."
+        elif (far := np.abs(rows.numbers[:, index]) > _OUTLANDISH).any():
+            yield (
+                f"Column {quoted(number.name)}: {far.sum():,} rows are over {_OUTLANDISH} standard "
+                f"deviations from the training mean, the first on line {table.lines[far.argmax()]}."
+            )
+    present = (table.columns[f.key] for f in schema.features if f.key in table.columns)
+    if np.any(
+        empty := np.all([column.missing[column.codes] for column in present] or False, axis=0)
+    ):
+        yield (
+            f"{empty.sum():,} rows have no value in any column of the model, the first on line "
+            f"{table.lines[empty.argmax()]}. Their predictions say nothing about them."
+        )
+
+
+@dataclass(frozen=True)
+class Applied:
+    """A model's `[rows, outputs]` after any mitigation, its `own` before it, and warnings."""
+
+    rows: Rows
+    outputs: np.ndarray
+    own: np.ndarray
+    doubts: list[str]
+
+
+class Predictor:
+    """One model of a horizontal run, ready for any number of tables."""
+
+    def __init__(
+        self,
+        files: ModelFiles,
+        own_model: str | Factory | None = None,
+        site: str | None = None,
+        horizon: float | None = None,
+    ) -> None:
+        assert isinstance(files.stored, StoredSchema)
+        self.files, self.site, self.spec = files, site, files.stored.model
+        self.stored, self.horizon = files.stored, horizon
+        require_survival(files.target, horizon)
+        prefix = _whose_model(files, site)
+        if own_model is None:
+            require_own_module(self.spec.name)
+        self.model = build_model(
+            files.stored.model, files.stored.table, load_factory(own_model or self.spec.name)
+        )
+        try:
+            self.vector = model_vector(self.model, files.tensors, prefix)
+        except (KeyError, ValueError):
+            self.vector = np.zeros(0)
+        if len(self.vector) != self.model.size:
+            raise RunError(
+                f"The model's tensors do not fit {SCHEMA}. Copy both files from one run."
+            )
+        self.treatment, self.schema = Treatment.from_tensors(files.tensors), files.stored.table
+        if not self.treatment.needs_groups:
+            self.schema = self.schema.model_copy(update={"groupings": ()})
+
+    @property
+    def site_column(self) -> str | None:
+        """The column that would name each row's site."""
+        taken = any(feature.key == SITE for feature in self.schema.features)
+        return self.files.usage.site_column or (None if taken else SITE)
+
+    def read(self, source: Any, options: Mapping[str, Any], every_row: bool = False) -> Table:
+        schema, dialect = self.schema, reading_dialect(self.files.usage, options)
+        expected = [feature.name for feature in schema.features]
+        try:
+            table = read_table(source, dialect, None, expected, every_row)
+        except WrongWidthError:
+            # New rows usually lack the label that the training files had.
+            outcome = {part.key for part in (schema.target, schema.target.time) if part}
+            names = tuple(name for name in dialect.columns if name_key(name) not in outcome)
+            dialect = dialect.model_copy(update={"columns": names})
+            table = read_table(source, dialect, None, expected, every_row)
+        _require_columns(table, schema)
+        return table
+
+    def apply(self, table: Table, labelled: bool = False) -> Applied:
+        schema, treatment = self.schema, self.treatment
+        for grouping in schema.groupings:
+            table.require(grouping.name, "the mitigation, which treats each group in its own way")
+        rows = encode(table, schema, labelled, self.model.dtype)
+        inputs, own = treatment.inputs(rows, schema), None
+        for site, places in self._sites(table):
+            part = replace(inputs if places is None else inputs.take(places), site=site)
+            found = self.model.predictor(part)(self.vector[None])[0]
+            own = np.empty((len(rows), found.shape[1]), found.dtype) if own is None else own
+            own[slice(None) if places is None else places] = found
+        assert own is not None
+        outputs = treatment.outputs(own[None], inputs, schema)[0]
+        if not (finite := np.isfinite(outputs).all(axis=1)).all():
+            line = table.lines[np.argmin(finite)]
+            raise RunError(
+                f"{table.where}, line {line}: the model overflows. Look for an extreme value."
+            )
+        return Applied(rows, outputs, own, list(self._doubts(table, rows)))
+
+    def predictions(self, applied: Applied) -> tuple[pl.DataFrame, list[str]]:
+        if (target := self.schema.target).time is None:
+            return predictions(applied.outputs, target), applied.doubts
+        mitigated = None if self.treatment.thresholds is None else applied.outputs
+        risks, doubts = risk_predictions(
+            applied.own, mitigated, target, self.files.tensors, self.site, self.horizon
+        )
+        return risks, applied.doubts + doubts
+
+    def predict(
+        self, source: Any, options: Mapping[str, Any], id_column: str | None = None
+    ) -> tuple[pl.DataFrame, list[str]]:
+        """A row for each row of the source, and warnings."""
+        table = self.read(source, options, every_row=True)
+        try:
+            applied = self.apply(table)
+        except ContentError:
+            # A last row that looks like a total and cannot be read is one. It keeps its place, empty.
+            if len(body := self.read(source, options)) == len(table):
+                raise
+            applied = self.apply(body)
+        found, doubts = self.predictions(applied)
+        found = pl.concat([found, found.clear(len(table) - len(found))])
+        return with_ids(found, table, id_column, source), doubts
+
+    def _sites(self, table: Table) -> Iterator[tuple[str, np.ndarray | None]]:
+        """Each intercept that is needed, with its rows unless it serves all."""
+        sites, name = self.spec.sites, self.site_column
+        if self.site is not None or not sites:
+            yield self.site or "", None
+            return
+        if name is None or name_key(name) not in table.columns:
+            add = f", or add the column {quoted(name)}" if name else ""
+            raise InputError(
+                f"This model has an intercept for each site. Give --site: {listed(sites)}{add}."
+            )
+        column, known = table.columns[name_key(name)], loose_places(sites)
+        own = [
+            sites.index(c) if c in sites else known.get(category_key(c), -1) for c in column.cells
+        ]
+        if ((places := np.array(own)[column.codes]) < 0).any():
+            problem = (
+                f"is no site of the run, so it has no intercept. Write one of {listed(sites)}, or give "
+                "--site to use one for every row."
+            )
+            table.refuse(column, places < 0, problem)
+        yield from ((sites[place], np.flatnonzero(places == place)) for place in np.unique(places))
+
+    def _doubts(self, table: Table, rows: Rows) -> Iterator[str]:
+        yield from self.files.doubts
+        yield from table_warnings(table, self.schema, rows)
+        if self.files.usage.complete_cases and (count := (~is_complete(rows, self.schema)).sum()):
+            yield (
+                f"{count:,} rows have a missing input, and the model was fitted on complete rows only. It "
+                "takes the mean for a missing number, and learnt nothing about a missing category."
+            )
+        if self.files.has_own_models and not self.site:
+            yield "This is the shared model. Each site also has its own: give --site."
+
+
+def predict_table(
+    files: ModelFiles,
+    source: Any,
+    options: Mapping[str, Any],
+    own_model: str | Factory | None = None,
+    site: str | None = None,
+    horizon: float | None = None,
+    id_column: str | None = None,
+) -> tuple[pl.DataFrame, list[str]]:
+    """The predictions, and warnings about the table."""
+    require_reading_options("predict", options)
+    if not isinstance(files.stored, StoredSchema):
+        require_survival(files.target, horizon)
+        return load(VERTICAL_PREDICTION).predict_vertical(files, source, options, id_column)
+    return Predictor(files, own_model, site, horizon).predict(one_table(source), options, id_column)
+
+
+def require_reading_options(command: str, options: Mapping[str, Any]) -> None:
+    for name in options.keys() - set(READING_OPTIONS):
+        raise InputError(
+            f"{command} has no option {quoted(name)}. Choose from {listed(READING_OPTIONS)}."
+        )
+
+
+def one_table(source: Any) -> Any:
+    if isinstance(source, list) and len(source) != 1:
+        raise InputError("Only a vertical run predicts from several files. Give one.")
+    return source[0] if isinstance(source, list) else source
+
+
+def _whose_model(files: ModelFiles, site: str | None) -> str:
+    sites = files.usage.sites or files.stored.model.sites
+    if not sites and files.has_own_models and (site or not files.has_shared_model):
+        raise InputError(
+            "This model's files do not name the sites that have their own. Copy the run's study.json too."
+        )
+    if site is not None and sites and site not in sites:
+        raise InputError(f"--site: the run has no site {quoted(site)}. {suggestion(site, sites)}")
+    if site is None and not files.has_shared_model:
+        raise InputError(f"Each peer of this run has its own model. Give --site: {listed(sites)}.")
+    if site is None or not files.has_own_models:
+        return ""
+    prefix = peer_prefix_among(sites, site)
+    if not any(name.startswith(prefix) for name in files.tensors):
+        raise InputError(
+            f"Site {quoted(site)} left before the run ended, so its model is not stored."
+        )
+    return prefix
+
+
+def _require_columns(table: Table, schema: Schema) -> None:
+    if (table.examples and table.examples.shape) != schema.example_shape:
+        wanted = f"examples of shape {schema.example_shape}" if schema.example_shape else "a table"
+        raise InputError(f"{table.where}: the model takes {wanted}. Give that.")
+    absent = [feature for feature in schema.features if feature.key not in table.columns]
+    needed = [f.name for f in absent if not f.has_gaps or len(absent) > len(schema.features) / 2]
+    if needed:
+        raise InputError(
+            f"{table.where}: the model needs the columns {listed(needed)}. Add them, empty if "
+            "unknown. If the file has no header, give --columns."
+        )

@@ -1,0 +1,158 @@
+"""A horizontal run from start to finish: agree, plan, train, analyse, seal."""
+
+import json
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from threading import Event
+
+from fedmerit.analysis import Session
+from fedmerit.core import limits
+from fedmerit.core.errors import InputError, RunError, quoted
+from fedmerit.core.files import json_bytes, write_atomically
+from fedmerit.data.summaries import Profile
+from fedmerit.federation.model import Model
+from fedmerit.models.family import Setup
+from fedmerit.models.registry import build_model
+from fedmerit.models.stored import StoredSchema
+from fedmerit.models.training.records import Alone, first_of
+from fedmerit.models.training.scoring import ModelStack, Scoring
+from fedmerit.models.training.trainer import Trainer, TrainingContext
+from fedmerit.runs.agreement import private, schema
+from fedmerit.runs.agreement.notices import leak_notices, score_notices
+from fedmerit.runs.base import Run
+from fedmerit.runs.documents import Results
+from fedmerit.runs.ledger.journal import HASHES, FolderJournal, Journal
+from fedmerit.runs.ledger.manifest import Manifest, own_hashes, require_same_files
+from fedmerit.runs.ledger.records import sha256
+from fedmerit.runs.loop import RoundLoop
+from fedmerit.runs.planning import make_plan
+from fedmerit.runs.registry import analyses
+from fedmerit.runs.study.choices import choices
+
+
+class HorizontalRun(Run, Session):
+    def start(self, open_journal: Callable[[], Journal]) -> Results:
+        federation, study = self.federation, self._study
+        agreed = schema.agree(federation, study, self.profiles)
+        setup = self._setup(agreed)
+        study.family.prepare(setup)
+        if federation.budget:
+            setup.prepared, of_counts = private.counted(
+                federation, federation.budget, setup.prepared, study.data.person
+            )
+            setup.notices += of_counts
+        if federation.totals:
+            setup.notices += score_notices(setup.prepared)
+        schema_file = json_bytes(setup.stored.model_dump())
+        plan = make_plan(setup, study, agreed, sha256(schema_file))
+        loop = self._begin(plan, schema_file, open_journal())
+        if federation.budget and isinstance(loop.journal, FolderJournal) and self._inputs.files:
+            hashes = own_hashes(study, self._inputs.files)
+            write_atomically(loop.journal.folder / HASHES, json_bytes(hashes))
+        return self._finish(loop, setup.stored, setup.model)
+
+    def resume(self, journal: FolderJournal, stored: Manifest) -> Results:
+        if budget := self.federation.budget:
+            budget.readings = private.earlier_readings(stored, not self._inputs.files)
+        if (path := journal.folder / HASHES).exists():
+            current = own_hashes(self._study, self._inputs.files)
+            require_same_files(json.loads(path.read_bytes()), current)
+        return super().resume(journal, stored)
+
+    def make_trainer(self, stored: StoredSchema, context: TrainingContext) -> Trainer:
+        spec = stored.model.model_copy(update={"seed": context.training.seed_of(context.repeat)})
+        if self.federation.budget:
+            self.federation.budget.start_repeat()
+        return self.family.trainer(context, build_model(spec, stored.table, self._inputs.factory))
+
+    def use_every_row(self, stored: StoredSchema) -> None:
+        # Sites keep only their encoded rows, so they read their files again.
+        for site, found in self._read_profiles().items():
+            if found.sha256 != self.profiles[site].sha256:
+                raise RunError(
+                    f"File {quoted(found.file)} of site {quoted(site)} changed during the run. "
+                    "Restore it, then --resume."
+                )
+        schema.prepare(self.federation, self._study, stored, every_row=True)
+
+    def _read_profiles(self) -> dict[str, Profile]:
+        return schema.describe(self.federation, self._study)
+
+    def _setup(self, agreed: schema.Agreement) -> Setup:
+        federation, study, inputs = self.federation, self._study, self._inputs
+        stored = schema.stored_schema(federation, study, agreed.schema)
+        model = build_model(stored.model, stored.table, inputs.factory)
+        if model.size > limits.PARAMETERS:
+            raise InputError(
+                f"The model has {model.size:,} parameters, and the limit is {limits.PARAMETERS:,}. "
+                "Use a smaller model."
+            )
+        prepare = partial(schema.prepare, federation, study, trial=inputs.trial)
+        prepared = prepare(stored)
+        return Setup(
+            federation,
+            study,
+            choices(study),
+            self.profiles,
+            stored,
+            model,
+            prepared,
+            notices=[*federation.absences, *leak_notices(agreed.schema, prepared), *agreed.notices],
+            is_trial=inputs.trial is not None or not inputs.with_baselines,
+            prepare=prepare,
+            context=self._context,
+        )
+
+    def _continue(self, loop: RoundLoop, schema_file: bytes) -> Results:
+        stored = StoredSchema.model_validate_json(schema_file)
+        model = build_model(stored.model, stored.table, self._inputs.factory)
+        if model.size != loop.plan.parameters:
+            raise InputError(
+                "Cannot resume: the model's code has changed. Restore it, or use a new --out."
+            )
+        prepare = partial(schema.prepare, own_guess=bool(loop.plan.model))
+        loop.attempt(partial(prepare, self.federation, self._study, stored))
+        return self._finish(loop, stored, model)
+
+    def _finish(self, loop: RoundLoop, stored: StoredSchema, model: Model) -> Results:
+        self.options, self.family = self._study, self._study.family
+        self.loop, self.plan, self.stored, self.model = loop, loop.plan, stored, model
+        for analysis in analyses():
+            analysis.before_training(self)
+        # Masks and the privacy account follow the order of the requests.
+        is_protected = self.federation.budget or self.federation.totals
+        at_once = 1 if is_protected else self.federation.engine.at_once
+        self.trainer = self._train(loop, partial(self.make_trainer, stored), at_once)
+        self.tensors = loop.attempt(partial(self.trainer.tensors, loop.state))
+        for analysis in analyses():
+            analysis.after_training(self)
+        if not first_of(loop.records, Alone):
+            # Further models would spend the sites' privacy, or show one site's own updates.
+            wanted = self._inputs.with_baselines and not is_protected
+            alone = self._baselines() if wanted else Alone(utilities={})
+            loop.commit(alone.model_copy(update={"lost": tuple(sorted(self.federation.lost))}))
+        for analysis in analyses() if self._inputs.trial is None else ():
+            analysis.after_baselines(self)
+        return self._seal(loop.journal, self.tensors)
+
+    def _baselines(self) -> Alone:
+        """Each site alone and, in simulation, all rows pooled. That trains meanwhile, on one core."""
+        alone, state = partial(self.trainer.alone, self.loop.state), self.loop.state
+        if self._study.training.skip_pooled or not self.federation.can_pool:
+            return self.loop.attempt(alone)
+        abandoned = Event()
+        with ThreadPoolExecutor(1) as thread:
+            started = thread.submit(self.trainer.pooled, state, abandoned)
+            try:
+                found, models = self.loop.attempt(alone), started.result()
+            finally:
+                abandoned.set()
+        if models is None:
+            return found
+        (row,) = Scoring(self.federation, self.plan).utilities(
+            ModelStack(models), "pooled training"
+        )
+        return found.model_copy(
+            update={"pooled": dict(zip(self.plan.scorers, row.tolist(), strict=True))}
+        )

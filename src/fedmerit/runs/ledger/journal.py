@@ -1,0 +1,187 @@
+"""Saving a run as it goes, so that it can stop at any moment and continue.
+
+Each step first replaces the checkpoint, which holds the models and the step's ledger line, and
+then appends that line. Whatever a crash leaves unwritten of the line is completed on resume, so
+the ledger is only ever appended to.
+"""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from filelock import FileLock, Timeout
+from safetensors import SafetensorError
+
+from fedmerit.core.errors import InputError, RunError, quoted
+from fedmerit.core.files import PARTIAL, append, write_atomically, write_files
+from fedmerit.models.stored import SCHEMA
+from fedmerit.models.training.records import Record, State
+from fedmerit.runs.ledger.manifest import MANIFEST
+from fedmerit.runs.ledger.records import Seal, line_for, read_chain, sha256
+
+LEDGER, CHECKPOINT, LOCK = "ledger.jsonl", "checkpoint.safetensors", ".lock"
+# The hashes of a private simulation's files, which a finished run must not hold.
+HASHES = "hashes.json"
+_STATE = "state."
+
+
+class Journal:
+    """A run's records and latest state, kept in memory alone."""
+
+    def __init__(self) -> None:
+        self.records: list[Record] = []
+        self.state: State = {}
+
+    def begin(self, files: Mapping[str, bytes]) -> None:
+        """Store the files that precede the first record."""
+
+    def commit(self, record: Record, state: State | None = None) -> None:
+        self.commit_all([record], self.state if state is None else state)
+
+    def commit_all(self, records: Sequence[Record], state: State) -> None:
+        """As one step, since `state` belongs with the last record alone."""
+        self.records.extend(records)
+        self.state = state
+        self._save(records)
+
+    def _save(self, records: Sequence[Record]) -> None: ...
+
+
+class FolderJournal(Journal):
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder, self.head, self._length = folder, "", 0
+
+    def begin(self, files: Mapping[str, bytes]) -> None:
+        write_files(self.folder, files)
+        self.head = sha256(files[MANIFEST])
+
+    def _save(self, records: Sequence[Record]) -> None:
+        line, head = b"", self.head
+        for record in records:
+            own, head = line_for(head, record)
+            line += own
+        tensors: dict[str, np.ndarray] = {
+            **{_STATE + name: np.ascontiguousarray(array) for name, array in self.state.items()},
+            "sha256": np.frombuffer(_fingerprint(self.state), np.uint8),
+            "line": np.frombuffer(line, np.uint8),
+            "offset": np.array([self._length]),
+        }
+        write_atomically(self.folder / CHECKPOINT, safetensors.numpy.save(tensors))
+        append(self.folder / LEDGER, line)
+        self.head, self._length = head, self._length + len(line)
+
+    def finish(self, files: Mapping[str, bytes]) -> None:
+        write_files(self.folder, files)
+        earlier = [name for name in (MANIFEST, SCHEMA) if (self.folder / name).exists()]
+        contents = {name: (self.folder / name).read_bytes() for name in earlier} | dict(files)
+        self.commit(Seal(files={name: sha256(content) for name, content in contents.items()}))
+        self.tidy()
+
+    def tidy(self) -> None:
+        """Remove the checkpoint of a sealed run: it holds each site's own model."""
+        for path in [
+            self.folder / CHECKPOINT,
+            self.folder / HASHES,
+            *self.folder.rglob(f".*{PARTIAL}"),
+        ]:
+            path.unlink(missing_ok=True)
+
+    def restore(self) -> None:
+        path = self.folder / LEDGER
+        content = path.read_bytes() if path.exists() else b""
+        unwritten = self._load_checkpoint(content) if (self.folder / CHECKPOINT).exists() else None
+        origin = sha256((self.folder / MANIFEST).read_bytes())
+        content += unwritten or b""
+        self.records, self.head = read_chain(content, origin)
+        self._length = len(content)
+        if unwritten is None and self.records and not self.is_sealed:
+            raise RunError(
+                f"Cannot resume: {CHECKPOINT} is missing. Restore it, or use a new --out."
+            )
+        if unwritten:
+            append(path, unwritten)
+
+    @property
+    def is_sealed(self) -> bool:
+        return any(isinstance(record, Seal) for record in self.records)
+
+    def _load_checkpoint(self, content: bytes) -> bytes:
+        """Load the state, and return what the ledger still lacks of the checkpoint's line."""
+        try:
+            tensors = safetensors.numpy.load((self.folder / CHECKPOINT).read_bytes())
+            self.state = {
+                n.removeprefix(_STATE): t for n, t in tensors.items() if n.startswith(_STATE)
+            }
+            offset = int(tensors["offset"][0])
+            line, written = tensors["line"].tobytes(), content[offset:]
+            intact = _fingerprint(self.state) == tensors["sha256"].tobytes()
+            if intact and len(content) >= offset and line.startswith(written):
+                return line[len(written) :]
+        except (SafetensorError, KeyError):
+            pass
+        raise RunError(
+            f"Cannot resume: {CHECKPOINT} is damaged, or does not belong with {LEDGER}. "
+            "Restore the folder from a copy, or start again with a new --out."
+        )
+
+
+def _fingerprint(state: State) -> bytes:
+    digest = hashlib.sha256()
+    for name in sorted(state):
+        digest.update(
+            f"{name} {state[name].dtype} {state[name].shape}".encode() + state[name].tobytes()
+        )
+    return digest.digest()
+
+
+def require_usable(folder: Path, resume: bool) -> None:
+    """Refuse a folder that holds anything but the run to be resumed."""
+    where = f"--out {quoted(str(folder), 300)}"
+    try:
+        is_file = folder.exists() and not folder.is_dir()
+    except OSError as error:
+        raise InputError(
+            f"{where} cannot be used: {error.strerror}. Name another folder."
+        ) from None
+    if is_file:
+        raise InputError(f"{where} is a file. Name a new folder.")
+    if (folder / MANIFEST).exists():
+        if not resume:
+            raise InputError(
+                f"{where} already holds a run, which is never overwritten. "
+                "Name a new folder, or add --resume to continue that run."
+            )
+    elif any(p.name != LOCK and p.suffix != PARTIAL for p in folder.glob("*")):
+        raise InputError(f"{where} already exists and is not empty. Name a new folder.")
+
+
+@contextmanager
+def open_folder(folder: Path, resume: bool) -> Iterator[FolderJournal]:
+    with locked(folder):
+        require_usable(folder, resume)
+        yield FolderJournal(folder)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder against other processes. The system frees the lock if this one dies."""
+    lock = FileLock(folder / LOCK, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(
+            f"Another process is using {quoted(str(folder), 300)}. Wait for it, or name a new --out."
+        ) from None
+    except OSError as error:
+        raise InputError(
+            f"Cannot create --out {quoted(str(folder), 300)}: {error.strerror}. Name another folder."
+        ) from None
+    try:
+        yield
+    finally:
+        lock.release()

@@ -1,0 +1,142 @@
+"""A finished model as its two files, which can be copied out of the run folder and used alone."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from pydantic import ValidationError
+from safetensors import SafetensorError
+
+from fedmerit.core.errors import InputError, RunError, quoted
+from fedmerit.core.frozen import Frozen
+from fedmerit.data.schema import Target
+from fedmerit.federation.messages import COORDINATOR
+from fedmerit.models.stored import MODEL, SCHEMA, StoredSchema, VerticalSchema
+from fedmerit.runs.ledger.journal import LEDGER
+from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest
+from fedmerit.runs.ledger.sealed import open_sealed
+
+_HEADER_KEY = "fedmerit"
+_PEER = re.compile(r"peer\.\d+\.")
+_NO_USAGE = (
+    f"This model's files do not say which --missing and --columns its run had, and {MANIFEST} is "
+    "absent. Copy that file too, or give those options again."
+)
+
+
+class Usage(Frozen):
+    """What applying a model needs of its study. The model file's header carries it."""
+
+    sites: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
+    century: tuple[str, ...] = ()
+    decimal: tuple[str, ...] = ()
+    site_column: str | None = None
+    person: str | None = None
+    complete_cases: bool = False
+    id_match: str | None = None
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], sites: Mapping[str, Any]) -> "Usage":
+        own = {name: settings[name] for name in cls.model_fields if settings.get(name)}
+        return cls(**own | {"sites": tuple(site for site in sites if site != COORDINATOR)})
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """`doubts` are warnings about the files themselves."""
+
+    schema_file: bytes
+    tensors: dict[str, np.ndarray]
+    usage: Usage
+    doubts: tuple[str, ...] = ()
+
+    @cached_property
+    def stored(self) -> StoredSchema | VerticalSchema:
+        try:
+            kind = VerticalSchema if "parties" in json.loads(self.schema_file) else StoredSchema
+            return kind.model_validate_json(self.schema_file)
+        except (ValueError, TypeError):
+            raise RunError(
+                f"{SCHEMA} is damaged, or from a later release. Restore it, or upgrade fedmerit."
+            ) from None
+
+    @property
+    def target(self) -> Target:
+        stored = self.stored
+        return stored.table.target if isinstance(stored, StoredSchema) else stored.target
+
+    @property
+    def has_own_models(self) -> bool:
+        return any(map(_PEER.match, self.tensors))
+
+    @property
+    def has_shared_model(self) -> bool:
+        return not all(map(_PEER.match, self.tensors))
+
+    def model_file(self) -> bytes:
+        header = {"usage": self.usage.model_dump(exclude_defaults=True), "sha256": self.checksum()}
+        return safetensors.numpy.save(self.tensors, {_HEADER_KEY: json.dumps(header)})
+
+    def checksum(self) -> str:
+        """Shows damage, and files of different runs. Only the ledger's digest shows a forgery."""
+        digest = hashlib.sha256(self.schema_file)
+        digest.update(self.usage.model_dump_json(exclude_defaults=True).encode())
+        for name, tensor in sorted(self.tensors.items()):
+            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor.tobytes())
+        return digest.hexdigest()
+
+
+def open_model(folder: Path) -> ModelFiles:
+    """Checked against the ledger if that is there, and otherwise against the header's checksum."""
+    if (folder / LEDGER).exists():
+        run = open_sealed(folder)
+        if SCHEMA not in run.seal.files:
+            raise InputError(
+                "Another framework trained this run's model. Predict with that framework."
+            )
+        usage = Usage.of(run.manifest.settings, run.plan.sites)
+        return ModelFiles(run.read(SCHEMA), safetensors.numpy.load(run.read(MODEL)), usage)
+    where = f"Folder {quoted(str(folder), 300)}"
+    schema_file, content = (_read(folder / name, where) for name in (SCHEMA, MODEL))
+    try:
+        tensors = safetensors.numpy.load(content)
+        length = int.from_bytes(content[:8], "little")
+        metadata = json.loads(content[8 : 8 + length]).get("__metadata__") or {}
+        if _HEADER_KEY in metadata:
+            header = json.loads(metadata[_HEADER_KEY])
+            files = ModelFiles(schema_file, tensors, Usage.model_validate(header["usage"]))
+            if files.checksum() != header["sha256"]:
+                raise RunError(
+                    f"{where}: {SCHEMA} and {MODEL} are not of one run, or one was changed. Copy "
+                    "both again."
+                )
+            return files
+    except (SafetensorError, ValidationError, ValueError, KeyError, TypeError):
+        raise RunError(
+            f"{where}: {MODEL} is damaged, or from a later release. Copy it again, or upgrade fedmerit."
+        ) from None
+    if not (folder / MANIFEST).exists():
+        return ModelFiles(schema_file, tensors, Usage(), (_NO_USAGE,))
+    manifest = read_manifest(folder)
+    sites = dict.fromkeys(sorted(manifest.inputs))
+    return ModelFiles(schema_file, tensors, Usage.of(manifest.settings, sites))
+
+
+def _read(path: Path, where: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        raise InputError(
+            f"{where} has no readable {path.name}. Name the --out folder of a run, or one with its "
+            f"{SCHEMA} and {MODEL}."
+        ) from None

@@ -1,0 +1,28 @@
+"""All that a run loads from other folders, by name. It imports none of the layers above it."""
+
+from fedmerit.analysis import Analysis
+from fedmerit.core.registry import Registry
+
+# In the order of their steps.
+ANALYSES = Registry[Analysis](
+    "analyses",
+    {
+        "valuation": "fedmerit.valuation.analysis:VALUATION",
+        "payouts": "fedmerit.payouts.analysis:PAYOUTS",
+        "peers": "fedmerit.contrib.peers.analysis:PEERS",
+        "model-rewards": "fedmerit.contrib.model_rewards.analysis:MODEL_REWARDS",
+        "fairness": "fedmerit.fairness.analysis:FAIRNESS",
+        "privacy": "fedmerit.runs.privacy:PRIVACY",
+        "validation": "fedmerit.validation.analysis:VALIDATION",
+    },
+)
+PLANTED_SITE = "fedmerit.contrib.planted:planted_site"
+REAL_SITES = "fedmerit.deploy.analyst.connection:approved_sites"
+FINISH_AT_REAL_SITES = "fedmerit.deploy.analyst.connection:finish"
+VERTICAL_RUN = "fedmerit.vertical.run:VerticalRun"
+VERTICAL_CHECK = "fedmerit.vertical.check"
+VERTICAL_PREDICTION = "fedmerit.vertical.predict"
+
+
+def analyses() -> list[Analysis]:
+    return list(ANALYSES.values())

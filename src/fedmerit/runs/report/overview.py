@@ -1,0 +1,110 @@
+"""The first two answers of the report and the terminal: is the model good, and who is owed what.
+
+How evenly the model serves the sites, and how it compares with pooled training.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import cached_property
+
+from fedmerit.core.text import Data, number, percent
+from fedmerit.models.wording import UTILITY_NAMES, folds, has_own_models, warned
+from fedmerit.payouts.run_claims import counted_rows
+from fedmerit.runs.report import wording
+from fedmerit.valuation.measures import AUMANN_SHAPLEY
+
+_MANY_SITES = 100
+
+
+@dataclass(frozen=True)
+class Shares:
+    """
+    Attributes:
+        order: By merit or, where that is noise, by rows.
+        rows: Each site's share of the rows that count. Empty where parties hold columns.
+        merit: Each site's entry in the measure paid on. Empty if there are no shares.
+        doubt: A headline and the reason, if the measure's values are no findings.
+    """
+
+    order: list[str]
+    unit: str
+    counts: dict[str, float]
+    rows: dict[str, float]
+    merit: Data
+    doubt: tuple[str, str] | None
+
+    @cached_property
+    def widest(self) -> float:
+        highs = (found.get("share_high") or found["share"] for found in self.merit.values())
+        return float(max([*highs, *self.rows.values()], default=0) or 1)
+
+    def percent(self, share: float) -> str:
+        return f"{share:.2%}" if len(self.order) > _MANY_SITES else percent(share)
+
+    def range(self, site: str) -> str:
+        ends = [self.merit[site].get(end) for end in ("share_low", "share_high")]
+        return "" if None in ends else " to ".join(map(self.percent, ends))
+
+    def rows_of(self, sites: Sequence[str]) -> str:
+        return self.percent(sum(self.rows[site] for site in sites))
+
+    def merit_of(self, sites: Sequence[str]) -> str:
+        return self.percent(sum(self.merit[site]["share"] for site in sites))
+
+
+def shares(results: Data) -> Shares:
+    valuation, doubt = results.get("valuation", {}), wording.merit_doubt(results)
+    counts = {site: float(count) for site, count in counted_rows(results).items()}
+    total = 0 if "vertical" in results else sum(counts.values())
+    paid = results.get("contributions", {}).get(wording.paid_measure(results), {})
+    return Shares(
+        order=sorted(counts, key=lambda s: -counts[s]) if doubt else wording.ranked_sites(results),
+        unit=valuation.get("unit", "rows"),
+        counts=counts,
+        rows={site: count / total for site, count in counts.items() if total},
+        merit={} if any(found["share"] is None for found in paid.values()) else paid,
+        doubt=doubt,
+    )
+
+
+def payout_of(results: Data, sites: Sequence[str]) -> str:
+    return str(sum(Decimal(results["payouts"][site]) for site in sites))
+
+
+def has_several_models(results: Data) -> bool:
+    return "graph" in results or (has_own_models(results) and "model_rewards" not in results)
+
+
+def model_verdict(results: Data) -> str:
+    """How good is good enough is the user's call, so this only says when a model is of no use."""
+    return "No: little or no better than guessing." if warned(results, "no-signal") else ""
+
+
+def model_sentence(results: Data) -> str:
+    model, chance, count = results["model"], results["chance"], folds(results)
+    subject = "The shared model scores" if "model_rewards" in results else "It scores"
+    subject = "On average the models score" if has_several_models(results) else subject
+    sentence = (
+        f"{subject} {number(model['utility'])} ({UTILITY_NAMES[results['utility']]})"
+        f"{f' in {count}-fold cross-validation' * bool(count)}, where "
+        f"{'guessing' if results['task'] else 'the initial model'} scores {number(chance['utility'])}."
+    )
+    if "accuracy" not in model or results["utility"] == "accuracy":
+        return sentence
+    guessed = results["task"] and "accuracy" in chance
+    against = f", against {percent(chance['accuracy'])} by guessing" if guessed else ""
+    return f"{sentence} {percent(model['accuracy'])} of predictions are right{against}."
+
+
+def model_choice(results: Data) -> list[str]:
+    if not (choice := results.get("model_choice")):
+        return []
+    return [choice["reason"], *(f"Not {name}: {why}" for name, why in choice["ruled_out"].items())]
+
+
+def value_digits(name: str, sites: Data) -> int:
+    """Enough to tell apart the small values that many sites have."""
+    if name in ("volume", "rounds"):
+        return 0
+    return 6 if len(sites) > _MANY_SITES else 5 if name == AUMANN_SHAPLEY and len(sites) > 10 else 4

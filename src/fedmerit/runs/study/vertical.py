@@ -1,0 +1,87 @@
+"""The vertical protocols.
+
+How the parties of a vertical study are matched and train.
+"""
+
+from typing import Literal
+
+from fedmerit.core.frozen import Frozen
+from fedmerit.core.options import Several, by_site, option
+from fedmerit.core.registry import Method, Need, needing, setting
+from fedmerit.models.stored import Protocol
+
+# Every step costs exchanges, so batches are large.
+PROTOCOLS = {
+    "split": Method(
+        "Split training",
+        "Parties send the label holder embeddings or, for trees, sums by split. They get each person's "
+        "gradient, which reveals the label.",
+        "Hu et al. 2019",
+        defaults={"batch_size": 2048},
+    ),
+    "vfb2": Method(
+        "VFB2",
+        "Partial scores of two or more other parties are summed under masks, and no party waits for "
+        "the label holder's gradients. Those gradients reveal the labels.",
+        "Zhang, Gu et al. 2021",
+        {
+            "gradient": setting(
+                "sgd",
+                "sgd, or svrg or saga, which remove the batches' noise and so reach the exact optimum.",
+                kind=Literal["sgd", "svrg", "saga"],
+            )
+        },
+        needs=needing(Need.LINEAR_MODEL),
+        defaults={"model": "linear", "batch_size": 256, "staleness": 3},
+    ),
+    "paillier": Method(
+        "Paillier encryption",
+        "Scores and errors travel encrypted. The analyst holds the key, and decrypts only masked gradients.",
+        "Yang et al. 2019",
+        needs=needing(Need.LINEAR_MODEL),
+        withholds={Need.CLEAR_OUTPUTS: "encrypts them"},
+        defaults={"model": "linear", "batch_size": 1024},
+    ),
+    "secureml": Method(
+        "Secret sharing",
+        "Two parties compute the gradients on random shares, with triples that the analyst deals.",
+        "Mohassel and Zhang 2017",
+        needs=needing(Need.LINEAR_MODEL),
+        withholds={Need.CLEAR_OUTPUTS: "splits them into random shares"},
+        defaults={"model": "linear", "batch_size": 1024},
+    ),
+    "secureboost": Method(
+        "SecureBoost",
+        "Boosted trees. The label holder encrypts each person's gradient, and decrypts only sums.",
+        "Cheng et al. 2021",
+        needs=needing(Need.TREES),
+        defaults={"model": "trees"},
+    ),
+}
+
+
+class VerticalSettings(Frozen):
+    # fmt: off
+    enabled: bool = option(
+        False, "Vertical", "", "The files hold different columns about the same people.", alias="vertical")
+    id: Several = option((), "Vertical", "[SITE=]COLUMN", "The column that identifies a person in each file.")
+    id_match: Literal["text", "number"] | None = option(
+        None, "Vertical", "RULE", "text or number: whether 007 differs from 7, where the files disagree.")
+    protocol: Protocol = option("split", "Vertical", "NAME",
+        "split, vfb2, paillier, secureml or secureboost.")
+    staleness: int = option(
+        0, "Vertical", "N",
+        "Let parties work at the same time, on embeddings up to N updates old. Under vfb2 it is 3.",
+        ge=0, le=1000)
+    label_epsilon: float | None = option(
+        None, "Vertical", "BUDGET",
+        "Under paillier or secureml, randomise the training labels, so that other parties learn "
+        "each only with this differential privacy.", ge=0.1, le=20)
+    # fmt: on
+
+    def id_column(self, party: str) -> str:
+        given = dict(by_site(self.id))
+        return given.get(party, given.get(None, ""))
+
+
+ENCRYPTED = ("paillier", "secureml")

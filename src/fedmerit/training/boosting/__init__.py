@@ -1,1 +1,0 @@
-"""Gradient boosting on histograms summed over the sites."""

@@ -1,1 +1,0 @@
-"""Training algorithms. `training.registry` describes them, and each has a file."""

@@ -1,1 +1,0 @@
-"""Vertical training: the server orders the parties' operations and routes sealed envelopes."""

@@ -1,0 +1,177 @@
+"""A site's part in validating a finished model: calibration, and its score on a model made elsewhere."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+from pydantic import PositiveFloat, PositiveInt
+
+from fedmerit.core.errors import DivergedError, quoted
+from fedmerit.data.encoding import Rows, join_rows
+from fedmerit.data.scoring.tasks import TASKS, Metric, judged_by
+from fedmerit.data.treatment import Treatment
+from fedmerit.federation.messages import Sums
+from fedmerit.federation.query import Statistic, are_counts, registered
+from fedmerit.federation.site.learner import Learner
+from fedmerit.federation.site.site_data import SiteData
+from fedmerit.validation import statistics
+from fedmerit.validation.statistics import (
+    BIN_WIDTH,
+    ESTIMATE,
+    WIDTH,
+    Pairs,
+    bin_sums,
+    outcome_count,
+    survival_pairs,
+)
+
+
+class Judgement(Statistic):
+    """About one finished model, on the validation rows. Like a score, it is a mean over rows.
+
+    A Cox model gives risks only with a `baseline`: its cumulative hazard at the time that is checked.
+    """
+
+    permission = "score"
+    only_in = ("exact",)
+    model: np.ndarray
+    treatment: Treatment | None = None
+    baseline: PositiveFloat | None = None
+
+
+@registered
+class CalibrationSums(Judgement):
+    """The `calibration.line_sums` at these `[outcomes, 2, 2]` lines."""
+
+    name = "calibration-sums"
+    is_total = True
+    leaves = "The sums from which the finished model's calibration line is fitted."
+    behind = "They are over all the held-out people."
+    lines: np.ndarray
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        learner = site.learner
+        if self.lines.shape != (outcome_count(learner.schema.target), 2, 2):
+            raise learner.mismatch()
+        if not len(learner.rows("validation")):
+            return np.zeros((len(self.lines), 2, WIDTH))
+        return _held_out(self, learner).sums(self.lines)
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        return reply.sums[0, :, :2]
+
+    def is_plausible(self, sums: np.ndarray) -> bool:
+        return are_counts(sums[..., :2])
+
+
+@registered
+class CalibrationBins(Judgement):
+    """The `calibration.bin_sums`. The edges follow from the schema, so no request can move them."""
+
+    name = "calibration-bins"
+    is_total = True
+    leaves = "Rows, predictions and labels, summed in fixed bins of the prediction."
+    behind = "A bin with too few people is merged with its neighbours."
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        learner, target = site.learner, site.learner.schema.target
+        if learner.people("validation") < site.rule.least:
+            return np.zeros((len(statistics.edges(target)) + 1, BIN_WIDTH))
+        return bin_sums(_held_out(self, learner), target, site.rule.least)
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        return reply.sums[:, 0]
+
+    def is_plausible(self, sums: np.ndarray) -> bool:
+        return are_counts(sums[:, [0, -1]])
+
+
+@registered
+class SiteValidation(Judgement):
+    """The site's own `FIELDS`, and under each whether its rows define it. They do not add up.
+
+    `every_row` is for a model that was trained without the site.
+    """
+
+    FIELDS: ClassVar = ("rows", "utility", "utility_se", *ESTIMATE)
+    name = "site-validation"
+    leaves = "This site's own score, mean prediction and mean label, and its calibration intercept and slope."
+    behind = "The means need enough people, and the line enough with each outcome."
+    shape: tuple[PositiveInt, ...] = (2, len(FIELDS))
+    every_row: bool = False
+    metric: Metric | None = None
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        learner, least = site.learner, site.rule.least
+        target, figures = learner.schema.target, np.full(len(self.FIELDS), np.nan)
+        rows = _every_row(learner) if self.every_row else learner.rows("validation")
+        if (rows.people or len(rows)) < least:
+            return np.zeros((2, len(figures)))
+        learner.require_stack(self.model[None])
+        outputs = (
+            _finite(learner.model.predictor(rows)(self.model[None]), learner)
+            if self.every_row
+            else _outputs(self, learner)
+        )
+        figures[0], task = len(rows), TASKS[target.task]
+        if self.metric and self.metric in task.defined_metrics(rows.outcomes):
+            judged = judged_by(self.metric, outputs, target)
+            parts = task.influences(self.metric, judged, rows.outcomes)[0]
+            if rows.persons is not None:
+                parts = np.bincount(np.unique(rows.persons, return_inverse=True)[1], parts)
+            figures[1] = task.score(self.metric, judged, rows.outcomes)[0]
+            figures[2] = np.sqrt(parts @ parts * len(parts) / max(1, len(parts) - 1))
+        figures[3:] = _own_calibration(_pairs(self, outputs, rows, learner), least)
+        return np.stack([np.nan_to_num(figures), np.isfinite(figures)])
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        return reply.sums[0, :1]
+
+    def is_plausible(self, sums: np.ndarray) -> bool:
+        return are_counts(sums[0, :1]) and bool(np.isin(sums[1], (0, 1)).all())
+
+
+def _own_calibration(found: Pairs, min_count: int) -> np.ndarray:
+    found = replace(found, predictions=found.predictions[:1], outcomes=found.outcomes[:1])
+    if found.has_cases(min_count):
+        return np.asarray(statistics.estimate(found.sums, 1, found.logistic)[0])
+    # A line through so few cases would describe them.
+    figures = np.full(len(ESTIMATE), np.nan)
+    if found.outcomes.size:
+        figures[:2] = found.mean(found.predictions).mean(), found.outcomes.mean()
+    return figures
+
+
+def _held_out(request: Judgement, learner: Learner) -> Pairs:
+    return _pairs(request, _outputs(request, learner), learner.rows("validation"), learner)
+
+
+def _pairs(request: Judgement, outputs: np.ndarray, rows: Rows, learner: Learner) -> Pairs:
+    target = learner.schema.target
+    if target.time is not None:
+        return survival_pairs(outputs[0], rows, target.time, request.baseline)
+    return statistics.pairs(outputs[0], rows.targets, target, rows.persons)
+
+
+def _outputs(request: Judgement, learner: Learner) -> np.ndarray:
+    learner = learner.treated(request.treatment)
+    learner.require_stack(request.model[None])
+    outputs = learner.predict("validation", request.model[None])
+    if request.treatment is not None:
+        outputs = request.treatment.outputs(outputs, learner.rows("validation"), learner.schema)
+    return _finite(outputs, learner)
+
+
+def _every_row(learner: Learner) -> Rows:
+    training, validation = learner.rows("training"), learner.rows("validation")
+    return training if validation is training else join_rows([training, validation])
+
+
+def _finite(outputs: np.ndarray, learner: Learner) -> np.ndarray:
+    if not np.isfinite(outputs).all():
+        raise DivergedError(
+            f"The model's outputs at site {quoted(learner.name)} are not finite. Lower "
+            "--learning-rate or leave it out, and use a new --out."
+        )
+    return outputs

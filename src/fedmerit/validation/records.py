@@ -1,0 +1,66 @@
+"""What validating the finished model found, as the ledger holds it.
+
+How a study validates and delivers its model.
+"""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from fedmerit.core.frozen import Frozen
+from fedmerit.core.options import option
+from fedmerit.models.training.records import Record, RoundRecord
+
+# Figures by name. One that the rows do not define is None.
+Figures = dict[str, float | None]
+
+
+class Calibration(Record):
+    """Of the delivered model on the held-out rows. A numeric label is in its own units.
+
+    Attributes:
+        absent: Why it was not measured. The other fields are then empty.
+        time: That by which a Cox model's risks are checked.
+        classes: Each class against the rest, where there are several.
+        edges, bins: Totals by predicted value, as `models.calibration.bin_sums` gives them.
+    """
+
+    kind: Literal["calibration"] = "calibration"
+    absent: str = ""
+    rows: int = 0
+    time: float | None = None
+    overall: Figures = Field(default_factory=dict)
+    classes: dict[str, Figures] = Field(default_factory=dict)
+    sites: dict[str, Figures] = Field(default_factory=dict)
+    edges: tuple[float, ...] = ()
+    bins: tuple[tuple[float, ...], ...] = ()
+
+
+class External(Record):
+    """Each site's figures, on all its rows, under the model trained without it."""
+
+    kind: Literal["external"] = "external"
+    sites: dict[str, Figures]
+
+
+class FurtherRound(RoundRecord):
+    """A round of a training after the run's own. The last holds the family's `summary`."""
+
+    kind: Literal["further-round"] = "further-round"
+    stage: Literal["leave-site-out", "refit"]
+    is_last: bool
+    summary: dict[str, Any] | None = None
+
+
+class ValidationSettings(Frozen):
+    # fmt: off
+    threshold: float | None = option(
+        None, "Validation", "P",
+        "Predict the positive class, or for cox the event by the horizon, above this probability. It is "
+        "stored with the model. Default: 0.5.",
+        gt=0, lt=1)
+    leave_site_out: bool = option(
+        False, "Validation", "", "Also score each site under a model trained without it.")
+    refit: bool = option(
+        False, "Validation", "", "Once the model is judged, fit it again on every row, and deliver that.")
+    # fmt: on

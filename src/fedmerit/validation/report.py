@@ -1,0 +1,246 @@
+"""Calibration, thresholds and external validation, in words and as the lines of their tables.
+
+The calibration plots and the decision curve.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from markupsafe import Markup
+from scipy.special import ndtri
+
+from fedmerit.core import figures
+from fedmerit.core.errors import listed
+from fedmerit.core.figures import GUIDE, OVERALL, Pen
+from fedmerit.core.text import Data, number, percent
+from fedmerit.models import wording
+from fedmerit.models.regression.coefficients import figure
+from fedmerit.validation.results import PREDICTED
+
+_Z = 1.959964
+_SHOWN = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
+
+
+@dataclass(frozen=True)
+class Effect:
+    """`marks` are the estimate and its interval's ends, in percent of the plot's width."""
+
+    value: str
+    interval: str
+    marks: tuple[float, ...]
+
+
+def sentences(results: Data) -> Iterator[str]:
+    """For the terminal."""
+    yield from filter(None, (calibration_sentence(results), external_sentence(results)))
+    yield from filter(None, (wording.warned(results, "refit"),))
+
+
+def predicted(results: Data) -> str:
+    return PREDICTED.get(results["task"], "prediction")
+
+
+def amount(results: Data, value: float | None) -> str:
+    """A mean prediction or outcome."""
+    if results["classes"] or value is None:
+        return percent(value)
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e12 else f"{value:.4g}"
+
+
+def with_interval(found: Data, name: str) -> tuple[str, str]:
+    value, error = found[name], found[f"{name}_se"]
+    if value is None:
+        return "none", ""
+    show = figure if error and not 0.005 < error < 5 else lambda v: number(v, 2)
+    return show(value), f"{show(value - _Z * error)} to {show(value + _Z * error)}" if error else ""
+
+
+def calibration_sentence(results: Data) -> str:
+    if "calibration" not in results:
+        return wording.warned(results, "no-calibration")
+    found, observed = results["calibration"], "is observed"
+    if results["task"] == "multiclass":
+        observed = "of predictions are right"
+    slope, interval = with_interval(found, "slope")
+    when = f" by time {found['time']:g}" if "time" in found else ""
+    means = (
+        f"The mean {predicted(results)}{when} is {amount(results, found['mean_predicted'])}, where "
+        f"{amount(results, found['mean_observed'])} {observed}."
+    )
+    if found["mean_predicted"] is None:
+        means = f"Too few rows are followed long enough to check the risks{when}; try another --horizon."
+    slope = "undefined" if found["slope"] is None else slope
+    return (
+        f"{means} The calibration slope is {slope}{f' ({interval})' * bool(interval)}; 1 is right."
+    )
+
+
+def sites_sentence(results: Data) -> str:
+    """Errors at different sites can cancel in the total. Bonferroni's correction covers their number."""
+    sites = {s: own for s, own in results["calibration"]["sites"].items() if own["intercept_se"]}
+    reach = ndtri(1 - 0.025 / max(1, len(sites)))
+    sides = {
+        word: [
+            s for s, own in sites.items() if sign * own["intercept"] > reach * own["intercept_se"]
+        ]
+        for word, sign in (("low", 1), ("high", -1))
+    }
+    parts = [f"too {word} at {listed(names, 6)}" for word, names in sides.items() if names]
+    return f"Beyond chance, the {predicted(results)} is {', and '.join(parts)}." * bool(parts)
+
+
+def threshold(results: Data) -> float:
+    return float(results["model"].get("threshold", 0.5))
+
+
+def threshold_lines(results: Data) -> list[Data]:
+    """The model's own, and round ones that divide the rows, unless that leaves too few."""
+    own = threshold(results)
+    lines = [
+        line
+        for line in results["thresholds"]
+        if line["threshold"] == own or None not in (line["ppv"], line["npv"])
+    ]
+    shown = [line for line in lines if line["threshold"] in (*_SHOWN, own)]
+    return shown if len(lines) > len(_SHOWN) else lines
+
+
+def external_sentence(results: Data) -> str:
+    if not (found := results.get("heterogeneity", {}).get("utility")):
+        return ""
+    sentence = (
+        f"At a site left out of training, the model scores {number(found['mean'])} on average "
+        f"({number(found['low'])} to {number(found['high'])})."
+    )
+    if found["prediction_low"] is None:
+        return f"{sentence} Two sites are too few to say what a new one would see."
+    return (
+        f"{sentence} A new site like these can expect {number(found['prediction_low'])} to "
+        f"{number(found['prediction_high'])}."
+    )
+
+
+def forest(results: Data, name: str, digits: int, null: float | None = None) -> dict[str, Any]:
+    """One measure's column of the forest plot. Its line is at `null`, or else at the mean."""
+    sites = {
+        site: (found[name], found[f"{name}_low"], found[f"{name}_high"])
+        for site, found in results["external"].items()
+    }
+    pooled = results["heterogeneity"].get(name, {})
+    mean = tuple(pooled.get(field) for field in ("mean", "low", "high"))
+    new = (None, pooled.get("prediction_low"), pooled.get("prediction_high"))
+    null = mean[0] if null is None else null
+    # With few sites the pooled intervals are so wide that they would squeeze the rest.
+    ends = [v for own in (*sites.values(), (null,)) for v in own if v is not None] or [0.0]
+    room = (max(ends) - min(ends)) / 2
+    ends += [v for v in (*mean, *new) if v is not None and min(ends) - room < v < max(ends) + room]
+    least, most = min(ends), max(ends)
+
+    def place(value: float) -> float:
+        return round(min(100, max(0, 4 + 92 * (value - least) / (most - least or 1))), 2)
+
+    def effect(value: float | None, low: float | None, high: float | None) -> Effect:
+        shown = "" if value is None else number(value, digits)
+        if low is None or high is None:
+            return Effect(shown, "", () if value is None else (place(value),) * 3)
+        marks = place(low if value is None else value), place(low), place(high)
+        return Effect(shown, f"{number(low, digits)} to {number(high, digits)}", marks)
+
+    return {
+        "sites": {site: effect(*own) for site, own in sites.items()},
+        "mean": effect(*mean),
+        "new": effect(*new),
+        "pooled": pooled,
+        "null": None if null is None else place(null),
+        "axis": (number(least, digits), number(most, digits)),
+    }
+
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+_MARKERS = {"solid": "o", "dashed": "s", "dotted": "^"}
+_MOST_POINTS = 500
+
+
+def charts(results: Data, pens: Mapping[str, Pen]) -> dict[str, list[dict[str, Any]]]:
+    found, what = results.get("calibration", {}), predicted(results)
+    observed = {"risk": "Observed rate", "confidence": "Share right"}.get(what, "Mean observed")
+    labels, plots, curves = (f"Mean {what}", observed), [], []
+    if found.get("curve"):
+        title = f"Rows grouped by {what}, with 95% intervals"
+        plots.append({"title": title, "svg": _curve(found["curve"], labels)})
+    sites = {
+        s: own for s, own in found.get("sites", {}).items() if own["mean_observed"] is not None
+    }
+    if len(sites) > 1:
+        plots.append({"title": "Each site's mean", "svg": _by_site(sites, pens, labels)})
+    if len(lines := results.get("thresholds", ())) > 2:
+        chosen = threshold(results)
+        curves.append({"title": "Decision curve", "svg": _decision_curve(lines, chosen)})
+        curves.append({"title": "Errors by threshold", "svg": _rates(lines, chosen)})
+    return {"calibration": plots, "thresholds": curves}
+
+
+def _curve(points: list[Data], labels: tuple[str, str]) -> Markup:
+    def draw(axes: "Axes") -> None:
+        xs, ys, lows, highs = _columns(points, "predicted", "observed", "low", "high")
+        axes.vlines(xs, lows, highs, color=figures.pen(0).colour, linewidth=1.2)
+        axes.plot(xs, ys, "o-", color=figures.pen(0).colour, markersize=4, linewidth=1)
+        _diagonal(axes)
+
+    return figures.chart("calibration", draw, *labels)
+
+
+def _by_site(sites: Data, pens: Mapping[str, Pen], labels: tuple[str, str]) -> Markup:
+    def draw(axes: "Axes") -> None:
+        rest = sorted((sites[s] for s in sites if s not in pens), key=lambda own: -own["rows"])
+        means = _columns(rest[:_MOST_POINTS], "mean_predicted", "mean_observed")
+        axes.plot(*means, ".", color=GUIDE.colour, alpha=0.5)
+        for site, pen in ((site, pen) for site, pen in pens.items() if site in sites):
+            point = sites[site]["mean_predicted"], sites[site]["mean_observed"]
+            axes.plot(*point, _MARKERS[pen.dash], color=pen.colour)
+        axes.margins(0.15)
+        _diagonal(axes)
+
+    return figures.chart("calibration-sites", draw, *labels)
+
+
+def _decision_curve(lines: list[Data], chosen: float) -> Markup:
+    def draw(axes: "Axes") -> None:
+        xs, model, everyone = _columns(lines, "threshold", "net_benefit", "net_benefit_all")
+        axes.plot(xs, model, ".-", color=figures.pen(0).colour, label="By the model")
+        axes.plot(xs, everyone, color=figures.pen(1).colour, linestyle="--", label="Act on all")
+        axes.axhline(0, color=OVERALL.colour, linewidth=1, label="Act on none")
+        top = max(model.max(), everyone.max(), 0.01)
+        axes.set_ylim(max(min(model.min(), 0), -top) - 0.12 * top, 1.1 * top)
+        _mark(axes, chosen)
+
+    return figures.chart("decision-curve", draw, "Threshold", "Net benefit")
+
+
+def _rates(lines: list[Data], chosen: float) -> Markup:
+    def draw(axes: "Axes") -> None:
+        for index, name in enumerate(("sensitivity", "specificity")):
+            colour = figures.pen(2 + index).colour
+            axes.plot(*_columns(lines, "threshold", name), ".-", color=colour, label=name.title())
+        _mark(axes, chosen)
+
+    return figures.chart("threshold-rates", draw, "Threshold", "Share")
+
+
+def _columns(rows: list[Data], *names: str) -> list[np.ndarray]:
+    return [np.array([row[name] for row in rows], float) for name in names]
+
+
+def _diagonal(axes: "Axes") -> None:
+    ends = [*axes.get_xlim(), *axes.get_ylim()]
+    span = min(ends), max(ends)
+    axes.plot(span, span, color=GUIDE.colour, linestyle="dotted", zorder=1)
+    axes.set(xlim=span, ylim=span)
+
+
+def _mark(axes: "Axes", threshold: float) -> None:
+    axes.axvline(threshold, color=GUIDE.colour, linestyle="dotted")
+    axes.legend(edgecolor="none", framealpha=1)

@@ -1,0 +1,301 @@
+"""Calibration (Cox 1958; Van Calster et al. 2016): a regression of the outcome on the prediction.
+
+The slope is b in  link(E y) = a + b z,  with z the model's own output. The intercept is a in
+link(E y) = a + z.  Both follow by Newton's method from sums over rows, so they add up over sites.
+
+Calibration of a Cox model: its slope over all follow-up, and its risks by one time.
+
+The slope is the coefficient of the model's output in a Cox regression stratified by site. The
+intercept is the logarithm of the observed risk, by Kaplan and Meier, over the mean predicted one.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, logit
+
+from fedmerit.data.encoding import Rows
+from fedmerit.data.schema import FollowUp, Target
+from fedmerit.data.scoring.risk_sets import PartialLikelihood, RiskSets
+from fedmerit.data.scoring.tasks import log_probabilities
+
+# The columns of `line_sums`. The first five are the same on every line.
+ROWS, UNITS, PREDICTED, OBSERVED, OBSERVED_SQUARE, LOSS = range(6)
+_GRADIENT, _HESSIAN, _SCORES, WIDTH = slice(6, 8), slice(8, 11), slice(11, 14), 14
+# The fields of an estimate.
+ESTIMATE = ("mean_predicted", "mean_observed", "intercept", "intercept_se", "slope", "slope_se")
+# The columns of `bin_sums`: rows; sums of predictions, labels and squared labels; and at most how
+# many rows are counted on the wrong side of the bin's upper edge.
+BIN_WIDTH = 5
+
+_RISKS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, *np.arange(2, 20) / 20, 0.98, 0.99)
+_MOST_STEPS, _LONGEST_STEP = 25, 4
+# Newton's method squares its error, so the point after such a step is right to about 1e-10.
+_SETTLED = 1e-5
+_SUREST = 1e-15
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """Predictions on the link's scale and outcomes, both `[outcomes, rows]`.
+
+    Several classes give an outcome for the predicted class being right, and then one for each class
+    against the rest. `persons` numbers each row's person from zero.
+    """
+
+    predictions: np.ndarray
+    outcomes: np.ndarray
+    logistic: bool
+    persons: np.ndarray | None = None
+
+    def mean(self, linear: np.ndarray) -> np.ndarray:
+        return expit(linear) if self.logistic else linear
+
+    def units(self, rows: np.ndarray) -> int:
+        """How many rows these are or, with --person, how many people."""
+        return len(rows) if self.persons is None else len(np.unique(self.persons[rows]))
+
+    def has_cases(self, least: int) -> bool:
+        """Whether so many stand on each side of the first outcome."""
+        sides = (np.flatnonzero(self.outcomes[0] == side) for side in (0, 1))
+        return not self.logistic or min(map(self.units, sides)) >= least
+
+    def sums(self, lines: np.ndarray) -> np.ndarray:
+        return line_sums(self, lines)
+
+
+def outcome_count(target: Target) -> int:
+    return 1 + len(target.classes) * (target.task == "multiclass")
+
+
+def edges(target: Target) -> np.ndarray:
+    """Between the bins: risks, or standard deviations of a numeric label."""
+    if not target.classes:
+        return np.arange(-12, 13) / 4
+    return np.array(sorted({*_RISKS, target.threshold or 0.5}))
+
+
+def pairs(
+    outputs: np.ndarray, labels: np.ndarray, target: Target, persons: np.ndarray | None = None
+) -> Pairs:
+    """From one model's `[rows, outputs]`."""
+    numbered = None if persons is None else np.unique(persons, return_inverse=True)[1]
+    if target.task != "multiclass":
+        return Pairs(
+            outputs.T.astype(float), labels[None].astype(float), bool(target.classes), numbered
+        )
+    logs = log_probabilities(outputs).T
+    hits = labels == np.arange(len(logs))[:, None]
+    logs = np.vstack([logs.max(axis=0), logs]).clip(max=-_SUREST)
+    hits = np.vstack([outputs.argmax(axis=1) == labels, hits])
+    return Pairs(logs - np.log(-np.expm1(logs)), hits.astype(float), True, numbered)
+
+
+def first_lines(outcomes: int) -> np.ndarray:
+    """`[outcomes, 2, 2]`: (a, b) of the intercept's line and of the slope's, at perfect calibration."""
+    return np.tile([0.0, 1.0], (outcomes, 2, 1))
+
+
+def line_sums(found: Pairs, lines: np.ndarray) -> np.ndarray:
+    """`[outcomes, 2, WIDTH]`: totals, and each line's loss, gradient, Hessian and squared scores."""
+    z, y = found.predictions[:, None], found.outcomes[:, None]
+    linear = lines[..., :1] + lines[..., 1:] * z
+    means = found.mean(linear)
+    errors, sums = means - y, np.zeros((len(lines), 2, WIDTH))
+    if found.logistic:
+        losses, weights = np.logaddexp(0, linear) - y * linear, means * (1 - means)
+    else:
+        losses, weights = errors**2 / 2, np.ones_like(errors)
+    sums[..., ROWS] = sums[..., UNITS] = z.shape[-1]
+    scores = errors, errors * z
+    terms = (found.mean(z), y, y * y, losses, *scores, weights, weights * z, weights * z * z)
+    for place, term in enumerate(terms, PREDICTED):
+        sums[..., place] = term.sum(axis=-1)
+    if found.persons is not None and len(found.persons):
+        persons = found.persons
+        one, other = (np.apply_along_axis(lambda s: np.bincount(persons, s), -1, s) for s in scores)
+        sums[..., UNITS] = one.shape[-1]
+        sums[..., _SCORES] = np.stack([one * one, one * other, other * other], axis=-1).sum(axis=-2)
+    return sums
+
+
+def estimate(
+    sums_at: Callable[[np.ndarray], np.ndarray], outcomes: int, logistic: bool
+) -> np.ndarray:
+    """`[outcomes, ESTIMATE]`, with NaN for a line that no finite fit exists for."""
+    lines, settled = first_lines(outcomes), np.zeros((outcomes, 2), bool)
+    accepted, losses = lines, np.full((outcomes, 2), np.inf)
+    for _ in range(_MOST_STEPS):
+        sums = sums_at(lines)
+        inverse = _inverse(sums, logistic)
+        steps = np.einsum("olij,olj->oli", inverse, sums[..., _GRADIENT])
+        hopeless, length = np.isnan(steps).any(axis=-1), np.abs(steps).max(axis=-1)
+        worse = sums[..., LOSS] > losses + 1e-9 * (1 + np.abs(losses))
+        if logistic:
+            # The root mean square of the change in the rows' log odds.
+            gains = (steps * sums[..., _GRADIENT]).sum(axis=-1).clip(0)
+            change = np.sqrt(gains / sums[..., _HESSIAN.start].clip(1e-300))
+            steps = steps / np.maximum(1, change / _LONGEST_STEP)[..., None]
+        settled, losses = ~worse & (length < _SETTLED), np.where(worse, losses, sums[..., LOSS])
+        onward = np.where(worse[..., None], (lines + accepted) / 2, lines - np.nan_to_num(steps))
+        accepted, lines = np.where(worse[..., None], accepted, lines), onward
+        if (settled | (hopeless & ~worse)).all():
+            break
+    errors = np.sqrt(_variances(sums, inverse, logistic).clip(0))
+    fits = np.where(settled[..., None], np.stack([lines[:, [0, 1], [0, 1]], errors], -1), np.nan)
+    rows = sums[:, 0, [ROWS]]
+    means = sums[:, 0, [PREDICTED, OBSERVED]] / np.where(rows > 0, rows, np.nan)
+    return np.column_stack([means, fits.reshape(outcomes, 4)])
+
+
+def bin_sums(found: Pairs, target: Target, min_count: int) -> np.ndarray:
+    """`[bins, BIN_WIDTH]` of the first outcome. Every bin is empty or has `min_count` rows or people.
+
+    Smaller bins are merged with their neighbours, into the bin of the middle row. No merge crosses
+    the model's own threshold, unless one side of it is too small.
+    """
+    bounds, z, y = edges(target), found.predictions[0], found.outcomes[0]
+    sums, order = np.zeros((len(bounds) + 1, BIN_WIDTH)), np.argsort(z)
+    if not len(z) or found.units(order) < min_count:
+        return sums
+    if found.logistic:
+        bounds = np.where(bounds == target.threshold, target.cut, logit(bounds))
+    bins, sides = bounds.searchsorted(z), [order]
+    if target.task == "binary":
+        halves = np.split(order, [(z <= target.cut).sum()])
+        sides = halves if min(map(found.units, halves)) >= min_count else sides
+    for rows in (rows for side in sides for rows in _merged(found, side, bins, min_count)):
+        own, labels = bins[rows], y[rows]
+        totals = len(rows), found.mean(z[rows]).sum(), labels.sum(), labels @ labels
+        sums[own[len(own) // 2], :4] += totals
+        # Were it the true number, it would undo the merge.
+        most = len(rows) // 2 if found.persons is not None else min(min_count - 1, len(rows) // 2)
+        sums[own[0] : own[-1], 4] += most
+    return sums
+
+
+def _merged(found: Pairs, rows: np.ndarray, bins: np.ndarray, least: int) -> list[np.ndarray]:
+    """Runs of whole bins, from rows in the order of their bins."""
+    ends, kept = [*(np.flatnonzero(np.diff(bins[rows])) + 1).tolist(), len(rows)], [0]
+    for end in ends:
+        if found.units(rows[kept[-1] : end]) >= least:
+            kept.append(end)
+    return np.split(rows, kept[1:-1])
+
+
+def _inverse(sums: np.ndarray, logistic: bool) -> np.ndarray:
+    """Of each line's Hessian in its free parameters; NaN where the rows do not determine them."""
+    aa, ab, bb = np.moveaxis(sums[..., _HESSIAN], -1, 0).copy()
+    ab[:, 0], bb[:, 0] = 0, 1
+    determinant = aa * bb - ab**2
+    usable = determinant > 1e-10 * aa * bb
+    if logistic:
+        usable &= (sums[..., OBSERVED] > 0.5) & (sums[..., OBSERVED] < sums[..., ROWS] - 0.5)
+    inverse = _symmetric(bb, -ab, aa) / np.where(usable, determinant, np.nan)[..., None, None]
+    inverse[:, 0, 1, 1] = 0
+    return inverse
+
+
+def _variances(sums: np.ndarray, inverse: np.ndarray, logistic: bool) -> np.ndarray:
+    """Of the first line's a and the second's b. Where scores were summed, it is the sandwich."""
+    rows, units, free = sums[..., ROWS], sums[..., UNITS], np.array([1, 2])
+    meat, own = (
+        _symmetric(*np.moveaxis(sums[..., _SCORES], -1, 0)),
+        np.s_[:, [0, 1], [0, 1], [0, 1]],
+    )
+    robust = (inverse @ meat @ inverse)[own] * units / (units - 1).clip(1)
+    residual = 2 * sums[..., LOSS] / np.where(rows > free, rows - free, np.nan)
+    return np.where(meat.any(axis=(2, 3)), robust, inverse[own] * (1 if logistic else residual))
+
+
+def _symmetric(aa: np.ndarray, ab: np.ndarray, bb: np.ndarray) -> np.ndarray:
+    return np.stack([aa, ab, ab, bb], axis=-1).reshape(*aa.shape, 2, 2)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SurvivalPairs(Pairs):
+    """The pairs are the risk's log odds and `weighted_events`. They are empty if either is unknown.
+
+    `hazards` are the model's outputs in the order of the risk `sets`, and `owners` those rows' people.
+    """
+
+    sets: RiskSets
+    hazards: np.ndarray
+    owners: np.ndarray | None
+
+    def sums(self, lines: np.ndarray) -> np.ndarray:
+        return np.array([[self._ratio_sums(lines[0, 0, 0]), self._slope_sums(lines[0, 1, 1])]])
+
+    def has_cases(self, least: int) -> bool:
+        events = self.sets.events
+        return len(events if self.owners is None else np.unique(self.owners[events])) >= least
+
+    def _ratio_sums(self, shift: float) -> list[float]:
+        """Those of a Poisson regression with the risk as its offset."""
+        risks, y = self.mean(self.predictions[0]), self.outcomes[0]
+        if not len(y):
+            return [0.0] * WIDTH
+        means = risks * np.exp(shift)
+        scores = means - y if self.persons is None else np.bincount(self.persons, means - y)
+        totals = len(y), len(scores), risks.sum(), y.sum(), y @ y, (means - shift * y).sum()
+        return [*totals, scores.sum(), 0, means.sum(), 0, 0, float(scores @ scores), 0, 0]
+
+    def _slope_sums(self, slope: float) -> list[float]:
+        """The baseline takes the place of a, which is held still by a made-up curvature."""
+        rows, events = len(self.hazards), len(self.sets.events)
+        units, squares = rows if self.owners is None else self.owners.max() + 1, 0.0
+        if not events:
+            return [rows, units, *[0.0] * (WIDTH - 2)]
+        inputs = (self.hazards - self.hazards[0])[:, None]
+        found = PartialLikelihood(self.sets, slope * inputs[:, 0])
+        information = found.information(inputs, found.means(inputs))[0, 0]
+        if self.owners is not None:
+            squares = np.square(np.bincount(self.owners, found.score_residuals(inputs)[:, 0])).sum()
+        totals = rows, units, 0, min(events, rows - 1), 0, found.losses.sum()
+        return [*totals, 0, found.gradient(inputs)[0], events, 0, information, 0, 0, squares]
+
+
+def checked_time(follow_up: FollowUp) -> float:
+    """The horizon, or else the middle of the grid. No request can move it."""
+    return follow_up.horizon or follow_up.grid[(len(follow_up.grid) - 1) // 2]
+
+
+def survival_pairs(
+    outputs: np.ndarray, rows: Rows, follow_up: FollowUp, baseline: float | None
+) -> SurvivalPairs:
+    """`baseline` is the cumulative hazard at the checked time, for an output of zero."""
+    assert rows.times is not None
+    sets, hazards = RiskSets(rows.times, rows.targets > 0), outputs[:, 0].astype(float)
+    persons = None if rows.persons is None else np.unique(rows.persons, return_inverse=True)[1]
+    events = weighted_events(rows.times, rows.targets > 0, checked_time(follow_up))
+    known = np.zeros((2, 0))
+    if baseline and events is not None:
+        risks = -np.expm1(-baseline * np.exp(hazards.clip(max=100)))
+        known = np.array([logit(risks.clip(_SUREST, 1 - _SUREST)), events])
+    return SurvivalPairs(
+        known[:1],
+        known[1:],
+        True,
+        persons,
+        sets=sets,
+        hazards=hazards[sets.order],
+        owners=None if persons is None else persons[sets.order],
+    )
+
+
+def weighted_events(times: np.ndarray, events: np.ndarray, until: float) -> np.ndarray | None:
+    """Each event by then, weighted for those censored before it. The mean is Kaplan and Meier's risk.
+
+    None if follow-up ends in censoring before then.
+
+    >>> weighted_events(np.array([1.0, 2, 3, 4]), np.array([True, False, True, False]), 3)
+    array([1. , 0. , 1.5, 0. ])
+    """
+    distinct, places, leaving = np.unique(times, return_inverse=True, return_counts=True)
+    at_risk = leaving[::-1].cumsum()[::-1]
+    survival = np.cumprod(1 - np.bincount(places, events) / at_risk)
+    if distinct[-1] < until and survival[-1] > 0:
+        return None
+    weights = len(times) * np.append(1, survival[:-1]) / at_risk
+    return np.asarray(weights[places] * (events & (times <= until)))

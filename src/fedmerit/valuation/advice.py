@@ -1,0 +1,215 @@
+"""What the sites' summaries say about their variety, and about rows that two of them share.
+
+Where a site's data differs from that of the sites that help it most.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.special import chdtr
+
+from fedmerit.core.errors import listed, quoted
+from fedmerit.data.disagreements import in_other_units
+from fedmerit.data.schema import CategoryFeature, NumberFeature
+from fedmerit.data.shared_statistics import Statistics
+from fedmerit.data.summaries import Moments, Summary
+from fedmerit.models.training.records import Twins
+
+Features = Sequence[NumberFeature | CategoryFeature]
+_FEWEST_ROWS, _MOST_SITES = 50, 1000
+# Correlated columns make chance agreement likelier than the test assumes, hence so strict a level.
+_CLOSENESS, _LEVEL = 0.2, 1e-5
+
+
+def variety(summary: Summary, features: Features) -> float:
+    """The mean over columns of the share of categories, or of the pooled deviation, that a site has."""
+    covered = []
+    for feature in features:
+        if isinstance(feature, CategoryFeature):
+            named = (
+                summary.categories[feature.key].counts if feature.key in summary.categories else {}
+            )
+            covered.append(len(named) / len(feature.categories))
+        else:
+            variance = (
+                summary.moments[feature.key].variance if feature.key in summary.moments else 0
+            )
+            covered.append(min(1.0, math.sqrt(variance or 0) / feature.scale))
+    return math.fsum(covered) / len(covered)
+
+
+def find_twins(
+    summaries: Mapping[str, Summary], rows: Mapping[str, int], features: Features
+) -> list[Twins]:
+    """Pairs whose means are closer than independent samples of one population would be."""
+    sites = [site for site in summaries if rows[site] >= _FEWEST_ROWS]
+    if not features or not 1 < len(sites) <= _MOST_SITES:
+        return []
+    means, errors = np.array(
+        [_means(summaries[site], rows[site], features) for site in sites]
+    ).transpose(2, 0, 1)
+    twins, pairs = [], math.comb(len(sites), 2)
+    for first in range(len(sites) - 1):
+        squares = (means[first] - means[first + 1 :]) ** 2 / (errors[first] + errors[first + 1 :])
+        compared, totals = np.isfinite(squares).sum(axis=1), np.nansum(squares, axis=1)
+        alike = (
+            (compared > 1)
+            & (totals < _CLOSENESS * compared)
+            & (pairs * chdtr(compared, totals) < _LEVEL)
+        )
+        for other in np.flatnonzero(alike).tolist():
+            closeness = round(math.sqrt(totals[other] / compared[other]), 3)
+            twins.append(
+                Twins(
+                    sites=(sites[first], sites[first + 1 + other]),
+                    statistics=compared[other],
+                    closeness=closeness,
+                )
+            )
+    return twins
+
+
+def _means(summary: Summary, rows: int, features: Features) -> list[tuple[float, float]]:
+    """Each mean or category share with its squared standard error; NaN where it tells nothing."""
+    found, unknown = [], (math.nan, math.nan)
+    for feature in features:
+        if isinstance(feature, CategoryFeature):
+            counts = (
+                summary.categories[feature.key].counts if feature.key in summary.categories else {}
+            )
+            for count in (counts.get(category, 0) for category in feature.categories[1:]):
+                share = count / rows
+                found.append(
+                    (share, share * (1 - share) / rows) if 20 <= count <= rows - 20 else unknown
+                )
+        else:
+            moments = summary.moments.get(feature.key)
+            usable = moments and moments.variance and moments.count >= _FEWEST_ROWS
+            found.append(
+                (moments.mean or 0.0, (moments.variance or 0) / moments.count)
+                if moments and usable
+                else unknown
+            )
+    return found
+
+
+_HELPERS = 3
+# Many columns are compared at many sites, so a difference must be both large and very unlikely.
+_STANDARD_ERRORS = 4
+_LEAST_SHARE, _LEAST_LABEL_SHARE, _LEAST_LABEL_SHIFT = 0.10, 0.05, 0.25
+_ENOUGH_ROWS = 20
+
+_SENTENCES = {
+    "missing": "Column {column} is empty in {own:.0%} of your rows, against {theirs:.0%} at {helpers}. "
+    "Record or export it, if you can.",
+    "units": "Column {column} averages {own:.4g} in your rows, against {theirs:.4g} at {helpers}. "
+    "Check that you use the same unit.",
+    "label-rate": "The label is {value} in {own:.0%} of your rows, against {theirs:.0%} at {helpers}. "
+    "Check that you define the outcome, and select cases, in the same way.",
+    "label-mean": "The label averages {own:.4g} in your rows, against {theirs:.4g} at {helpers}. "
+    "Check that you define and measure it in the same way.",
+    "categories": "Column {column} is {value} in {own:.0%} of your rows, against {theirs:.0%} at "
+    "{helpers}. Check that you code it in the same way.",
+}
+
+
+class Difference(NamedTuple):
+    kind: str
+    column: str
+    value: str
+    own: float
+    theirs: float
+
+
+def advise(
+    site: str, values: Mapping[str, float], statistics: Mapping[str, Statistics], label: str
+) -> dict[str, Any]:
+    """`values` holds what each other site is worth to this one."""
+    others = sorted((s for s in values if s != site and s in statistics), key=lambda s: -values[s])
+    helpers = [other for other in others[:_HELPERS] if values[other] > 0] or others[:1]
+    found: dict[tuple[str, str, str, bool], dict[str, Difference]] = defaultdict(dict)
+    for helper in helpers:
+        for d in _differences(statistics[site], statistics[helper], label):
+            found[d.kind, d.column, d.value, d.own > d.theirs][helper] = d
+    items: dict[tuple[str, str], dict[str, str]] = {}
+    # Differing from one helper among several says more about that helper.
+    agreed = [by_helper for by_helper in found.values() if len(by_helper) > len(helpers) / 2]
+    for by_helper in sorted(
+        agreed, key=lambda seen: -max(abs(d.own - d.theirs) for d in seen.values())
+    ):
+        first = next(iter(by_helper.values()))
+        detail = _SENTENCES[first.kind].format(
+            column=quoted(first.column),
+            value=quoted(first.value),
+            own=first.own,
+            theirs=math.fsum(d.theirs for d in by_helper.values()) / len(by_helper),
+            helpers=listed(by_helper),
+        )
+        items.setdefault(
+            (first.kind, first.column),
+            {"kind": first.kind, "column": first.column, "detail": detail},
+        )
+    return {"helpers": helpers, "items": [items[key] for key in sorted(items)]}
+
+
+def _differences(own: Statistics, other: Statistics, label: str) -> Iterator[Difference]:
+    for column in own.gaps:
+        # A count withheld as too small is near zero or near all, and the moments tell which.
+        theirs = other.gaps.get(column, 0 if _has_values(other, column) else other.rows)
+        shares = _apart(own.gaps[column], own.rows, theirs, other.rows, _LEAST_SHARE)
+        if shares and shares[0] > shares[1]:
+            yield Difference("missing", column, "", *shares)
+    for column in (name for name in own.moments if name in other.moments):
+        mine, typical = _spread(own.moments[column]), _spread(other.moments[column])
+        if mine and typical and in_other_units(mine, typical):
+            yield Difference("units", column, "", mine[0], typical[0])
+    for column in (
+        name for name in own.categories if other.categories.get(name) and own.categories[name]
+    ):
+        counts = own.categories[column], other.categories[column]
+        totals = own.rows - own.gaps.get(column, 0), other.rows - other.gaps.get(column, 0)
+        for value in sorted(counts[0].keys() | counts[1].keys()):
+            if shares := _apart(
+                counts[0].get(value, 0), totals[0], counts[1].get(value, 0), totals[1], _LEAST_SHARE
+            ):
+                yield Difference("categories", column, value, *shares)
+    for value in (name for name in reversed(own.classes) if name in other.classes):
+        if shares := _apart(
+            own.classes[value], own.rows, other.classes[value], other.rows, _LEAST_LABEL_SHARE
+        ):
+            yield Difference("label-rate", label, value, *shares)
+    if (
+        own.label
+        and other.label
+        and (mine := _spread(own.label))
+        and (typical := _spread(other.label))
+    ):
+        error = math.sqrt(mine[1] ** 2 / own.label.count + typical[1] ** 2 / other.label.count)
+        if abs(mine[0] - typical[0]) > max(
+            _STANDARD_ERRORS * error, _LEAST_LABEL_SHIFT * typical[1]
+        ):
+            yield Difference("label-mean", label, "", mine[0], typical[0])
+
+
+def _has_values(statistics: Statistics, column: str) -> bool:
+    return column in statistics.moments or bool(statistics.categories.get(column))
+
+
+def _spread(moments: Moments) -> tuple[float, float] | None:
+    if moments.mean is None or not moments.variance or moments.count < _ENOUGH_ROWS:
+        return None
+    return moments.mean, math.sqrt(moments.variance)
+
+
+def _apart(
+    count: int, rows: int, other: int, other_rows: int, least: float
+) -> tuple[float, float] | None:
+    """The two shares, if a two-proportion test and the size of the gap both set them apart."""
+    if min(rows, other_rows) < _ENOUGH_ROWS:
+        return None
+    shares, pooled = (count / rows, other / other_rows), (count + other) / (rows + other_rows)
+    error = math.sqrt(pooled * (1 - pooled) * (1 / rows + 1 / other_rows))
+    return shares if abs(shares[0] - shares[1]) > max(least, _STANDARD_ERRORS * error) else None

@@ -1,0 +1,281 @@
+"""A site's part in the Aumann-Shapley value: sums over its rows, with copies dropped."""
+
+from collections.abc import Iterator
+from copy import copy
+from dataclasses import replace
+from functools import cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.special import expit, logit, stdtrit
+
+from fedmerit.core.randomness import mixed, stream
+from fedmerit.data.encoding import Rows, find_originals, join_rows
+from fedmerit.data.schema import Schema
+from fedmerit.data.scoring.risk_sets import RiskSets
+from fedmerit.federation.disclosure.rows import merged
+from fedmerit.federation.disclosure.rule import Rule, people_in_each
+from fedmerit.valuation.aumann_shapley.basis import SKETCH_BUCKETS, Basis, PathPoint, basis_of
+from fedmerit.valuation.aumann_shapley.records import GROUPS, FoldSums
+
+if TYPE_CHECKING:
+    from fedmerit.data.sparse_inputs import SparseInputs
+
+_FOLDS, _CELLS_AT_ONCE, _FEWEST_HASHED = 5, 2**18, 20
+_MOST_KEPT_CELLS, _MOST_VIEWED = 2**23, 20_000
+# The share of a row that a class gets where a site has none of it, to keep its intercept finite.
+_PSEUDO_ROW = 0.1
+_STEEPEST = 5
+
+
+class ValuedRows:
+    """Each row's fold follows from its content, so a row held by two sites never judges itself."""
+
+    def __init__(self, rows: Rows, schema: Schema, name: str, seed: int, rule: Rule) -> None:
+        originals, self._schema, self._rule = find_originals(rows), schema, rule
+        common, own = (
+            int(stream(seed, *site, "valuation").integers(2**62)) for site in ((), (name,))
+        )
+        # Hashes of a few rows would help to guess them, and could agree by chance.
+        enough, distinctive = (
+            max(_FEWEST_HASHED, rule.least),
+            originals.hashes[originals.distinctive],
+        )
+        self.fingerprint = int(originals.hashes.sum()) % 2**48 * (len(originals.hashes) >= enough)
+        self._distinctive = distinctive if len(distinctive) >= enough else distinctive[:0]
+        # Honest repeats at several sites are independent, and must not fall into one fold together.
+        units = mixed(originals.hashes, np.where(originals.distinctive, common, own))
+        if rows.persons is not None:
+            units = mixed(rows.persons[originals.places], common)
+        units, which, counts = np.unique(units, return_inverse=True, return_counts=True)
+        self.units, self.copies = len(units), len(rows) - len(which)
+        order = np.argsort(units[which] % np.uint64(_FOLDS), stable=True)
+        self._rows = replace(rows, groups=None, folds=None).take(originals.places[order])
+        self._hashes, self._weights = units[which][order], 1 / counts[which][order]
+        self._last_basis: Basis | None = None
+        self._kept: list[tuple[slice, SparseInputs]] = []
+        self._sums: dict[bytes, np.ndarray] = {}
+
+    def folds(self, count: int) -> np.ndarray:
+        """Each row's, ascending."""
+        return (self._hashes % np.uint64(_FOLDS)).astype(int) * count // _FOLDS
+
+    def by_fold(self, count: int) -> list[Rows]:
+        ends = self.folds(count).searchsorted(np.arange(count + 1))
+        return [self._rows.take(slice(*ends[fold : fold + 2])) for fold in range(count)]
+
+    def sketch(self) -> np.ndarray:
+        hashes, buckets = self._distinctive, SKETCH_BUCKETS
+        signs = 1 - 2.0 * (hashes >> np.uint64(63))
+        return np.append(
+            len(hashes), np.bincount((hashes % np.uint64(buckets)).astype(int), signs, buckets)
+        )
+
+    def label_counts(self, cuts: np.ndarray) -> np.ndarray:
+        counts = np.array([self._weights @ (self._rows.targets <= cut) for cut in cuts])
+        return (counts / self._rule.least).round() * self._rule.least
+
+    def sums(self, point: PathPoint) -> np.ndarray:
+        """Packed `FoldSums`. Its own value needs them again, so it keeps them unless its rows are smaller."""
+        key = repr(point.model_dump(exclude={"model"})).encode() + point.model.tobytes()
+        if (sums := self._sums.get(key)) is None:
+            sums = self._fold_sums(point)
+            if len(sums) <= len(self._rows) * point.basis.width:
+                self._sums[key] = sums
+        return sums
+
+    def _fold_sums(self, point: PathPoint) -> np.ndarray:
+        # Imported on use, since most of a site's processes never need the compiler.
+        from fedmerit.valuation.aumann_shapley import loops
+
+        (equations, width), folds, basis = point.model.shape, point.folds, self._basis(point)
+        outputs, places, draws = (
+            self._outputs(basis, point.model),
+            self.folds(folds),
+            GROUPS // folds,
+        )
+        residuals, curvatures = self._derivatives(outputs, point, point.own_intercept)
+        # One person whom the model weighs far above the rest would show in every row of a Hessian.
+        if len(curvatures) >= 4 * (least := self._rule.least):
+            curvatures = np.minimum(curvatures, np.partition(curvatures, -least, axis=0)[-least])
+        # The first input is a constant, so its sums are those of the derivatives themselves.
+        sums, drawn = (
+            np.zeros((folds, (1 + draws) * equations, 1 + width)),
+            np.zeros((folds, draws)),
+        )
+        hessians = np.zeros((equations, folds, (1 + width) * (2 + width) // 2))
+        for part, inputs in self._inputs(basis):
+            factors = _factors(self._hashes[part], draws)
+            weights = factors[..., None] * residuals[part, None]
+            inputs.add_sums(sums, weights.reshape(len(factors), -1), places[part])
+            drawn += (places[part] == np.c_[:folds]) * self._weights[part] @ factors[:, 1:]
+            for own, weights in zip(hessians, curvatures[part].T, strict=True):
+                inputs.add_products(own, weights, places[part], 1 + width)
+        sums, hessians = loops.centred(
+            sums.reshape(-1, equations, 1 + width), hessians, point.own_intercept
+        )
+        gradients, *_ = sums = sums.reshape(folds, 1 + draws, equations, width).swapaxes(0, 1)
+        deviations = sums[1:] - drawn.T[..., None, None] * gradients.sum(axis=0) / self.units
+        return FoldSums.packed(self.units, gradients, _widening(self.units) * deviations, hessians)
+
+    def own_view(self, folds: int) -> "ValuedRows | None":
+        """The rows behind gradients that are seen to be this site's own, unless a fold is too small.
+
+        Each fold is merged by itself. Every row also has a secret weight: the analyst has the exact
+        total, and the sites' own parts would otherwise leave just the merged people over.
+        """
+        view, step = copy(self), -(-len(self._rows) // _MOST_VIEWED)
+        view._rows, view._hashes = self._rows.take(slice(0, None, step)), self._hashes[::step]
+        parts = [merged(part, self._schema, self._rule) for part in view.by_fold(folds)]
+        if not all(map(len, parts)):
+            return None
+        secret = 1 if self._rule.is_off else 2 * _uniform(view._hashes, GROUPS)
+        view._rows, view._weights = join_rows(parts), self._weights[::step] * step * secret
+        view._last_basis, view._sums = None, {}
+        return view
+
+    def fold_gradients(
+        self, point: PathPoint, models: np.ndarray, shifts: np.ndarray
+    ) -> np.ndarray:
+        """`[nodes, 2, folds, equations, width]`: at each fold's model, outside that fold and inside it."""
+        (nodes, folds, equations, width), places = shifts.shape, self.folds(point.folds)
+        inputs, found = (
+            self._basis(point).as_sparse(self._rows),
+            np.zeros((nodes, 2, *shifts.shape[1:])),
+        )
+        self._without_few(inputs.numbers, places, point)
+        for own, model, shift in zip(found, models, shifts, strict=True):
+            stack = np.pad(np.concatenate([model[None], shift]), ((0, 0), (0, 0), (1, 0)))
+            outputs = inputs.times(stack.reshape(-1, 1 + width)).reshape(-1, 1 + folds, equations)
+            residuals, curvatures = self._derivatives(outputs[:, 0].copy(), point)
+            shares = (curvatures / curvatures.sum(axis=0).clip(1e-300))[:, None]
+            moves = outputs[:, 1:] - (shares * outputs[:, 1:]).sum(axis=0)
+            weights = np.hstack([shares, residuals[:, None] + curvatures[:, None] * moves])
+            sums = np.zeros((folds, (1 + folds) * equations, 1 + width))
+            inputs.add_sums(sums, weights.reshape(len(places), -1), places)
+            sums = sums.reshape(folds, 1 + folds, equations, 1 + width)
+            centred = sums[:, 1:, :, 1:] - sums[:, 1:, :, :1] * sums[:, 0, :, 1:].sum(axis=0)
+            inside = centred[np.arange(folds), np.arange(folds)]
+            own[:] = centred.sum(axis=0) - inside, inside
+        return found
+
+    def _without_few(self, numbers: np.ndarray, places: np.ndarray, point: PathPoint) -> None:
+        """Within each fold, silence the random features that a few people have, or lack."""
+        features, persons = point.basis.features - len(point.basis.idle), self._rows.persons
+        for fold in range(point.folds if features else 0):
+            rows = slice(*places.searchsorted([fold, fold + 1]))
+            own, block = None if persons is None else persons[rows], numbers[rows, -features:]
+            sides = np.array([people_in_each(block > 0, own), people_in_each(block == 0, own)])
+            block[:, self._rule.is_few(sides).any(axis=0)] = 0
+
+    def slope(self, point: PathPoint, models: np.ndarray) -> np.ndarray:
+        """The factor on `[folds, equations, width]` models that fits these rows best, and its error."""
+        from scipy.optimize import brentq
+
+        stack = models.reshape(-1, models.shape[2])
+        outputs = self._outputs(self._basis(point), stack).reshape(-1, *models.shape[:2])
+        outputs = outputs[np.arange(len(outputs)), self.folds(len(models))]
+        residuals, curvatures = self._derivatives(outputs, point)
+        outputs -= (curvatures * outputs).sum(axis=0) / curvatures.sum(axis=0).clip(1e-300)
+        information = float((curvatures * outputs**2).sum())
+
+        def gradient(slope: float) -> float:
+            return float((self._derivatives(slope * outputs, point)[0] * outputs).sum())
+
+        if information < 1e-9 or not gradient(-_STEEPEST) < 0 < gradient(_STEEPEST):
+            return np.zeros(2)
+        variance = max(information, np.square((residuals * outputs).sum(axis=1)).sum())
+        return np.array(
+            [brentq(gradient, -_STEEPEST, _STEEPEST, xtol=1e-6), variance**0.5 / information]
+        )
+
+    def _basis(self, point: PathPoint) -> Basis:
+        """Looking one up hashes the whole schema."""
+        if (last := self._last_basis) is None or last.shape != point.basis:
+            last = self._last_basis = basis_of(self._schema, point.basis)
+            self._kept = []
+        return last
+
+    def _outputs(self, basis: Basis, models: np.ndarray) -> np.ndarray:
+        fits = np.zeros((len(models), 1 + basis.shape.width))
+        fits[:, 1:] = models
+        return np.concatenate([inputs.times(fits) for _, inputs in self._inputs(basis)])
+
+    def _inputs(self, basis: Basis) -> Iterator[tuple[slice, "SparseInputs"]]:
+        """Every point of the path needs the same ones, so a site of modest size keeps them."""
+        if len(self._rows) * basis.shape.width > _MOST_KEPT_CELLS:
+            return self._fresh_inputs(basis)
+        self._kept = self._kept or list(self._fresh_inputs(basis))
+        return iter(self._kept)
+
+    def _fresh_inputs(self, basis: Basis) -> Iterator[tuple[slice, "SparseInputs"]]:
+        step = max(256, _CELLS_AT_ONCE // max(basis.shape.width, basis.design.width))
+        for part in (slice(start, start + step) for start in range(0, len(self._rows), step)):
+            yield part, basis.as_sparse(self._rows.take(part))
+
+    def _labels(self, point: PathPoint) -> np.ndarray:
+        """`[rows, equations]`."""
+        targets, target = self._rows.targets.astype(float)[:, None], self._schema.target
+        if not target.classes:
+            return point.scores[point.cuts.searchsorted(targets)]
+        if point.rare_classes:
+            sizes = [
+                own.rows * (i not in point.rare_classes) for i, own in enumerate(target.classes)
+            ]
+            targets[np.isin(targets, point.rare_classes)] = np.argmax(sizes)
+        return targets if target.outputs == 1 else (targets == np.arange(target.outputs)) * 1.0
+
+    def _derivatives(
+        self, outputs: np.ndarray, point: PathPoint, own_intercept: bool = True
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's weighted loss, differentiated once and twice by its outputs."""
+        from fedmerit.valuation.aumann_shapley import loops
+
+        labels, weights = self._labels(point), self._weights * point.weight
+        if self._rows.times is not None:
+            expected = _expected_events(outputs, self._rows.times, labels, weights)
+            return weights[:, None] * (expected - labels), weights[:, None] * expected
+        shares = weights / weights.sum()
+        if not self._schema.target.classes:
+            errors = outputs - labels
+            return weights[:, None] * (errors - own_intercept * shares @ errors), weights[:, None]
+        if own_intercept:
+            least = _PSEUDO_ROW / self.units
+            rates = np.minimum(np.maximum(shares @ labels, least), 1 - least)
+            chances = loops.calibrated(np.ascontiguousarray(outputs), shares, rates)
+        else:
+            rows = np.array([group.rows for group in self._schema.target.classes])
+            chances = expit(outputs + logit(rows / rows.sum())[-outputs.shape[1] :])
+        return weights[:, None] * (chances - labels), weights[:, None] * chances * (1 - chances)
+
+
+def _uniform(hashes: np.ndarray, draw: int | np.ndarray) -> np.ndarray:
+    return (mixed(hashes, draw) >> np.uint64(11)) / 2.0**53
+
+
+def _factors(hashes: np.ndarray, draws: int) -> np.ndarray:
+    """For each row a one, and then weights about zero whose squares are expected to add up to one.
+
+    Unlike groups of rows, each such replicate covers everyone in its fold.
+    """
+    factors = np.ones((len(hashes), 1 + draws))
+    factors[:, 1:] = (_uniform(hashes[:, None], np.arange(draws)) - 0.5) * (12 / draws) ** 0.5
+    return factors
+
+
+@cache
+def _widening(units: int) -> float:
+    if units < 2:
+        return 0.0
+    unbiased = (units / (units - 1) * (GROUPS - 1) / GROUPS) ** 0.5
+    # Few rows know their own noise poorly, and intervals assume the freedom of all replicates.
+    return float(unbiased * stdtrit(min(units, GROUPS) - 1, 0.975) / stdtrit(GROUPS - 1, 0.975))
+
+
+def _expected_events(
+    outputs: np.ndarray, times: np.ndarray, events: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """The Poisson form of a Cox model (Whitehead 1980). The site's baseline hazard is its intercept."""
+    sets, expected = RiskSets(times, events[:, 0] > 0), np.empty_like(outputs)
+    expected[sets.order, 0] = sets.breslow(outputs[sets.order, 0], weights[sets.order])
+    return expected

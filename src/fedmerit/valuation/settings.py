@@ -1,0 +1,150 @@
+"""Views of a measure's history, `[rounds, sites]` (Berdoz et al. 2021, sections 4.2 and 5.1).
+
+How a study values its sites.
+"""
+
+from typing import Literal, get_args
+
+import numpy as np
+from pydantic import field_validator
+
+from fedmerit.core import limits
+from fedmerit.core.errors import quoted, suggestion
+from fedmerit.core.frozen import Frozen
+from fedmerit.core.options import Names, Several, option
+from fedmerit.data.scoring.tasks import Metric
+from fedmerit.valuation.measures import MEASURES
+
+Normalisation = Literal["l2", "softmax", "minmax", "standard"]
+NORMALISATIONS: tuple[Normalisation, ...] = get_args(Normalisation)
+# The authors' factors, rescaled to true mean losses.
+_SOFTMAX_FACTOR, _CUMULATIVE_SOFTMAX_FACTOR = 250.0, 6.3
+
+
+def view(
+    history: np.ndarray,
+    cumulative: bool = False,
+    smooth: str | None = None,
+    normalise: Normalisation | None = None,
+    temperature: float | None = None,
+) -> np.ndarray:
+    """Sum, then smooth, then normalise across sites. An undefined normalisation is NaN."""
+    values = history.cumsum(axis=0) if cumulative else history
+    if smooth is not None:
+        values = _smoothed(values, *parse_smoothing(smooth))
+    if normalise is not None:
+        usual = _CUMULATIVE_SOFTMAX_FACTOR if cumulative else _SOFTMAX_FACTOR
+        values = _normalised(values, normalise, temperature or usual)
+    return values
+
+
+def shares(values: np.ndarray) -> np.ndarray:
+    """Values clipped at zero, over their total; NaN if no value is above rounding error.
+
+    >>> shares(np.array([3.0, 1.0, -2.0])).tolist()
+    [0.75, 0.25, 0.0]
+    """
+    clipped = values.clip(min=0)
+    return clipped / clipped.sum() if clipped.sum() > 1e-12 else np.full(len(values), np.nan)
+
+
+def parse_smoothing(text: str) -> tuple[str, float]:
+    kind, _, amount = text.partition(":")
+    try:
+        if (kind == "mean" and int(amount) >= 1) or (
+            kind == "exponential" and 0 < float(amount) <= 1
+        ):
+            return kind, float(amount)
+    except ValueError:
+        pass
+    raise ValueError(
+        f"{text!r} is not a filter. Use mean:5 (a window of rounds) or exponential:0.3 "
+        "(the weight of the newest round, up to 1)."
+    )
+
+
+def _smoothed(values: np.ndarray, kind: str, amount: float) -> np.ndarray:
+    smoothed = values.astype(float)
+    for index in range(1, len(values)):
+        if kind == "mean":
+            smoothed[index] = values[max(0, index + 1 - int(amount)) : index + 1].mean(axis=0)
+        else:
+            smoothed[index] = amount * values[index] + (1 - amount) * smoothed[index - 1]
+    return smoothed
+
+
+def _normalised(values: np.ndarray, kind: Normalisation, factor: float) -> np.ndarray:
+    def across(statistic: str) -> np.ndarray:
+        return getattr(np, statistic)(values, axis=1, keepdims=True)
+
+    if kind == "softmax":
+        top = np.exp(factor * (values - across("max")))
+        bottom = top.sum(axis=1, keepdims=True)
+    elif kind == "l2":
+        top, bottom = values, np.linalg.norm(values, axis=1, keepdims=True)
+    elif kind == "minmax":
+        top, bottom = values - across("min"), across("ptp")
+    else:
+        top, bottom = values - across("mean"), across("std")
+    return top / np.where(bottom > 1e-14, bottom, np.nan)
+
+
+class ContributionSettings(Frozen):
+    # fmt: off
+    measure: Names = option(
+        (), "Contribution", "NAME",
+        "A measure that `fedmerit methods` lists, or none. The first is paid on. "
+        "Default: aumann-shapley, shapley and loo; among peers, the per-round forms of the last two.")
+    utility: Metric | None = option(
+        None, "Contribution", "NAME",
+        "auroc, loss, accuracy, r2 or concordance. Default: auroc; r2 for regression; concordance for cox.")
+    evaluations: int | None = option(
+        None, "Contribution", "N",
+        "The most coalitions for a Shapley measure. Default: chosen from their cost.",
+        ge=1, le=limits.COALITIONS)
+    estimator: Literal[
+        "auto", "exact", "regression", "permutation", "gtg", "group-testing", "gradient-path"
+    ] = option(
+        "auto", "Contribution", "NAME",
+        "For Shapley values: auto, exact, regression, permutation, gtg, group-testing or "
+        "gradient-path.")
+    owner: Several = option(
+        (), "Contribution", "SITE=OWNER", "Value the sites of one owner as a single player.")
+    baseline: Literal["previous", "initial"] = option(
+        "previous", "Contribution", "NAME",
+        "The empty coalition: the previous round's model (chance, when retraining) "
+        "or the initial model.")
+    cumulative: bool = option(
+        False, "Contribution", "", "Show each measure's history as a running sum.")
+    smooth: str | None = option(
+        None, "Contribution", "FILTER", "Smooth the shown history: mean:5 or exponential:0.3.")
+    normalise: Normalisation | None = option(
+        None, "Contribution", "NAME",
+        "Normalise the shown history across sites: l2, softmax, minmax or standard.")
+    temperature: float | None = option(
+        None, "Contribution", "FACTOR", "The softmax factor. Default: 250, or 6.3 if cumulative.",
+        gt=0, le=1e12)
+    advice: Names = option(
+        (), "Contribution", "A,B",
+        "Sites that share their summary statistics and get advice, or all. "
+        "A real site must also allow it.")
+    # fmt: on
+
+    @field_validator("measure")
+    @classmethod
+    def _known_measures(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        for name in names:
+            if name not in (*MEASURES, "none"):
+                raise ValueError(
+                    f"no measure is called {quoted(name)}. {suggestion(name, MEASURES)}"
+                )
+        if "none" in names and len(set(names)) > 1:
+            raise ValueError("'none' cannot be combined with a measure.")
+        return tuple(dict.fromkeys(names))
+
+    @field_validator("smooth")
+    @classmethod
+    def _known_filter(cls, text: str | None) -> str | None:
+        if text is not None:
+            parse_smoothing(text)
+        return text

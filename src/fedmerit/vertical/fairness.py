@@ -1,0 +1,151 @@
+"""Vertical fairness (Liu et al. 2021): the label holder counts by group, and weights its gradients."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import safetensors.numpy
+
+from fedmerit.analysis import Loop
+from fedmerit.data.scoring.tasks import Metric
+from fedmerit.data.treatment import Treatment
+from fedmerit.fairness.audit import is_audited, mitigate_and_audit
+from fedmerit.fairness.mitigation.base import MITIGATED
+from fedmerit.fairness.queries import Count
+from fedmerit.fairness.records import CountKind, Outcomes, flat
+from fedmerit.fairness.server import FairnessServer
+from fedmerit.fairness.settings import FairnessSettings
+from fedmerit.federation.messages import COORDINATOR
+from fedmerit.models.training.records import State
+from fedmerit.models.training.scoring import ModelStack
+from fedmerit.runs.study.vertical import ENCRYPTED
+from fedmerit.vertical.queries import PartyOperation
+from fedmerit.vertical.rounds import VerticalRounds
+
+# Where the first release's checkpoints hold the audited model, mitigated or not.
+_FINAL = "final"
+
+
+@dataclass(frozen=True)
+class VerticalFairnessServer(FairnessServer):
+    """A model is here the parties' sealed weights, as bytes.
+
+    Under encryption the label holder sees no training row's score. So a mitigation steers by one half
+    of the held-out rows, and the other half judges it.
+    """
+
+    trainer: VerticalRounds
+
+    @classmethod
+    def of(cls, trainer: VerticalRounds, fairness: FairnessSettings) -> "VerticalFairnessServer":
+        schema, initial = (
+            trainer.stored_schema.parties[trainer.stored_schema.roles.label_holder],
+            trainer.start()[0],
+        )
+        return cls(trainer.context, fairness, schema, packed(initial), trainer)
+
+    @property
+    def sensitive_inputs(self) -> tuple[str, ...]:
+        stored = self.trainer.stored_schema
+        return tuple(
+            grouping.name
+            for party, grouping in stored.groupings
+            if grouping.key in {feature.key for feature in stored.parties[party].features}
+        )
+
+    def reporters(self, sites: Sequence[str]) -> Sequence[str]:
+        return [self.trainer.stored_schema.roles.label_holder]
+
+    def by_site(
+        self,
+        kind: CountKind,
+        model: np.ndarray,
+        shape: tuple[int, ...],
+        treatment: Treatment | None = None,
+    ) -> dict[str, np.ndarray]:
+        request = Count(kind=kind, models=np.zeros(1, int), rows="training", shape=shape)
+        if self._halves:
+            request = request.model_copy(update={"rows": "validation", "half": 0})
+        return {self.trainer.stored_schema.roles.label_holder: self._count(model, request)}
+
+    def held_out(
+        self, kind: CountKind, models: ModelStack, treatment: Treatment | None = None
+    ) -> dict[str, np.ndarray]:
+        if kind == "consistency":
+            return {}  # No party has all the columns by which people are alike.
+        return {COORDINATOR: self._held_out_sums(kind, models.shared[0], 1)}
+
+    def coalition_outcomes(self, model: np.ndarray) -> list[Outcomes]:
+        if "retraining" not in self.plan.designs:
+            return []
+        return list(map(flat, self._held_out_sums("outcomes", model, len(self.plan.trained_masks))))
+
+    def _held_out_sums(self, kind: CountKind, model: np.ndarray, coalitions: int) -> np.ndarray:
+        shape = self.shape(kind, coalitions)
+        return self._count(
+            model,
+            Count(
+                kind=kind,
+                models=np.arange(coalitions),
+                rows="validation",
+                shape=shape,
+                outcome=self.outcome.value,
+                half=1 if self._halves else None,
+            ),
+        )
+
+    @property
+    def _halves(self) -> bool:
+        return bool(self.fairness.fair) and self.trainer.stored_schema.roles.protocol in ENCRYPTED
+
+    def metrics(self, model: np.ndarray, treatment: Treatment) -> dict[str, dict[Metric, float]]:
+        self.trainer.router.state = unpacked(model)
+        return self.trainer.metrics(self.trainer.score(self.trainer.masks[:1]))
+
+    def train_round(
+        self,
+        sites: Sequence[str],
+        model: np.ndarray,
+        number: int,
+        rounds: int,
+        treatment: Treatment | Mapping[str, Treatment],
+        weights: Mapping[str, float] | None = None,
+    ) -> np.ndarray:
+        assert isinstance(treatment, Treatment)
+        self.trainer.router.state = unpacked(model)
+        self.trainer.train(self.trainer.masks[:1], number, rounds, treatment)
+        return packed(self.trainer.router.state)
+
+    def _count(self, model: np.ndarray, count: Count) -> np.ndarray:
+        self.trainer.router.state = unpacked(model)
+        request = PartyOperation(
+            operation="count", coalitions=self.trainer.masks[: len(count.models)], count=count
+        )
+        reply = self.trainer.ask_label_holder(request)
+        if count.rows == "validation" and "rounded_to" in reply.arrays:
+            self._note_rounding(COORDINATOR, int(reply.numbers("rounded_to", 1)[0]))
+        return reply.numbers("sums", *count.shape)
+
+
+def with_fairness(loop: Loop, trainer: VerticalRounds, fairness: FairnessSettings) -> State:
+    """Do what the ledger lacks of the mitigation and audit, and return the parties' weights to save."""
+    if not is_audited(loop):
+        server, model = VerticalFairnessServer.of(trainer, fairness), packed(loop.state)
+        mitigate_and_audit(
+            loop,
+            server,
+            ModelStack(model[None]),
+            lambda chosen: replace(server, chosen=chosen).coalition_outcomes(model),
+        )
+    final = loop.state.get(MITIGATED, loop.state.get(_FINAL))
+    return loop.state if final is None else unpacked(final)
+
+
+def packed(state: State) -> np.ndarray:
+    return np.frombuffer(
+        safetensors.numpy.save({n: a for n, a in state.items() if n.startswith("party.")}), np.uint8
+    )
+
+
+def unpacked(model: np.ndarray) -> State:
+    return safetensors.numpy.load(model.tobytes())
