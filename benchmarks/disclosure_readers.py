@@ -292,9 +292,9 @@ class Labels:
             (place, code), marked = where, (numbers.copy(), codes.copy())
             if code is not None:
                 marked[1][:, place - len(schema.numbers)] = code
-            elif schema.numbers[place].has_gaps:
+            elif schema.numbers[place].has_missing:
                 marked[0][
-                    :, len(schema.numbers) + sum(n.has_gaps for n in schema.numbers[:place])
+                    :, len(schema.numbers) + sum(n.has_missing for n in schema.numbers[:place])
                 ] = 1
             direction = descent(*marked) * ~usual
             own, moved = start[direction != 0], update[direction != 0]

@@ -15,7 +15,7 @@ from fedmerit.data.settings import Dialect
 from fedmerit.deploy import engine as remote
 from fedmerit.deploy import messages as wire
 from fedmerit.deploy.analyst import asking
-from fedmerit.deploy.messages import REQUESTS
+from fedmerit.deploy.messages import every_query
 from fedmerit.deploy.plan import Deliver, Propose, certificate_name
 from fedmerit.deploy.site import approval
 from fedmerit.deploy.site.gateway import Gateway, OwnSettings
@@ -102,7 +102,10 @@ class Link:
     def answer(self, site, ticket, payload):
         if payload is None:
             return "idle" if ticket == "greeting" else "busy"
-        request, reply = wire.decode(payload, *REQUESTS), self.gates[site].answer(payload)
+        request, reply = (
+            wire.decode(payload, *every_query().values(), Propose, Deliver),
+            self.gates[site].answer(payload),
+        )
         if isinstance(request, Propose) and b'"state": "waiting"' in reply:
             self.officer(self.folder / site, request.plan.id)
         if isinstance(request, Propose | Deliver):

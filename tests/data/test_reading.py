@@ -22,7 +22,7 @@ TOWNS = ["Zürich", "São Paulo", "Saint Denis, Nord", 'The "Hill"']
 
 
 def truth(random, rows=40):
-    def with_gaps(cells):
+    def with_missing(cells):
         return [
             None if index > 1 and random.random() < 0.1 else cell
             for index, cell in enumerate(cells)
@@ -32,10 +32,10 @@ def truth(random, rows=40):
         date(2020, 1, 25) + timedelta(int(day)) for day in [0, *random.integers(0, 900, rows - 1)]
     ]
     return [
-        with_gaps(random.integers(1, 99, rows).tolist()),
-        with_gaps(random.normal(0, 30_000, rows).round(2).tolist()),
-        with_gaps(random.choice(TOWNS, rows).tolist()),
-        with_gaps(days),
+        with_missing(random.integers(1, 99, rows).tolist()),
+        with_missing(random.normal(0, 30_000, rows).round(2).tolist()),
+        with_missing(random.choice(TOWNS, rows).tolist()),
+        with_missing(days),
         (random.random(rows) < 0.5).tolist(),
     ]
 

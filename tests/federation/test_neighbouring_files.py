@@ -16,7 +16,7 @@ from fedmerit.data.encoding import Rows
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import Dialect
 from fedmerit.deploy import messages as wire
-from fedmerit.deploy.messages import PERMISSIONS, REQUESTS
+from fedmerit.deploy.messages import PERMISSIONS, every_query
 from fedmerit.deploy.plan import Deliver, Propose
 from fedmerit.deploy.site.consent import SPENT, spend
 from fedmerit.deploy.site.policy import TEMPLATE, Policy
@@ -37,7 +37,9 @@ STUDY = {"label": "outcome", "model": "linear", "rounds": 1, "epsilon": 20, "mea
 ANSWERED = {Describe, CountCells, NoisedSummary, Prepare, CountRows, Train, Score, Sum, SelfReport}
 ANSWERED |= {NoisedNewtonSums}
 # The other two never reach the rows: their replies are a decision and a signature.
-OF_ROWS = [kind for kind in REQUESTS if kind not in (Propose, Deliver)]
+OF_ROWS = [
+    kind for kind in (*every_query().values(), Propose, Deliver) if kind not in (Propose, Deliver)
+]
 HEADER, BY_CELL = b"age,dose,ward,outcome\n", Dialect(by_cell=True)
 ROWS = {
     "ordinary": b"50,5.5,icu,yes",

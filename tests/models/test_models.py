@@ -18,13 +18,15 @@ def problem(task, counts=(3, 6), rows=70):
     random = np.random.default_rng(0)
     classes = tuple(LabelClass(name=str(i), keys=(str(i),), rows=5) for i in range(CLASSES[task]))
     schema = Schema(
-        numbers=(NumberFeature(key="x", name="x", is_date=False, mean=0, scale=1, has_gaps=True),),
+        numbers=(
+            NumberFeature(key="x", name="x", is_date=False, mean=0, scale=1, has_missing=True),
+        ),
         categories=tuple(
             CategoryFeature(
                 key="c",
                 name="c",
                 categories=tuple(map(str, range(k))),
-                has_gaps=False,
+                has_missing=False,
                 has_rare=False,
             )
             for k in counts

@@ -17,7 +17,7 @@ ROWS = 37
 
 def problem(task="binary", numbers=3, categories=(2, 7), **spec):
     random, count = np.random.default_rng(0), {"binary": 2, "multiclass": 4, "regression": 0}[task]
-    common = {"key": "", "name": "", "has_gaps": False}
+    common = {"key": "", "name": "", "has_missing": False}
     schema = Schema(
         numbers=[NumberFeature(**common, is_date=False, mean=0, scale=1)] * numbers,
         categories=[

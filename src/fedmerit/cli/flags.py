@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import typer
 from pydantic.fields import FieldInfo
 from rich.markup import escape
 
-from fedmerit.core.options import CommaSeparated, flag
+from fedmerit.core.options import CommaSeparated, declared, flag
 from fedmerit.runs.study.settings import OPTIONS
 
 
@@ -19,7 +19,7 @@ def add_flags(command: Any) -> None:
     added = [
         _parameter(name, field)
         for name, field in OPTIONS.items()
-        if (topics is None or details(field)["topic"] in topics or name in topics)
+        if (topics is None or declared(field).topic in topics or name in topics)
         and name not in but
         and name not in signature.parameters
     ]
@@ -33,10 +33,6 @@ def given(options: Mapping[str, Any]) -> dict[str, Any]:
         name: ",".join(value) if CommaSeparated in OPTIONS[name].metadata else value
         for name, value in used.items()
     }
-
-
-def details(field: FieldInfo) -> dict[str, str]:
-    return cast(dict[str, str], field.json_schema_extra)
 
 
 def explanation(field: FieldInfo) -> str:
@@ -58,8 +54,8 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
         None,
         flag(name),
         help=escape(explanation(field)),
-        metavar=details(field)["metavar"] or None,
-        rich_help_panel=details(field)["topic"],
+        metavar=declared(field).metavar or None,
+        rich_help_panel=declared(field).topic,
         show_default=False,
     )
     return inspect.Parameter(

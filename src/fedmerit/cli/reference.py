@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from fedmerit.cli.flags import details, explanation
-from fedmerit.core.options import flag
+from fedmerit.cli.flags import explanation
+from fedmerit.core.options import declared, flag
 from fedmerit.core.registry import Method
 from fedmerit.deploy.messages import PERMISSIONS, every_query
 from fedmerit.fairness.settings import MITIGATIONS
@@ -65,10 +65,10 @@ Ctrl-C.
 def options_page() -> str:
     lines = [_INTRODUCTION]
     fields = OPTIONS.items()
-    for topic, group in groupby(fields, key=lambda item: details(item[1])["topic"]):
+    for topic, group in groupby(fields, key=lambda item: declared(item[1]).topic):
         lines += [f"## {topic}", "", "| Option | Meaning |", "|---|---|"]
         for name, field in group:
-            written = f"{flag(name)} {details(field)['metavar']}".strip()
+            written = f"{flag(name)} {declared(field).metavar}".strip()
             lines.append(f"| `{written}` | {explanation(field)} |")
         lines.append("")
     for option, register in REGISTERS.items():

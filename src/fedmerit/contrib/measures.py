@@ -12,7 +12,7 @@ import numpy as np
 from fedmerit.core.randomness import stream
 from fedmerit.valuation import derivatives
 from fedmerit.valuation import observed as similarity
-from fedmerit.valuation.observed import OpenRound, Values, fedcm_by_signs, sketch, to_average
+from fedmerit.valuation.observed import OpenRound, Values, sketch, to_average
 
 SELECTIONS = 16
 _SKETCH, _HIDDEN, _RATE = 30, 8, 0.3
@@ -62,8 +62,7 @@ def angle(view: OpenRound) -> Values:
 
 
 def fedcm(view: OpenRound) -> Values:
-    increments = similarity.fedcm if view.plan.revision > 1 else fedcm_by_signs
-    return view.by_site(increments(view.updates.deltas, view.layers))
+    return view.by_site(similarity.fedcm(view.updates.deltas, view.layers))
 
 
 def influence(view: OpenRound) -> Values:

@@ -1,20 +1,52 @@
 """How an option is declared, and the loose forms in which its value may be written."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Protocol, TypeVar
 
 from pydantic import BeforeValidator, Field, ValidationError
+from pydantic.fields import FieldInfo
 
 from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.needs import Need
 
 Topic = TypeVar("Topic", bound=Frozen)
 
 
-def option(default: Any, topic: str, metavar: str, description: str, **limits: Any) -> Any:
-    """A study field. The command's flags and the reference page are made from these."""
-    extra: dict[str, Any] = {"topic": topic, "metavar": metavar}
-    return Field(default, description=description, json_schema_extra=extra, **limits)
+@dataclass(frozen=True)
+class Declaration:
+    """All that is known of an option beside its type, default and description.
+
+    Attributes:
+        needs, rules_out: As for a method. They apply when it is not at its default.
+        with_value: Whether a refusal names its value too.
+        only_with: The option that it belongs to.
+        is_stored: False if it changes how a run is carried out, and never what it asks.
+    """
+
+    topic: str
+    metavar: str
+    needs: tuple[Need, ...] = ()
+    rules_out: Mapping[Need, str] = field(default_factory=dict)
+    with_value: bool = False
+    only_with: str = ""
+    is_stored: bool = True
+
+
+def option(default: Any, topic: str, metavar: str, description: str, **more: Any) -> Any:
+    """A study field, and so a flag, a TOML key, a keyword and a line of the reference.
+
+    `more` holds the fields of its `Declaration`, and pydantic's limits.
+    """
+    own = {one.name: more.pop(one.name) for one in fields(Declaration) if one.name in more}
+    found = Field(default, description=description, **more)
+    found.metadata.append(Declaration(topic, metavar, **own))
+    return found
+
+
+def declared(found: FieldInfo) -> Declaration:
+    return next(own for own in found.metadata if isinstance(own, Declaration))
 
 
 def _several(value: Any) -> list[str]:
@@ -45,8 +77,8 @@ def by_site(entries: Iterable[str]) -> list[tuple[str | None, str]]:
     return [(site, value) if site else (None, mark + value) for site, mark, value in parts]
 
 
-def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def validated(settings: type[Topic], given: Mapping[str, Any]) -> Topic:

@@ -1,11 +1,7 @@
-"""What a method or option can need from a study, and what another can withhold.
-
-How a method and its `--set` values are declared. Help, validation and the docs derive from this.
-"""
+"""How methods are declared, registered and combined. Help, validation and the docs derive from this."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from enum import Enum
 from functools import cached_property
 from importlib.metadata import EntryPoint, entry_points
 from pkgutil import resolve_name
@@ -15,62 +11,8 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from fedmerit.core.errors import InputError, either, quoted, suggestion
+from fedmerit.core.needs import Need
 from fedmerit.core.options import problem_in
-
-
-class Need(Enum):
-    """Each value completes "--option needs ...". A refusal names the first that is withheld."""
-
-    # The kind of study.
-    HORIZONTAL = "sites with rows of their own"
-    VERTICAL = "parties with columns of their own"
-    SHARED_MODEL = "one shared model"
-    SERVER = "a server that trains one shared model"
-    TIMES = "each row's time to the event"
-
-    # How it trains.
-    LOCAL_SGD = "local training by SGD"
-    LINEAR_MODEL = "a linear model"
-    TREES = "boosted trees"
-    CLASS_CHANCES = "a model that gives the chance of each class"
-    FEDAVG = "plain FedAvg"
-    UNSCALED_UPDATES = "each site's update at its own length"
-    EVERY_SITE = "every site in every round"
-
-    # What can be seen.
-    SITE_UPDATES = "each site's own update"
-    AVERAGED_UPDATES = "a model that is a fixed average of the sites' updates"
-    COALITION_MODELS = "a model for each coalition of sites"
-    SITE_STATISTICS = "each site's own statistics"
-    EXACT_STATISTICS = "exact counts, losses or sums of the training rows"
-    CLEAR_OUTPUTS = "the parties' outputs in the clear"
-    SECURE_SUMS = "the reports that sites make under secure aggregation"
-
-    # How it is scored.
-    HELD_OUT_ROWS = "held-out rows"
-    SITE_SCORES = "to be scored on the sites' own rows"
-    EXACT_SCORES = "held-out scores without noise"
-    SINGLE_SITES = "to value sites one by one"
-    PREVIOUS_MODEL = "to start each round from the previous model"
-    FURTHER_MODELS = "to train further models"
-    UNUSED_ROWS = "rows that the model was not fitted on"
-    NEW_SITES = "a model that applies to a new site"
-    REPAIRED_MODEL = "to deliver the very model that it repaired"
-    OWN_THRESHOLDS = "to set where the model decides"
-
-    # Known only once the files are read and the model is built.
-    THREE_SITES = "at least three sites"
-    TABLES = "tables"
-    CLASSES = "classes to predict"
-    ONE_OUTPUT = "a number or two classes to predict"
-    TWO_CLASSES = "two classes to predict"
-    SMALL_MODEL = "a small model"
-    GRADIENT_STEPS = "updates that are gradient steps"
-
-
-def needing(*needs: Need) -> frozenset[Need]:
-    return frozenset(needs)
-
 
 # A setting whose default depends on the data is absent unless the user gave it.
 Settings = Mapping[str, Any]
@@ -86,10 +28,10 @@ def setting(default: Any, meaning: str, kind: Any = float, **limits: Any) -> Fie
 
 @dataclass(frozen=True)
 class Method:
-    """Two methods go together unless one needs what the other withholds.
+    """Two methods go together unless one needs what the other rules out.
 
     Attributes:
-        withholds: For each need, the words that follow the method's name and say why.
+        rules_out: For each need, the words that follow the method's name and say why.
         defaults: Of other options, where this method wants different ones.
     """
 
@@ -99,7 +41,7 @@ class Method:
     settings: Mapping[str, FieldInfo] = field(default_factory=dict)
     _: KW_ONLY
     needs: frozenset[Need] = frozenset()
-    withholds: Mapping[Need, str] = field(default_factory=dict)
+    rules_out: Mapping[Need, str] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -197,14 +139,14 @@ class Choice:
     """
     Attributes:
         name: As a message calls it, such as "--algorithm afl".
-        withholds: For each need, the words that follow the name and say why.
+        rules_out: For each need, the words that follow the name and say why.
         undo: How to go without it, where no alternative fits.
         alternatives: The other methods that `option` could name.
     """
 
     name: str
     needs: frozenset[Need] = frozenset()
-    withholds: Mapping[Need, str] = field(default_factory=dict)
+    rules_out: Mapping[Need, str] = field(default_factory=dict)
     undo: str = ""
     option: str = ""
     alternatives: Mapping[str, Method] = field(default_factory=dict)
@@ -217,23 +159,23 @@ def require_compatible(choices: Sequence[Choice]) -> None:
     """Refuse the first conflict, naming both choices, the reason and what would fit."""
     for need in Need:
         for needer in (choice for choice in choices if need in choice.needs):
-            for other in (c for c in choices if need in c.withholds and c is not needer):
+            for other in (c for c in choices if need in c.rules_out and c is not needer):
                 remedies = filter(None, (_remedy(side, choices) for side in (needer, other)))
                 remedy = ", or ".join(remedies)
                 raise InputError(
-                    f"{needer.name} needs {need.value}, but {other.name} {other.withholds[need]}. "
+                    f"{needer.name} needs {need.value}, but {other.name} {other.rules_out[need]}. "
                     f"{remedy[:1].upper()}{remedy[1:]}."
                 )
 
 
 def offers(choices: Sequence[Choice], need: Need) -> bool:
-    return all(need not in choice.withholds for choice in choices)
+    return all(need not in choice.rules_out for choice in choices)
 
 
 def fits(method: Method, choices: Sequence[Choice]) -> bool:
     """Whether the method could join these choices."""
     return all(
-        method.needs.isdisjoint(choice.withholds) and choice.needs.isdisjoint(method.withholds)
+        method.needs.isdisjoint(choice.rules_out) and choice.needs.isdisjoint(method.rules_out)
         for choice in choices
     )
 

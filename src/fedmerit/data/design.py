@@ -64,7 +64,7 @@ class DesignMatrix:
             )
         for number in self.schema.numbers:
             add("number", number.key, number.name)
-        for number in (number for number in self.schema.numbers if number.has_gaps):
+        for number in (number for number in self.schema.numbers if number.has_missing):
             add("indicator", number.key, number.name, (MISSING,))
         return blocks
 
@@ -147,4 +147,4 @@ def level_codes(category: CategoryFeature) -> list[int]:
     named = list(range(len(category.categories)))
     if all(re.fullmatch(r"-?\d+(\.\d+)?", text) for text in category.categories):
         named.sort(key=lambda code: float(category.categories[code]))
-    return named + [len(named)] * category.has_gaps + [len(named) + 1] * category.has_rare
+    return named + [len(named)] * category.has_missing + [len(named) + 1] * category.has_rare

@@ -32,7 +32,7 @@ def file_notices(profiles: Mapping[str, Profile], one_file: bool) -> Iterator[No
         yield Notice(kind="unlabelled-rows", site=_only(list(unlabelled)), detail=detail)
 
 
-def gap_notices(missing: Iterable[str], profiles: Mapping[str, Profile]) -> Iterator[Notice]:
+def missing_notices(missing: Iterable[str], profiles: Mapping[str, Profile]) -> Iterator[Notice]:
     """A mistyped column in --missing would leave its code in the data."""
     names = column_names(profiles)
     for column, text in by_site(missing):

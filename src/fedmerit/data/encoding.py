@@ -43,7 +43,7 @@ def _codes(table: Table, grouping: Grouping) -> np.ndarray:
         meant = {FLAGS[value]: code for value, code in known.items()}
         known = {word: meant[FLAGS[word]] for word in FLAGS if FLAGS[word] in meant} | known
         places = np.array([known.get(key, -1) for key in column.keys], int)
-    otherwise = np.where(column.missing | column.gap_word, missing, rare)
+    otherwise = np.where(column.missing | column.missing_word, missing, rare)
     return np.where(places < 0, otherwise, places)[column.codes]
 
 
@@ -134,7 +134,7 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
         with np.errstate(over="ignore"):  # Cells that no row uses were not checked for size.
             standard = np.nan_to_num((values - feature.mean) / feature.scale)
         numbers[index] = standard.clip(-(limit := feature.limit or FARTHEST), limit).take(cells)
-        if feature.has_gaps:
+        if feature.has_missing:
             numbers[indicator] = np.isnan(values).take(cells)
             indicator += 1
     codes = np.zeros((len(table), len(schema.categories)), np.int32)
@@ -270,10 +270,10 @@ def value_bins(values: np.ndarray) -> np.ndarray:
     return places.round().clip(0, VALUE_BINS - 1).astype(int)
 
 
-def gaps(rows: Rows, schema: Schema) -> np.ndarray:
+def missing_numbers(rows: Rows, schema: Schema) -> np.ndarray:
     """`[rows, numbers]`: where a number was filled in."""
     found = np.zeros((len(rows), len(schema.numbers)), bool)
-    shown = [index for index, number in enumerate(schema.numbers) if number.has_gaps]
+    shown = [index for index, number in enumerate(schema.numbers) if number.has_missing]
     found[:, shown] = rows.numbers[:, len(schema.numbers) :] > 0
     return found
 
@@ -281,7 +281,7 @@ def gaps(rows: Rows, schema: Schema) -> np.ndarray:
 def missing_inputs(rows: Rows, schema: Schema) -> np.ndarray:
     """`[rows, features]`."""
     empty = rows.codes == [len(feature.categories) for feature in schema.categories]
-    return np.hstack([gaps(rows, schema), empty])
+    return np.hstack([missing_numbers(rows, schema), empty])
 
 
 def is_complete(rows: Rows, schema: Schema) -> np.ndarray:

@@ -70,11 +70,11 @@ def _number_feature(
     if pooled is None:
         return left_out(name, "fewer than --min-count people have a value in it")
     mean, scale = pooled
-    has_gaps = moments.count < rows
-    if scale == 0 and not has_gaps:
+    has_missing = moments.count < rows
+    if scale == 0 and not has_missing:
         return left_out(name, "it has the same value in every row")
     return NumberFeature(
-        key=key, name=name, is_date=is_date, mean=mean, scale=scale or 1.0, has_gaps=has_gaps
+        key=key, name=name, is_date=is_date, mean=mean, scale=scale or 1.0, has_missing=has_missing
     )
 
 
@@ -100,7 +100,7 @@ def _category_feature(
         categories=tuple(named),
         spellings=tuple(spellings.get(c, c) for c in named),
         commonest=counts.index(max(counts)),
-        has_gaps=sum(part.present for part in parts) < rows,
+        has_missing=sum(part.present for part in parts) < rows,
         has_rare=rare > 0,
     )
     return (

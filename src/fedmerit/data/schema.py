@@ -24,7 +24,7 @@ class NumberFeature(Frozen):
     is_date: bool
     mean: float
     scale: PositiveFloat
-    has_gaps: bool
+    has_missing: bool
     unit: str = ""
     in_words: bool = False
     has_wild: bool = False
@@ -40,7 +40,7 @@ class CategoryFeature(Frozen):
     key: str
     name: str
     categories: tuple[str, ...]
-    has_gaps: bool
+    has_missing: bool
     has_rare: bool
     spellings: tuple[str, ...] = ()
     commonest: NonNegativeInt = 0
@@ -52,7 +52,7 @@ class CategoryFeature(Frozen):
 
     @property
     def codes_seen(self) -> int:
-        return len(self.categories) + self.has_gaps + self.has_rare
+        return len(self.categories) + self.has_missing + self.has_rare
 
 
 class LabelClass(Frozen):
@@ -144,4 +144,4 @@ class Schema(Frozen):
 
     @property
     def numeric_inputs(self) -> int:
-        return sum(1 + feature.has_gaps for feature in self.numbers)
+        return sum(1 + feature.has_missing for feature in self.numbers)

@@ -10,6 +10,7 @@ from pydantic import field_validator
 
 from fedmerit.core.errors import quoted, suggestion
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.needs import Need
 from fedmerit.core.options import Names, Several, by_site, option
 from fedmerit.data.schema import TaskName
 from fedmerit.data.spelling import name_key
@@ -64,17 +65,17 @@ class DataSettings(Frozen):
         None, "Data", "COLUMN",
         "The time to the event or to the last contact, for --model cox. The label is then the event.")
     site_column: str | None = option(
-        None, "Data", "COLUMN", "Split one file into sites by this column.")
+        None, "Data", "COLUMN", "Split one file into sites by this column.", needs=(Need.HORIZONTAL,))
     person: str | None = option(
         None, "Data", "COLUMN",
         "The id of the person whom a row is about, where one has several. Their rows stay together "
-        "and count as one.")
+        "and count as one.", needs=(Need.HORIZONTAL,))
     positive: Names = option(
         (), "Data", "A,B", "Label values that count as positive; all others are negative.")
     task: TaskName | None = option(
         None, "Data", "NAME", "binary, multiclass or regression. Default: judged from the label.")
     drop: Names = option((), "Data", "A,B", "Columns to leave out.")
-    keep: Names = option((), "Data", "A,B", "Use only these columns as inputs.")
+    keep: Names = option((), "Data", "A,B", "Use only these columns as inputs.", needs=(Need.HORIZONTAL,))
     categorical: Names = option((), "Data", "A,B", "Columns to read as categories.")
     numeric: Names = option((), "Data", "A,B", "Columns to read as numbers.")
     holdout: float = option(
@@ -82,7 +83,8 @@ class DataSettings(Frozen):
         "The share of each site's rows held out for validation. 0 fits glm or cox on every row, and "
         "cross-validates its scores.", ge=0, lt=1)
     complete_cases: bool = option(
-        False, "Data", "", "Leave out rows with a missing input, in place of filling it in.")
+        False, "Data", "", "Leave out rows with a missing input, in place of filling it in.",
+        needs=(Need.HORIZONTAL, Need.EXACT_STATISTICS))
     min_count: int = option(
         5, "Data", "N", "The fewest people behind any number that leaves a site. 1 turns the rule off.", ge=1)
     # fmt: on

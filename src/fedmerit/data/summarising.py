@@ -27,12 +27,12 @@ def labelled_rows(table: Table, label: str) -> Table:
     column = table.require(label, "--label")
     readable = np.isfinite(column.numbers)
     numeric = readable.any() and (readable | column.blank).all()
-    if not numeric and column.gap_word.any():
+    if not numeric and column.missing_word.any():
         problem = (
             "may be a class or a missing value, as it is among this file's numbers. If it is missing, "
             "name it with --missing; if it is a class, empty those cells in the columns of numbers."
         )
-        table.refuse(column, column.gap_word[column.codes], problem)
+        table.refuse(column, column.missing_word[column.codes], problem)
     unlabelled = (column.blank if numeric else column.missing)[column.codes]
     if unlabelled.all():
         raise InputError(
@@ -101,7 +101,7 @@ def people_by_key(table: Table, column: Column, keys: Sequence[str]) -> dict[str
 
 def category_counts(column: Column) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for cell in np.flatnonzero((column.counts > 0) & ~column.missing & ~column.gap_word):
+    for cell in np.flatnonzero((column.counts > 0) & ~column.missing & ~column.missing_word):
         counts[column.keys[cell]] += int(column.counts[cell])
     return counts
 

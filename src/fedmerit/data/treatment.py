@@ -112,7 +112,9 @@ class Treatment(Frozen):
         values = numbers[:, :count]
         targets = self.repair[rows.cells[:, None], np.arange(count), value_bins(values)]
         values += (
-            self.repaired[rows.cells, None] * ~encoding.gaps(rows, schema) * (targets - values)
+            self.repaired[rows.cells, None]
+            * ~encoding.missing_numbers(rows, schema)
+            * (targets - values)
         )
         return replace(rows, numbers=numbers)
 
@@ -169,7 +171,7 @@ def _without(stage: Stage, rows: Rows, schema: Schema) -> Rows:
 
 def _hiding(hidden: np.ndarray, rows: Rows, schema: Schema) -> Rows:
     of_numbers, of_categories = np.split(hidden, [len(schema.numbers)])
-    of_inputs = np.append(of_numbers, of_numbers[[number.has_gaps for number in schema.numbers]])
+    of_inputs = np.append(of_numbers, of_numbers[[number.has_missing for number in schema.numbers]])
     missing = np.array(
         [len(category.categories) for category in schema.categories], rows.codes.dtype
     )

@@ -95,7 +95,7 @@ class StageRetraining(FairnessRounds):
 def stages_used(schema: Schema) -> list[Stage]:
     sensitive = {grouping.key for grouping in schema.groupings}
     used: dict[Stage, bool] = {
-        "gap-filling": any(feature.has_gaps for feature in schema.features),
+        "gap-filling": any(feature.has_missing for feature in schema.features),
         "scaling": bool(schema.numbers),
         "rare-categories": any(feature.has_rare for feature in schema.categories),
         "sensitive-inputs": any(feature.key in sensitive for feature in schema.features),

@@ -191,7 +191,7 @@ def _by_place(places: np.ndarray, size: int, columns: np.ndarray) -> np.ndarray:
 
 def _value_histograms(rows: Rows, schema: Schema, cells: int) -> np.ndarray:
     found = np.zeros((cells, len(schema.numbers), VALUE_BINS))
-    row, column = np.nonzero(~encoding.gaps(rows, schema))
+    row, column = np.nonzero(~encoding.missing_numbers(rows, schema))
     np.add.at(found, (rows.cells[row], column, value_bins(rows.numbers[row, column])), 1)
     return found
 

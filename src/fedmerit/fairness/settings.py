@@ -9,8 +9,9 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, field_validator
 
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.needs import Need, needing
 from fedmerit.core.options import Names, option
-from fedmerit.core.registry import Method, Need, needing, require_registered, setting
+from fedmerit.core.registry import Method, require_registered, setting
 from fedmerit.fairness import gaps
 from fedmerit.fairness.gaps import DECLARED
 
@@ -118,24 +119,35 @@ class FairnessSettings(Frozen):
     sensitive: Names = option(
         (), "Fairness", "A,B",
         "Columns whose groups, and their intersections, are compared. age:25:60 cuts a number into "
-        "bands. Also --drop a column to keep it out of the model's inputs.")
-    groups: Names = option((), "Fairness", "A,B", "Compare only these groups of their column.")
+        "bands. Also --drop a column to keep it out of the model's inputs.", needs=(Need.EXACT_SCORES,))
+    groups: Names = option((), "Fairness", "A,B", "Compare only these groups of their column.",
+        only_with="sensitive")
     favourable: Annotated[str | None, BeforeValidator(str)] = option(
         None, "Fairness", "CLASS",
         "The outcome that is good for a person: a class, or '>50' or '<50' for a number. Default: the "
-        "positive class; with --time, no event; with several classes or a number, each in turn.")
+        "positive class; with --time, no event; with several classes or a number, each in turn.",
+        only_with="sensitive")
     tolerance: float = option(
-        0.02, "Fairness", "GAP", "The largest gap between groups that counts as fair.", ge=0, le=1)
+        0.02, "Fairness", "GAP", "The largest gap between groups that counts as fair.", ge=0, le=1,
+        only_with="sensitive")
     fair: str | None = option(
         None, "Fairness", "NAME",
         "Close the gap in statistical-parity (demographic parity), equal-opportunity, equalized-odds, "
-        "predictive-parity, or a rate of your own, such as '(FN+0.2*FP)/N'.")
+        "predictive-parity, or a rate of your own, such as '(FN+0.2*FP)/N'.",
+        needs=(
+            Need.SHARED_MODEL, Need.EXACT_STATISTICS, Need.TWO_CLASSES, Need.REPAIRED_MODEL,
+            Need.OWN_THRESHOLDS),
+        only_with="sensitive")
     mitigation: str | None = option(
         None, "Fairness", "NAME",
-        f"How --fair does it; `fedmerit methods` lists the ways. Default: {DEFAULT}.")
+        f"How --fair does it; `fedmerit methods` lists the ways. Default: {DEFAULT}.", only_with="fair")
     stage_impact: bool = option(
         False, "Fairness", "",
-        "Train again with each preprocessing stage changed, to see its part in the gap.")
+        "Train again with each preprocessing stage changed, to see its part in the gap.",
+        needs=(
+            Need.HORIZONTAL, Need.SHARED_MODEL, Need.LOCAL_SGD, Need.FEDAVG, Need.EVERY_SITE,
+            Need.SITE_STATISTICS, Need.EXACT_STATISTICS, Need.TWO_CLASSES),
+        only_with="sensitive")
     # fmt: on
 
     @field_validator("fair")

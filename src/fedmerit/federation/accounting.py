@@ -95,12 +95,8 @@ def _divergences(rate: float, noise: float) -> np.ndarray:
 
 
 class Noises(Frozen):
-    """A site's noise multipliers, and what its summaries had already cost.
-
-    `counts_noised` is false in a stored run whose sites gave exact counts and their files' hashes.
-    """
+    """A site's noise multipliers, and what its summaries had already cost."""
 
     summaries: tuple[Event, ...]
     training: float
     scores: dict[str, float]
-    counts_noised: bool = False

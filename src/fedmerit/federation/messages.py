@@ -107,7 +107,7 @@ class Prepared(Frozen):
     Attributes:
         chance: Each metric that the validation rows define, for a model that ignores its inputs.
         predictive_power: How well each column predicts the label alone, as AUROC or R squared.
-        telling_gaps: The columns that are filled, or empty, for one class only.
+        telling_missing: The columns that are filled, or empty, for one class only.
         groups: Into how many groups it splits its validation rows, for intervals.
         rows_incomplete: Those with a missing input, which was filled in or cost the row.
         people: Behind the training and the validation rows, with `--person`.
@@ -117,7 +117,7 @@ class Prepared(Frozen):
     rows_validation: NonNegativeInt
     chance: dict[Metric, float]
     predictive_power: dict[str, float]
-    telling_gaps: tuple[str, ...] = ()
+    telling_missing: tuple[str, ...] = ()
     groups: int = Field(ge=0, le=100)
     rows_incomplete: NonNegativeInt | None = None
     people: tuple[NonNegativeInt, NonNegativeInt] | None = None
@@ -134,8 +134,8 @@ class Preparation(Frozen):
     """How to encode a site's rows and hold some out, and for which model.
 
     Under masks the reply says only how many rows there are, and under noise not even that. With
-    `every_row` it trains on its validation rows too. With `own_guess`, guessing knows those rows'
-    own base rate. With fewer than `leak_rows` it does not look for columns that leak the label.
+    `every_row` it trains on its validation rows too. With fewer than `leak_rows` it
+    does not look for columns that leak the label.
     """
 
     agreed: Schema
@@ -146,7 +146,6 @@ class Preparation(Frozen):
     complete_cases: bool = False
     every_row: bool = False
     leak_rows: NonNegativeInt = 0
-    own_guess: bool = False
     trial: Trial | None = None
     protection: Literal["masks", "noise"] | None = None
 

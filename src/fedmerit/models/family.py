@@ -8,8 +8,9 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, quoted
+from fedmerit.core.needs import Need
 from fedmerit.core.options import Options
-from fedmerit.core.registry import Choice, Method, Need
+from fedmerit.core.registry import Choice, Method
 from fedmerit.core.text import Data
 from fedmerit.data.schema import Schema, TaskName
 from fedmerit.data.summaries import Profile
@@ -92,7 +93,7 @@ class Family(Method, Feature, ABC):
 
     @property
     def by_sgd(self) -> bool:
-        return Need.LOCAL_SGD not in self.withholds
+        return Need.LOCAL_SGD not in self.rules_out
 
     def spec(self, spec: ModelSpec, options: Options, sites: Sequence[str]) -> ModelSpec:
         """With the fields that are its own. Sites approve this, and build the model from it."""

@@ -6,6 +6,7 @@ from pydantic import PositiveInt, field_validator
 
 from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.needs import Need
 from fedmerit.core.options import CommaSeparated, Several, option
 from fedmerit.data.spelling import name_key
 from fedmerit.federation.model import ModelSpec
@@ -23,15 +24,19 @@ class ModelSettings(Frozen):
         (32,), "Model", "N,N", "Widths of the MLP's hidden layers.", min_length=1, max_length=32)
     activation: Literal["relu", "tanh"] = option("relu", "Model", "NAME", "relu or tanh.")
     dropout: float = option(
-        0.0, "Model", "SHARE", "Dropout after each hidden layer.", ge=0, lt=1)
+        0.0, "Model", "SHARE", "Dropout after each hidden layer.", ge=0, lt=1, needs=(Need.HORIZONTAL,))
     init: Literal["base-rate", "kaiming"] = option(
         "base-rate", "Model", "NAME",
-        "base-rate starts the model at the chance level; kaiming makes every layer random.")
+        "base-rate starts the model at the chance level; kaiming makes every layer random.",
+        needs=(Need.HORIZONTAL,))
     reference: Several = option(
         (), "Model", "COLUMN=LEVEL",
         "The category, site or multinomial class to compare with. Default: the first in order.")
     site_effects: Literal["none", "fixed"] = option(
-        "none", "Model", "NAME", "fixed gives each site an intercept of its own in a glm.")
+        "none", "Model", "NAME", "fixed gives each site an intercept of its own in a glm.",
+        needs=(Need.SITE_STATISTICS, Need.SITE_SCORES),
+        rules_out={Need.NEW_SITES: "has an intercept only for the sites that it was fitted on"},
+        with_value=True)
     horizon: float | None = option(
         None, "Model", "TIME",
         "For cox, the time by which risks are predicted and audited, in the units of --time.", gt=0)

@@ -14,16 +14,9 @@ from pydantic import BeforeValidator, field_validator
 
 from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.needs import Need, needing
 from fedmerit.core.options import Names, Options, Several, by_site, option
-from fedmerit.core.registry import (
-    Method,
-    Need,
-    Registry,
-    needing,
-    require_registered,
-    setting,
-    setting_name,
-)
+from fedmerit.core.registry import Method, Registry, require_registered, setting, setting_name
 from fedmerit.payouts.money import as_amount, read_split, subjects, to_cents
 from fedmerit.payouts.terms import MONEY, OFFERS, Terms
 
@@ -57,7 +50,7 @@ MODELS = {
          "memory": setting(0.95, "The weight of the old reputation in the new.", le=0.999),
          "grace": setting(10, "Rounds before any site can be removed.", kind=int)},
         code=f"{_CONTRIB}.reputation:Rffl",
-        needs=_ADDS_UPDATES, withholds=_OWN_MODELS),
+        needs=_ADDS_UPDATES, rules_out=_OWN_MODELS),
     "cffl": ModelReward(
         "Collaborative fair federated learning",
         "Reputation follows the score of a site's uploads, and with its size sets how much it downloads.",
@@ -67,14 +60,14 @@ MODELS = {
              None, "How sharply reputations are spread. Default: half the number of sites, at most 5.",
              le=100, gt=0)},
         code=f"{_CONTRIB}.reputation:Cffl",
-        needs=_ADDS_UPDATES, withholds=_OWN_MODELS),
+        needs=_ADDS_UPDATES, rules_out=_OWN_MODELS),
     "hffl": ModelReward(
         "Hierarchically fair federated learning",
         "Sites are put in levels by size, and each level's model sees more rows than the one below.",
         "Zhang et al. 2020",
         {"levels": setting(3, "The most levels.", ge=1, le=100, kind=int)},
         code=f"{_CONTRIB}.tiers:Hffl",
-        needs=_TRAINS, withholds=_OWN_MODELS),
+        needs=_TRAINS, rules_out=_OWN_MODELS),
     "sim": ModelReward(
         "Model rewards by information gain",
         "A site's linear model sees the others' labels through noise, less of it the higher "
@@ -85,7 +78,7 @@ MODELS = {
             "Default: the most at which no site does better alone.", le=1),
          "variance": setting(1, "The assumed variance of the label's noise.", gt=0)},
         code=f"{_CONTRIB}.tiers:Sim",
-        needs=_ADDS_UPDATES | {Need.LINEAR_MODEL, Need.ONE_OUTPUT, Need.SMALL_MODEL}, withholds=_OWN_MODELS),
+        needs=_ADDS_UPDATES | {Need.LINEAR_MODEL, Need.ONE_OUTPUT, Need.SMALL_MODEL}, rules_out=_OWN_MODELS),
     "credibility": ModelReward(
         "Mutual credibility",
         "Sites rate each other on differentially private samples, and trade update entries for points.",
@@ -94,7 +87,7 @@ MODELS = {
          "epsilon": setting(1, "The privacy budget of each site's generator.", ge=0.01, le=100),
          "delta": setting(1e-6, "The chance that this guarantee fails.", ge=1e-12, le=0.01)},
         code=f"{_CONTRIB}.credibility:Credibility",
-        needs=_ADDS_UPDATES | {Need.CLASSES, Need.TABLES, Need.THREE_SITES}, withholds=_OWN_MODELS,
+        needs=_ADDS_UPDATES | {Need.CLASSES, Need.TABLES, Need.THREE_SITES}, rules_out=_OWN_MODELS,
         extra="privacy"),
     "subjective-logic": ModelReward(
         "Subjective-logic reputation",
@@ -104,7 +97,7 @@ MODELS = {
          "slot": setting(5, "Rounds in a time slot.", ge=1, kind=int),
          "reliability": setting(0.8, "The chance that a link delivers.", le=1, gt=0)},
         code=f"{_CONTRIB}.reputation:SubjectiveLogic",
-        needs=_ADDS_UPDATES, withholds=_OWN_MODELS),
+        needs=_ADDS_UPDATES, rules_out=_OWN_MODELS),
 }
 # fmt: on
 REWARDS = Registry[Method]("payout_rules", {**MONEY.built_in, **MODELS})

@@ -99,7 +99,7 @@ def connect(
                 local_engine(
                     _simulated_sites(inputs),
                     study.engine.workers,
-                    replace(simulation, frugal=_is_large(inputs)),
+                    replace(simulation, tables_on_disk=_is_large(inputs)),
                 )
             )
         require_known_sites(study, engine.sites, inputs.validation is not None)

@@ -18,6 +18,7 @@ from fedmerit.models.stored import StoredSchema
 from fedmerit.models.training.records import Alone, first_of
 from fedmerit.models.training.scoring import ModelStack, Scoring
 from fedmerit.models.training.trainer import Trainer, TrainingContext
+from fedmerit.runs import migrations
 from fedmerit.runs.agreement import private, schema
 from fedmerit.runs.agreement.notices import leak_notices, score_notices
 from fedmerit.runs.base import Run
@@ -53,8 +54,6 @@ class HorizontalRun(Run, Session):
         return self._finish(loop, setup.stored, setup.model)
 
     def resume(self, journal: FolderJournal, stored: Manifest) -> Results:
-        if budget := self.federation.budget:
-            budget.readings = private.earlier_readings(stored, not self._inputs.files)
         if (path := journal.folder / HASHES).exists():
             current = own_hashes(self._study, self._inputs.files)
             require_same_files(json.loads(path.read_bytes()), current)
@@ -105,14 +104,13 @@ class HorizontalRun(Run, Session):
         )
 
     def _continue(self, loop: RoundLoop, schema_file: bytes) -> Results:
-        stored = StoredSchema.model_validate_json(schema_file)
+        stored = StoredSchema.model_validate(migrations.schema(schema_file))
         model = build_model(stored.model, stored.table, self._inputs.factory)
         if model.size != loop.plan.parameters:
             raise InputError(
                 "Cannot resume: the model's code has changed. Restore it, or use a new --out."
             )
-        prepare = partial(schema.prepare, own_guess=bool(loop.plan.model))
-        loop.attempt(partial(prepare, self.federation, self._study, stored))
+        loop.attempt(partial(schema.prepare, self.federation, self._study, stored))
         return self._finish(loop, stored, model)
 
     def _finish(self, loop: RoundLoop, stored: StoredSchema, model: Model) -> Results:

@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Mapping
 
 from fedmerit.core.errors import InputError, Notice, listed
-from fedmerit.core.registry import Choice, Need, needing, require_compatible
+from fedmerit.core.needs import Need, needing
+from fedmerit.core.registry import Choice, require_compatible
 from fedmerit.data.schema import Schema, TaskName
 from fedmerit.data.scoring.tasks import TASKS, Metric
 from fedmerit.federation.messages import COORDINATOR, Prepared
 from fedmerit.federation.model import Model
 from fedmerit.models.family import Setup
-from fedmerit.models.training.records import REVISION, Plan, SiteRows
+from fedmerit.models.training.records import Plan, SiteRows
 from fedmerit.models.training.topology import build_graph
 from fedmerit.runs.agreement.schema import Agreement
 from fedmerit.runs.registry import analyses
@@ -31,23 +32,23 @@ def _require_workable(setup: Setup, sites: int) -> None:
 def _circumstances(schema: Schema, model: Model, sites: int) -> Iterator[Choice]:
     """What the files and the built model withhold."""
     if sites < 3:
-        yield Choice("the study", withholds={Need.THREE_SITES: f"has {sites}"})
+        yield Choice("the study", rules_out={Need.THREE_SITES: f"has {sites}"})
     if schema.example_shape:
-        yield Choice("the sites", withholds={Need.TABLES: "hold datasets"})
+        yield Choice("the sites", rules_out={Need.TABLES: "hold datasets"})
     if schema.target.task == "regression":
-        yield Choice("the label", withholds={Need.CLASSES: "is a number"})
+        yield Choice("the label", rules_out={Need.CLASSES: "is a number"})
     if schema.target.task == "multiclass":
-        yield Choice("the label", withholds={Need.ONE_OUTPUT: "has more classes"})
+        yield Choice("the label", rules_out={Need.ONE_OUTPUT: "has more classes"})
     if schema.target.task not in ("binary", "survival"):
         other = {Need.TWO_CLASSES: f"makes a {schema.target.task} task"}
-        yield Choice("the label", withholds=other, undo="name its positive values with --positive")
+        yield Choice("the label", rules_out=other, undo="name its positive values with --positive")
     if model.size > _SMALL_MODEL:
         size = f"has {model.size:,} parameters, and the limit is {_SMALL_MODEL:,}"
-        yield Choice("this one", withholds={Need.SMALL_MODEL: size}, undo="--drop some columns")
+        yield Choice("this one", rules_out={Need.SMALL_MODEL: size}, undo="--drop some columns")
     if model.has_statistics:
         why = "keeps running statistics, as in BatchNorm, which mix rows"
         yield Choice(
-            "the model", withholds={Need.GRADIENT_STEPS: why}, undo="use GroupNorm or LayerNorm"
+            "the model", rules_out={Need.GRADIENT_STEPS: why}, undo="use GroupNorm or LayerNorm"
         )
 
 
@@ -109,7 +110,6 @@ def make_plan(setup: Setup, study: Study, agreed: Agreement, schema_sha256: str)
         statistics=agreed.statistics,
         own_models=training.algorithm_entry.personal,
         notices=(*([_ONE_FILE] if len(sites) == 1 else []), *setup.notices, *reasons, *fallback),
-        revision=REVISION,
     )
     for part in (study.family, *analyses()):
         plan = part.plan(setup, plan)

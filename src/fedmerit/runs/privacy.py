@@ -40,7 +40,6 @@ def calibrate(budget: PrivacyBudget, plan: Plan, training: TrainingSettings) -> 
         whole = least_noise(earlier, Event(rows="validation", noise=1, count=1), *limits)
         noises[site] = Noises(
             summaries=earlier,
-            counts_noised=True,
             training=least_noise(
                 earlier, Event(rows="training", noise=1, count=steps, rate=rate), *limits
             ),
@@ -97,7 +96,7 @@ def add_privacy(results: dict[str, Any], plan: Plan, records: Sequence[Record]) 
         results["validation"] = "sites together"
         for own in results["sites"].values():
             own |= {name: None for name in own if name.startswith("utility")}
-    counts_noised = any(own.counts_noised for own in plan.noises.values())
+    counts_noised = bool(plan.noises)
     results["protection"] = {
         "secure_aggregation": masked,
         "epsilon": epsilon,

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fedmerit.core.registry import Method, Need, Registry, needing
+from fedmerit.core.needs import Need, needing
+from fedmerit.core.registry import Method, Registry
 from fedmerit.models.training.records import GameName
 
 PER_ROUND_GAMES: tuple[GameName, ...] = ("round", "additive")

@@ -49,23 +49,6 @@ def fedcm(deltas: np.ndarray, layers: list[int]) -> np.ndarray:
     return np.mean(shares or [np.zeros(len(deltas))], axis=0)
 
 
-def fedcm_by_signs(deltas: np.ndarray, layers: list[int]) -> np.ndarray:
-    """Only for resuming a run of the first release."""
-
-    def damped(values: np.ndarray) -> np.ndarray:
-        return np.sign(values) * np.log1p(np.abs(values))
-
-    increments = []
-    for layer in (
-        part for part in np.split(deltas.astype(float), np.cumsum(layers)[:-1], axis=1) if part.size
-    ):
-        distances = np.linalg.norm(layer, axis=1)
-        attention = np.exp(distances - distances.max())
-        parts = _FEDCM_STEP * (attention / attention.sum())[:, None] * layer
-        increments.append((damped(parts / len(layer)) - damped(-parts.sum(axis=0))).mean(axis=1))
-    return np.mean(increments, axis=0)
-
-
 def sketch(vectors: np.ndarray, width: int, random: np.random.Generator) -> np.ndarray:
     """A count sketch: at most `width` numbers a row, which keep lengths and angles roughly."""
     width = min(width, vectors.shape[1])
@@ -178,8 +161,6 @@ def rounds(view: RoundView) -> Values:
 
 
 def _times_volume(view: RoundView, values: Values) -> Values:
-    if view.plan.revision < 2:
-        return values
     return {site: value * view.plan.sites[site].rows_train for site, value in values.items()}
 
 

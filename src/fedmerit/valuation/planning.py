@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice
+from fedmerit.core.needs import Need
 from fedmerit.core.options import by_site
-from fedmerit.core.registry import Need, fits, offers
+from fedmerit.core.registry import fits, offers
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.models.family import Family, Setup
 from fedmerit.models.training.records import Plan

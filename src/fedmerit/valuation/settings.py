@@ -11,6 +11,7 @@ from pydantic import field_validator
 from fedmerit.core import limits
 from fedmerit.core.errors import quoted, suggestion
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.needs import Need
 from fedmerit.core.options import Names, Several, option
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.valuation.measures import MEASURES
@@ -109,11 +110,14 @@ class ContributionSettings(Frozen):
         "For Shapley values: auto, exact, regression, permutation, gtg, group-testing or "
         "gradient-path.")
     owner: Several = option(
-        (), "Contribution", "SITE=OWNER", "Value the sites of one owner as a single player.")
+        (), "Contribution", "SITE=OWNER", "Value the sites of one owner as a single player.",
+        needs=(Need.HORIZONTAL, Need.COALITION_MODELS),
+        rules_out={Need.SINGLE_SITES: "makes one player of an owner's sites"})
     baseline: Literal["previous", "initial"] = option(
         "previous", "Contribution", "NAME",
         "The empty coalition: the previous round's model (chance, when retraining) "
-        "or the initial model.")
+        "or the initial model.",
+        needs=(Need.HORIZONTAL,), rules_out={Need.PREVIOUS_MODEL: "initial starts from the first one"})
     cumulative: bool = option(
         False, "Contribution", "", "Show each measure's history as a running sum.")
     smooth: str | None = option(
@@ -127,7 +131,8 @@ class ContributionSettings(Frozen):
     advice: Names = option(
         (), "Contribution", "A,B",
         "Sites that share their summary statistics and get advice, or all. "
-        "A real site must also allow it.")
+        "A real site must also allow it.",
+        needs=(Need.HORIZONTAL, Need.SITE_STATISTICS, Need.EXACT_STATISTICS))
     # fmt: on
 
     @field_validator("measure")

@@ -14,10 +14,11 @@ from fedmerit.data.summaries import Profile
 from fedmerit.fairness.audit import require_enough_rows
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.stored import VerticalSchema
-from fedmerit.models.training.records import REVISION, Alone, Plan, SiteRows, Vertical
+from fedmerit.models.training.records import Alone, Plan, SiteRows, Vertical
 from fedmerit.models.training.settings import VERTICAL_STEPS
 from fedmerit.models.training.trainer import TrainingContext
 from fedmerit.payouts.run_claims import require_measurable, require_planned
+from fedmerit.runs import migrations
 from fedmerit.runs.base import Run
 from fedmerit.runs.documents import Results
 from fedmerit.runs.ledger.journal import Journal
@@ -96,7 +97,6 @@ def make_plan(
         settings=study.settings,
         schema_sha256=schema_sha256,
         model=study.model.name,
-        revision=REVISION,
         label=target.name,
         task=target.task,
         classes=tuple(group.name for group in target.classes),
@@ -189,7 +189,7 @@ class VerticalRun(Run):
 
     def _continue(self, loop: RoundLoop, schema_file: bytes) -> Results:
         """No id is ever stored, so the people are matched again."""
-        stored = VerticalSchema.model_validate_json(schema_file)
+        stored = VerticalSchema.model_validate(migrations.schema(schema_file))
         aligned = setup.align(self._match(), self._study, stored, self.profiles)
         return self._finish(loop, stored, aligned)
 

@@ -8,7 +8,7 @@ import numpy as np
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
 from fedmerit.core.options import by_site
 from fedmerit.core.runtime import require_extra
-from fedmerit.data.disagreements import gap_notices
+from fedmerit.data.disagreements import missing_notices
 from fedmerit.data.spelling import name_key
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import Among, Prepared
@@ -108,7 +108,7 @@ def agree_schema(
     federation, holders, notices = (
         matched.router.federation,
         columns.label_holders(study, profiles),
-        list(gap_notices(study.reading.missing, profiles)),
+        list(missing_notices(study.reading.missing, profiles)),
     )
     target = columns.agree_label(federation, study, holders, notices)
     if study.vertical.protocol in ENCRYPTED and target.task == "multiclass":

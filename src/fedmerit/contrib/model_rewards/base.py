@@ -150,7 +150,7 @@ def screen(scheme: Scheme) -> np.ndarray:
     sites = list(scheme.plan.sites)
     reasons = FREE_RIDER * np.isin(sites, list(scheme.flagged))
     asked = (reasons == 0) & ~np.isin(sites, list(scheme.federation.lost))
-    if scheme.plan.revision < 2 or not asked.any():
+    if not asked.any():
         return 0 * reasons
     start = scheme.model.initial()
     starts = np.tile(start, (len(sites), 1))

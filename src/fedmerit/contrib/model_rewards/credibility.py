@@ -38,7 +38,7 @@ def table_shape(schema: Schema) -> tuple[int, int]:
 def histograms(rows: Rows, schema: Schema) -> np.ndarray:
     features, widths = len(schema.numbers), _widths(schema)
     bins = np.digitize(rows.numbers[:, :features], _EDGES[1:-1])
-    gaps = np.flatnonzero([feature.has_gaps for feature in schema.numbers])
+    gaps = np.flatnonzero([feature.has_missing for feature in schema.numbers])
     bins[:, gaps] = np.where(rows.numbers[:, features:] > 0, len(_EDGES) - 1, bins[:, gaps])
     cells = np.hstack([bins, rows.codes]) + np.cumsum([0, *widths])[:-1].astype(int)
     classes = rows.targets.astype(int) * bool(schema.target.classes)
@@ -59,11 +59,13 @@ def sample_rows(counts: np.ndarray, schema: Schema, size: int, random: np.random
         )
         columns.append(np.concatenate(list(drawn)))
     bins = np.column_stack(columns)
-    is_gap = bins[:, :features] == len(_EDGES) - 1
+    is_missing = bins[:, :features] == len(_EDGES) - 1
     values = (
-        _EDGES[bins[:, :features]] + random.random(is_gap.shape) * (_EDGES[1] - _EDGES[0])
-    ) * ~is_gap
-    numbers = np.hstack([values, is_gap[:, [feature.has_gaps for feature in schema.numbers]]])
+        _EDGES[bins[:, :features]] + random.random(is_missing.shape) * (_EDGES[1] - _EDGES[0])
+    ) * ~is_missing
+    numbers = np.hstack(
+        [values, is_missing[:, [feature.has_missing for feature in schema.numbers]]]
+    )
     return Rows(
         numbers.astype(np.float32), bins[:, features:].astype(np.int32), np.zeros(size, np.float32)
     )
@@ -85,7 +87,7 @@ def spent_epsilon(epsilon: float, delta: float, releases: int) -> float:
 
 
 def _widths(schema: Schema) -> list[int]:
-    numbers = [len(_EDGES) - 1 + feature.has_gaps for feature in schema.numbers]
+    numbers = [len(_EDGES) - 1 + feature.has_missing for feature in schema.numbers]
     return numbers + [feature.codes for feature in schema.categories]
 
 

@@ -18,10 +18,10 @@ from fedmerit.data.reading.columns import (
     century_of,
     distinct_cells,
     real_values,
-    stated_gaps,
+    stated_missing,
 )
 from fedmerit.data.reading.layout import Grid, require_size
-from fedmerit.data.reading.values import gap_codes, read_dates, read_each_number
+from fedmerit.data.reading.values import missing_codes, read_dates, read_each_number
 from fedmerit.data.settings import SEPARATORS, Dialect, separator_name
 from fedmerit.data.spelling import FLAGS, MAYBE_MISSING, MISSING, name_key, tidy
 
@@ -89,7 +89,7 @@ def read_columns(grid: Grid, dialect: Dialect) -> list[Column]:
 
 def _column(name: str, written: pl.Series, dialect: Dialect, point_is_usual: bool) -> Column:
     codes, cells = distinct_cells(written)
-    lower, stated = cells.str.to_lowercase(), stated_gaps(name, dialect)
+    lower, stated = cells.str.to_lowercase(), stated_missing(name, dialect)
     found, dates = read_each_number(lower)[0], read_dates(lower, century_of(name, dialect))
     numbers = np.where(np.isnan(found.point), found.comma, found.point)
     settled = found.read_as(dialect.decimal) if dialect.decimal else np.nan
@@ -103,7 +103,7 @@ def _column(name: str, written: pl.Series, dialect: Dialect, point_is_usual: boo
     )
     real = real_values(name, dialect)
     missing = lower.is_in(sorted((MISSING | stated) - real)).to_numpy() | np.isin(
-        numbers, gap_codes(stated)
+        numbers, missing_codes(stated)
     )
     blank = missing | lower.is_in(sorted(MAYBE_MISSING - real)).to_numpy()
     return Column(
@@ -111,7 +111,7 @@ def _column(name: str, written: pl.Series, dialect: Dialect, point_is_usual: boo
         codes=codes,
         cells=cells,
         missing=missing,
-        gap_word=np.zeros(len(cells), bool),
+        missing_word=np.zeros(len(cells), bool),
         blank=blank,
         numbers=np.where(blank | (np.abs(numbers) > limits.MAGNITUDE), np.nan, numbers),
         days=np.where(blank | dates.short_years, np.nan, days),

@@ -17,7 +17,7 @@ from fedmerit.data.reading.values import (
     Dates,
     Evidence,
     Numbers,
-    gap_codes,
+    missing_codes,
     read_dates,
     read_numbers,
 )
@@ -43,7 +43,7 @@ class Column:
 
     Attributes:
         missing: The cell is a gap however the column is read.
-        gap_word: The cell is a word such as "None" that the same file writes among numbers.
+        missing_word: The cell is a word such as "None" that the same file writes among numbers.
         blank: The cell is a gap if the column is read as numbers or dates.
         numbers: Its value as a number, with yes and no as 1 and 0; NaN if it is none.
         days: Its value as a date, in days since 1970; NaN if it is none.
@@ -54,7 +54,7 @@ class Column:
     codes: np.ndarray
     cells: pl.Series
     missing: np.ndarray
-    gap_word: np.ndarray
+    missing_word: np.ndarray
     blank: np.ndarray
     numbers: np.ndarray
     days: np.ndarray
@@ -91,7 +91,8 @@ class Column:
         # Each of many small sites would otherwise work through the cells of all.
         used, codes = np.unique(codes, return_inverse=True)
         arrays = {
-            n: getattr(self, n)[used] for n in ("missing", "gap_word", "blank", "numbers", "days")
+            n: getattr(self, n)[used]
+            for n in ("missing", "missing_word", "blank", "numbers", "days")
         }
         return replace(self, codes=codes, cells=self.cells.gather(used), **arrays)
 
@@ -131,7 +132,7 @@ def interpret(
     written = (own for index, own in enumerate(found) if own.is_numeric and index not in typed)
     decimal = dialect.decimal or _unanimous(own.evidence.for_the_file(usual) for own in written)
     order = dialect.dates or _unanimous(column.dates.evident for column in found)
-    gap_words, columns, doubts = _words_for_a_gap(found), [], []
+    missing_words, columns, doubts = _words_for_missing(found), [], []
     for index, (name, column) in enumerate(zip(names, found, strict=True)):
         mark = "point" if index in typed else column.evidence.for_itself(decimal) or dialect.decimal
         is_open = mark is None and column.numbers.evident is None
@@ -141,13 +142,13 @@ def interpret(
             column, mark, point_is_usual and dialect.point_is_usual
         )
         days, date_doubt = _settle_dates(column.dates, column.dates.evident or order)
-        stated = stated_gaps(name, dialect)
-        coded = np.isin(numbers, gap_codes(stated)) | np.isin(days, _gap_days(stated, order))
+        stated = stated_missing(name, dialect)
+        coded = np.isin(numbers, missing_codes(stated)) | np.isin(days, _gap_days(stated, order))
         numbers, days = (
             np.where(column.blank | coded, np.nan, values) for values in (numbers, days)
         )
-        gap_word = column.lower.is_in(gap_words).to_numpy() & column.blank & ~column.missing
-        if gap_word.any() and np.isnan(numbers).all() and np.isnan(days).all():
+        missing_word = column.lower.is_in(missing_words).to_numpy() & column.blank & ~column.missing
+        if missing_word.any() and np.isnan(numbers).all() and np.isnan(days).all():
             doubts.append(name)
         columns.append(
             Column(
@@ -155,7 +156,7 @@ def interpret(
                 codes=column.codes,
                 cells=column.cells,
                 missing=column.missing | coded,
-                gap_word=gap_word,
+                missing_word=missing_word,
                 blank=column.blank | coded,
                 numbers=numbers,
                 days=days,
@@ -169,13 +170,13 @@ def interpret(
         )
     conventions = {"decimal mark": decimal, "dates": order}
     doubt = (
-        f"It writes a missing number as {listed(gap_words)}, so that means missing in {listed(doubts)} "
+        f"It writes a missing number as {listed(missing_words)}, so that means missing in {listed(doubts)} "
         "too. If it is a category there, give --not-missing COLUMN=TEXT."
     )
     return columns, {name: v for name, v in conventions.items() if v}, (doubt,) * bool(doubts)
 
 
-def _words_for_a_gap(columns: Sequence[_Candidates]) -> list[str]:
+def _words_for_missing(columns: Sequence[_Candidates]) -> list[str]:
     """Such as None, in a file that has no other way to write one. A cell or two show nothing."""
     counts: Counter[str] = Counter()
     for column in (column for column in columns if column.is_numeric):
@@ -196,7 +197,7 @@ def places_among(column: Column, known: Sequence[str]) -> np.ndarray:
     )
 
 
-def stated_gaps(name: str, dialect: Dialect) -> frozenset[str]:
+def stated_missing(name: str, dialect: Dialect) -> frozenset[str]:
     return frozenset(tidy(word).lower() for word in dialect.of_column("missing", name))
 
 
@@ -228,7 +229,7 @@ def distinct_cells(column: pl.Series) -> tuple[np.ndarray, pl.Series]:
 def _candidates(column: pl.Series, name: str, dialect: Dialect) -> _Candidates:
     (codes, cells), real = distinct_cells(column), real_values(name, dialect)
     lower = cells.str.to_lowercase()
-    missing = lower.is_in(sorted((MISSING | stated_gaps(name, dialect)) - real)).to_numpy()
+    missing = lower.is_in(sorted((MISSING | stated_missing(name, dialect)) - real)).to_numpy()
     blank = missing | lower.is_in(sorted(MAYBE_MISSING - real)).to_numpy()
     return _Candidates(
         codes,

@@ -80,7 +80,7 @@ def _read_bare(cells: pl.Series, unit: str) -> Numbers:
 
 
 @lru_cache(maxsize=64)
-def gap_codes(words: frozenset[str]) -> list[float]:
+def missing_codes(words: frozenset[str]) -> list[float]:
     """The numbers that these words for a gap stand for; NaN for a word that is none."""
     codes = read_numbers(pl.Series(sorted(words), dtype=pl.String))
     return [*codes.point.tolist(), *codes.comma[np.isnan(codes.point)].tolist()]

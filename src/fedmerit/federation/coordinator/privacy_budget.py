@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from fedmerit.core.errors import RunError
 from fedmerit.federation.accounting import Event, Noises, epsilon_of, least_noise, summary_delta
@@ -32,7 +31,6 @@ class PrivacyBudget:
         self._noises: Mapping[str, Noises] = {}
         self.labelled_rows: Mapping[str, int] = {}
         # By site, changes to the dialect, for a stored run that began with another way of reading.
-        self.readings: Mapping[str, Mapping[str, Any]] = {}
         self._rows: Mapping[str, tuple[int, int]] = {}
         self._record: Recorder | None = None
         self._is_final = False
@@ -80,8 +78,7 @@ class PrivacyBudget:
         privacy, noises = self.privacy, self._noises.get(site)
         match request:
             case Describe():
-                reading = {"by_cell": True, **self.readings.get(site, {})}
-                dialect = request.dialect.model_copy(update=reading)
+                dialect = request.dialect.model_copy(update={"by_cell": True})
                 return request.model_copy(update={"dialect": dialect})
             case Prepare() | SelfReport(measures=()) | Sum(addend=None):
                 return request

@@ -21,12 +21,12 @@ def merged(rows: Rows, schema: Schema, rule: Rule) -> Rows:
         _merge_levels(codes[:, place], feature.codes, owners, rule)
     indicators = iter(numbers[:, len(schema.numbers) :].T)
     for column, number in zip(numbers.T, schema.numbers, strict=False):
-        if number.has_gaps:
-            is_gap = next(indicators)
-            if rule.is_few(people_in(is_gap == 0, owners)):
-                column[:], is_gap[:] = 0, 1
-            elif rule.is_few(people_in(is_gap > 0, owners)):
-                is_gap[:] = 0
+        if number.has_missing:
+            is_missing = next(indicators)
+            if rule.is_few(people_in(is_missing == 0, owners)):
+                column[:], is_missing[:] = 0, 1
+            elif rule.is_few(people_in(is_missing > 0, owners)):
+                is_missing[:] = 0
         column[:] = _capped(column, owners, rule)
     return replace(rows, numbers=numbers, codes=codes)
 

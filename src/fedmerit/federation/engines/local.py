@@ -46,15 +46,19 @@ class Simulation:
     build: Build
     # By site, what makes it if it has planted faults. It takes the fields of `SiteData`.
     planted: Mapping[str, Callable[..., Release]] = field(default_factory=dict)
-    frugal: bool = False
+    tables_on_disk: bool = False
     guarded: bool = True
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))
 
     def site(self, name: str, read: Reader, workers: Executor) -> Release:
         given = name, read, workers, self.build, self.secret
         if name in self.planted:
-            return self.planted[name](*given, frugal=self.frugal, guarded=self.guarded)
-        return Release(SiteData(*given, frugal=self.frugal, guarded=self.guarded), Policy())
+            return self.planted[name](
+                *given, tables_on_disk=self.tables_on_disk, guarded=self.guarded
+            )
+        return Release(
+            SiteData(*given, tables_on_disk=self.tables_on_disk, guarded=self.guarded), Policy()
+        )
 
 
 _CROWD, _ROOM_FOR_TWO = 30, 8
@@ -64,8 +68,10 @@ _ON_TABLES = Describe, NameClasses, NumberCensus, Summarise, NoisedSummary, Prep
 class LocalEngine:
     can_pool, at_once = True, 1
 
-    def __init__(self, sites: Mapping[str, Release], callers: Executor, frugal: bool) -> None:
-        self._sites, self._callers, self._frugal = sites, callers, frugal
+    def __init__(
+        self, sites: Mapping[str, Release], callers: Executor, tables_on_disk: bool
+    ) -> None:
+        self._sites, self._callers, self._tables_on_disk = sites, callers, tables_on_disk
         self.sites = tuple(sorted(sites))
 
     def drop(self, sites: Collection[str]) -> None:
@@ -75,7 +81,7 @@ class LocalEngine:
         self, requests: Mapping[str, Any], announce: Callable[[], None]
     ) -> dict[str, Frozen]:
         announce()
-        if self._frugal and all(isinstance(one, _ON_TABLES) for one in requests.values()):
+        if self._tables_on_disk and all(isinstance(one, _ON_TABLES) for one in requests.values()):
             return self._few_at_a_time(requests)
         # The stages of a secure sum are all work for the interpreter.
         in_turn = any(isinstance(one, Sum) and one.addend is None for one in requests.values())
@@ -129,7 +135,7 @@ _thread_pools = cache(ThreadpoolController)
 def local_engine(
     readers: Mapping[str, Reader], workers: int | None, simulation: Simulation
 ) -> Iterator[LocalEngine]:
-    """If it is `frugal`, only one or two sites at a time have their tables in memory."""
+    """If it is `tables_on_disk`, only one or two sites at a time have their tables in memory."""
     # Callers mostly wait. Sites share one pool of workers, so a large site cannot idle a core.
     workers = workers or available_cores()
     callers, computers = ThreadPoolExecutor(workers + 1), ThreadPoolExecutor(workers)
@@ -137,7 +143,7 @@ def local_engine(
     try:
         # The workers already fill the cores, and BLAS's own threads would only spin beside them.
         with _thread_pools().limit(limits=1, user_api="blas"):
-            yield LocalEngine(sites, callers, simulation.frugal)
+            yield LocalEngine(sites, callers, simulation.tables_on_disk)
     finally:
         computers.shutdown(cancel_futures=True)
         callers.shutdown(cancel_futures=True)

@@ -64,7 +64,7 @@ def number_columns(
     rule, tables = Rule(max(least, site.rule.least)), list[Table]()
 
     def read(key: str, kind: Kind) -> NumberColumn:
-        # A frugal site reads its table from disk.
+        # A tables_on_disk site reads its table from disk.
         tables[:] = tables or [site.table(among)]
         return _of_column(tables[0], key, kind == "date", key != name_key(site.label or ""), rule)
 
@@ -123,7 +123,7 @@ class NumberCensus(Poll):
         return np.array(found, float)
 
 
-FILLED, GAPS, WILD, AT_SMALL_SITES, DOMINATED_SITES = FIELDS = range(5)
+FILLED, MISSING_WORDS, WILD, AT_SMALL_SITES, DOMINATED_SITES = FIELDS = range(5)
 
 
 class Reach(Poll):

@@ -191,7 +191,7 @@ class Prepare(Preparation, Query):
     def is_private(self) -> bool:
         # These would put a row on both sides, or choose its side by the other rows.
         resplits = self.every_row or self.trial or self.model.folds
-        exact = self.as_peer or self.own_guess or self.agreed.target.time is not None
+        exact = self.as_peer or self.agreed.target.time is not None
         return self.protection == "noise" and not (resplits or exact)
 
     @property

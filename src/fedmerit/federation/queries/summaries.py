@@ -161,7 +161,7 @@ class Summarise(Query):
         """The rows and, with --person, the people with a value and with a gap in each column."""
         table, found = site.table(self.among), {}
         for key, column in table.columns.items() if table.persons is not None else ():
-            empty = (column.missing | column.gap_word)[column.codes]
+            empty = (column.missing | column.missing_word)[column.codes]
             found[key] = people_in(~empty, table.persons), people_in(empty, table.persons)
         return len(table), found
 

@@ -32,14 +32,14 @@ def predictive_power(
     return power
 
 
-def telling_gaps(rows: Rows, schema: Schema, rule: Rule) -> tuple[str, ...]:
+def telling_missing(rows: Rows, schema: Schema, rule: Rule) -> tuple[str, ...]:
     """The columns whose filled cells, or whose gaps, all lie in one class, as chance would not have it."""
     if not TASKS[schema.target.task].has_classes or len(rows) < _FEWEST_ROWS:
         return ()
-    keys = [feature.key for feature in schema.numbers if feature.has_gaps]
+    keys = [feature.key for feature in schema.numbers if feature.has_missing]
     gaps = dict(zip(keys, (rows.numbers[:, len(schema.numbers) :] > 0).T, strict=True))
     for feature, codes in zip(schema.categories, rows.codes.T, strict=True):
-        gaps |= {feature.key: codes == len(feature.categories)} if feature.has_gaps else {}
+        gaps |= {feature.key: codes == len(feature.categories)} if feature.has_missing else {}
 
     def tells(part: np.ndarray) -> bool:
         labels = rows.targets[part]
@@ -67,7 +67,7 @@ def _of_the_label(rows: Rows, schema: Schema, rule: Rule) -> dict[str, float]:
     for index, feature in enumerate(schema.numbers):
         numbers = rows.numbers[:, index]
         groups = np.searchsorted(cuts[:, index], numbers)
-        if feature.has_gaps:
+        if feature.has_missing:
             groups = np.where(rows.numbers[:, indicator] > 0, _BINS, groups)
             indicator += 1
         power[feature.key] = _strength(groups, numbers, goals)

@@ -17,6 +17,7 @@ from fedmerit.data.treatment import Treatment
 from fedmerit.federation.disclosure.rows import merged
 from fedmerit.federation.disclosure.rule import Rule, people_in
 from fedmerit.federation.messages import (
+    COORDINATOR,
     Gradients,
     Noise,
     Preparation,
@@ -27,7 +28,7 @@ from fedmerit.federation.messages import (
 )
 from fedmerit.federation.model import LocalRound, Model, SgdModel, StepModifiers
 from fedmerit.federation.site import private, private_rows, sampling
-from fedmerit.federation.site.leaks import predictive_power, telling_gaps
+from fedmerit.federation.site.leaks import predictive_power, telling_missing
 from fedmerit.federation.site.sampling import deal_groups, group_errors, secret_of
 
 Result = TypeVar("Result")
@@ -70,7 +71,7 @@ class Learner:
             or len(rows) < request.leak_rows
             else predictive_power(rows, request.agreed, self.guard, self._stream("leaks"))
         )
-        self._telling_gaps = () if is_private else telling_gaps(rows, request.agreed, rule)
+        self._telling_missing = () if is_private else telling_missing(rows, request.agreed, rule)
         split_seed = request.trial.split_seed if request.trial else request.seed
         rows = self._as_used(rows, split_seed)
         by_class = TASKS[self._target.task].has_classes
@@ -116,7 +117,7 @@ class Learner:
         self.metrics = TASKS[self._target.task].defined_metrics(self._validation.outcomes)
         guess = (
             best_guess(self._target, self._validation.targets)
-            if request.own_guess
+            if name == COORDINATOR
             else TASKS[self._target.task].chance_outputs(self._target)
         )
         self._guesses = np.tile(guess, (1, len(self._validation), 1))
@@ -167,7 +168,7 @@ class Learner:
                 **rows,
                 chance=self.chance,
                 predictive_power=self._predictive_power,
-                telling_gaps=self._telling_gaps,
+                telling_missing=self._telling_missing,
                 groups=self._groups,
             )
         if self._protection == "masks":

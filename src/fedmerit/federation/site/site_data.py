@@ -70,7 +70,7 @@ class SiteData:
         secret: From which its masks derive. It must outlast a restart.
         post: Seals and opens what it exchanges with peers.
         folder: A real site's kit.
-        frugal: Keep the table on disk until it is encoded.
+        tables_on_disk: Keep the table on disk until it is encoded.
         guarded: False for a file that whoever runs the study holds and reads anyway.
         rule: The study's smallest count, or the site's own if that is larger.
         summed: Answers a query whose reply goes into a secure sum.
@@ -83,7 +83,7 @@ class SiteData:
     secret: bytes
     post: Channel = field(default_factory=OpenChannel)
     folder: Path | None = None
-    frugal: bool = False
+    tables_on_disk: bool = False
     guarded: bool = True
     rule: Rule = field(default_factory=Rule, init=False)
     summed: Callable[[Any], Frozen] = field(init=False)
@@ -98,7 +98,7 @@ class SiteData:
     _kept: dict[object, Any] = field(default_factory=dict, init=False)
 
     def hold(self, table: Table, label: str | None) -> None:
-        self._store, self.label, self._kept = TableStore(table, self.frugal), label, {}
+        self._store, self.label, self._kept = TableStore(table, self.tables_on_disk), label, {}
 
     def table(self, among: Among | None = None) -> Table:
         table = self._in_turn(self._store).table

@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, cast
 
-from fedmerit.core.registry import Need, needing
+from fedmerit.core.needs import Need, needing
 from fedmerit.core.text import Data, say
 from fedmerit.data.schema import Schema
 from fedmerit.federation.model import Model, ModelSpec
@@ -51,5 +51,5 @@ COX = CoxFamily(
     options=("reference", "time", "horizon"),
     defaults={"rounds": 50},
     needs=needing(Need.HORIZONTAL, Need.SERVER, Need.EXACT_STATISTICS, Need.TIMES),
-    withholds=BY_NEWTON | {Need.CLASS_CHANCES: "gives relative hazards"},
+    rules_out=BY_NEWTON | {Need.CLASS_CHANCES: "gives relative hazards"},
 )

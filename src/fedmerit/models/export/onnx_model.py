@@ -65,14 +65,16 @@ class Graph:
 def number_input(graph: Graph, portable: Portable, feature: NumberFeature) -> str:
     """In its own units, with NaN if missing."""
     if feature.in_words:
-        gap = patterns.gap_pattern(portable.gap_words(feature), portable.gap_numbers(feature))
+        gap = patterns.missing_pattern(
+            portable.missing_words(feature), portable.missing_numbers(feature)
+        )
         cells = graph.input(feature.name, STRING, "Yes or no, as text. Empty if missing.")
         codes = _first_match(graph, cells, [gap, *map(patterns.flag_pattern, "01")], [0, 1, 2], 3)
         values = graph("Gather", np.array([[np.nan], [0], [1], [np.inf]]), codes)
     else:
         unit = "Days since 1970-01-01" if feature.is_date else f"A number {feature.unit}".strip()
         values = graph.input(feature.name, DOUBLE, f"{unit}. NaN if missing.")
-        for code in portable.gap_numbers(feature) if not feature.is_date else ():
+        for code in portable.missing_numbers(feature) if not feature.is_date else ():
             values = graph("Where", graph("Equal", values, code), np.nan, values)
     graph.unusable.append(graph("Equal", graph("Abs", values), np.inf))
     return values
@@ -85,7 +87,7 @@ def standardised(graph: Graph, features: Sequence[NumberFeature], values: Sequen
     gaps, numbers = graph("IsNaN", raw), graph("Div", graph("Sub", raw, means), scales)
     limits = np.array([feature.limit or FARTHEST for feature in features])
     numbers = graph("Max", graph("Min", graph("Where", gaps, 0.0, numbers), limits), -limits)
-    if not (shown := [place for place, feature in enumerate(features) if feature.has_gaps]):
+    if not (shown := [place for place, feature in enumerate(features) if feature.has_missing]):
         return numbers
     indicators = graph("Gather", graph("Cast", gaps, to=DOUBLE), shown, axis=1)
     return graph("Concat", numbers, indicators, axis=1)
@@ -101,7 +103,9 @@ def category_input(graph: Graph, portable: Portable, feature: CategoryFeature) -
         else patterns.code_pattern(name)
         for place, name in enumerate(level_names(feature))
     ]
-    options.append(patterns.gap_pattern(portable.gap_words(feature), portable.gap_numbers(feature)))
+    options.append(
+        patterns.missing_pattern(portable.missing_words(feature), portable.missing_numbers(feature))
+    )
     return _first_match(graph, cells, options, range(len(options)), len(options))
 
 
@@ -220,7 +224,9 @@ def _forest(graph: Graph, forest: Forest, numbers: list[str], codes: list[str]) 
         nodes_featureids=[node.column for node in splits],
         nodes_modes=numpy_helper.from_array(np.array(modes, np.uint8)),
         nodes_splits=numpy_helper.from_array(np.array([node.threshold for node in splits])),
-        nodes_missing_value_tracks_true=[int(n.gap_left and n.left_codes is None) for n in splits],
+        nodes_missing_value_tracks_true=[
+            int(n.missing_left and n.left_codes is None) for n in splits
+        ],
         nodes_truenodeids=[places[id(true)] for true, _ in sides],
         nodes_trueleafs=[int(not true.children) for true, _ in sides],
         nodes_falsenodeids=[places[id(false)] for _, false in sides],

@@ -28,7 +28,7 @@ def code_pattern(spelling: str) -> str:
     return _whole([_literal(spelling)])
 
 
-def gap_pattern(words: Iterable[str], numbers: Iterable[float]) -> str:
+def missing_pattern(words: Iterable[str], numbers: Iterable[float]) -> str:
     """The usual words for a gap, and those that the run named."""
     codes = (_SHORT_NUMBER.fullmatch(f"{number:.15g}") for number in numbers)
     texts = map(_literal, sorted({*MISSING, *MAYBE_MISSING, *words}))

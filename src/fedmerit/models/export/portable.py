@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from fedmerit.core.files import csv_bytes
-from fedmerit.data.reading.columns import stated_gaps
-from fedmerit.data.reading.values import gap_codes
+from fedmerit.data.reading.columns import stated_missing
+from fedmerit.data.reading.values import missing_codes
 from fedmerit.data.schema import CategoryFeature, NumberFeature, Schema
 from fedmerit.data.settings import Dialect
 from fedmerit.data.spelling import name_key
@@ -51,7 +51,7 @@ class Node:
     children: tuple["Node", ...] = ()
     column: int = 0
     threshold: float = 0.0
-    gap_left: bool = False
+    missing_left: bool = False
     left_codes: np.ndarray | None = None
 
     def walk(self) -> list["Node"]:
@@ -97,15 +97,17 @@ class Portable:
         target = self.schema.target
         return target.time.threshold if target.time else target.threshold or 0.5
 
-    def gap_words(self, feature: NumberFeature | CategoryFeature) -> frozenset[str]:
+    def missing_words(self, feature: NumberFeature | CategoryFeature) -> frozenset[str]:
         """Those that the run named, in lower case."""
         # Each COLUMN=TEXT is also kept whole, in case it is a cell's text.
         keys = {own.key for own in (*self.schema.features, self.schema.target)}
-        words = stated_gaps(feature.name, Dialect(missing=self.missing))
+        words = stated_missing(feature.name, Dialect(missing=self.missing))
         return frozenset(w for w in words if "=" not in w or name_key(w.split("=")[0]) not in keys)
 
-    def gap_numbers(self, feature: NumberFeature | CategoryFeature) -> list[float]:
-        return sorted({code for code in gap_codes(self.gap_words(feature)) if np.isfinite(code)})
+    def missing_numbers(self, feature: NumberFeature | CategoryFeature) -> list[float]:
+        return sorted(
+            {code for code in missing_codes(self.missing_words(feature)) if np.isfinite(code)}
+        )
 
 
 def level_names(feature: CategoryFeature) -> tuple[str, ...]:
@@ -152,14 +154,14 @@ def _terms(portable: Portable, first: Affine) -> Iterator[_Line]:
                     f"{number.mean + sign * number.limit * number.scale!r}",
                     None,
                 )
-        gap = number.mean * slope + (unit * next(indicators) if number.has_gaps else 0)
+        gap = number.mean * slope + (unit * next(indicators) if number.has_missing else 0)
         yield from (
-            ("missing", number.name, w, gap) for w in ("", *sorted(portable.gap_words(number)))
+            ("missing", number.name, w, gap) for w in ("", *sorted(portable.missing_words(number)))
         )
     for category, table in zip(schema.categories, first.categories, strict=True):
         for name, own in zip(level_names(category), unit * table, strict=False):
             yield "level", category.name, name, own
-        for word in ("", *sorted(portable.gap_words(category))):
+        for word in ("", *sorted(portable.missing_words(category))):
             yield "missing", category.name, word, unit * table[-2]
         yield "other", category.name, "", unit * table[-1]
 

@@ -15,7 +15,7 @@ _VERSION, _NO_PARENT = [3, 1, 0], 2**31 - 1
 _GUIDE = (
     "Give the columns in the order of feature_names, with NaN if missing. A number is in its own units, "
     "a date in days since 1970-01-01, and yes and no are 1 and 0. A category is its place in "
-    "`categories`, from 0; any other value is `other`. Turn the values in `gap_values` into NaN first."
+    "`categories`, from 0; any other value is `other`. Turn the values in `missing_values` into NaN first."
 )
 
 
@@ -103,7 +103,7 @@ def _description(portable: Portable, names: list[str]) -> dict[str, Any]:
     for name, feature in zip(names, portable.schema.features, strict=True):
         own: dict[str, Any] = {
             "column": feature.name,
-            "gap_values": sorted(portable.gap_words(feature)),
+            "missing_values": sorted(portable.missing_words(feature)),
         }
         columns[name] = own
         if isinstance(feature, NumberFeature):
@@ -146,7 +146,7 @@ def _tree(root: Node, number: int, features: int, scale: float) -> dict[str, Any
         "split_conditions": [
             _single(n.threshold if n.children else scale * n.value) for n in nodes
         ],
-        "default_left": [int(node.gap_left) for node in nodes],
+        "default_left": [int(node.missing_left) for node in nodes],
         "base_weights": [_single(scale * node.value) for node in nodes],
         "loss_changes": [_single(scale**2 * _gain(node)) for node in nodes],
         "sum_hessian": [node.rows for node in nodes],

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import Literal
 
+from fedmerit.core.needs import Need, needing
 from fedmerit.core.options import Options
-from fedmerit.core.registry import Need, needing, setting
+from fedmerit.core.registry import setting
 from fedmerit.data.schema import Schema, TaskName
 from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.models.family import Factory
@@ -56,5 +57,5 @@ GLM = GlmFamily(
     tasks={"family": _TASKS},
     defaults={"rounds": 50},
     needs=needing(Need.HORIZONTAL, Need.SERVER),
-    withholds=BY_NEWTON,
+    rules_out=BY_NEWTON,
 )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedmerit.core.errors import InputError, quoted
-from fedmerit.core.registry import Need, needing
+from fedmerit.core.needs import Need, needing
 from fedmerit.data.schema import Schema
 from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.models.export.portable import Affine, Layers
@@ -54,13 +54,13 @@ MLP = NetworkFamily(
     "Multilayer perceptron", "A small neural network, with an embedding for each categorical column.",
     "Berdoz et al. 2021", options=("hidden", "activation", "dropout", "init"),
     needs=needing(Need.HELD_OUT_ROWS),
-    withholds={Need.LINEAR_MODEL: "has hidden layers", Need.TREES: "has none"})
+    rules_out={Need.LINEAR_MODEL: "has hidden layers", Need.TREES: "has none"})
 LINEAR = NetworkFamily(
     "Linear model", "The same network without hidden layers, trained by SGD.", "McMahan et al. 2017",
-    options=("init",), needs=needing(Need.HELD_OUT_ROWS), withholds={Need.TREES: "has none"})
+    options=("init",), needs=needing(Need.HELD_OUT_ROWS), rules_out={Need.TREES: "has none"})
 OWN = OwnFamily(
     "Your own model", "A PyTorch module, trained by SGD.", "",
-    needs=needing(Need.HORIZONTAL, Need.HELD_OUT_ROWS), withholds={Need.LINEAR_MODEL: "is your own"})
+    needs=needing(Need.HORIZONTAL, Need.HELD_OUT_ROWS), rules_out={Need.LINEAR_MODEL: "is your own"})
 # fmt: on
 
 

@@ -5,8 +5,9 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from fedmerit.core.errors import listed
+from fedmerit.core.needs import Need
 from fedmerit.core.options import Options
-from fedmerit.core.registry import Need, setting
+from fedmerit.core.registry import setting
 from fedmerit.core.text import Data
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.models.export.portable import Affine, Layers

@@ -128,7 +128,7 @@ def _without(
                 continue
             number = number.model_copy(update={"limit": WILD_LIMIT})
         is_lone = blocks.get(("indicator", number.key), np.zeros(0)).any()
-        numbers.append(number.model_copy(update={"has_gaps": False}) if is_lone else number)
+        numbers.append(number.model_copy(update={"has_missing": False}) if is_lone else number)
     for category in stored.table.categories:
         codes = set(np.array(level_codes(category))[blocks["category", category.key]].tolist())
         if (merged := _merged_levels(category, codes)).categories and merged.codes_seen > 1:
@@ -150,16 +150,16 @@ def _merged_levels(feature: CategoryFeature, codes: set[int]) -> CategoryFeature
     if not codes or not kept:
         return feature.model_copy(update={"categories": feature.categories * bool(kept)})
     has_rare = is_fed or (feature.has_rare and gap + 1 not in codes)
-    has_gaps = feature.has_gaps and gap not in codes
+    has_missing = feature.has_missing and gap not in codes
     return feature.model_copy(
         update={
             "categories": tuple(feature.categories[code] for code in kept),
             "spellings": tuple(feature.spellings[code] for code in kept if feature.spellings),
             "commonest": kept.index(feature.commonest) if feature.commonest in kept else 0,
-            "has_gaps": has_gaps,
+            "has_missing": has_missing,
             "has_rare": has_rare,
             "merges": feature.merges
-            or has_gaps != feature.has_gaps
+            or has_missing != feature.has_missing
             or (feature.has_rare and not has_rare),
         }
     )
@@ -195,7 +195,7 @@ def _change(
         )
         changes += (
             ["its missing values count as its mean, with no term of their own"]
-            if after.has_gaps != before.has_gaps
+            if after.has_missing != before.has_missing
             else []
         )
         return ", and ".join(changes)
@@ -207,7 +207,7 @@ def _change(
     )
     to_rare = gone if after.has_rare else []
     to_common = [] if after.has_rare else gone + ([RARE] if before.has_rare else [])
-    to_common += [MISSING] if before.has_gaps and not after.has_gaps else []
+    to_common += [MISSING] if before.has_missing and not after.has_missing else []
     pairs = (to_rare, RARE), (to_common, common)
     return ", and ".join(
         f"{listed(own, 8)} count{'s' * (len(own) == 1)} as {quoted(into)}"

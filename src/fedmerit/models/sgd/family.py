@@ -3,7 +3,8 @@
 import math
 
 from fedmerit.core.errors import Notice
-from fedmerit.core.registry import Need, load
+from fedmerit.core.needs import Need
+from fedmerit.core.registry import load
 from fedmerit.federation.model import SgdModel, layer_numbers
 from fedmerit.models.family import Family, Setup
 from fedmerit.models.sgd.rounds import StarRounds
@@ -41,7 +42,7 @@ class SgdFamily(Family):
             return []
         if not (layer_numbers(setup.model) >= personal).any():
             detail = "every layer of this model stays personal, so each site trains alone"
-        elif personal and Need.LINEAR_MODEL not in self.withholds:
+        elif personal and Need.LINEAR_MODEL not in self.rules_out:
             detail = "a linear model shares only its categories' weights, so each site fits the rest alone"
         else:
             return []

@@ -11,7 +11,8 @@ from threading import Event
 import numpy as np
 
 from fedmerit.core import limits
-from fedmerit.core.registry import Need, load
+from fedmerit.core.needs import Need
+from fedmerit.core.registry import load
 from fedmerit.federation.averaging import LocalModels, coefficients
 from fedmerit.federation.messages import POOLED, Step, Trained
 from fedmerit.federation.model import SgdModel, layer_numbers
@@ -115,7 +116,7 @@ class StarRounds(Trainer):
         federation, training, own = self._federation, self._training, {}
         plan, rewarded = self._plan.without(federation.lost), REWARDED in state
         # Only under plain averaging is a coalition of one the same as training alone.
-        if training.participation == 1 and Need.FEDAVG not in training.algorithm_entry.withholds:
+        if training.participation == 1 and Need.FEDAVG not in training.algorithm_entry.rules_out:
             own = {
                 sites[0]: state["models"][row]
                 for row, sites in enumerate(self._members)

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from fedmerit.core.registry import Method, Need, needing, setting
+from fedmerit.core.needs import Need, needing
+from fedmerit.core.registry import Method, setting
 
 
 @dataclass(frozen=True)
@@ -23,12 +24,12 @@ class AlgorithmEntry(Method):
     @property
     def averages(self) -> bool:
         """Whether its model is a fixed weighted average of local ones."""
-        return Need.AVERAGED_UPDATES not in self.withholds
+        return Need.AVERAGED_UPDATES not in self.rules_out
 
     @property
     def personal(self) -> bool:
         """Whether each site ends with a model of its own."""
-        return Need.SHARED_MODEL in self.withholds
+        return Need.SHARED_MODEL in self.rules_out
 
 
 _ON_SERVER = needing(Need.HORIZONTAL, Need.SERVER, Need.LOCAL_SGD)
@@ -58,20 +59,20 @@ ALGORITHMS = {
         "FedNova", "FedAvg with each update divided by its local steps, so that a site's size counts once.",
         "J. Wang et al. 2020", code=f"{_OURS}:FedAvg", normalises=True,
         needs=_ON_SERVER | {Need.GRADIENT_STEPS},
-        withholds={Need.UNSCALED_UPDATES: "divides it by the site's local steps"}),
+        rules_out={Need.UNSCALED_UPDATES: "divides it by the site's local steps"}),
     "fedadam": AlgorithmEntry(
         "FedAdam", "The server takes an Adam step along the average update.", "Reddi et al. 2021",
         {"server-rate": setting(0.05, "The server's first step size; it decays to a tenth.", gt=0),
          "adaptivity": setting(0.001, "The article's tau: smaller adapts more.", gt=0)},
         f"{_OURS}:FedAdam", normalises=True, needs=_BY_SITE | {Need.GRADIENT_STEPS},
-        withholds=dict.fromkeys((Need.FEDAVG, Need.AVERAGED_UPDATES), "takes adaptive steps on the server")),
+        rules_out=dict.fromkeys((Need.FEDAVG, Need.AVERAGED_UPDATES), "takes adaptive steps on the server")),
     "fedprox": AlgorithmEntry(
         "FedProx", "Keeps local models near the shared one.", "Li et al. 2020a",
         {"mu": setting(0.1, f"{_PROXIMAL} the shared one.")}, f"{_OURS}:FedProx",
-        needs=_ON_SERVER, withholds=_CORRECTED),
+        needs=_ON_SERVER, rules_out=_CORRECTED),
     "scaffold": AlgorithmEntry(
         "SCAFFOLD", "Corrects each site's drift with control variates.", "Karimireddy et al. 2020",
-        code=f"{_OURS}:Scaffold", needs=_BY_SITE, withholds=_CORRECTED),
+        code=f"{_OURS}:Scaffold", needs=_BY_SITE, rules_out=_CORRECTED),
     "qfedavg": AlgorithmEntry(
         "q-FedAvg", "Gives more weight to sites with a higher loss.", "Li et al. 2020b",
         {"q": setting(1, "0 is FedAvg; more is more even.", le=100),
@@ -79,29 +80,29 @@ ALGORITHMS = {
              None, "The step is damped as if the Lipschitz constant were 1 / (steps * rate); "
              "the article has 1. "
              "Default: each site's local steps.", gt=0)},
-        f"{_CONTRIB}:QFedAvg", needs=_BY_LOSS, withholds=_REWEIGHTED),
+        f"{_CONTRIB}:QFedAvg", needs=_BY_LOSS, rules_out=_REWEIGHTED),
     "afl": AlgorithmEntry(
         "Agnostic federated learning", "Lowers the loss of the worst mixture of sites.", "Mohri et al. 2019",
         {"ascent": setting(0.5, "The step of the sites' weights, in each round."),
          "burn-in": setting(0.5, "The share of rounds left out of the averaged model.", le=1)},
-        f"{_CONTRIB}:Agnostic", needs=_BY_LOSS, withholds=_REWEIGHTED),
+        f"{_CONTRIB}:Agnostic", needs=_BY_LOSS, rules_out=_REWEIGHTED),
     "median": AlgorithmEntry(
         "Median", "Takes each parameter's median, so a minority of bad sites cannot steer it.",
-        "Yin et al. 2018", code=f"{_OURS}:Median", needs=_BY_SITE | {Need.THREE_SITES}, withholds=_ROBUST),
+        "Yin et al. 2018", code=f"{_OURS}:Median", needs=_BY_SITE | {Need.THREE_SITES}, rules_out=_ROBUST),
     "trimmed-mean": AlgorithmEntry(
         "Trimmed mean", "Averages each parameter without its extremes.", "Yin et al. 2018",
         {"trim": setting(0.2, "The share of sites dropped at each end, rounded up.", le=0.5)},
-        f"{_OURS}:TrimmedMean", needs=_BY_SITE | {Need.THREE_SITES}, withholds=_ROBUST),
+        f"{_OURS}:TrimmedMean", needs=_BY_SITE | {Need.THREE_SITES}, rules_out=_ROBUST),
     "fedper": AlgorithmEntry(
         "FedPer", "Shares the first layers; each site keeps the last.", "Arivazhagan et al. 2019",
         {"layers": setting(1, "How many layers stay personal.", kind=int), **_RATE_SCALE},
-        f"{_CONTRIB}:FedPer", needs=_OWN_ROWS, withholds=_PERSONAL),
+        f"{_CONTRIB}:FedPer", needs=_OWN_ROWS, rules_out=_PERSONAL),
     "apfl": AlgorithmEntry(
         "APFL", "Each site mixes the shared model with one of its own.", "Deng et al. 2020",
         {"alpha": setting(0.5, "The first weight of the site's own model.", le=1),
          "adaptive": setting(1, "1 learns that weight; 0 fixes it.", le=1, kind=int),
          **_RATE_SCALE},
-        f"{_CONTRIB}:Apfl", jobs=2, keeps_shared_model=True, needs=_OWN_ROWS, withholds=_PERSONAL),
+        f"{_CONTRIB}:Apfl", jobs=2, keeps_shared_model=True, needs=_OWN_ROWS, rules_out=_PERSONAL),
     "fedamp": AlgorithmEntry(
         "FedAMP", "Each site learns from the sites whose models are near its own.", "Huang et al. 2021",
         {"mu": setting(0.01, f"{_PROXIMAL} its mixture: the article's lambda / alpha."),
@@ -112,16 +113,16 @@ ALGORITHMS = {
              None, "The weight of an identical model: the article's alpha / sigma. It is "
              "lowered where a site "
              "would otherwise weigh less than that itself.", le=1)},
-        f"{_CONTRIB}:FedAmp", needs=_OWN_ROWS, withholds=_PERSONAL),
+        f"{_CONTRIB}:FedAmp", needs=_OWN_ROWS, rules_out=_PERSONAL),
     "heur-fedamp": AlgorithmEntry(
         "HeurFedAMP", "FedAMP with attention by cosine, for large models.", "Huang et al. 2021",
         {"mu": setting(0.01, f"{_PROXIMAL} its mixture."),
          "sigma": setting(None, "The softmax factor. Default: from the typical cosine to a nearest site."),
          "keep": setting(0.3, "The weight of the site's own model.", le=1)},
-        f"{_CONTRIB}:HeurFedAmp", needs=_OWN_ROWS, withholds=_PERSONAL),
+        f"{_CONTRIB}:HeurFedAmp", needs=_OWN_ROWS, rules_out=_PERSONAL),
     "ditto": AlgorithmEntry(
         "Ditto", "Beside FedAvg, each site trains its own model near the shared one.", "Li et al. 2021",
         {"lambda": setting(0.1, f"{_PROXIMAL} the shared one."), **_RATE_SCALE}, f"{_CONTRIB}:Ditto",
-        jobs=2, keeps_shared_model=True, needs=_OWN_ROWS, withholds=_PERSONAL),
+        jobs=2, keeps_shared_model=True, needs=_OWN_ROWS, rules_out=_PERSONAL),
 }
 # fmt: on

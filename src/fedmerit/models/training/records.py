@@ -121,9 +121,6 @@ class Vertical(Frozen):
     columns: dict[str, tuple[str, ...]]
 
 
-REVISION = 2
-
-
 class BasisSize(Frozen):
     """How many inputs come from the table's columns, and how many random features join them."""
 
@@ -149,9 +146,8 @@ class Plan(Record):
         smallest_count: The strictest in the study. A site's count of incomplete rows is raised to it.
         small_sites: Those with fewer people, which add to totals but send no model of their own.
         basis: The inputs on which `aumann-shapley` values the rows.
-        threshold: The fewest sites in a secure sum. None without masks, and in the first release.
-        model: Its name. Empty in a run from before calibration was measured.
-        revision: Of the methods' definitions. A run resumes with those that it began with.
+        threshold: The fewest sites in a secure sum. None without masks.
+        model: Its name. Empty where another framework did the training.
     """
 
     kind: Literal["plan"] = "plan"
@@ -188,7 +184,6 @@ class Plan(Record):
     choice: ModelChoice | None = None
     threshold: int | None = None
     model: str = ""
-    revision: int = 1
     smallest_count: int = 1
     small_sites: tuple[str, ...] = ()
 

@@ -11,6 +11,7 @@ from pydantic import field_validator
 
 from fedmerit.core import limits
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.needs import Need
 from fedmerit.core.options import Names, Several, option
 from fedmerit.core.randomness import stream
 from fedmerit.core.registry import require_registered
@@ -77,30 +78,39 @@ class TrainingSettings(Frozen):
     topology: str = option(
         "star", "Training", "GRAPH",
         "star trains one shared model. For a model a peer: complete, ring, random, random:CHANCE, "
-        "or a file with a link on each line.")
+        "or a file with a link on each line.",
+        needs=(Need.HORIZONTAL, Need.LOCAL_SGD, Need.FEDAVG, Need.EVERY_SITE, Need.SITE_SCORES),
+        rules_out=dict.fromkeys(
+             (Need.SHARED_MODEL, Need.SERVER, Need.COALITION_MODELS),
+            "has no server, and gives each peer a model of its own"),
+        with_value=True)
     neighbours: Several = option(
         (), "Training", "SITE=OTHER", "A link of your own graph: SITE receives OTHER's model.")
     second_phase: int = option(
         0, "Training", "ROUNDS", "Then train each peer afresh, with the collaborators it chose.",
         ge=0, le=10**6)
     weighting: Literal["size", "equal"] = option(
-        "size", "Training", "NAME", "Average the sites' models by size, or with equal weights.")
+        "size", "Training", "NAME", "Average the sites' models by size, or with equal weights.",
+        needs=(Need.HORIZONTAL, Need.LOCAL_SGD), with_value=True)
     rounds: int = option(30, "Training", "N", "Rounds of training.", ge=1, le=10**6)
     epochs: int | None = option(
         None, "Training", "N",
         "Passes over a site's rows in a round. Default: 1, or up to 5 for small sites.",
-        ge=1, le=limits.EPOCHS)
+        ge=1, le=limits.EPOCHS, needs=(Need.LOCAL_SGD,))
     batch_size: int = option(
-        32, "Training", "N", "Rows in a step. Private and vertical studies take 256 to 2,048.", ge=1)
+        32, "Training", "N", "Rows in a step. Private and vertical studies take 256 to 2,048.", ge=1,
+        needs=(Need.LOCAL_SGD,))
     learning_rate: float | None = option(
         None, "Training", "RATE",
-        "A constant step for plain SGD. Default: a decaying step with clipped gradients.", gt=0)
+        "A constant step for plain SGD. Default: a decaying step with clipped gradients.", gt=0,
+        needs=(Need.LOCAL_SGD,))
     participation: float = option(
-        1.0, "Training", "SHARE", "The share of sites drawn to train in each round.", gt=0, le=1)
+        1.0, "Training", "SHARE", "The share of sites drawn to train in each round.", gt=0, le=1,
+        needs=(Need.HORIZONTAL, Need.LOCAL_SGD), rules_out={Need.EVERY_SITE: "draws only some of them"})
     seed: int = option(0, "Training", "N", "Seeds every random choice.")
     repeats: int = option(
         1, "Training", "N", "Train this many times, so that intervals cover the training seed too.",
-        ge=1, le=1000)
+        ge=1, le=1000, needs=(Need.SERVER, Need.LOCAL_SGD))
     skip_pooled: bool = option(
         False, "Training", "", "In simulation, do not also train on the pooled rows for comparison.")
     # fmt: on

@@ -51,7 +51,7 @@ class TrainingContext:
     @property
     def personal_rate_scale(self) -> float:
         """A site's own layers learn from its own steps alone, and a small site takes few."""
-        if self.training.learning_rate is not None or self.plan.revision < 2:
+        if self.training.learning_rate is not None:
             return 1
         steps = max(self.step(1).steps(rows.rows_train) for rows in self.plan.sites.values())
         return min(_MOST_RATE_SCALE, max(1, _ENOUGH_STEPS / steps))

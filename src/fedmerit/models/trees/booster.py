@@ -141,7 +141,7 @@ class Booster:
 
     @cached_property
     def _fills(self) -> np.ndarray:
-        return np.array([np.nan if n.has_gaps else n.mean for n in self.model.schema.numbers])
+        return np.array([np.nan if n.has_missing else n.mean for n in self.model.schema.numbers])
 
     def _grow_tree(self, state: State, chosen: np.ndarray, count: int, idle: set[str]) -> None:
         model, growth, bins = self.model, self.growth, self.bins

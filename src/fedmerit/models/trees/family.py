@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from fedmerit.core.needs import Need, needing
 from fedmerit.core.options import Options
-from fedmerit.core.registry import Need, needing, setting
+from fedmerit.core.registry import setting
 from fedmerit.core.text import Data, say
 from fedmerit.data.schema import CategoryFeature, Schema
 from fedmerit.federation.model import Model, ModelSpec
@@ -81,7 +82,7 @@ TREES = TreeFamily(
      "patience": setting(20, "Stop after this many trees without a better loss.", int, ge=1)},
     defaults={"rounds": 50},
     needs=needing(Need.SERVER, Need.EXACT_STATISTICS, Need.HELD_OUT_ROWS),
-    withholds=dict.fromkeys(
+    rules_out=dict.fromkeys(
         (Need.LOCAL_SGD, Need.LINEAR_MODEL, Need.SITE_UPDATES, Need.AVERAGED_UPDATES),
         "is grown from summed histograms"))
 # fmt: on
@@ -110,10 +111,12 @@ def _of_trees(tensors: Mapping[str, np.ndarray], schema: Schema) -> Forest:
             return Node(rows, mean, children, column, 0.0, bool(codes[-2]), codes)
         threshold = tensors["threshold"][at]
         # A gap that training never saw stands for the mean.
-        gap_left = (
-            tensors["gap_left"][at] if feature.has_gaps else np.float32(feature.mean) < threshold
+        missing_left = (
+            tensors["missing_left"][at]
+            if feature.has_missing
+            else np.float32(feature.mean) < threshold
         )
-        return Node(rows, mean, (left, right), column, float(threshold), bool(gap_left))
+        return Node(rows, mean, (left, right), column, float(threshold), bool(missing_left))
 
     outputs = range(schema.target.outputs)
     steps = [[node(step, o, 0) for o in outputs] for step in range(len(tensors["column"]))]

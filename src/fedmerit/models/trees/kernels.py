@@ -17,7 +17,7 @@ import math
 import numpy as np
 
 from fedmerit.core.compiling import compiled
-from fedmerit.models.trees.layout import COLUMN, GAP_LEFT, RULE, WORD
+from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, RULE, WORD
 
 GRAIN = 2.0**20
 # A node's tallies: its gradients' squares and fourth powers, and the weight of those below zero.
@@ -32,7 +32,7 @@ def _goes_left(tree: np.ndarray, start: int, value: float, is_category: bool) ->
         code = int(value)
         return int(tree[start + RULE + code // WORD]) >> code % WORD & 1 == 1
     if math.isnan(value):
-        return bool(tree[start + GAP_LEFT] > 0)
+        return bool(tree[start + MISSING_LEFT] > 0)
     return bool(value < tree[start + RULE])
 
 

@@ -17,7 +17,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.schema import Schema
 
-COLUMN, GAP_LEFT, RULE = range(3)
+COLUMN, MISSING_LEFT, RULE = range(3)
 NO_SPLIT = -1
 # Categories to a float64, which holds whole numbers exactly up to 2**53.
 WORD = 48

@@ -5,11 +5,11 @@ from threading import Lock
 
 import numpy as np
 
-from fedmerit.data.encoding import Rows, gaps
+from fedmerit.data.encoding import Rows, missing_numbers
 from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.federation.model import Model, ModelSpec
-from fedmerit.models.trees.layout import COLUMN, GAP_LEFT, RULE, WORD, Layout, standardised
+from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, RULE, WORD, Layout, standardised
 
 _CELLS_A_STEP, _STEPS_A_LEVEL = 8_000, 3
 _KEPT_BYTES = 2**28
@@ -59,7 +59,7 @@ class Trees(Model):
             "base": vector[1 : 1 + self.outputs],
             "column": columns,
             "threshold": np.where(of_sets, 0, splits[..., RULE]).astype(np.float32),
-            "gap_left": splits[..., GAP_LEFT] > 0,
+            "missing_left": splits[..., MISSING_LEFT] > 0,
             "left_codes": left > 0,
             "value": layout.values(trees),
             "rows": layout.rows(trees),
@@ -70,7 +70,7 @@ class Trees(Model):
         layout, left = self.layout, tensors["left_codes"]
         trees = layout.blank(len(tensors["column"]), self.outputs)
         splits = layout.splits(trees)
-        splits[..., COLUMN], splits[..., GAP_LEFT] = tensors["column"], tensors["gap_left"]
+        splits[..., COLUMN], splits[..., MISSING_LEFT] = tensors["column"], tensors["missing_left"]
         splits[..., RULE] = tensors["threshold"]
         for code in range(layout.codes):
             splits[..., RULE + code // WORD] += left[..., code] * 2.0 ** (code % WORD)
@@ -82,7 +82,9 @@ class Trees(Model):
     def numbers(self, rows: Rows) -> np.ndarray:
         """The standardised numbers, with NaN for a gap."""
         count = len(self.schema.numbers)
-        return np.where(gaps(rows, self.schema), np.nan, rows.numbers[:, :count].astype(float))
+        return np.where(
+            missing_numbers(rows, self.schema), np.nan, rows.numbers[:, :count].astype(float)
+        )
 
     def on_standard_scale(self, trees: np.ndarray) -> np.ndarray:
         """A copy whose thresholds apply to `numbers`."""

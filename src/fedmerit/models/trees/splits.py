@@ -10,7 +10,7 @@ so each column has totals of its own.
 import numpy as np
 
 from fedmerit.core.compiling import compiled
-from fedmerit.models.trees.layout import COLUMN, GAP_LEFT, NO_LIMIT, RULE, WORD
+from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, NO_LIMIT, RULE, WORD
 
 # The sums of a bin.
 _G, _H, _ROWS = range(3)
@@ -45,7 +45,7 @@ def split_level(
     for place in range(len(nodes)):
         model, output, node = nodes[place, 0], nodes[place, 1], nodes[place, 2]
         tree, cells, fullest = trees[model, output], histograms[place], np.zeros(3)
-        column, best, cut, gap_left = -1, _LEAST_GAIN, 0, False
+        column, best, cut, missing_left = -1, _LEAST_GAIN, 0, False
         for other in range(len(starts) - 1):
             own = cells[starts[other] : starts[other + 1]]
             total = _sum(own)
@@ -54,12 +54,12 @@ def split_level(
                 continue
             if other >= len(fills):
                 own = _ordered(own, least, penalty)[0]
-            score, at, with_gaps = _best_cut(own, total, least, penalty)
+            score, at, with_missing = _best_cut(own, total, least, penalty)
             score -= total[_G] ** 2 / (total[_H] + penalty + 1e-300)
             if other >= len(fills):
                 score -= costs[model] * _BY_CHANCE * max(0, len(own) - 3)
             if score > best:
-                column, best, cut, gap_left = other, score, at, with_gaps
+                column, best, cut, missing_left = other, score, at, with_missing
         if node == 0 and fullest[_ROWS] >= least:
             _set_leaf(tree, depth, node, fullest, penalty, rate)
         if column < 0:
@@ -69,15 +69,15 @@ def split_level(
         if column >= len(fills):
             own, order = _ordered(own, least, penalty)
         left = _sum(own[:cut])
-        for kind in range(3 * gap_left):
+        for kind in range(3 * missing_left):
             left[kind] += own[-1, kind]
         if column >= len(fills):
-            gap_left = _set_categories(split, order, cut, gap_left)
+            missing_left = _set_categories(split, order, cut, missing_left)
         else:
             split[RULE] = lowest[starts[column] + cut] if cut < len(own) - 1 else NO_LIMIT
             if not np.isnan(fills[column]):
-                gap_left = np.float32(fills[column]) < split[RULE]
-        split[COLUMN], split[GAP_LEFT] = column, gap_left
+                missing_left = np.float32(fills[column]) < split[RULE]
+        split[COLUMN], split[MISSING_LEFT] = column, missing_left
         gains[model, column] += best
         for kind in range(3):
             total[kind] -= left[kind]
@@ -104,7 +104,7 @@ def _best_cut(
 
     Under `least` gaps are too few to learn from, and go with the larger side.
     """
-    best, cut, with_gaps, gaps = 0.0, 0, False, cells[-1]
+    best, cut, with_missing, gaps = 0.0, 0, False, cells[-1]
     is_learnt = gaps[_ROWS] >= least
     for side in range(1 + is_learnt):
         sum_g = sum_h = sum_rows = 0.0
@@ -119,8 +119,8 @@ def _best_cut(
                 continue
             score = g * g / (h + penalty) + (total[_G] - g) ** 2 / (total[_H] - h + penalty)
             if score > best:
-                best, cut, with_gaps = score, place + 1, joined
-    return best, cut, with_gaps
+                best, cut, with_missing = score, place + 1, joined
+    return best, cut, with_missing
 
 
 @compiled

@@ -209,7 +209,7 @@ class _Screen:
         keys = () if federation.rule.is_off else self._keys(np.asarray(anyone))
         doubted = {key: kinds[key] for key in keys if key in self._usable}
         centred = doubted | {
-            key: kinds[key] for key in self.few(numbers.GAPS) if key in self._usable
+            key: kinds[key] for key in self.few(numbers.MISSING_WORDS) if key in self._usable
         }
         if centred:
             middles = _pooled(federation, PooledMoments.of_columns(centred, of="middle"))
@@ -233,7 +233,7 @@ class _Screen:
         return self._keys(self._verdict.enough[:, field])
 
     def moments(self) -> dict[str, Moments]:
-        found, filled = dict.fromkeys(self._kinds, _NOTHING), self.few(numbers.GAPS)
+        found, filled = dict.fromkeys(self._kinds, _NOTHING), self.few(numbers.MISSING_WORDS)
         if self._kinds and self._usable:
             query = PooledMoments.of_columns(
                 self._usable, centres=self._centres, bounds=self.bounds, filled=filled

@@ -71,7 +71,9 @@ def leak_notices(schema: Schema, prepared: Mapping[str, Prepared]) -> Iterator[N
             )
             yield Notice(kind="leak", column=feature.name, detail=detail)
         elif sites := [
-            s or "the validation file" for s, r in prepared.items() if feature.key in r.telling_gaps
+            s or "the validation file"
+            for s, r in prepared.items()
+            if feature.key in r.telling_missing
         ]:
             detail = (
                 f"Column {quoted(feature.name)} may leak the label: it is filled, or empty, for one class "

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -22,7 +21,6 @@ from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import Prepared, Sums
 from fedmerit.federation.queries.reading import CountCells, CountRows
 from fedmerit.federation.queries.summaries import NoisedSummary
-from fedmerit.runs.ledger.manifest import Manifest
 from fedmerit.runs.study.settings import Study
 
 LESS_NOISE = "Give a --validation file, from which the schema then comes, or raise --epsilon."
@@ -92,20 +90,6 @@ def agree_target(
             merged[keys[cell]] += counts[cell]
         classes[site] = Classes(counts=merged, spellings={keys[cell]: cell for cell in cells})
     return labels.agree_classes(key, name, numeric, classes, data.task, data.positive), replies
-
-
-def earlier_readings(stored: Manifest, is_real: bool) -> dict[str, dict[str, Any]]:
-    """For a stored run whose sites gave exact counts, so that its rows stay as they were.
-
-    A real site now refuses to give them again, so it is told the conventions that it found then.
-    """
-    fields = {"decimal mark": "decimal", "dates": "dates"}
-    return {
-        site: {"by_cell": is_real}
-        | {fields[name]: found for name, found in own.reading.items() if is_real and name in fields}
-        for site, own in stored.inputs.items()
-        if own.rows is not None
-    }
 
 
 def _keys(cells: list[str]) -> tuple[dict[str, str], bool]:

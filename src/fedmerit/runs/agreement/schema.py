@@ -127,7 +127,7 @@ def agree(federation: Federation, study: Study, described: Mapping[str, Profile]
     notices = list(person_notices(study, profiles, described.get(COORDINATOR)))
     notices += disagreements.file_notices(profiles, one_file=study.data.site_column is not None)
     notices += untimed_notices(study.data.time or "", described)
-    notices += disagreements.gap_notices(study.reading.missing, profiles)
+    notices += disagreements.missing_notices(study.reading.missing, profiles)
     target, of_label = (
         (None, {})
         if study.data.label is None
@@ -274,9 +274,7 @@ def prepare(
     stored: StoredSchema,
     trial: Trial | None = None,
     every_row: bool = False,
-    own_guess: bool = True,
 ) -> dict[str, Prepared]:
-    """`own_guess` is False for a stored run that guessed the sites' base rate on its validation file."""
     holdouts = dict.fromkeys(
         federation.sites, 0.0 if federation.has_validator else study.data.holdout
     )
@@ -292,7 +290,6 @@ def prepare(
             trial=trial,
             every_row=every_row,
             leak_rows=leak_rows(len(holdouts)),
-            own_guess=own_guess and site == COORDINATOR,
             complete_cases=study.data.complete_cases,
             protection=None if site == COORDINATOR else _protection(federation),
         )
@@ -364,7 +361,7 @@ def agree_target(
         is_date=False,
         mean=mean,
         scale=scale,
-        has_gaps=False,
+        has_missing=False,
         has_wild=is_cut,
         limit=WILD_LIMIT if is_cut else None,
     )

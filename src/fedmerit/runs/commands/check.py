@@ -62,11 +62,11 @@ def feature_summary(feature: NumberFeature | CategoryFeature) -> dict[str, Any]:
         return {
             "kind": "category",
             "categories": list(feature.categories),
-            "gaps": feature.has_gaps,
+            "gaps": feature.has_missing,
         }
     return {
         "kind": "date" if feature.is_date else "number",
         "mean": feature.mean,
         "deviation": feature.scale,
-        "gaps": feature.has_gaps,
+        "gaps": feature.has_missing,
     }

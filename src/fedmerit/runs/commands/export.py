@@ -123,7 +123,7 @@ def _doubts(portable: Portable, files: ModelFiles, form: str) -> Iterator[str]:
         yield "The model was fitted on complete rows only, and its export accepts missing values."
     if form != "xgboost":
         return
-    if coded := [own.name for own in schema.features if portable.gap_words(own)]:
+    if coded := [own.name for own in schema.features if portable.missing_words(own)]:
         yield f"XGBoost does not know the run's --missing. Turn those values into NaN in {listed(coded)}."
     pairs = zip(schema.features, feature_names(portable), strict=True)
     if renamed := [name for feature, name in pairs if name != feature.name]:

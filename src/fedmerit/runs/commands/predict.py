@@ -283,7 +283,7 @@ def _require_columns(table: Table, schema: Schema) -> None:
         wanted = f"examples of shape {schema.example_shape}" if schema.example_shape else "a table"
         raise InputError(f"{table.where}: the model takes {wanted}. Give that.")
     absent = [feature for feature in schema.features if feature.key not in table.columns]
-    needed = [f.name for f in absent if not f.has_gaps or len(absent) > len(schema.features) / 2]
+    needed = [f.name for f in absent if not f.has_missing or len(absent) > len(schema.features) / 2]
     if needed:
         raise InputError(
             f"{table.where}: the model needs the columns {listed(needed)}. Add them, empty if "

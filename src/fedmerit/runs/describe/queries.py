@@ -78,7 +78,7 @@ class CountBaseline(Query):
         if table.persons is None or key not in table.columns:
             return False, False
         column = table.columns[key]
-        empty = (column.missing | column.gap_word)[column.codes]
+        empty = (column.missing | column.missing_word)[column.codes]
         named = np.isin(column.keys, list(summarising.categories(table, column, least).counts))
         rare, gaps = (
             people_in(rows, table.persons) for rows in (~empty & ~named[column.codes], empty)

@@ -19,6 +19,7 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.data.schema import Target
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.stored import MODEL, SCHEMA, StoredSchema, VerticalSchema
+from fedmerit.runs import migrations
 from fedmerit.runs.ledger.journal import LEDGER
 from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest
 from fedmerit.runs.ledger.sealed import open_sealed
@@ -64,7 +65,7 @@ class ModelFiles:
     def stored(self) -> StoredSchema | VerticalSchema:
         try:
             kind = VerticalSchema if "parties" in json.loads(self.schema_file) else StoredSchema
-            return kind.model_validate_json(self.schema_file)
+            return kind.model_validate(migrations.schema(self.schema_file))
         except (ValueError, TypeError):
             raise RunError(
                 f"{SCHEMA} is damaged, or from a later release. Restore it, or upgrade fedmerit."

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedmerit.core.errors import InputError, either, quoted
-from fedmerit.core.options import flag
-from fedmerit.core.registry import Need, fits, require_compatible
+from fedmerit.core.needs import Need
+from fedmerit.core.options import declared, flag
+from fedmerit.core.registry import fits, require_compatible
 from fedmerit.data.spelling import name_key
 from fedmerit.fairness import gaps
 from fedmerit.fairness.settings import MITIGATIONS, FairnessSettings
@@ -23,13 +24,17 @@ from fedmerit.models.training.algorithms import ALGORITHMS
 from fedmerit.models.training.settings import FIRST_RATE
 from fedmerit.payouts.settings import MODELS, RewardSettings
 from fedmerit.runs.study.choices import choices
-from fedmerit.runs.study.settings import Study, parse_options
+from fedmerit.runs.study.settings import OPTIONS, Study, parse_options
 from fedmerit.runs.study.vertical import ENCRYPTED, PROTOCOLS
 from fedmerit.validation.records import ValidationSettings
 from fedmerit.valuation.settings import ContributionSettings
 
 
 def require_consistent_flags(study: Study) -> None:
+    for name, field in OPTIONS.items():
+        owner = declared(field).only_with
+        if owner and study.is_changed(name) and not study.is_changed(owner):
+            raise InputError(f"{flag(name)} needs {flag(owner)}. Give that too, or remove it.")
     _of_the_model(study)
     _of_the_engine(study)
     _of_the_kind_of_study(study)
@@ -114,9 +119,6 @@ def _of_the_engine(study: Study) -> None:
 
 def _of_the_kind_of_study(study: Study) -> None:
     training = study.training
-    for name in ("id", "id_match", "protocol", "staleness", "label_epsilon"):
-        if not study.vertical.enabled and study.is_changed(name):
-            raise InputError(f"{flag(name)} needs --vertical. Change one of them.")
     if study.vertical.label_epsilon and study.vertical.protocol not in ENCRYPTED:
         raise InputError(
             f"--label-epsilon is for --protocol {either(ENCRYPTED)}, whose gradients are linear in the "
@@ -124,8 +126,6 @@ def _of_the_kind_of_study(study: Study) -> None:
         )
     if study.vertical.enabled and not study.vertical.id:
         raise InputError("--vertical matches people by a column that every file has. Give --id.")
-    if study.privacy.epsilon is None and any(map(study.is_changed, ("delta", "row_clip"))):
-        raise InputError("--delta and --row-clip belong to --epsilon. Give that too.")
     if (training.topology == "custom") != bool(training.neighbours):
         raise InputError(
             "--neighbours makes a custom --topology. Give links, or a named graph, not both."
@@ -140,11 +140,6 @@ def _of_the_kind_of_study(study: Study) -> None:
 
 def _of_fairness(study: Study) -> None:
     fairness = study.fairness
-    for name in ("groups", "favourable", "tolerance", "fair", "mitigation", "stage_impact"):
-        if not fairness.sensitive and study.is_changed(name):
-            raise InputError(f"{flag(name)} needs a column of groups. Give --sensitive.")
-    if fairness.mitigation and not fairness.fair:
-        raise InputError("--mitigation needs the criterion to meet. Give --fair.")
     method = MITIGATIONS.get(fairness.mitigation_name or "")
     if method and gaps.kind(str(fairness.fair)) not in method.criteria:
         raise InputError(
@@ -156,14 +151,14 @@ def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options given, over the defaults of the protection, protocol and model that they name."""
     given = {"model": DEFAULT_WITH_TIME, **given} if "time" in given else given
     model, found = _family(str(given.get("model", DEFAULT))), dict[str, Any]()
-    if "epsilon" in given and Need.LOCAL_SGD not in model.withholds:
+    if "epsilon" in given and Need.LOCAL_SGD not in model.rules_out:
         found["batch_size"] = 256  # Noise is added once for a batch, so batches are large.
     elif "epsilon" in given:
         given = {"rounds": 12, **given}  # Each takes its part of the budget, converged or not.
     if given.get("vertical") and (protocol := PROTOCOLS.get(str(given.get("protocol", "split")))):
         found |= protocol.defaults
         model = _family(str((found | dict(given)).get("model", DEFAULT)))
-        if Need.LOCAL_SGD in model.withholds:
+        if Need.LOCAL_SGD in model.rules_out:
             found = {n: own for n, own in found.items() if n not in ("batch_size", "staleness")}
     return {**found, **model.defaults, **given}
 

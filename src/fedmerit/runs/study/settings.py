@@ -13,7 +13,7 @@ from pydantic.fields import FieldInfo
 
 from fedmerit.core.errors import InputError, quoted, suggestion
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.options import Several, Topic, by_site, flag, option, validated
+from fedmerit.core.options import Several, Topic, by_site, declared, flag, option, validated
 from fedmerit.core.registry import Method, Settings, read_settings
 from fedmerit.data.settings import DataSettings, ReadingSettings
 from fedmerit.fairness.settings import MITIGATIONS, FairnessSettings
@@ -97,11 +97,6 @@ def _parse_fault(text: str) -> Fault:
     )
 
 
-# These change how a run is carried out, never what it asks.
-MECHANICS = frozenset({"engine", "address", "workers", "resume", "kit", "timeout", "absent"})
-MECHANICS |= {"analyst", "purpose", "approval_timeout", "keep_replies"}
-
-
 class Study(Frozen):
     """Each topic's settings belong to the layer that uses them, which is given only those."""
 
@@ -139,7 +134,9 @@ class Study(Frozen):
     def settings(self) -> dict[str, Any]:
         """Every option that can change the result, as a run stores them."""
         topics = self.model_dump(mode="json", by_alias=True).values()
-        return {name: own[name] for own in topics for name in own if name not in MECHANICS}
+        return {
+            name: own[name] for own in topics for name in own if declared(OPTIONS[name]).is_stored
+        }
 
     @property
     def model_spec(self) -> ModelSpec:

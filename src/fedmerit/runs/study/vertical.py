@@ -6,8 +6,9 @@ How the parties of a vertical study are matched and train.
 from typing import Literal
 
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.needs import Need, needing
 from fedmerit.core.options import Several, by_site, option
-from fedmerit.core.registry import Method, Need, needing, setting
+from fedmerit.core.registry import Method, setting
 from fedmerit.models.stored import Protocol
 
 # Every step costs exchanges, so batches are large.
@@ -39,7 +40,7 @@ PROTOCOLS = {
         "Scores and errors travel encrypted. The analyst holds the key, and decrypts only masked gradients.",
         "Yang et al. 2019",
         needs=needing(Need.LINEAR_MODEL),
-        withholds={Need.CLEAR_OUTPUTS: "encrypts them"},
+        rules_out={Need.CLEAR_OUTPUTS: "encrypts them"},
         defaults={"model": "linear", "batch_size": 1024},
     ),
     "secureml": Method(
@@ -47,7 +48,7 @@ PROTOCOLS = {
         "Two parties compute the gradients on random shares, with triples that the analyst deals.",
         "Mohassel and Zhang 2017",
         needs=needing(Need.LINEAR_MODEL),
-        withholds={Need.CLEAR_OUTPUTS: "splits them into random shares"},
+        rules_out={Need.CLEAR_OUTPUTS: "splits them into random shares"},
         defaults={"model": "linear", "batch_size": 1024},
     ),
     "secureboost": Method(
@@ -63,20 +64,24 @@ PROTOCOLS = {
 class VerticalSettings(Frozen):
     # fmt: off
     enabled: bool = option(
-        False, "Vertical", "", "The files hold different columns about the same people.", alias="vertical")
-    id: Several = option((), "Vertical", "[SITE=]COLUMN", "The column that identifies a person in each file.")
+        False, "Vertical", "", "The files hold different columns about the same people.", alias="vertical",
+        needs=(Need.HELD_OUT_ROWS, Need.SITE_SCORES),
+        rules_out={Need.HORIZONTAL: "joins parties that hold columns about the same people"})
+    id: Several = option((), "Vertical", "[SITE=]COLUMN", "The column that identifies a person in each file.",
+        only_with="vertical")
     id_match: Literal["text", "number"] | None = option(
-        None, "Vertical", "RULE", "text or number: whether 007 differs from 7, where the files disagree.")
+        None, "Vertical", "RULE", "text or number: whether 007 differs from 7, where the files disagree.",
+        only_with="vertical")
     protocol: Protocol = option("split", "Vertical", "NAME",
-        "split, vfb2, paillier, secureml or secureboost.")
+        "split, vfb2, paillier, secureml or secureboost.", only_with="vertical")
     staleness: int = option(
         0, "Vertical", "N",
         "Let parties work at the same time, on embeddings up to N updates old. Under vfb2 it is 3.",
-        ge=0, le=1000)
+        ge=0, le=1000, needs=(Need.CLEAR_OUTPUTS, Need.LOCAL_SGD), only_with="vertical")
     label_epsilon: float | None = option(
         None, "Vertical", "BUDGET",
         "Under paillier or secureml, randomise the training labels, so that other parties learn "
-        "each only with this differential privacy.", ge=0.1, le=20)
+        "each only with this differential privacy.", ge=0.1, le=20, only_with="vertical")
     # fmt: on
 
     def id_column(self, party: str) -> str:

@@ -11,7 +11,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, listed
-from fedmerit.core.registry import Choice, Need, offers
+from fedmerit.core.needs import Need
+from fedmerit.core.registry import Choice, offers
 from fedmerit.data.design import DesignMatrix
 from fedmerit.data.schema import Schema
 from fedmerit.data.summaries import Profile
@@ -145,8 +146,8 @@ def _obstacle(
     profiles: Mapping[str, Profile],
 ) -> str | None:
     for need in (need for need in Need if need in MEASURES[AUMANN_SHAPLEY].needs):
-        for choice in (choice for choice in choices if need in choice.withholds):
-            return f"needs {need.value}, but {choice.name} {choice.withholds[need]}"
+        for choice in (choice for choice in choices if need in choice.rules_out):
+            return f"needs {need.value}, but {choice.name} {choice.rules_out[need]}"
     if not schema.features:
         return "values the rows of tables, and a dataset has no columns"
     for kind in (PathSums.permission, OwnValue.permission):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice
-from fedmerit.core.registry import Need
+from fedmerit.core.needs import Need
 from fedmerit.models.training.records import GameName
 from fedmerit.valuation.coalitions.designs import smallest_budget
 from fedmerit.valuation.measures import MEASURES, SHAPLEY_ESTIMATORS

@@ -25,7 +25,7 @@ from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.federation.crypto import fixed_point
 from fedmerit.federation.disclosure.rule import Rule
 from fedmerit.federation.messages import Prepared, Step
-from fedmerit.federation.site.leaks import predictive_power, telling_gaps
+from fedmerit.federation.site.leaks import predictive_power, telling_missing
 from fedmerit.federation.site.sampling import count_groups, own_key, secret_of
 from fedmerit.runs.study.vertical import ENCRYPTED
 from fedmerit.vertical import split_network
@@ -157,7 +157,7 @@ class Party:
             predictive_power=predictive_power(training, self.schema, self.rule, stream(0, "leaks"))
             if self.is_label_holder
             else {},
-            telling_gaps=telling_gaps(training, self.schema, self.rule)
+            telling_missing=telling_missing(training, self.schema, self.rule)
             if self.is_label_holder
             else (),
             groups=self.groups,

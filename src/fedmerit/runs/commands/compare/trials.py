@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -25,8 +25,9 @@ from fedmerit.core.files import (
     write_atomically,
     write_files,
 )
-from fedmerit.core.options import Names, Several, flag
-from fedmerit.core.registry import Choice, Need, needing, require_compatible
+from fedmerit.core.needs import Need, needing
+from fedmerit.core.options import Names, Several, declared, flag
+from fedmerit.core.registry import Choice, require_compatible
 from fedmerit.federation.messages import Trial
 from fedmerit.runs.agreement import schema
 from fedmerit.runs.commands.compare import NOT_COMPARED, TOPICS
@@ -100,7 +101,7 @@ def _require_comparable(options: Mapping[str, Any]) -> None:
 
 
 def _applies(name: str, topics: Sequence[str]) -> bool:
-    topic = cast(Any, OPTIONS[name].json_schema_extra)["topic"]
+    topic = declared(OPTIONS[name]).topic
     return name not in NOT_COMPARED and (name in topics or topic in topics)
 
 

@@ -90,7 +90,7 @@ def by_xgboost(path, frame):
         elif own["kind"] == "yes-no":
             columns.append([{"Y": 1, "N": 0, "": np.nan}[cell] for cell in cells])
         else:
-            gaps = list(map(float, own["gap_values"]))
+            gaps = list(map(float, own["missing_values"]))
             columns.append([np.nan if cell is None or cell in gaps else cell for cell in cells])
     kinds = {"feature_names": booster.feature_names, "feature_types": booster.feature_types}
     return booster.predict(xgboost.DMatrix(np.transpose(columns), enable_categorical=True, **kinds))

@@ -7,7 +7,8 @@ import safetensors.numpy
 from helpers import already_read, sites, stopped_after, values
 
 import fedmerit
-from fedmerit.models.sgd.strategies import ClientUpdates, strategy_class
+from fedmerit.core.registry import load
+from fedmerit.models.sgd.strategies import ClientUpdates
 from fedmerit.models.training.algorithms import ALGORITHMS
 
 SITES = already_read(sites())
@@ -30,7 +31,7 @@ def bare(name, size, **settings):
         for key, found in ALGORITHMS[name].settings.items()
         if found.default is not None
     }
-    return strategy_class(name)(
+    return load(ALGORITHMS[name].code)(
         {"rate-scale": 1} | defaults | settings, 10, np.zeros(size), np.ones(size, bool)
     )
 

@@ -11,14 +11,16 @@ import pytest
 from helpers import already_read, people, stopped_after, write
 
 import fedmerit
-from fedmerit.core.registry import Need, needing
+from fedmerit.core.needs import Need, needing
+from fedmerit.core.registry import fits
 from fedmerit.fairness.settings import MITIGATIONS
-from fedmerit.models.registry import FAMILIES, ModelEntry
+from fedmerit.models.network.family import NetworkFamily
+from fedmerit.models.registry import FAMILIES
 from fedmerit.models.training.algorithms import ALGORITHMS
 from fedmerit.payouts.settings import REWARDS
 from fedmerit.runs.study.build import make_study
+from fedmerit.runs.study.choices import choices
 from fedmerit.runs.study.vertical import PROTOCOLS
-from fedmerit.valuation.analysis import default_measures
 from fedmerit.valuation.measures import MEASURES, SHAPLEY_ESTIMATORS
 from fedmerit.valuation.settings import ContributionSettings
 
@@ -201,7 +203,7 @@ def test_a_family_decides_the_task_and_survives_storage(family, task):
 def test_a_glm_has_no_default_task_and_no_measure_of_updates_under_masks():
     study = make_study({"model": "glm", "secure_aggregation": True, "rounds": 9})
     assert (study.data.task, study.training.rounds) == (None, 9)
-    assert default_measures(study, True) == default_measures(study, False) == ("none",)
+    assert not any(fits(MEASURES[name], choices(study)) for name in ("path-own", "fair-private"))
 
 
 def test_many_sites_do_not_give_a_glm_a_measure_of_updates():
@@ -247,9 +249,9 @@ def test_what_the_files_withhold_is_refused_before_training(options, message, tm
 
 
 def test_a_new_model_is_refused_and_offered_by_its_declaration_alone(monkeypatch):
-    withholds = {Need.LOCAL_SGD: "grows trees"}
-    entry = ModelEntry("Forest", "", "", needs=needing(Need.SERVER), withholds=withholds)
-    monkeypatch.setitem(FAMILIES, "forest", entry)
+    rules_out = {Need.LOCAL_SGD: "grows trees"}
+    entry = NetworkFamily("Forest", "", "", needs=needing(Need.SERVER), rules_out=rules_out)
+    monkeypatch.setitem(FAMILIES.built_in, "forest", entry)
     assert refusal({"model": "forest", "measure": "loo"}) is None
     assert "but --model forest grows trees" in refusal({"model": "forest", "epochs": 2})
     assert re.search("Use --model glm.* forest", refusal({"holdout": 0}))

@@ -132,7 +132,7 @@ def test_the_analyst_of_a_vertical_study_reads_nobody(link, tmp_path):
     def study(kept):
         options = {"vertical": True, "id": "id", "measure": "none", "keep_replies": kept}
         link.run(**BRIEF | options, out=tmp_path / "run")
-        fedmerit.predict(tmp_path / "run", kit="unused", keep_replies=kept)
+        fedmerit.predict(tmp_path / "run", kit=tmp_path / "unused", keep_replies=kept)
 
     found, met = attack(study, targets)
     assert not found and met >= set(VERTICAL.split())

@@ -105,7 +105,7 @@ def test_the_stored_arrays_alone_give_the_predictions_from_raw_values(tmp_path):
             return True
         feature = [*schema["numbers"], *schema["categories"]][column]
         if (value := row[feature["name"]]) in (None, ""):
-            return tensors["gap_left"][tree, 0, node]
+            return tensors["missing_left"][tree, 0, node]
         if "categories" not in feature:
             return np.float32(value) < tensors["threshold"][tree, 0, node]
         known = feature["categories"]

@@ -65,7 +65,9 @@ def test_planted_noise_has_the_stated_size():
     random = np.random.default_rng(0)
     classes = tuple(LabelClass(name=name, keys=(name,), rows=1) for name in "abc")
     schema = Schema(
-        numbers=(NumberFeature(key="x", name="x", is_date=False, mean=0, scale=1, has_gaps=True),),
+        numbers=(
+            NumberFeature(key="x", name="x", is_date=False, mean=0, scale=1, has_missing=True),
+        ),
         categories=(),
         target=Target(key="y", name="y", task="multiclass", numeric=False, classes=classes),
     )
