@@ -199,7 +199,7 @@ def _synthetic(
         one, other = (rows.take(random.choice(real, wanted)) for _ in range(2))
         # Staying nearer the first parent keeps its categories plausible.
         part = random.random((wanted, 1)) / 2
-        known = ~(encoding.gaps(one, schema) | encoding.gaps(other, schema))
+        known = ~(encoding.missing_numbers(one, schema) | encoding.missing_numbers(other, schema))
         one.numbers[:, :count] += known * part * (other.numbers - one.numbers)[:, :count]
         swapped = random.random(one.codes.shape) < part
         made.append(replace(one, codes=np.where(swapped, other.codes, one.codes)))
