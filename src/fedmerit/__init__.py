@@ -7,33 +7,7 @@ from fedmerit.core.errors import FedmeritError, InputError, RunError
 from fedmerit.core.version import __version__
 
 if TYPE_CHECKING:
-    from fedmerit.api import (
-        account,
-        audit,
-        check,
-        compare,
-        deliver,
-        describe,
-        evaluate,
-        export,
-        load,
-        pay,
-        predict,
-        rebuild_report,
-        run,
-        verify,
-    )
-    from fedmerit.deploy.analyst.asking import approvals
-    from fedmerit.deploy.site.approval import log_summary, privacy_budget
-    from fedmerit.runs.documents import (
-        Account,
-        Comparison,
-        Description,
-        FairnessAudit,
-        PayoutComparison,
-        Payouts,
-        Results,
-    )
+    from fedmerit.api import *  # noqa: F403
 
 __all__ = [
     "Account",

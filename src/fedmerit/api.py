@@ -300,7 +300,7 @@ def verify(
     root: PathLike | None = None,
     receipt: PathLike | None = None,
 ) -> str:
-    """Check a run's files and recompute its contributions and payouts from its ledger, without any data.
+    """Check a run's files against its ledger's hashes and recompute its payouts, without any data.
 
     Args:
         digest: The digest that a member kept, or the one on a statement. Without it or one of

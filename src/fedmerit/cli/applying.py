@@ -1,7 +1,4 @@
-"""The commands that take a finished model to new rows and to other programs.
-
-The command that keeps the books.
-"""
+"""The commands that work on finished runs: applying a model elsewhere, and keeping the books."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 import fedmerit
-from fedmerit.cli.deferred import given, study_flags
+from fedmerit.cli.deferred import given, study_flags, valued
 from fedmerit.core.text import say, show_table, shown_warnings
 
 Folder = Annotated[
@@ -46,18 +43,11 @@ def predict(
     file: Annotated[
         list[Path] | None, typer.Argument(help="The rows to predict; a file a party, if vertical.")
     ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="Where to write the predictions.")
-    ] = None,
-    kit: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="The analyst's kit, to predict at a vertical run's real sites."
-        ),
-    ] = None,
-    id: Annotated[
-        str | None, typer.Option("--id", metavar="COLUMN", help="A column to copy into the output.")
-    ] = None,
+    out: Path | None = valued("CSV", "Where to write the predictions."),
+    kit: Path | None = valued(
+        "DIR", "The analyst's kit, to predict at a vertical run's real sites."
+    ),
+    id: str | None = valued("COLUMN", "A column to copy into the output.", name="--id"),
     site: Site = None,
     horizon: Horizon = None,
     model: OwnModel = None,
@@ -85,9 +75,7 @@ def evaluate(
     file: Annotated[
         list[Path], typer.Argument(help="New rows with their labels; a file a party, if vertical.")
     ],
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new folder for the figures and a page.")
-    ] = None,
+    out: Path | None = valued("DIR", "A new folder for the figures and a page."),
     site: Site = None,
     horizon: Horizon = None,
     model: OwnModel = None,
@@ -118,15 +106,12 @@ def evaluate(
 def export(
     folder: Folder,
     out: Annotated[Path, typer.Option(metavar="FILE", help="Where to write the model.")],
-    format: Annotated[
-        str | None,
-        typer.Option(
-            "--format",
-            metavar="NAME",
-            help="onnx; xgboost, for trees; or csv, a scorecard of glm, cox or linear. "
-            "Default: by the name of --out.",
-        ),
-    ] = None,
+    format: str | None = valued(
+        "NAME",
+        "onnx; xgboost, for trees; or csv, a scorecard of glm, cox or linear. "
+        "Default: by the name of --out.",
+        name="--format",
+    ),
     site: Site = None,
     horizon: Horizon = None,
     force: Force = False,
@@ -147,13 +132,8 @@ def account(
     runs: Annotated[
         list[Path], typer.Argument(metavar="RUN...", help="A paid run's folder for each period.")
     ],
-    transfers: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="A table of the money already sent: site and amount."),
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new folder for the page and CSV files.")
-    ] = None,
+    transfers: Path | None = valued("FILE", "A table of the money already sent: site and amount."),
+    out: Path | None = valued("DIR", "A new folder for the page and CSV files."),
     **options: Any,
 ) -> None:
     """Add up the payouts of several runs, and show what each site is still owed."""

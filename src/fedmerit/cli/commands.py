@@ -10,11 +10,10 @@ import typer
 import fedmerit
 from fedmerit.cli import applying, approval, deployment
 from fedmerit.cli.applying import account
-from fedmerit.cli.deferred import given, study_flags
+from fedmerit.cli.deferred import given, study_flags, switch, valued
 from fedmerit.cli.deployment import ui
-from fedmerit.cli.summaries import methods
 from fedmerit.core.errors import InputError
-from fedmerit.core.text import say, shown_warnings
+from fedmerit.core.text import say, show_table, shown_warnings
 from fedmerit.runs.commands.compare import NOT_COMPARED, TOPICS
 
 app = typer.Typer(
@@ -55,12 +54,9 @@ def _before_any_command(
 @app.command()
 def demo(
     out: Out = None,
-    files: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="Only write the sites' files to this new folder, to try them."
-        ),
-    ] = None,
+    files: Path | None = valued(
+        "DIR", "Only write the sites' files to this new folder, to try them."
+    ),
 ) -> None:
     """Run the bundled example: Adult census data at four sites, one with wrong labels."""
     from fedmerit import demo
@@ -109,12 +105,10 @@ def check(files: Files = None, validation: Validation = None, **options: Any) ->
 )
 def describe(
     files: Files = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new folder for the page and baseline.csv.")
-    ] = None,
+    out: Path | None = valued("DIR", "A new folder for the page and baseline.csv."),
     **options: Any,
 ) -> None:
-    """Give the baseline table by site: counts, means, quartiles and gaps, with small cells withheld."""
+    """Give the baseline table by site: counts, means, quartiles and missing values. Small cells are hidden."""
     from fedmerit.cli.summaries import show_description
 
     show_description(fedmerit.describe(files or None, out=out, **given(options)))
@@ -124,22 +118,12 @@ def describe(
 @study_flags(TOPICS, but=NOT_COMPARED)
 def compare(
     files: Files = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new folder for the table and the page.")
-    ] = None,
-    algorithm: Annotated[
-        list[str] | None,
-        typer.Option(metavar="A,B", help="Algorithms to compare. Default: the main nine."),
-    ] = None,
-    candidate: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="TEXT", help='An algorithm with changes, such as "ditto lambda=1 rounds=50".'
-        ),
-    ] = None,
-    seeds: Annotated[
-        int | None, typer.Option(metavar="N", help="Seeds for each candidate. Default: 5.")
-    ] = None,
+    out: Path | None = valued("DIR", "A new folder for the table and the page."),
+    algorithm: list[str] | None = valued("A,B", "Algorithms to compare. Default: the main nine."),
+    candidate: list[str] | None = valued(
+        "TEXT", 'An algorithm with changes, such as "ditto lambda=1 rounds=50".'
+    ),
+    seeds: int | None = valued("N", "Seeds for each candidate. Default: 5."),
     **options: Any,
 ) -> None:
     """Train in several ways, and recommend one. The first stands unless another clearly beats it."""
@@ -185,22 +169,14 @@ def compare(
 )
 def audit(
     files: Files = None,
-    prediction: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column of decisions or scores.")
-    ] = None,
-    predicted: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="A,B", help="Its values that predict the positive class. Default: the label's."
-        ),
-    ] = None,
-    threshold: Annotated[
-        float | None,
-        typer.Option(metavar="SCORE", help="A score at or above this predicts the positive class."),
-    ] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new folder for the results and the page.")
-    ] = None,
+    prediction: str | None = valued("COLUMN", "The column of decisions or scores."),
+    predicted: list[str] | None = valued(
+        "A,B", "Its values that predict the positive class. Default: the label's."
+    ),
+    threshold: float | None = valued(
+        "SCORE", "A score at or above this predicts the positive class."
+    ),
+    out: Path | None = valued("DIR", "A new folder for the results and the page."),
     **options: Any,
 ) -> None:
     """Compare groups on existing predictions held at several sites."""
@@ -229,28 +205,15 @@ def pay(
             "cost, budget, quality, rows.",
         ),
     ],
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="For a table: a new folder for the payouts and statements."
-        ),
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the payouts, and write nothing.")
-    ] = False,
-    compare: Annotated[
-        bool,
-        typer.Option(
-            "--compare",
-            help="Show equal, by-rows, Shapley and Aumann-Shapley payouts beside these, and write nothing.",
-        ),
-    ] = False,
-    reset: Annotated[
-        bool,
-        typer.Option(
-            "--reset", help="Drop the last payment's --split, --costs-first, --floor and --cap."
-        ),
-    ] = False,
+    out: Path | None = valued("DIR", "For a table: a new folder for the payouts and statements."),
+    dry_run: bool = switch("--dry-run", "Show the payouts, and write nothing."),
+    compare: bool = switch(
+        "--compare",
+        "Show equal, by-rows, Shapley and Aumann-Shapley payouts beside these, and write nothing.",
+    ),
+    reset: bool = switch(
+        "--reset", "Drop the last payment's --split, --costs-first, --floor and --cap."
+    ),
     **options: Any,
 ) -> None:
     """Turn contributions into payouts, without training. In a run, the latest payment stands."""
@@ -295,23 +258,16 @@ def report(folder: Folder) -> None:
 @app.command()
 def verify(
     folder: Folder,
-    digest: Annotated[
-        str | None, typer.Option(metavar="HEX", help="The digest that you kept from the run.")
-    ] = None,
-    root: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Your kit's startup/rootCA.pem, to prove who signed."),
-    ] = None,
-    receipt: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Your site's receipt.json for this run.")
-    ] = None,
+    digest: str | None = valued("HEX", "The digest that you kept from the run."),
+    root: Path | None = valued("FILE", "Your kit's startup/rootCA.pem, to prove who signed."),
+    receipt: Path | None = valued("FILE", "Your site's receipt.json for this run."),
 ) -> None:
-    """Recompute a run's contributions and payouts from its ledger, and check that nothing was edited."""
+    """Check that nothing in a run was edited, and recompute its payouts."""
     with shown_warnings():
         found = fedmerit.verify(folder, digest=digest, root=root, receipt=receipt)
     say(
-        "Verified: every file matches the ledger, and the contributions and any payouts "
-        "follow from its scores.",
+        "Verified: every file matches the ledger, and any payouts follow from the stored "
+        "contributions.",
         "green",
     )
     say("This cannot prove that the sites' data or reported scores were honest.")
@@ -329,23 +285,17 @@ def reproduce(
         list[str] | None,
         typer.Argument(help="table-2, two-users, adult, stroke or synthetic. Default: all."),
     ] = None,
-    out: Annotated[
-        Path, typer.Option(metavar="DIR", help="The folder for figures and findings.")
-    ] = Path("fedmerit-reproduction"),
-    setting: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME", help="Adult's step: authors (default) or learning. Repeatable."
-        ),
-    ] = None,
+    out: Path = valued(
+        "DIR", "The folder for figures and findings.", Path("fedmerit-reproduction")
+    ),
+    setting: list[str] | None = valued(
+        "NAME", "Adult's step: authors (default) or learning. Repeatable."
+    ),
     seeds: Annotated[int, typer.Option(min=1, help="How many seeds to run on Adult.")] = 1,
     rounds: Annotated[int, typer.Option(min=1, help="Rounds in every experiment.")] = 100,
-    stroke: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="twelve_countries.csv. Default: under $FEDMERIT_DATA/stroke."
-        ),
-    ] = None,
+    stroke: Path | None = valued(
+        "FILE", "twelve_countries.csv. Default: under $FEDMERIT_DATA/stroke."
+    ),
 ) -> None:
     """Run the experiments of Berdoz, Jaggi and Hartley 2021, offline."""
     from fedmerit.reproduce import reproduce
@@ -358,7 +308,29 @@ def reproduce(
     say(f"Figures and findings: {out.resolve()}")
 
 
-app.command()(methods)
+@app.command()
+def methods() -> None:
+    """List the recommended methods for each job, and then all methods with their settings."""
+    from fedmerit.cli import reference
+    from fedmerit.valuation.measures import MEASURES
+
+    show_table(["To", "Use"], reference.RECOMMENDED.items(), text_columns=2)
+    say("Every method, for reference:")
+    rows = [[name, found.meaning, found.source] for name, found in MEASURES.items()]
+    show_table(["--measure", "What it tells", "Source"], rows, text_columns=3)
+    for option, register in reference.REGISTERS.items():
+        rows = [
+            [
+                name,
+                found.meaning,
+                ", ".join(map(reference.usage, found.settings.items())),
+                found.source,
+            ]
+            for name, found in register.items()
+        ]
+        show_table([option, "What it does", "--set", "Source"], rows, text_columns=4)
+
+
 deployment.register(app)
 approval.register(app)
 

@@ -1,4 +1,7 @@
-"""Marking the commands that take study options. Only the one that runs needs the study loaded."""
+"""Declaring a command's options. Those of the study are added only to the command that runs.
+
+So `fedmerit --help` loads nothing heavy.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
@@ -7,6 +10,15 @@ from typing import Any, TypeVar
 import typer
 
 Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def valued(metavar: str, description: str, default: Any = None, name: str | None = None) -> Any:
+    """Give the `name` where Typer would take it from a `metavar` of the same spelling."""
+    return typer.Option(default, *filter(None, [name]), metavar=metavar, help=description)
+
+
+def switch(name: str, description: str) -> Any:
+    return typer.Option(False, name, help=description)
 
 
 def study_flags(

@@ -1,9 +1,4 @@
-"""What `run` and `check` print.
-
-What `describe` prints.
-
-`fedmerit methods`.
-"""
+"""What the commands print."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +13,6 @@ from fedmerit.fairness.report import (
     reading_sentence,
 )
 from fedmerit.models.registry import family_of
-from fedmerit.models.regression.coefficients import _MOST_CAUTIONS, _MOST_MEASURES, _MOST_SITES
 from fedmerit.models.wording import UTILITY_NAMES, all_rounds, task_sentence
 from fedmerit.payouts.wording import (
     COMPARED,
@@ -39,6 +33,8 @@ from fedmerit.runs.report.performance import evenness_sentence, pooled_sentence
 from fedmerit.runs.study.vertical import ENCRYPTED
 from fedmerit.validation import report
 from fedmerit.valuation.measures import AUMANN_SHAPLEY
+
+_MOST_SITES, _MOST_MEASURES, _MOST_CAUTIONS, _MOST_DESCRIBED = 40, 5, 12, 4
 
 
 def show_results(results: Mapping[str, Any]) -> None:
@@ -300,11 +296,8 @@ def _contents(column: Mapping[str, Any]) -> str:
     return f"mean {column['mean']:.6g}, deviation {column['deviation']:.4g}{unit}"
 
 
-_MOST_SITES_DESCRIPTION = 4
-
-
 def show_description(found: Description) -> None:
-    sites = shown_sites(found, _MOST_SITES_DESCRIPTION)
+    sites = shown_sites(found, _MOST_DESCRIBED)
     lines, last = [], None
     for row in table.rows(found, sites):
         cells = (f"{figure} ({aside})" if aside else figure for figure, aside in row.cells)
@@ -323,25 +316,3 @@ def show_description(found: Description) -> None:
         say(f"Report: {(found.folder / 'report.html').resolve()}")
     else:
         say("Give --out for a page and a CSV file with every site.")
-
-
-def methods() -> None:
-    """List the recommended methods for each job, and then all methods with their settings."""
-    from fedmerit.cli import reference
-    from fedmerit.valuation.measures import MEASURES
-
-    show_table(["To", "Use"], reference.RECOMMENDED.items(), text_columns=2)
-    say("Every method, for reference:")
-    rows = [[name, found.meaning, found.source] for name, found in MEASURES.items()]
-    show_table(["--measure", "What it tells", "Source"], rows, text_columns=3)
-    for option, register in reference.REGISTERS.items():
-        rows = [
-            [
-                name,
-                found.meaning,
-                ", ".join(map(reference.usage, found.settings.items())),
-                found.source,
-            ]
-            for name, found in register.items()
-        ]
-        show_table([option, "What it does", "--set", "Source"], rows, text_columns=4)

@@ -111,7 +111,8 @@ class Family(Method, Feature, ABC):
 
     def coalition_limits(self, setup: Setup) -> tuple[str, str]:
         """Why it cannot be fitted without some of the sites, and else how such fits differ."""
-        return "", ""
+        reason = self.rules_out.get(Need.COALITION_MODELS)
+        return f"is not possible, as the model {reason}" if reason else "", ""
 
     def unsafe_columns(self, federation: Federation, model: Any) -> np.ndarray | None:
         """The design's columns that another total over all rows must leave out, beside its own totals."""

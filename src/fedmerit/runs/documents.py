@@ -1,7 +1,4 @@
-"""Results as a fragment of HTML for a notebook. Every text is escaped.
-
-A run's results in Python.
-"""
+"""Results in Python: mappings with Polars views, which a notebook shows as escaped HTML."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property

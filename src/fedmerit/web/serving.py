@@ -1,6 +1,6 @@
-"""Who may use the pages: only a browser on this machine that was given the token.
+"""What both apps share: the frame of a page, its errors, and a server on loopback.
 
-What both apps share: the frame of a page, its errors, and the server on loopback.
+Only a browser on this machine that was given the token may use the pages.
 """
 
 import io
@@ -37,6 +37,17 @@ _HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+
+
+MEGABYTE = 10**6
+Say = Callable[[str], None]
+_PROBLEMS = {
+    404: ("There is no such page", "It may have been deleted, or the address is incomplete."),
+    413: ("That is too large", "One upload may hold {limit:,} MB. Add the files one at a time, or "
+          "ask for the app to be started with a higher --max-upload."),
+    500: ("Something went wrong", "The fault is fedmerit's, and nothing saved earlier is lost. "
+          "The window in which it was started has the details."),
+}  # fmt: skip
 
 
 class Guard:
@@ -104,17 +115,6 @@ def _with_headers(response: Response) -> Response:
     for name, value in _HEADERS.items():
         response.headers.setdefault(name, value)
     return response
-
-
-MEGABYTE = 10**6
-Say = Callable[[str], None]
-_PROBLEMS = {
-    404: ("There is no such page", "It may have been deleted, or the address is incomplete."),
-    413: ("That is too large", "One upload may hold {limit:,} MB. Add the files one at a time, or "
-          "ask for the app to be started with a higher --max-upload."),
-    500: ("Something went wrong", "The fault is fedmerit's, and nothing saved earlier is lost. "
-          "The window in which it was started has the details."),
-}  # fmt: skip
 
 
 def new_app(guard: Guard, most_megabytes: int = 1) -> Flask:

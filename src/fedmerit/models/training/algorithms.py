@@ -48,9 +48,6 @@ _OURS, _CONTRIB = "fedmerit.models.sgd.strategies", "fedmerit.contrib.strategies
 PEER_ROUNDS = "fedmerit.contrib.peers.rounds:PeerRounds"
 
 # fmt: off
-_RATE_SCALE = {"rate-scale": setting(
-    None, "Multiplies the personal model's learning rate. Default: up to 4, the fewer a site's steps; "
-    "1 with --learning-rate.", gt=0, le=100)}
 ALGORITHMS = {
     "fedavg": AlgorithmEntry(
         "FedAvg", "One model: the average of the sites' local ones.", "McMahan et al. 2017",
@@ -95,13 +92,12 @@ ALGORITHMS = {
         f"{_OURS}:TrimmedMean", needs=_BY_SITE | {Need.THREE_SITES}, rules_out=_ROBUST),
     "fedper": AlgorithmEntry(
         "FedPer", "Shares the first layers; each site keeps the last.", "Arivazhagan et al. 2019",
-        {"layers": setting(1, "How many layers stay personal.", kind=int), **_RATE_SCALE},
+        {"layers": setting(1, "How many layers stay personal.", kind=int)},
         f"{_CONTRIB}:FedPer", needs=_OWN_ROWS, rules_out=_PERSONAL),
     "apfl": AlgorithmEntry(
         "APFL", "Each site mixes the shared model with one of its own.", "Deng et al. 2020",
         {"alpha": setting(0.5, "The first weight of the site's own model.", le=1),
-         "adaptive": setting(1, "1 learns that weight; 0 fixes it.", le=1, kind=int),
-         **_RATE_SCALE},
+         "adaptive": setting(1, "1 learns that weight; 0 fixes it.", le=1, kind=int)},
         f"{_CONTRIB}:Apfl", jobs=2, keeps_shared_model=True, needs=_OWN_ROWS, rules_out=_PERSONAL),
     "fedamp": AlgorithmEntry(
         "FedAMP", "Each site learns from the sites whose models are near its own.", "Huang et al. 2021",
@@ -122,7 +118,7 @@ ALGORITHMS = {
         f"{_CONTRIB}:HeurFedAmp", needs=_OWN_ROWS, rules_out=_PERSONAL),
     "ditto": AlgorithmEntry(
         "Ditto", "Beside FedAvg, each site trains its own model near the shared one.", "Li et al. 2021",
-        {"lambda": setting(0.1, f"{_PROXIMAL} the shared one."), **_RATE_SCALE}, f"{_CONTRIB}:Ditto",
+        {"lambda": setting(0.1, f"{_PROXIMAL} the shared one.")}, f"{_CONTRIB}:Ditto",
         jobs=2, keeps_shared_model=True, needs=_OWN_ROWS, rules_out=_PERSONAL),
 }
 # fmt: on

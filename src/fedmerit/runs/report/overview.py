@@ -1,7 +1,4 @@
-"""The first two answers of the report and the terminal: is the model good, and who is owed what.
-
-How evenly the model serves the sites, and how it compares with pooled training.
-"""
+"""The first two answers of the report and the terminal: is the model good, and who is owed what."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -53,12 +53,14 @@ def evenness_sentence(results: Data) -> str:
 
 
 def pooled_sentence(results: Data) -> str:
-    if (gap := site_performance(results)["gap_to_pooled"]) is None:
+    if (lead := site_performance(results)["gap_to_pooled"]) is None:
         return ""
     # The difference of the two figures as they are printed.
-    gap = round(results["pooled"]["utility"], 3) - round(results["pooled"]["utility"] - gap, 3)
+    lead = round(results["pooled"]["utility"], 3) - round(results["pooled"]["utility"] - lead, 3)
     side = (
-        "the same" if not round(gap, 3) else f"{number(abs(gap))} {'more' if gap > 0 else 'less'}"
+        "the same"
+        if not round(lead, 3)
+        else f"{number(abs(lead))} {'more' if lead > 0 else 'less'}"
     )
     side += " (both without the mitigation)" * ("mitigation" in results)
     return f"One model trained on the pooled rows would score {number(results['pooled']['utility'])}: {side}."

@@ -1,11 +1,4 @@
-"""Plain checks of flags: one that belongs to another, or values that contradict each other.
-
-Defaults that depend on other options.
-
-From the options that a user gave to a study whose parts go together.
-
-The studies that `--model auto` chooses among.
-"""
+"""From the options that a user gave to a study whose parts go together, or to those that `auto` tries."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -16,7 +16,6 @@ from fedmerit.models import wording as model_wording
 from fedmerit.payouts import wording as reward_wording
 from fedmerit.runs.report import overview, wording
 from fedmerit.web.analyst import forms, real_sites, result_pages, run_pages, setup_pages
-from fedmerit.web.analyst import forms as fields
 from fedmerit.web.analyst.forms import in_app_words
 from fedmerit.web.analyst.studies import Workspace
 from fedmerit.web.serving import Guard, Say, bind, make_server, new_app
@@ -33,7 +32,6 @@ def make_app(workspace: Workspace, guard: Guard, most_megabytes: int) -> Flask:
     )
     app.jinja_env.globals.update(
         workspace=workspace,
-        fields=fields,
         forms=forms,
         overview=overview,
         wording=wording,

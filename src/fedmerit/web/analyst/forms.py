@@ -1,6 +1,6 @@
-"""The options that the app offers, under the names that it gives them.
+"""The options that the app offers, and how a submitted form becomes a study's options and back.
 
-From a submitted form to a study's options, and back. The study itself judges the values.
+The study itself judges the values.
 """
 
 import re
@@ -138,8 +138,8 @@ _WORDING = re.compile("|".join([_QUOTATION, *map(re.escape, _PHRASES), r"--[a-z]
 def in_app_words(message: str) -> str:
     """A message of the library's, naming the app's fields in place of flags.
 
-    >>> in_app_words("The site's column '--drop' has gaps. Name them with --missing, or --drop it.")
-    "The site's column '--drop' has gaps. Name them with “Missing values”, or set it to “Leave out”."
+    >>> in_app_words("The site's column '--drop' has blanks. Name them with --missing, or --drop it.")
+    "The site's column '--drop' has blanks. Name them with “Missing values”, or set it to “Leave out”."
     """
 
     def reworded(found: re.Match[str]) -> str:

@@ -89,8 +89,8 @@ def statements() -> Response:
 def verify() -> Response:
     api.verify(g.study.run)
     flash(
-        "Every file matches the run's ledger, and the amounts follow from its scores. This cannot "
-        "prove that the sites' data were honest."
+        "Every file matches the run's ledger, and the amounts follow from the stored contributions. "
+        "This cannot prove that the sites' data were honest."
     )
     return go(".summary")
 

@@ -1,7 +1,4 @@
-"""The list of studies, and beginning one.
-
-Starting, watching, stopping and resuming a run; copying and deleting a study.
-"""
+"""The list of studies, and beginning, running, stopping, copying and deleting one."""
 
 import io
 

@@ -1,7 +1,4 @@
-"""From trials to one table and a recommendation.
-
-The page of `fedmerit compare`.
-"""
+"""From trials to one table, a recommendation and its page."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

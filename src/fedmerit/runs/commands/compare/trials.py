@@ -1,11 +1,8 @@
-"""What is compared: each candidate is the study with some training options changed.
+"""Running each candidate over seeds, twice, and keeping the scores so that it can resume.
 
-Running each candidate over seeds, twice, and keeping the scores so that it can resume.
-
-The rows for reporting are the study's own validation rows, the same in every trial. A choosing
-trial never sees them: it holds out a part of the training rows, another for each seed.
-
-A comparison from start to finish.
+A candidate is the study with some training options changed. The rows for reporting are the study's
+own validation rows, the same in every trial. A choosing trial never sees them: it holds out a part
+of the training rows, another for each seed.
 """
 
 import json
@@ -31,7 +28,7 @@ from fedmerit.core.registry import Choice, require_compatible
 from fedmerit.federation.messages import Trial
 from fedmerit.runs.agreement import schema
 from fedmerit.runs.commands.compare import NOT_COMPARED, TOPICS
-from fedmerit.runs.commands.compare.table import STAGES, Trials, summarise
+from fedmerit.runs.commands.compare.table import STAGES, Trials, render_comparison, summarise
 from fedmerit.runs.commands.train import run_study
 from fedmerit.runs.connect import Scope, already_read, approved, connect
 from fedmerit.runs.documents import Comparison
@@ -54,6 +51,7 @@ _USUAL = (
     "fedamp",
     "ditto",
 )
+TRIALS = "trials.json"
 _COMPARE = Choice("fedmerit compare", needing(Need.LOCAL_SGD))
 
 
@@ -121,9 +119,6 @@ def _changes(text: str) -> dict[str, Any]:
         else:
             raise InputError(f"{flag(name)} must be the same for every candidate. Remove it here.")
     return changes
-
-
-TRIALS = "trials.json"
 
 
 def run_trials(
@@ -242,8 +237,6 @@ def compare(files: Any, options: Mapping[str, Any], status: Callable[[str], None
     with locked(folder) if folder else nullcontext():
         found = Comparison(summarise(run_trials(candidates, seeds, folder, status)), folder)
         if folder is not None:
-            from fedmerit.runs.commands.compare.table import render_comparison
-
             table = csv_bytes(found.table.columns, found.table.iter_rows())
             outputs = {"comparison.json": json_bytes(dict(found)), "comparison.csv": table}
             write_files(folder, outputs | {REPORT: render_comparison(found)})
