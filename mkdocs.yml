@@ -48,7 +48,7 @@ nav:
       - Run across organisations: deployment.md
       - Approve a study: approval.md
       - Add and remove members: members.md
-      - Upgrade: upgrading.md
+      - Add a model, measure or rule: extending.md
   - Explanation:
       - Terms: terms.md
       - How data is valued: valuation.md

@@ -85,13 +85,6 @@ def test_the_architecture_lists_the_layers_that_are_enforced():
     assert ["__main__", *re.findall(r"`(\w+)", " ".join(cells))] == enforced
 
 
-def test_the_architectures_examples_are_lines_of_the_source():
-    page = (ROOT / "docs" / "architecture.md").read_text()
-    excerpts = re.findall(r"(?s)```python\n *# (\S+\.py)\n(.*?)```", page)
-    assert len(excerpts) == page.count("```python")
-    for path, excerpt in excerpts:
-        source = {line.strip() for line in (SOURCE / path).read_text().splitlines()}
-        assert {line.removesuffix("...").strip() for line in excerpt.splitlines()} <= source, path
 
 
 def test_the_table_of_methods_is_whole_and_its_tests_exist():

@@ -108,7 +108,7 @@ def describe(
     out: Path | None = valued("DIR", "A new folder for the page and baseline.csv."),
     **options: Any,
 ) -> None:
-    """Give the baseline table by site: counts, means, quartiles and missing values. Small cells are hidden."""
+    """Give the baseline table by site: counts, means, quartiles and missing values, without small cells."""
     from fedmerit.cli.summaries import show_description
 
     show_description(fedmerit.describe(files or None, out=out, **given(options)))
