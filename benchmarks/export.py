@@ -64,9 +64,9 @@ def main():
         for name, apply in [("m.onnx", by_onnx), *[("m.json", by_xgboost)] * (model == "trees")]:
             with tempfile.TemporaryDirectory() as folder:
                 path, start = fedmerit.export(results, Path(folder) / name), time.perf_counter()
-                gap = np.abs(apply(path, new) - expected).max()
+                error = np.abs(apply(path, new) - expected).max()
                 seconds, size = time.perf_counter() - start, path.stat().st_size / 1000
-                print(f"{model} {name}: differs by {gap:.1e}, {size:,.0f} kB, {seconds:.2f} s")
+                print(f"{model} {name}: differs by {error:.1e}, {size:,.0f} kB, {seconds:.2f} s")
 
 
 if __name__ == "__main__":

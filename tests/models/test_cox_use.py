@@ -201,7 +201,7 @@ def test_predict_says_what_it_cannot_know(tmp_path):
         between = fedmerit.predict(tmp_path / "run", new, horizon=7.5)["score"]
     assert (1 - between).to_numpy() == pytest.approx(np.sqrt((1 - ends[0]) * (1 - ends[1])))
     fedmerit.run(tables, label="died", model="glm", measure="none", out=tmp_path / "glm")
-    with pytest.raises(fedmerit.InputError, match="--horizon applies to a run of --model cox"):
+    with pytest.raises(fedmerit.InputError, match="--horizon applies to a run with --time"):
         fedmerit.predict(tmp_path / "glm", new, horizon=5)
 
 

@@ -25,7 +25,7 @@ TASKS = ("binary", "multiclass", "regression")
 
 
 def rows(count, seed, task, new=False):
-    """New rows also have gaps where training had none, and unseen categories."""
+    """New rows also have missing values where training had none, and unseen categories."""
     random = np.random.default_rng(seed)
     ward, town = random.integers(len(WARDS), size=count), random.integers(70, size=count)
     age, dose = random.integers(20, 90, count), random.normal(5, 2, count).round(1)
@@ -90,8 +90,8 @@ def by_xgboost(path, frame):
         elif own["kind"] == "yes-no":
             columns.append([{"Y": 1, "N": 0, "": np.nan}[cell] for cell in cells])
         else:
-            gaps = list(map(float, own["missing_values"]))
-            columns.append([np.nan if cell is None or cell in gaps else cell for cell in cells])
+            codes = list(map(float, own["missing_values"]))
+            columns.append([np.nan if cell is None or cell in codes else cell for cell in cells])
     kinds = {"feature_names": booster.feature_names, "feature_types": booster.feature_types}
     return booster.predict(xgboost.DMatrix(np.transpose(columns), enable_categorical=True, **kinds))
 

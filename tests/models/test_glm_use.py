@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from helpers import warnings_of
 
 import fedmerit
-from fedmerit.models.regression.coefficients import show_coefficients
+from fedmerit.models.glm.family import GLM as FAMILY
 
 GLM = {"model": "glm", "label": "event", "holdout": 0, "measure": "none"}
 SITES = ["east", "north", "south"]
@@ -100,7 +100,7 @@ def test_a_remedy_is_one_that_the_study_would_accept(keep, remedy, patients):
         assert [option for option in ("--drop", "--keep") if option in detail] == [remedy]
 
 
-def test_gaps_in_the_same_rows_are_not_blamed_on_the_columns(patients):
+def test_missing_values_in_the_same_rows_are_not_blamed_on_the_columns(patients):
     known = pl.int_range(pl.len()) % 10 > 0
     frame = patients.with_columns(age=pl.when(known).then("age"), site=pl.when(known).then("site"))
     (found,) = warnings_of(fedmerit.run(apart(frame), **GLM), "aliased")
@@ -139,7 +139,7 @@ def test_a_poisson_fit_of_zeros_and_ones_says_that_its_errors_are_too_large(pati
 @pytest.mark.parametrize("holdout", [0, 0.3])
 def test_the_summary_says_when_rows_were_held_out_of_the_fit(holdout, patients, capsys):
     results = fedmerit.run(apart(patients), **GLM | {"holdout": holdout})
-    show_coefficients(results)
+    FAMILY.show(results)
     said = " ".join(capsys.readouterr().out.split())
     assert ("--holdout 0" in said) == bool(holdout)
     assert not holdout or f"The {len(patients) - results['fit']['rows']} held-out rows" in said

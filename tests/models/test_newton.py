@@ -24,7 +24,6 @@ from sklearn.metrics import roc_auc_score
 
 import fedmerit
 from fedmerit.deploy.site.policy import TEMPLATE
-from fedmerit.models.regression import many_fits
 
 GLM = {"model": "glm", "holdout": 0, "measure": "none", "min_count": 1}
 FAMILIES = ["binomial", "gaussian", "multinomial", "poisson"]
@@ -162,7 +161,7 @@ def test_keep_reference_site_effects_and_complete_cases():
         ({"reference": "wart=icu"}, "Did you mean 'ward'"),
         ({"reference": "ward=icu", "keep": "age"}, "not among the model's categorical"),
         ({"keep": "age", "drop": "age"}, "both name 'age'"),
-        ({"set": "family=poison"}, "Did you mean 'poisson'"),
+        ({"set": "family=poison"}, "or 'poisson', not 'poison'"),
         ({"set": "family=poisson", "label": "change"}, "'a'.*'change'.*is no count"),
         ({"complete_cases": True}, "'b'.*no row is complete.*'change'"),
     ],
@@ -339,7 +338,7 @@ def test_many_coalitions_by_chords_give_newtons_values(task, holdout, monkeypatc
     tables = sites((400, 300, 200, 150, 100, 60, 40), task)
     options = {"label": "outcome", "model": "glm", "measure": "shapley", "evaluations": 127}
     quick = fedmerit.run(tables, **options, holdout=holdout)
-    monkeypatch.setattr(many_fits, "_FEWEST_COALITIONS", 1000)
+    monkeypatch.setattr("fedmerit.models.glm.family._FEWEST_COALITIONS", 1000)
     exact = fedmerit.run(tables, **options, holdout=holdout)
     assert (
         len(quick["history"]["model"]["utility"]) == 2 < len(exact["history"]["model"]["utility"])
@@ -357,7 +356,7 @@ def test_a_separated_level_and_tiny_sites_leave_the_chords_near_newtons_values(m
     }
     options = {"label": "outcome", "model": "glm", "measure": "shapley,loo", "min_count": 1}
     quick = fedmerit.run(tables, **options)
-    monkeypatch.setattr(many_fits, "_FEWEST_COALITIONS", 1000)
+    monkeypatch.setattr("fedmerit.models.glm.family._FEWEST_COALITIONS", 1000)
     exact = fedmerit.run(tables, **options)
     assert quick["fit"]["terms"]["coma"]["status"] == "separated"
     assert values(quick, "loo") == pytest.approx(values(exact, "loo"), abs=5e-4)

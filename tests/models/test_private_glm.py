@@ -10,11 +10,12 @@ from helpers import ROOT, already_read, sites, stopped_after, table, values, war
 
 import fedmerit
 from fedmerit.core.randomness import stream
-from fedmerit.data.schema import Target
+from fedmerit.data.schema import Schema, Target
 from fedmerit.deploy.site.policy import TEMPLATE
+from fedmerit.federation.model import ModelSpec
 from fedmerit.federation.release import Release
 from fedmerit.federation.site import private
-from fedmerit.models import likelihood as families
+from fedmerit.models.glm import model as models
 from fedmerit.models.glm.bounded_sums import SENSITIVITY, Bounds
 
 FRAMES = sites((1500, 1000, 800))
@@ -47,8 +48,11 @@ def seeded_noise(monkeypatch):
 
 @pytest.mark.parametrize("name", ["Binomial", "Multinomial", "Gaussian", "Poisson"])
 def test_no_row_and_no_request_moves_the_sums_further_than_the_sensitivity(name):
-    target = Target.model_construct(mean=3, scale=2, classes=(None,) * 3)
-    family, random, lengths = getattr(families, name)(target), np.random.default_rng(0), []
+    task = "multiclass" if name == "Multinomial" else "regression"
+    target = Target.model_construct(task=task, mean=3, scale=2, classes=(None,) * 3)
+    schema = Schema.model_construct(numbers=(), categories=(), target=target)
+    family = getattr(models, name)(ModelSpec(name="glm"), schema)
+    random, lengths = np.random.default_rng(0), []
     sizes = [0, 0.3, 0.6, 1, 3, 1e3, 1e150, 1e300, np.inf, np.nan]
     for _ in range(1500):
         inputs = random.choice(sizes) * random.normal(size=(1, 3))

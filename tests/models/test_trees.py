@@ -36,12 +36,14 @@ def assert_same(first, second):
 
 
 def coarse(rows, seed, task="binary"):
-    """So few values that any program bins them alike. A gap in `dose` is informative."""
+    """So few values that any program bins them alike. A missing `dose` is informative."""
     frame, random = table(rows, seed, task), np.random.default_rng(seed)
-    gap = (random.random(rows) < 0.3) & (frame["dose"].to_numpy() < 4)
+    is_missing = (random.random(rows) < 0.3) & (frame["dose"].to_numpy() < 4)
     return frame.with_columns(
         age=pl.col("age") // 5 * 5,
-        dose=pl.Series(np.where(gap, np.nan, frame["dose"].clip(2, 8).round() / 10)).fill_nan(None),
+        dose=pl.Series(
+            np.where(is_missing, np.nan, frame["dose"].clip(2, 8).round() / 10)
+        ).fill_nan(None),
         ward=pl.col("ward") + pl.Series(random.choice([" a", " b"], rows)),
     )
 
@@ -87,7 +89,7 @@ def test_trees_equal_those_of_xgboost_on_the_pooled_rows(task, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_stored_arrays_alone_give_the_predictions_from_raw_values(tmp_path):
-    """As the manual describes them, on gaps, unseen categories and values at the thresholds."""
+    """As the manual describes them, on missing values, unseen categories and values at the thresholds."""
     random = np.random.default_rng(0)
     towns = pl.Series([f"town {n}" for n in random.integers(60, size=3000)])
     frame = coarse(3000, 0).with_columns(town=towns)
@@ -227,19 +229,23 @@ def test_bins_are_quantiles_whatever_the_scale_or_the_outliers(change, tmp_path)
     np.testing.assert_allclose(counts, [500] * 8, atol=65)
 
 
-def test_a_gap_can_be_all_that_a_column_says():
+def test_being_missing_can_be_all_that_a_column_says():
     random = np.random.default_rng(0)
-    gap = random.random(600) < 0.4
-    frame = pl.DataFrame({"x": np.where(gap, np.nan, random.normal(size=600)), "outcome": gap})
+    is_missing = random.random(600) < 0.4
+    frame = pl.DataFrame(
+        {"x": np.where(is_missing, np.nan, random.normal(size=600)), "outcome": is_missing}
+    )
     results = fedmerit.run(dealt(frame.fill_nan(None), 300), **QUICK, set="depth=1")
     assert results["model"]["accuracy"] == 1
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("gaps", "score"), [(4, 0), (12, 1)])
-def test_too_few_gaps_to_learn_from_go_with_the_larger_side(gaps, score, tmp_path):
+@pytest.mark.parametrize(("missing", "score"), [(4, 0), (12, 1)])
+def test_too_few_missing_values_to_learn_from_go_with_the_larger_side(missing, score, tmp_path):
     x = np.tile(np.arange(4.0), 100)
-    frame = pl.DataFrame({"x": [*x, *[None] * gaps], "outcome": np.r_[x == 3, np.ones(gaps, bool)]})
+    frame = pl.DataFrame(
+        {"x": [*x, *[None] * missing], "outcome": np.r_[x == 3, np.ones(missing, bool)]}
+    )
     settings = "trees=1", "depth=1", "stop-share=0", "shrinkage=1"
     grown(tmp_path, dealt(frame, 200), *settings, validation=frame[:40])
     assert fedmerit.predict(tmp_path, frame)["score"][-1] == pytest.approx(score, abs=0.25)

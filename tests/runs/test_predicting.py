@@ -40,11 +40,11 @@ def results(tmp_path_factory):
     return fedmerit.run(sites(), **QUICK, missing="-999", out=tmp_path_factory.mktemp("run"))
 
 
-def test_two_files_predict_and_remember_the_codes_for_gaps(results, tmp_path):
+def test_two_files_predict_and_remember_the_codes_for_missing_values(results, tmp_path):
     rows, alone = table(20, 5), copied(results.folder, tmp_path / "alone")
-    gaps = fedmerit.predict(results.folder, rows.with_columns(age=None))
-    assert fedmerit.predict(alone, rows.with_columns(age=-999)).equals(gaps)
-    assert not fedmerit.predict(alone, rows).equals(gaps)
+    missing = fedmerit.predict(results.folder, rows.with_columns(age=None))
+    assert fedmerit.predict(alone, rows.with_columns(age=-999)).equals(missing)
+    assert not fedmerit.predict(alone, rows).equals(missing)
 
 
 @pytest.mark.parametrize("with_ledger", [False, True])
@@ -252,7 +252,9 @@ def test_the_model_does_not_import_scikit_learn(results):
 
 
 def test_a_vertical_model_takes_a_joined_frame():
-    run = fedmerit.run(parties(300), vertical=True, id="id", label="outcome", measure="none")
+    run = fedmerit.run(
+        parties(300), vertical=True, id="id", label="outcome", measure="none", rounds=8
+    )
     rows = table(200, 7).with_row_index("id")
     assert metrics.get_scorer("roc_auc")(run.model, rows, rows["outcome"]) > 0.8
     assert fedmerit.predict(run, rows, id="id").columns == ["id", "prediction", "score"]

@@ -1,172 +1,9 @@
-"""The families of a generalised linear model, each with its canonical link.
+"""The sums over rows from which Newton's method takes a step. They add up over sites."""
 
-A linear predictor is `[..., rows, equations]`. Only a multinomial model has several equations: one
-for each class but the first.
-
-The sums over rows from which Newton's method takes a step. They add up over sites.
-"""
-
-from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache
-from itertools import combinations_with_replacement
-from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.special import expit
-
-from fedmerit.data.schema import Target
-from fedmerit.data.scoring.tasks import log_probabilities
-
-# A Poisson mean this far above the overall one, in logarithms, comes only from a step that overshot.
-FURTHEST = 20
-
-
-@dataclass(frozen=True)
-class Distribution(ABC):
-    target: Target
-
-    name = ""
-    # What the exponential of a coefficient is.
-    ratio = ""
-
-    @property
-    def equations(self) -> int:
-        return 1
-
-    @abstractmethod
-    def null_predictor(self) -> np.ndarray:
-        """The intercepts of the model without inputs."""
-
-    @abstractmethod
-    def derivatives(
-        self, predictor: np.ndarray, targets: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """By row: minus the log-likelihood, its gradient `[rows, E]` and its Hessian `[rows, E, E]`."""
-
-    def slopes(self, predictors: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        """The first derivatives alone, for `[K, rows, equations]` predictors."""
-        flat = predictors.reshape(-1, self.equations)
-        return self.derivatives(flat, np.tile(targets, len(predictors)))[1].reshape(
-            predictors.shape
-        )
-
-    def outputs(self, predictor: np.ndarray) -> np.ndarray:
-        """As the task expects them."""
-        return predictor
-
-
-class Binomial(Distribution):
-    name, ratio = "binomial", "odds ratio"
-
-    def null_predictor(self) -> np.ndarray:
-        return np.diff(np.log([group.rows for group in self.target.classes]))
-
-    def derivatives(
-        self, predictor: np.ndarray, targets: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        # From the chance of the wrong class, which stays exact where the right one rounds to 1.
-        signs = 1 - 2 * targets[:, None]
-        wrong = expit(signs * predictor)
-        losses = np.logaddexp(0, signs * predictor)[:, 0]
-        return losses, signs * wrong, (wrong * (1 - wrong))[..., None]
-
-    def slopes(self, predictors: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        # NumPy vectorises tanh, which makes this several times faster than expit.
-        return np.tanh(predictors / 2) / 2 + (0.5 - targets[:, None])
-
-
-class Multinomial(Distribution):
-    name, ratio = "multinomial", "relative risk ratio"
-
-    @property
-    def equations(self) -> int:
-        return len(self.target.classes) - 1
-
-    def null_predictor(self) -> np.ndarray:
-        logs = np.log([group.rows for group in self.target.classes])
-        return logs[1:] - logs[0]
-
-    def derivatives(
-        self, predictor: np.ndarray, targets: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        logs, each = log_probabilities(self.outputs(predictor)), np.arange(self.equations)
-        chances = np.exp(logs[:, 1:])
-        curvature = -chances[:, :, None] * chances[:, None, :]
-        curvature[:, each, each] += chances
-        losses = -logs[np.arange(len(targets)), targets.astype(int)]
-        return losses, chances - (targets[:, None] == 1 + each), curvature
-
-    def outputs(self, predictor: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.zeros_like(predictor[..., :1]), predictor], axis=-1)
-
-
-class Gaussian(Distribution):
-    """On the standardised label."""
-
-    name = "gaussian"
-
-    def null_predictor(self) -> np.ndarray:
-        return np.zeros(1)
-
-    def derivatives(
-        self, predictor: np.ndarray, targets: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        errors = predictor - targets[:, None]
-        return np.square(errors[:, 0]) / 2, errors, np.ones((len(targets), 1, 1))
-
-
-class Poisson(Distribution):
-    name, ratio = "poisson", "rate ratio"
-
-    def counts(self, targets: np.ndarray) -> np.ndarray:
-        """The label in its own units. Undoing the standardisation must leave a zero exactly zero."""
-        counts = targets * self.target.scale + self.target.mean
-        return counts * (np.abs(counts) > 1e-12 * abs(self.target.mean))
-
-    def null_predictor(self) -> np.ndarray:
-        return np.log([self.target.mean])
-
-    def derivatives(
-        self, predictor: np.ndarray, targets: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        counts, logs = self.counts(targets)[:, None], self._bounded(predictor)
-        means = np.exp(logs)
-        return (means - counts * logs)[:, 0], means - counts, means[..., None]
-
-    def outputs(self, predictor: np.ndarray) -> np.ndarray:
-        return (np.exp(self._bounded(predictor)) - self.target.mean) / self.target.scale
-
-    def _bounded(self, predictor: np.ndarray) -> np.ndarray:
-        return np.minimum(predictor, self.null_predictor() + FURTHEST)
-
-
-class ProportionalHazards(Distribution):
-    """Its likelihood is no sum over rows, so `Cox` differentiates it by risk set."""
-
-    name, ratio = "cox", "hazard ratio"
-
-    def null_predictor(self) -> np.ndarray:
-        return np.zeros(1)
-
-    def derivatives(
-        self, predictor: np.ndarray, targets: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        raise TypeError("A partial likelihood has no derivatives by row.")
-
-
-def distribution_of(target: Target, asked: str | None = None) -> Distribution:
-    of_task: dict[str, type[Distribution]] = {
-        "binary": Binomial,
-        "multiclass": Multinomial,
-        "regression": Gaussian,
-        "survival": ProportionalHazards,
-    }
-    return Poisson(target) if asked == "poisson" else of_task[target.task](target)
-
-
-if TYPE_CHECKING:
-    from fedmerit.data.sparse_inputs import SparseInputs
 
 # Twice the log-likelihood that a step expects to gain. One more step then ends at full precision.
 SETTLED = 1e-8
@@ -203,6 +40,13 @@ class Likelihood:
         hessian = sums[:, 3 + parameters :].take(triangle_places(parameters), axis=1)
         return cls(sums[:, 0], sums[:, 1], sums[:, 2], sums[:, 3 : 3 + parameters], hessian)
 
+    def penalised(
+        self, row: int, penalties: np.ndarray, offset: np.ndarray
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        """One fit's loss, gradient and Hessian, with a ridge penalty on its offset from the null."""
+        loss = self.loss[row] + penalties @ np.square(offset) / 2
+        return loss, self.gradient[row] + penalties * offset, self.hessian[row] + np.diag(penalties)
+
 
 @dataclass(frozen=True)
 class PersonScores:
@@ -222,6 +66,12 @@ class PersonScores:
     def length(equations: int, width: int) -> int:
         return 2 + 2 * width + equations * width * (equations * width + 1) // 2
 
+    @staticmethod
+    def sides_of(above: np.ndarray, starts: np.ndarray) -> np.ndarray:
+        """From which inputs are above zero, in rows where each person's begin at one of `starts`."""
+        sides = above, ~above
+        return np.array([np.logical_or.reduceat(side, starts).sum(axis=0) for side in sides])
+
     def packed(self) -> np.ndarray:
         upper = self.products[_upper(len(self.products))]
         return np.concatenate([[self.rows, self.people], self.sides.ravel(), upper])
@@ -230,27 +80,6 @@ class PersonScores:
     def unpacked(cls, sums: np.ndarray, equations: int, width: int) -> "PersonScores":
         products = sums[2 + 2 * width :].take(triangle_places(equations * width))
         return cls(round(sums[0]), round(sums[1]), sums[2 : 2 + 2 * width].reshape(2, -1), products)
-
-
-def add_likelihood(
-    sums: np.ndarray,
-    family: Distribution,
-    inputs: "SparseInputs",
-    targets: np.ndarray,
-    fit: np.ndarray,
-    weights: np.ndarray,
-) -> None:
-    """To one packed `Likelihood`, for an `[equations, width]` fit."""
-    (equations, width), together = fit.shape, np.zeros(len(targets), int)
-    losses, slopes, curvature = family.derivatives(inputs.times(fit), targets)
-    pearson = np.minimum(np.square(slopes[:, 0]) / np.maximum(curvature[:, 0, 0], 1e-12), 1e12)
-    sums[:3] += weights.sum(), weights @ losses, weights @ pearson
-    gradient, hessian = sums[3 : 3 + fit.size].reshape(1, *fit.shape), sums[None, 3 + fit.size :]
-    inputs.add_sums(gradient, slopes * weights[:, None], together)
-    for one, other in combinations_with_replacement(range(equations), 2):
-        own = weights * curvature[:, one, other]
-        own = np.maximum(own, 0) if one == other else own
-        inputs.add_products(hessian, own, together, fit.size, (one * width, other * width))
 
 
 def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:

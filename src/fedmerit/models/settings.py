@@ -10,16 +10,16 @@ from fedmerit.core.needs import Need
 from fedmerit.core.options import CommaSeparated, Several, option
 from fedmerit.data.spelling import name_key
 from fedmerit.federation.model import ModelSpec
-from fedmerit.models.registry import DEFAULT, FAMILIES, family_named
+from fedmerit.models.registry import CANDIDATES, DEFAULT, FAMILIES, family_named
 
 
 class ModelSettings(Frozen):
     # fmt: off
     name: str = option(
         DEFAULT, "Model", "NAME",
-        "mlp, linear, glm, cox, trees, auto (the best of glm, trees and mlp on the training rows), or "
-        "module:factory, where factory(inputs, outputs) returns a PyTorch module.",
-        alias="model")
+        f"{', '.join(FAMILIES.built_in)}, auto (the best of {', '.join(CANDIDATES[:-1])} and "
+        f"{CANDIDATES[-1]} on the training rows), or module:factory, where factory(inputs, outputs) "
+        "returns a PyTorch module.", alias="model")
     hidden: Annotated[tuple[PositiveInt, ...], CommaSeparated] = option(
         (32,), "Model", "N,N", "Widths of the MLP's hidden layers.", min_length=1, max_length=32)
     activation: Literal["relu", "tanh"] = option("relu", "Model", "NAME", "relu or tanh.")
@@ -46,18 +46,15 @@ class ModelSettings(Frozen):
     @classmethod
     def _known_model(cls, name: str) -> str:
         if name not in FAMILIES and not all(name.partition(":")):
-            raise ValueError(
-                f"{quoted(name)} is not {', '.join(FAMILIES)}, auto or module:factory."
-            )
+            known = ", ".join(FAMILIES)
+            raise ValueError(f"{quoted(name)} is not {known}, auto or module:factory.")
         return name
 
     @field_validator("reference")
     @classmethod
     def _known_references(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
-        columns = [name_key(entry.partition("=")[0]) for entry in entries]
-        if not all(all(entry.partition("=")) for entry in entries) or len(set(columns)) < len(
-            columns
-        ):
+        parts = [entry.partition("=") for entry in entries]
+        if not all(map(all, parts)) or len({name_key(own[0]) for own in parts}) < len(parts):
             raise ValueError("write it as COLUMN=LEVEL, such as sex=F, once for each column.")
         return entries
 

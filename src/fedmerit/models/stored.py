@@ -14,6 +14,7 @@ from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.models.training.records import Plan
 
 SCHEMA, MODEL = "schema.json", "model.safetensors"
+Protocol = Literal["split", "vfb2", "paillier", "secureml", "secureboost"]
 
 
 class StoredSchema(Frozen):
@@ -44,16 +45,8 @@ def model_vector(model: Model, tensors: Mapping[str, np.ndarray], prefix: str = 
     names = model.tensors(model.initial())
     # Anything else under the prefix is passed on too, so that a changed model is noticed.
     found = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
-    return model.vector(
-        {
-            name: t
-            for name, t in found.items()
-            if name in names or not name.startswith(("peer.", PREFIX))
-        }
-    )
-
-
-Protocol = Literal["split", "vfb2", "paillier", "secureml", "secureboost"]
+    own = [name for name in found if name in names or not name.startswith(("peer.", PREFIX))]
+    return model.vector({name: found[name] for name in own})
 
 
 class Roles(Frozen):

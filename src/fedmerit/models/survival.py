@@ -1,4 +1,4 @@
-"""The risk of the event by a horizon, from a Cox model's outputs and its stored baseline hazards."""
+"""The risk of the event by a horizon, from a survival model's outputs and its stored baseline hazards."""
 
 from collections.abc import Mapping
 
@@ -11,41 +11,12 @@ from fedmerit.data.scoring.tasks import TASKS, log_probabilities
 
 # In model.safetensors: cumulative hazards on the grid where the output is zero, NaN where not reported.
 POOLED_BASELINE, SITE_BASELINES = "baseline.pooled", "baseline.sites"
+PROBABILITY = "probability_"
 
 
 def require_survival(target: Target, horizon: float | None) -> None:
     if horizon is not None and target.time is None:
-        raise InputError("--horizon applies to a run of --model cox only. Remove it.")
-
-
-def risk_predictions(
-    outputs: np.ndarray,
-    mitigated: np.ndarray | None,
-    target: Target,
-    tensors: Mapping[str, np.ndarray],
-    site: str | None,
-    horizon: float | None,
-) -> tuple[pl.DataFrame, list[str]]:
-    """The predictions, and warnings. `mitigated` outputs decide in place of the threshold."""
-    follow_up = target.time
-    assert follow_up is not None
-    horizon = follow_up.horizon if horizon is None else horizon
-    hazard, doubts = baseline_hazard(follow_up, tensors, site, horizon)
-    with np.errstate(divide="ignore"):
-        table = predictions(outputs + np.log(hazard), target)
-    if mitigated is None:
-        return table, doubts
-    if horizon != follow_up.horizon:
-        raise InputError(
-            f"This run's group thresholds hold for --horizon {follow_up.horizon:g} only. Leave the "
-            "option out, or run again with the other horizon."
-        )
-    if site is not None:
-        doubts.append(
-            "The score is by the site's baseline; the mitigated decision is by the pooled one."
-        )
-    names = np.array([group.name for group in target.classes])
-    return table.with_columns(prediction=names[(mitigated[:, 0] > 0).astype(int)]), doubts
+        raise InputError("--horizon applies to a run with --time only. Remove it.")
 
 
 def stored_hazards(
@@ -63,9 +34,7 @@ def baseline_hazard(
     follow_up: FollowUp, tensors: Mapping[str, np.ndarray], site: str | None, horizon: float | None
 ) -> tuple[float, list[str]]:
     """The cumulative hazard of a row whose output is zero, and warnings."""
-    whose = (
-        "The pooled baseline hazard" if site is None else f"The baseline hazard of {quoted(site)}"
-    )
+    whose = f"The baseline hazard of {quoted(site)}" if site else "The pooled baseline hazard"
     if not (stored := stored_hazards(follow_up, tensors, site)):
         raise InputError(
             f"{whose} is not stored: too few events stand behind it. Run again with a lower --min-count."
@@ -76,25 +45,20 @@ def baseline_hazard(
     times, hazards = np.array([(0, 0), *stored.items()]).T
     span = f"a time above 0 and up to {times[-1]:g}, in the units of {quoted(follow_up.name)}"
     if horizon is None:
-        raise InputError(f"A Cox model predicts the risk by a given time. Give --horizon: {span}.")
+        raise InputError(f"This model predicts the risk by a given time. Give --horizon: {span}.")
     if isinstance(horizon, bool) or not isinstance(horizon, int | float | np.number):
         raise InputError(f"--horizon takes one number: {span}.")
     if not 0 < horizon <= times[-1]:
-        pooled = ", or leave out --site" * (site is not None and horizon > 0)
+        pooled = ", or leave out --site" if site is not None and horizon > 0 else ""
         raise InputError(f"{whose} is not known at {horizon:g}. Give --horizon {span}{pooled}.")
     doubts, hazard = [], float(np.interp(horizon, times, hazards))
     if times[after := times.searchsorted(horizon)] != horizon:
-        doubts.append(
-            f"{whose} is interpolated between {times[after - 1]:g} and {times[after]:g}."
-            + f" A run with --horizon {horizon:g} asks the sites for it."
-            * (horizon not in follow_up.grid)
-        )
+        doubts.append(f"{whose} is interpolated between {times[after - 1]:g} and {times[after]:g}.")
+        if horizon not in follow_up.grid:
+            doubts[-1] += f" A run with --horizon {horizon:g} asks the sites for it."
     if not hazard:
         doubts.append(f"{whose} has no event by {horizon:g}, so every risk is zero.")
     return hazard, doubts
-
-
-PROBABILITY = "probability_"
 
 
 def predictions(outputs: np.ndarray, target: Target) -> pl.DataFrame:

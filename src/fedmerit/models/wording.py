@@ -38,7 +38,7 @@ def folds(results: Data) -> int:
 
 def rows_used(results: Data, site: str) -> int:
     found = results["sites"][site]
-    return int(found["rows_train"] + found["rows_validation"] * (not folds(results)))
+    return int(found["rows_train"] + (0 if folds(results) else found["rows_validation"]))
 
 
 def task_sentence(label: str, task: TaskName | None, classes: list[str]) -> str:
@@ -50,13 +50,9 @@ def gain_verdict(results: Data, site: Data) -> int:
     if site.get("gain_margin") is None and "graph" not in results:
         return 0  # Too few validation rows to tell.
     found = gain(site) or 0.0
-    return (
-        0
-        if abs(found) < max(_VISIBLE_SCORE, site.get("gain_margin") or 0)
-        else 1
-        if found > 0
-        else -1
-    )
+    if abs(found) < max(_VISIBLE_SCORE, site.get("gain_margin") or 0):
+        return 0
+    return 1 if found > 0 else -1
 
 
 def has_own_models(results: Data) -> bool:
@@ -65,6 +61,4 @@ def has_own_models(results: Data) -> bool:
 
 
 def warned(results: Data, kind: str) -> str:
-    return next(
-        (warning["detail"] for warning in results["warnings"] if warning["kind"] == kind), ""
-    )
+    return next((own["detail"] for own in results["warnings"] if own["kind"] == kind), "")

@@ -23,6 +23,7 @@ from fedmerit.federation.disclosure.rule import (
     people_in,
     people_in_each,
 )
+from fedmerit.federation.model import Model
 from fedmerit.models.likelihood import triangle_places
 
 if TYPE_CHECKING:
@@ -34,6 +35,12 @@ _JITTER, _ROUNDING = 1e-9, 1e-6
 # With fewer people a column, any one of them could be told from the rest by some mix of columns.
 _PEOPLE_A_COLUMN = 3
 UNRELATED = -1
+
+
+class DesignedModel(Model):
+    """A model whose sums are over a design of its own, and not the schema's plain one."""
+
+    design: DesignMatrix
 
 
 @dataclass(frozen=True)
@@ -81,8 +88,9 @@ class Part:
         found[self.measured] = [own.dominating() for own in self.tails]
         return found
 
-    def has_room_for(self, columns: int) -> bool:
-        return self.people >= _PEOPLE_A_COLUMN * columns
+    @property
+    def most_columns(self) -> int:
+        return self.people // _PEOPLE_A_COLUMN
 
     def exceptions(self, kept: np.ndarray) -> np.ndarray:
         """For each column, the people who keep the earlier `kept` ones from determining it.
@@ -106,28 +114,25 @@ class Part:
         inverse = solve_triangular(factor, np.eye(len(used)), lower=True)[related]
         mixes[:, used] = inverse / lengths * (factor.diagonal() * lengths)[related, None]
         left = self.inputs.times(mixes)
-        if self.owners is None:
-            squares = np.square(left, out=left)
-        else:
+        squares = np.square(left, out=left)
+        if self.owners is not None:
             squares = np.zeros((self.owners.max() + 1, len(mixes)))
-            np.add.at(squares, self.owners, np.square(left, out=left))
+            np.add.at(squares, self.owners, left)
         peaks, totals, least = squares.max(axis=0), squares.sum(axis=0), self.rule.least
         found[used[related]] = least * (peaks > _ROUNDING)
         # Only there can a few outweigh the rest.
         for place in np.flatnonzero((peaks > _ROUNDING) & (least * peaks > totals)):
             far = squares[largest(squares[:, place], least), place]
-            found[used[related[place]]] = (
-                dominating(far, totals[place] - far.sum(), self.rule, 1) or least
-            )
+            few = dominating(far, totals[place] - far.sum(), self.rule, 1)
+            found[used[related[place]]] = few or least
         return found
 
     def differing(self, columns: np.ndarray) -> np.ndarray:
         """For each two of these marking columns, the people who have just one of them."""
         indicators, ones, numbers = self.inputs
         rows, places = np.nonzero(ones < indicators)
-        levels = sparse.csr_array(
-            (np.ones(len(rows)), (rows, ones[rows, places])), (len(ones), indicators)
-        )
+        cells = rows, ones[rows, places]
+        levels = sparse.csr_array((np.ones(len(rows)), cells), (len(ones), indicators))
         marks = sparse.hstack([levels, sparse.csr_array(numbers != 0)], format="csc")[:, columns]
         if self.owners is not None:
             # A person's rows count as one between them.
@@ -153,7 +158,7 @@ def own_withheld(parts: list[Part], design: DesignMatrix) -> np.ndarray:
     withheld = with_commonest(withheld, design)
     for part in parts:
         (used,) = np.nonzero(~withheld & (part.holders > 0))
-        withheld[used[max(2, part.people // _PEOPLE_A_COLUMN) :]] = True
+        withheld[used[max(2, part.most_columns) :]] = True
         while (few := part.rule.is_few(part.exceptions(~withheld))).any():
             withheld[few.argmax()] = True
     return withheld

@@ -1,25 +1,37 @@
 """Polls on a model's inputs, which say what may go into a total and into a site's own sums."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import BeforeValidator, PositiveInt, SerializeAsAny
 
+from fedmerit.core import limits
 from fedmerit.core.frozen import Frozen
-from fedmerit.data.design import DesignMatrix
+from fedmerit.data.design import MISSING, DesignMatrix
 from fedmerit.data.encoding import Rows
-from fedmerit.federation.disclosure.rule import Rule, owners_of, people_by
-from fedmerit.federation.queries.numbers import Reach
+from fedmerit.data.schema import Target
+from fedmerit.federation.coordinator.server import Federation, Verdict
+from fedmerit.federation.disclosure.rule import DOMINANCE, Rule, owners_of, people_by
+from fedmerit.federation.queries.numbers import REACHES, Reach
 from fedmerit.federation.query import Poll, registered
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import SiteData
-from fedmerit.models.census.columns import UNRELATED, Part, own_withheld
-
-Folds = Literal[1, 2, 5]
-
+from fedmerit.models.census.columns import (
+    UNRELATED,
+    DesignedModel,
+    Part,
+    own_withheld,
+    with_commonest,
+)
 
 if TYPE_CHECKING:
     from fedmerit.data.sparse_inputs import SparseInputs
+
+Folds = Literal[1, 2, 5]
+# With more levels, only the missing values are compared in pairs.
+_MOST_PAIRED = 500
 
 
 class Summed(Frozen):
@@ -63,7 +75,8 @@ def _by_rows(given: Any) -> Any:
 
 
 def design_of(learner: Learner) -> DesignMatrix:
-    return getattr(learner.model, "design", None) or DesignMatrix(learner.schema)
+    model = learner.model
+    return model.design if isinstance(model, DesignedModel) else DesignMatrix(learner.schema)
 
 
 def parts_of(site: SiteData, summed: Summed, least: int = 1) -> list[Part]:
@@ -80,6 +93,9 @@ class _OnInputs(Poll):
     only_in: ClassVar[tuple[str, ...]] = ("exact", "horizontal")
     summed: Annotated[SerializeAsAny[Summed], BeforeValidator(_by_rows)]
 
+    def parts(self, site: SiteData) -> list[Part]:
+        return parts_of(site, self.summed, self.needed)
+
 
 @registered
 class ColumnCensus(_OnInputs):
@@ -93,7 +109,7 @@ class ColumnCensus(_OnInputs):
 
     def sums(self, site: SiteData) -> np.ndarray:
         found = []
-        for part in parts_of(site, self.summed, self.needed):
+        for part in self.parts(site):
             fewest = part.fewest.copy()
             fewest[part.measured] += part.rule.is_few(part.people)
             found.append([*part.holders, *part.people - part.holders, *fewest, *part.classes])
@@ -109,9 +125,7 @@ class ColumnReach(_OnInputs, Reach):
     numbers: tuple[int, ...]
 
     def sums(self, site: SiteData) -> np.ndarray:
-        tails = [
-            part.tails[j] for part in parts_of(site, self.summed, self.needed) for j in self.numbers
-        ]
+        tails = [part.tails[j] for part in self.parts(site) for j in self.numbers]
         # The inputs are standardised, so their pooled mean is zero.
         centres = [own.middle * self.summed.within_site for own in tails]
         return self.of_tails(tails, centres).reshape(self.shape)
@@ -131,12 +145,12 @@ class RelationCensus(_OnInputs):
 
     def sums(self, site: SiteData) -> np.ndarray:
         found = np.zeros(self.shape)
-        for own, part in zip(found, parts_of(site, self.summed, self.needed), strict=True):
+        for own, part in zip(found, self.parts(site), strict=True):
             kept = ~np.isin(np.arange(part.width), self.withheld)
             if self.counts and part.people:
                 exceptions = part.exceptions(kept)
                 own[:] = np.where(exceptions == UNRELATED, part.holders, exceptions)
-            elif part.people and part.has_room_for(int((kept & (part.holders > 0)).sum())):
+            elif part.people and (kept & (part.holders > 0)).sum() <= part.most_columns:
                 own[:] = part.rule.is_few(part.exceptions(kept))
         return found
 
@@ -150,8 +164,7 @@ class PairCensus(_OnInputs):
     columns: tuple[PositiveInt, ...]
 
     def sums(self, site: SiteData) -> np.ndarray:
-        parts = parts_of(site, self.summed, self.needed)
-        return np.array([part.differing(np.array(self.columns)) for part in parts])
+        return np.array([part.differing(np.array(self.columns)) for part in self.parts(site)])
 
 
 @registered
@@ -163,12 +176,106 @@ class OwnColumns(_OnInputs):
     leaves = "A count of one for each column that this site could not put into sums of its own."
 
     def sums(self, site: SiteData) -> np.ndarray:
-        parts = parts_of(site, self.summed, self.needed)
+        parts = self.parts(site)
         if any(part.rule.is_few(sizes_of(part, site.learner)).any() for part in parts):
             return np.eye(1, self.shape[0])[0]
         return np.append(0.0, own_withheld(parts, design_of(site.learner)))
 
 
+def classes_shown(target: Target) -> slice:
+    """Those that a fit's sums single out. With times to an event, that is the events and not the rest."""
+    return slice(1 if target.time else 0, None)
+
+
 def sizes_of(part: Part, learner: Learner) -> np.ndarray:
-    """Its people, and those of each class. A Cox model's sums single out events, and not the rest."""
-    return np.append(part.people, part.classes[learner.schema.target.time is not None :])
+    """Its people, and those of each class that is shown."""
+    return np.append(part.people, part.classes[classes_shown(learner.schema.target)])
+
+
+def outweighed(
+    poll: Callable[[tuple[int, ...], np.ndarray | None], Verdict],
+    shape: tuple[int, ...],
+    least: int,
+) -> np.ndarray:
+    """For each column, the distance beyond which a few people outweigh the rest, or else infinity.
+
+    It is zero where all but a few have the same value. `poll` takes a `Reach`'s shape and bounds.
+    """
+    is_shared = poll((*shape, len(REACHES)), None).enough
+    steps = is_shared.sum(axis=-1)
+    # At the last reach that enough people share, the rest have about `least - 1` times its square.
+    bounds = DOMINANCE * (least - 1) ** 0.5 * np.append(0, REACHES)[steps]
+    # Numbers on a scale beyond all the reaches are taken as they are.
+    bounds[(steps == 1) | (steps == len(REACHES))] = 2 * limits.MAGNITUDE
+    return np.where(poll(shape, bounds).anyone, bounds, np.inf)
+
+
+@dataclass(frozen=True)
+class Census:
+    """Of `width` columns, in each of the `parts` into which the rows are `summed`.
+
+    `least` is by default that of the study's rule.
+    """
+
+    federation: Federation
+    summed: Summed
+    parts: int
+    width: int
+    classes: int
+    least: int | None = None
+
+    def few(self, numbers: range = range(0)) -> tuple[np.ndarray, np.ndarray]:
+        """The columns, and the classes, that a few people have, lack or dominate in some part."""
+        verdict = self._poll(ColumnCensus, (self.parts, 3 * self.width + self.classes))
+        sides = verdict.few[:, : 3 * self.width].reshape(self.parts, 3, -1)
+        few = np.asarray(sides[:, : 2 + self.summed.within_site].any(axis=(0, 1)))
+        doubted = verdict.anyone[:, 2 * self.width :].sum(axis=0)
+        few[numbers] = sides[:, 0, numbers].any(axis=0)
+        if asked := [place for place, column in enumerate(numbers) if doubted[column]]:
+            few[np.array(numbers)[asked]] |= self._dominated(tuple(asked))
+        return few, verdict.few[:, 3 * self.width :].sum(axis=0) > 0
+
+    def twins(self, design: DesignMatrix, withheld: np.ndarray) -> np.ndarray:
+        """The other columns that mark the same people as an earlier one, but for a few."""
+        blocks = [block for block in design.blocks if block.kind in ("category", "indicator")]
+        pairs = (pair for block in blocks for pair in zip(block.columns, block.levels, strict=True))
+        levels = {column: level for column, level in pairs if not withheld[column]}
+        columns = [c for c in levels if len(levels) <= _MOST_PAIRED or levels[c] == MISSING]
+        found, later = np.zeros(self.width, bool), np.triu_indices(len(columns), 1)[1]
+        if len(later):
+            few = self._poll(PairCensus, (self.parts, len(later)), columns=columns).few
+            found[np.array(columns)[later[few.any(axis=0)]]] = True
+        return found
+
+    def exceptions(self, withheld: np.ndarray) -> np.ndarray:
+        """The other columns that follow from earlier ones for all but a few people."""
+        columns, shape = np.flatnonzero(withheld).tolist(), (self.parts, self.width)
+        if (doubted := self._poll(RelationCensus, shape, withheld=columns).anyone).any():
+            doubted &= ~self._poll(RelationCensus, shape, withheld=columns, counts=True).enough
+        return np.asarray(doubted.any(axis=0))
+
+    def withheld(
+        self, design: DesignMatrix, also: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What a total over these parts must leave out, and the rare classes."""
+        withheld, classes = self.few(design.number_columns)
+        withheld = with_commonest(withheld if also is None else withheld | also, design)
+        withheld = with_commonest(withheld | self.twins(design, withheld), design)
+        withheld[0] = False
+        while (more := self.exceptions(withheld)).any():
+            withheld |= more
+        return withheld, classes
+
+    @property
+    def _least(self) -> int:
+        return self.least or self.federation.rule.least
+
+    def _poll(self, kind: Callable[..., Poll], shape: tuple[int, ...], **own: object) -> Verdict:
+        query = kind(summed=self.summed, shape=shape, needed=self._least, **own)
+        return self.federation.poll(query)
+
+    def _dominated(self, numbers: tuple[int, ...]) -> np.ndarray:
+        def poll(shape: tuple[int, ...], bounds: np.ndarray | None) -> Verdict:
+            return self._poll(ColumnReach, shape, numbers=numbers, bounds=bounds)
+
+        return np.isfinite(outweighed(poll, (self.parts, len(numbers)), self._least)).any(axis=0)

@@ -1,1 +1,1 @@
-"""TODO"""
+"""Cox regression, with survival curves and a check of proportional hazards."""

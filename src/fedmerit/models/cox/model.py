@@ -1,6 +1,6 @@
-"""Survival curves on the agreed grid of times: a site's own, in cells that hide single events, and pooled.
+"""Cox regression (Cox 1972), stratified by site: a site's risk sets hold its own rows only.
 
-Cox regression (Cox 1972), stratified by site. A site's risk sets hold its own rows only.
+Its survival curves lie on the agreed grid of times, in cells that hide single events.
 """
 
 from dataclasses import dataclass
@@ -19,6 +19,8 @@ _LEAST_COVERED = 2 / 3
 # A step of the baseline hazard leaves this range, in logarithms, only under a monotone likelihood.
 _LOG_STEPS = -30, 20
 FIELDS = 6
+# In steps of a sum over as many rows: sorting, running sums and the concordance.
+_RELATIVE_COST = 3
 
 
 @dataclass(frozen=True)
@@ -112,10 +114,6 @@ def _cell_ends(events: np.ndarray, min_count: int, horizon: int) -> list[int]:
     return ends[1:]
 
 
-# In steps of a glm on as many rows: sorting, running sums and the concordance.
-_RELATIVE_COST = 3
-
-
 @dataclass(frozen=True)
 class TrendSums:
     """For a score test of coefficients that change with g(t) (Grambsch and Therneau 1994).
@@ -146,22 +144,21 @@ class TrendSums:
 class Cox(Regression):
     """The baseline hazards take the intercept's place, so it is not fitted: it only sets their scale."""
 
+    name, ratio, cases = "cox", "hazard ratio", "people with the event"
     has_intercept = False
+    # By custom its robust errors have no such factor (Lin and Wei 1989).
+    corrects_clusters = False
 
     def __init__(self, spec: ModelSpec, schema: Schema) -> None:
         super().__init__(spec, schema)
         assert schema.target.time is not None
         self.follow_up: FollowUp = schema.target.time
 
-    @property
-    def free_parameters(self) -> int:
-        return super().free_parameters - 1
-
     def step_cost(self, rows: int) -> float:
         return _RELATIVE_COST * super().step_cost(rows)
 
     def likelihood(self, rows: Rows, fits: np.ndarray, left_out: np.ndarray) -> np.ndarray:
-        """The intercept's row of the Hessian holds each column's total, as a glm's does at the start."""
+        """The intercept's row of the Hessian holds each column's total, as if it were fitted."""
         count, width = fits.shape
         shapes = (), (), (), (width,), (width, width)
         sums = Likelihood(*(np.zeros((count, *shape)) for shape in shapes))
@@ -183,9 +180,9 @@ class Cox(Regression):
         residuals = PartialLikelihood(sets, inputs @ fit).score_residuals(inputs)
         order = np.argsort(persons := rows.persons[sets.order], stable=True)
         starts = np.unique(persons[order], return_index=True)[1]
-        scores, above = np.add.reduceat(residuals[order], starts), inputs[order] > -origin
-        sides = [np.logical_or.reduceat(side, starts).sum(axis=0) for side in (above, ~above)]
-        return PersonScores(len(rows), len(starts), np.array(sides), scores.T @ scores)
+        scores = np.add.reduceat(residuals[order], starts)
+        sides = PersonScores.sides_of(inputs[order] > -origin, starts)
+        return PersonScores(len(rows), len(starts), sides, scores.T @ scores)
 
     def trend_sums(self, rows: Rows, fit: np.ndarray) -> TrendSums:
         sets, inputs, _ = self._stratum(rows)

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedmerit.core.errors import InputError, quoted
+from fedmerit.core.frozen import Frozen
 from fedmerit.data.design import DesignMatrix
 from fedmerit.data.schema import FollowUp
 from fedmerit.federation.coordinator.server import Federation
@@ -14,15 +15,55 @@ from fedmerit.federation.query import are_counts, registered
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.cox.model import FIELDS, Cox, CurveSums, TrendSums
 from fedmerit.models.likelihood import solve
-from fedmerit.models.regression.identification import independent_columns
-from fedmerit.models.regression.inference import Curve, Fit, Survival, Trend, term_columns
-from fedmerit.models.regression.queries import _IN_TOTALS, _AtFit
+from fedmerit.models.regression.inference import Fit, contrasts
+from fedmerit.models.regression.queries import IN_TOTALS, AtFit
 from fedmerit.models.regression.rounds import NewtonRounds
+from fedmerit.models.regression.solver import independent_columns
 from fedmerit.models.survival import POOLED_BASELINE, SITE_BASELINES
 from fedmerit.models.training.records import State
 
+# A trend cannot be tested if the coefficients leave less than this share of its information.
+_NO_INFORMATION = 1e-8
+# The share of the rows at risk whose site must report the horizon itself, with no interpolation.
+_LEAST_EXACT = 0.5
 
-class _AtCoxFit(_AtFit):
+
+class Curve(Frozen):
+    """At these `places` of the grid: Kaplan and Meier's estimate, and the cumulative baseline hazard.
+
+    The baseline is that of a row with every input at its pooled mean. `at_risk` is rounded.
+    """
+
+    places: tuple[int, ...]
+    at_risk: tuple[int | None, ...]
+    survival: tuple[float, ...]
+    hazard: tuple[float, ...]
+
+
+class Trend(Frozen):
+    """A test of proportional hazards. `change` is that of the coefficient, from first event to last."""
+
+    chi_square: float
+    freedom: int
+    change: float | None = None
+
+
+class Survival(Frozen):
+    """What a Cox model adds. `events_in_curves` are those in cells large enough to report."""
+
+    time: str
+    horizon: float | None
+    threshold: float
+    grid: tuple[float, ...]
+    events: int
+    events_in_curves: int
+    pooled: Curve
+    sites: dict[str, Curve]
+    trends: dict[str, Trend]
+    overall_trend: Trend | None
+
+
+class _AtCoxFit(AtFit):
     """Of the training rows, at one fit. No time is among the sums."""
 
     only_in = ("exact", "cox")
@@ -44,7 +85,7 @@ class HazardTrends(_AtCoxFit):
         "For the check of proportional hazards, a gradient and two Hessians weighted by the order "
         "of events."
     )
-    behind = _IN_TOTALS
+    behind = IN_TOTALS
 
     def sums(self, site: SiteData) -> np.ndarray:
         return self.cox(site).trend_sums(site.learner.rows("training"), self.fit).packed()
@@ -62,11 +103,8 @@ class SurvivalCurves(_AtCoxFit):
     behind = "Intervals are merged until each has the events of enough people."
 
     def sums(self, site: SiteData) -> np.ndarray:
-        return (
-            self.cox(site)
-            .curve_sums(site.learner.rows("training"), self.fit, site.rule.least)
-            .packed()
-        )
+        rows = site.learner.rows("training")
+        return self.cox(site).curve_sums(rows, self.fit, site.rule.least).packed()
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         found = CurveSums(*reply.sums)
@@ -75,43 +113,25 @@ class SurvivalCurves(_AtCoxFit):
     def is_plausible(self, sums: np.ndarray) -> bool:
         found = CurveSums(*sums)
         within = (found.failing <= found.covered) & (found.covered <= found.at_risk)
-        return are_counts(np.append(found.at_risk, found.events)) and bool(
-            (sums >= 0).all() and within.all()
-        )
+        counts = np.append(found.at_risk, found.events)
+        return are_counts(counts) and bool((sums >= 0).all() and within.all())
 
 
-# A trend cannot be tested if the coefficients leave less than this share of its information.
-_NO_INFORMATION = 1e-8
-# The share of the rows at risk whose site must report the horizon itself, with no interpolation.
-_LEAST_EXACT = 0.5
-
-
-class CoxRounds(NewtonRounds):
-    model: Cox
-
+class CoxRounds(NewtonRounds[Cox]):
     def conclude(self, state: State) -> tuple[State, Fit]:
         """It also sets every fit's intercept: with a horizon, an output of zero is the threshold's risk."""
         state, fit = super().conclude(state)
-        federation, model, follow_up = self.context.federation, self.model, self.model.follow_up
-        fits, totals = (
-            state["models"].reshape(-1, model.parameters).copy(),
-            state["newton.hessian"][0],
-        )
+        model, follow_up, totals = self.model, self.model.follow_up, state["newton.hessian"][0]
+        fits = state["models"].reshape(-1, model.parameters).copy()
         fits[:, 0] = -fits[:, 1:] @ totals[1:] / totals[0]
-        pooled, by_site = _curve_sums(federation, model, fits[0])
-        request = HazardTrends(
-            fit=fits[0],
-            free_parameters=model.free_parameters,
-            shape=(TrendSums.length(model.parameters),),
-        )
+        pooled, by_site = _curve_sums(self.federation, model, fits[0])
+        shape = (TrendSums.length(model.parameters),)
+        request = HazardTrends(fit=fits[0], free_parameters=model.free_parameters, shape=shape)
         sums = TrendSums.unpacked(self.solver.total(request), model.parameters)
-        columns = term_columns(model, state)
-        tested = {
-            column: term.name
-            for column, term in zip(columns, fit.terms, strict=True)
-            if term.status == "estimated"
-        }
-        hessian = state["newton.hessian"] + np.diag(self.solver.penalties(True))
+        behind = contrasts(model, state["newton.null"], state["newton.references"])
+        pairs = zip(behind, fit.terms, strict=True)
+        tested = {own.column: term.name for own, term in pairs if term.status == "estimated"}
+        hessian = state["newton.hessian"] + np.diag(model.penalties(self.penalty))
         trends, overall = _trends(model.design, sums, hessian, state["newton.free"], tested)
         survival = Survival(
             time=follow_up.name,
@@ -151,9 +171,8 @@ def _curve_sums(
     federation: Federation, model: Cox, fit: np.ndarray
 ) -> tuple[CurveSums, dict[str, CurveSums]]:
     """Pooled and, where they can be seen, by site."""
-    request = SurvivalCurves(
-        fit=fit, free_parameters=model.free_parameters, shape=(FIELDS, len(model.follow_up.grid))
-    )
+    shape = FIELDS, len(model.follow_up.grid)
+    request = SurvivalCurves(fit=fit, free_parameters=model.free_parameters, shape=shape)
     found = federation.sums({s: request for s in federation.sites if s not in federation.lost})
     by_site = {} if federation.totals else {site: CurveSums(*own) for site, own in found.items()}
     return CurveSums(*np.sum(list(found.values()), axis=0)), by_site
@@ -211,8 +230,8 @@ def _trends(
     variance = sums.information - cross.T @ solve(hessian[np.ix_(free, free)], cross)
     usable = np.isin(np.arange(len(free)), list(tested))
     usable &= variance.diagonal() > _NO_INFORMATION * hessian.diagonal()
-    scales = {number.key: number.scale for number in design.schema.numbers}
-    units = {block.start: scales[block.key] for block in design.blocks if block.kind == "number"}
+    scales = [number.scale for number in design.schema.numbers]
+    units = dict(zip(design.number_columns, scales, strict=True))
     trends = {
         name: Trend(
             chi_square=sums.score[column] ** 2 / variance[column, column],

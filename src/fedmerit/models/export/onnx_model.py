@@ -1,10 +1,13 @@
-"""Building an ONNX graph whose first nodes do what `data/encoding.py` does.
+"""A model as one ONNX graph in float64, from raw columns to what `predict` writes.
 
-A model as one ONNX graph, from raw columns to what `predict` writes. It computes in float64.
+Its first nodes do what `data/encoding.py` does. For text, RE2 patterns turn `data/spelling.py` around:
+each fits the cells that have one key.
 """
 
 import json
-from collections.abc import Collection, Sequence
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial, reduce
 from itertools import count
 from typing import Any
@@ -16,12 +19,18 @@ from onnx import TensorProto, helper, numpy_helper
 from fedmerit.core.version import __version__
 from fedmerit.data.encoding import FARTHEST
 from fedmerit.data.schema import CategoryFeature, NumberFeature
-from fedmerit.data.spelling import category_key, loose_places
-from fedmerit.models.export import patterns
+from fedmerit.data.spelling import FLAGS, MAYBE_MISSING, MISSING, category_key, loose_places
 from fedmerit.models.export.portable import Forest, Layers, Node, Portable, level_names
-from fedmerit.models.likelihood import FURTHEST
 
 DOUBLE, STRING = TensorProto.DOUBLE, TensorProto.STRING
+# RegexFullMatch came with set 20, and TreeEnsemble with 5.
+_OPERATOR_SETS, _IR_VERSION = {"": 20, "ai.onnx.ml": 5}, 10
+_BRANCH_LT, _BRANCH_MEMBER = 1, 6
+_SPACE = r"[\s\p{Z}\x0b\x85]"
+_EDGE = r"[\s\p{Z}\x0b\x85\x{200b}\x{feff}]*"
+_SHORT_NUMBER = re.compile(r"(-?)(\d+)(?:\.(\d\d?))?", re.ASCII)
+_PIECES = re.compile(r"(?<=[^\W\d_])( )(?=[^\W\d_])|(s{2,}|i\u0307|.)", re.DOTALL)
+_WORDS = {"yes": "yes|y|true", "no": "no|n|false"}
 
 
 class Graph:
@@ -65,11 +74,9 @@ class Graph:
 def number_input(graph: Graph, portable: Portable, feature: NumberFeature) -> str:
     """In its own units, with NaN if missing."""
     if feature.in_words:
-        gap = patterns.missing_pattern(
-            portable.missing_words(feature), portable.missing_numbers(feature)
-        )
         cells = graph.input(feature.name, STRING, "Yes or no, as text. Empty if missing.")
-        codes = _first_match(graph, cells, [gap, *map(patterns.flag_pattern, "01")], [0, 1, 2], 3)
+        options = [_missing_pattern(portable, feature), *map(_flag_pattern, "01")]
+        codes = _first_match(graph, cells, options, [0, 1, 2], 3)
         values = graph("Gather", np.array([[np.nan], [0], [1], [np.inf]]), codes)
     else:
         unit = "Days since 1970-01-01" if feature.is_date else f"A number {feature.unit}".strip()
@@ -81,31 +88,28 @@ def number_input(graph: Graph, portable: Portable, feature: NumberFeature) -> st
 
 
 def standardised(graph: Graph, features: Sequence[NumberFeature], values: Sequence[str]) -> str:
-    """The standardised numbers, and then their gap indicators."""
+    """The standardised numbers, and then the indicators of missing ones."""
     raw = graph("Concat", *values, axis=1)
     means, scales = np.array([(feature.mean, feature.scale) for feature in features]).T
-    gaps, numbers = graph("IsNaN", raw), graph("Div", graph("Sub", raw, means), scales)
+    missing, numbers = graph("IsNaN", raw), graph("Div", graph("Sub", raw, means), scales)
     limits = np.array([feature.limit or FARTHEST for feature in features])
-    numbers = graph("Max", graph("Min", graph("Where", gaps, 0.0, numbers), limits), -limits)
+    numbers = graph("Max", graph("Min", graph("Where", missing, 0.0, numbers), limits), -limits)
     if not (shown := [place for place, feature in enumerate(features) if feature.has_missing]):
         return numbers
-    indicators = graph("Gather", graph("Cast", gaps, to=DOUBLE), shown, axis=1)
+    indicators = graph("Gather", graph("Cast", missing, to=DOUBLE), shown, axis=1)
     return graph("Concat", numbers, indicators, axis=1)
 
 
 def category_input(graph: Graph, portable: Portable, feature: CategoryFeature) -> str:
-    """`[rows]` codes. A category wins over a word for a gap, as it does in training."""
+    """`[rows]` codes. A category wins over a word for a missing value, as it does in training."""
     cells = graph.input(feature.name, STRING, "A category, as text. Empty if missing.")
     alone = {place: key for key, place in loose_places(feature.categories).items()}
+    # Only its own spelling fits 042, where 42 is another category.
     options = [
-        patterns.category_pattern(alone[place], name)
-        if place in alone
-        else patterns.code_pattern(name)
+        _category_pattern(alone[place], name) if place in alone else _whole([_literal(name)])
         for place, name in enumerate(level_names(feature))
     ]
-    options.append(
-        patterns.missing_pattern(portable.missing_words(feature), portable.missing_numbers(feature))
-    )
+    options.append(_missing_pattern(portable, feature))
     return _first_match(graph, cells, options, range(len(options)), len(options))
 
 
@@ -113,7 +117,7 @@ def site_input(graph: Graph, name: str, sites: Sequence[str]) -> str:
     """`[rows]` places among the sites, and one more for any other text."""
     cells, keys = graph.input(name, STRING, "The row's site."), list(map(category_key, sites))
     alone = [place for place, key in enumerate(keys) if keys.count(key) == 1]
-    options = [patterns.category_pattern(keys[place], sites[place]) for place in alone]
+    options = [_category_pattern(keys[place], sites[place]) for place in alone]
     loosely = _first_match(graph, cells, options, alone, len(sites))
     exactly = graph(
         "LabelEncoder",
@@ -139,11 +143,6 @@ def _first_match(
     return graph("Gather", found, places)
 
 
-# RegexFullMatch came with set 20, and TreeEnsemble with 5.
-_OPERATOR_SETS, _IR_VERSION = {"": 20, "ai.onnx.ml": 5}, 10
-_BRANCH_LT, _BRANCH_MEMBER = 1, 6
-
-
 def onnx_bytes(portable: Portable) -> bytes:
     schema, body = portable.schema, portable.body
     graph = Graph([portable.site_column, *(feature.name for feature in schema.features)])
@@ -155,9 +154,7 @@ def onnx_bytes(portable: Portable) -> bytes:
         outputs = _layers(graph, portable, body, numbers, codes)
     _results(graph, portable, outputs)
     model = helper.make_model(
-        helper.make_graph(
-            graph.nodes, portable.spec.name, graph.inputs, graph.outputs, graph.constants
-        ),
+        helper.make_graph(graph.nodes, portable.name, graph.inputs, graph.outputs, graph.constants),
         opset_imports=[helper.make_opsetid(*pair) for pair in _OPERATOR_SETS.items()],
         ir_version=_IR_VERSION,
         producer_name="fedmerit",
@@ -215,6 +212,7 @@ def _forest(graph: Graph, forest: Forest, numbers: list[str], codes: list[str]) 
     sides = [node.children[:: 1 if node.left_codes is None else -1] for node in splits]
     sets = [[*np.flatnonzero(~n.left_codes), np.nan] for n in splits if n.left_codes is not None]
     modes = [_BRANCH_LT if node.left_codes is None else _BRANCH_MEMBER for node in splits]
+    tracks_true = [int(node.missing_left and node.left_codes is None) for node in splits]
     return graph(
         "TreeEnsemble",
         inputs,
@@ -224,9 +222,7 @@ def _forest(graph: Graph, forest: Forest, numbers: list[str], codes: list[str]) 
         nodes_featureids=[node.column for node in splits],
         nodes_modes=numpy_helper.from_array(np.array(modes, np.uint8)),
         nodes_splits=numpy_helper.from_array(np.array([node.threshold for node in splits])),
-        nodes_missing_value_tracks_true=[
-            int(n.missing_left and n.left_codes is None) for n in splits
-        ],
+        nodes_missing_value_tracks_true=tracks_true,
         nodes_truenodeids=[places[id(true)] for true, _ in sides],
         nodes_trueleafs=[int(not true.children) for true, _ in sides],
         nodes_falsenodeids=[places[id(false)] for _, false in sides],
@@ -242,8 +238,8 @@ def _results(graph: Graph, portable: Portable, outputs: str) -> None:
     target, names = portable.schema.target, portable.class_names
     refused = reduce(partial(graph, "Or"), graph.unusable) if graph.unusable else np.array(False)
     if not names:
-        if portable.spec.family == "poisson":
-            values = graph("Exp", graph("Min", outputs, np.log(target.mean) + FURTHEST))
+        if portable.largest_log is not None:
+            values = graph("Exp", graph("Min", outputs, portable.largest_log))
         else:
             values = graph("Add", graph("Mul", outputs, target.scale), target.mean)
         values = graph("Where", refused, np.nan, values)
@@ -266,3 +262,59 @@ def _results(graph: Graph, portable: Portable, outputs: str) -> None:
     graph.output("prediction", graph("Gather", np.array([*names, ""], object), decided), STRING)
     graph.output("score", graph("Where", refused, np.nan, score), DOUBLE)
     graph.output("probabilities", graph("Where", refused, np.nan, chances), DOUBLE, len(names))
+
+
+def _category_pattern(key: str, spelling: str) -> str:
+    """Any case and spacing, `_` or `-` between words, a last full stop, and 07 or 7,0 for 7."""
+    if number := _SHORT_NUMBER.fullmatch(key):
+        body = _number(*number.groups())
+    else:
+        body = _WORDS.get(key) or _text(key)
+    stop = r"\." if key.endswith(".") else r"\.?"
+    return _whole([f"(?:{body}){stop}", _literal(spelling)])
+
+
+def _missing_pattern(portable: Portable, feature: NumberFeature | CategoryFeature) -> str:
+    """The usual words for a missing value, and those that the run named."""
+    codes = (_SHORT_NUMBER.fullmatch(f"{own:.15g}") for own in portable.missing_numbers(feature))
+    texts = map(_literal, sorted({*MISSING, *MAYBE_MISSING, *portable.missing_words(feature)}))
+    return _whole([*texts, *(_number(*code.groups()) for code in codes if code)])
+
+
+def _flag_pattern(value: str) -> str:
+    """The words for "1" or "0"."""
+    return _whole(rf"{_literal(word)}\.?" for word, meant in FLAGS.items() if meant == value)
+
+
+def _whole(options: Iterable[str]) -> str:
+    return f"(?i){_EDGE}(?:{'|'.join(options)}){_EDGE}"
+
+
+def _number(sign: str, whole: str, fraction: str | None) -> str:
+    after = f"[.,]{fraction}{'0?' * (len(fraction) == 1)}" if fraction else "(?:[.,]00?)?"
+    return f"{sign}0*{whole}{after}"
+
+
+def _literal(text: str) -> str:
+    return "".join(f"{_SPACE}+" if letter == " " else _escaped(letter) for letter in text)
+
+
+def _escaped(text: str) -> str:
+    return "".join(c if c.isascii() and c.isalnum() else rf"\x{{{ord(c):x}}}" for c in text)
+
+
+def _text(key: str) -> str:
+    def piece(found: re.Match[str]) -> str:
+        if found[1]:
+            return f"(?:{_SPACE}+|{_SPACE}*[_-]{_SPACE}*)"
+        # RE2 folds one letter to one, and Python folds these to two.
+        text, forms = found[2], [_literal(found[2])]
+        if text.startswith("ss"):
+            forms += [text[:i] + _escaped("ß") + text[i + 2 :] for i in range(len(text) - 1)]
+        elif text == "i\u0307":
+            forms.append(_escaped("\u0130"))
+        elif (apart := unicodedata.normalize("NFD", text)) != text:
+            forms.append(_escaped(apart))
+        return forms[0] if len(forms) == 1 else f"(?:{'|'.join(forms)})"
+
+    return _PIECES.sub(piece, key)

@@ -1,20 +1,15 @@
-"""A built-in model as plain arrays, in the few forms that every export format starts from.
+"""A built-in model as plain arrays, in the few forms that every export format starts from."""
 
-A linear predictor as a table of points in the columns' own units, for a spreadsheet.
-"""
-
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from fedmerit.core.files import csv_bytes
 from fedmerit.data.reading.columns import stated_missing
 from fedmerit.data.reading.values import missing_codes
 from fedmerit.data.schema import CategoryFeature, NumberFeature, Schema
 from fedmerit.data.settings import Dialect
 from fedmerit.data.spelling import name_key
-from fedmerit.federation.model import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -22,7 +17,7 @@ class Affine:
     """A sum of terms, each with a value for every unit.
 
     Attributes:
-        numbers: `[inputs, units]`, on the standardised numbers and then their gap indicators.
+        numbers: `[inputs, units]`, on the standardised numbers and then the indicators of missing ones.
         categories: For each column, `[codes, units]`.
         sites: By site, what its rows add.
     """
@@ -35,11 +30,15 @@ class Affine:
 
 @dataclass(frozen=True)
 class Layers:
-    """A first layer and, after an activation each, the `later` weights and biases."""
+    """A first layer and, after an activation each, the `later` weights and biases.
+
+    With a `largest_log`, the output is the logarithm of the label's mean, and is cut off there.
+    """
 
     first: Affine
     later: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
     activation: str = "relu"
+    largest_log: float | None = None
 
 
 @dataclass(frozen=True)
@@ -75,11 +74,11 @@ class Portable:
     Attributes:
         missing: The run's `--missing`.
         site_column: Names each row's site, if the first layer has `sites`.
-        hazards: Of a Cox model, the baseline's cumulative hazard by time.
+        hazards: For times to an event, the baseline's cumulative hazard by time.
         horizon: The time among them by which the risk is given.
     """
 
-    spec: ModelSpec
+    name: str
     schema: Schema
     body: Layers | Forest
     missing: tuple[str, ...] = ()
@@ -90,6 +89,10 @@ class Portable:
     @property
     def class_names(self) -> list[str]:
         return [group.name for group in self.schema.target.classes]
+
+    @property
+    def largest_log(self) -> float | None:
+        return self.body.largest_log if isinstance(self.body, Layers) else None
 
     @property
     def threshold(self) -> float:
@@ -105,81 +108,9 @@ class Portable:
         return frozenset(w for w in words if "=" not in w or name_key(w.split("=")[0]) not in keys)
 
     def missing_numbers(self, feature: NumberFeature | CategoryFeature) -> list[float]:
-        return sorted(
-            {code for code in missing_codes(self.missing_words(feature)) if np.isfinite(code)}
-        )
+        codes = missing_codes(self.missing_words(feature))
+        return sorted({code for code in codes if np.isfinite(code)})
 
 
 def level_names(feature: CategoryFeature) -> tuple[str, ...]:
     return feature.spellings or feature.categories
-
-
-_Line = tuple[str, str, str, np.ndarray | None]
-
-
-def scorecard_bytes(portable: Portable) -> bytes:
-    assert isinstance(portable.body, Layers) and not portable.body.later
-    several = portable.schema.target.task == "multiclass"
-    points = [f"points_{name}" for name in portable.class_names] if several else ["points"]
-    lines = [*_terms(portable, portable.body.first), *_closing(portable)]
-    return csv_bytes(
-        ("kind", "column", "value", *points),
-        (
-            (*text, *([""] * len(points) if own is None else (own + 0.0).tolist()))
-            for *text, own in lines
-        ),
-    )
-
-
-def _terms(portable: Portable, first: Affine) -> Iterator[_Line]:
-    schema, target = portable.schema, portable.schema.target
-    in_units = not target.classes and portable.spec.family is None
-    origin, unit = (target.mean, target.scale) if in_units else (0, 1)
-    count = len(schema.numbers)
-    means, scales = np.array([(n.mean, n.scale) for n in schema.numbers]).reshape(-1, 2).T
-    slopes, indicators = unit * first.numbers[:count] / scales[:, None], iter(first.numbers[count:])
-    yield "intercept", "", "", origin + unit * first.intercept - means @ slopes
-    for site, own in first.sites.items():
-        yield "level", portable.site_column, site, unit * own
-    for number, slope in zip(schema.numbers, slopes, strict=True):
-        if number.in_words:
-            yield from (("yes", number.name, "", slope), ("no", number.name, "", 0 * slope))
-        else:
-            yield "per day since 1970" if number.is_date else "per unit", number.name, "", slope
-        if number.limit:
-            for rule, sign in (("count as at least", -1), ("count as at most", 1)):
-                yield (
-                    rule,
-                    number.name,
-                    f"{number.mean + sign * number.limit * number.scale!r}",
-                    None,
-                )
-        gap = number.mean * slope + (unit * next(indicators) if number.has_missing else 0)
-        yield from (
-            ("missing", number.name, w, gap) for w in ("", *sorted(portable.missing_words(number)))
-        )
-    for category, table in zip(schema.categories, first.categories, strict=True):
-        for name, own in zip(level_names(category), unit * table, strict=False):
-            yield "level", category.name, name, own
-        for word in ("", *sorted(portable.missing_words(category))):
-            yield "missing", category.name, word, unit * table[-2]
-        yield "other", category.name, "", unit * table[-1]
-
-
-def _closing(portable: Portable) -> Iterator[_Line]:
-    """How the total becomes the score, written as a spreadsheet would."""
-    target, formula = portable.schema.target, "total"
-    for time, hazard in portable.hazards.items():
-        yield "baseline hazard", "", f"{time:.15g}", np.array([hazard])
-    if portable.hazards:
-        hazard_text = repr(portable.hazards[portable.horizon]) if portable.horizon else "baseline"
-        formula = f"1-EXP(-{hazard_text}*EXP(total))"
-    elif target.task == "multiclass":
-        formula = "EXP(total)/SUMPRODUCT(EXP(totals))"
-    elif target.classes:
-        formula = "1/(1+EXP(-total))"
-    elif portable.spec.family == "poisson":
-        formula = "EXP(total)"
-    yield "score", target.name, formula, None
-    if len(target.classes) == 2:
-        yield "predict above", target.name, target.classes[1].name, np.array([portable.threshold])

@@ -2,7 +2,7 @@
 
 import json
 import re
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ def xgboost_bytes(portable: Portable) -> bytes:
     forest, target, features = portable.body, portable.schema.target, portable.schema.features
     assert isinstance(forest, Forest)
     trees, outputs = [tree for step in forest.steps for tree in step], target.outputs
-    classes, names = str(outputs * (outputs > 1)), feature_names(portable)
+    classes, names = str(outputs if outputs > 1 else 0), feature_names(portable)
     objective: dict[str, Any] = {
         "name": "binary:logistic" if target.classes else "reg:squarederror",
         "reg_loss_param": {"scale_pos_weight": "1"},
@@ -73,47 +73,31 @@ def feature_names(portable: Portable) -> list[str]:
 
 def _category_names(portable: Portable) -> dict[str, Any]:
     """With these, XGBoost codes a data frame's categories by name, not by the frame's order."""
-    lists: list[list[list[int]]] = [[] for _ in portable.schema.numbers] + [
+    lists: list[list[list[int]]] = [[] for _ in portable.schema.numbers]
+    for category in portable.schema.categories:
+        names = *level_names(category), MISSING, RARE
         # It holds text as signed bytes.
-        [
-            np.frombuffer(name.encode(), np.int8).tolist()
-            for name in (*level_names(own), MISSING, RARE)
-        ]
-        for own in portable.schema.categories
-    ]
+        lists.append([np.frombuffer(name.encode(), np.int8).tolist() for name in names])
     if not any(lists):
         return {"enc": [], "feature_segments": [], "sorted_idx": []}
+    ends = [[0, *accumulate(map(len, own))] if own else [] for own in lists]
+    pairs = zip(ends, lists, strict=True)
     return {
-        "enc": [
-            {
-                "offsets": [0, *accumulate(map(len, names))] if names else [],
-                "values": [byte for name in names for byte in name],
-            }
-            for names in lists
-        ],
+        "enc": [{"offsets": offsets, "values": [*chain(*own)]} for offsets, own in pairs],
         "feature_segments": [0, *accumulate(map(len, lists))],
-        "sorted_idx": [
-            i for names in lists for i in sorted(range(len(names)), key=names.__getitem__)
-        ],
+        "sorted_idx": [i for own in lists for i in sorted(range(len(own)), key=own.__getitem__)],
     }
 
 
 def _description(portable: Portable, names: list[str]) -> dict[str, Any]:
     columns: dict[str, dict[str, Any]] = {}
     for name, feature in zip(names, portable.schema.features, strict=True):
-        own: dict[str, Any] = {
-            "column": feature.name,
-            "missing_values": sorted(portable.missing_words(feature)),
-        }
-        columns[name] = own
+        missing = sorted(portable.missing_words(feature))
+        own = columns[name] = dict[str, Any](column=feature.name, missing_values=missing)
         if isinstance(feature, NumberFeature):
             own["kind"] = "date" if feature.is_date else "yes-no" if feature.in_words else "number"
         else:
-            own |= {
-                "kind": "category",
-                "categories": level_names(feature),
-                "other": feature.codes - 1,
-            }
+            own.update(kind="category", categories=level_names(feature), other=feature.codes - 1)
     found = {"guide": _GUIDE, "label": portable.schema.target.name, "classes": portable.class_names}
     decides = {"threshold": portable.threshold} if len(portable.class_names) == 2 else {}
     return {**found, **decides, "features": columns}
@@ -129,6 +113,7 @@ def _tree(root: Node, number: int, features: int, scale: float) -> dict[str, Any
         for place, node in enumerate(nodes)
         if node.left_codes is not None
     }
+    conditions = [node.threshold if node.children else scale * node.value for node in nodes]
     sizes = [len(codes) for codes in sets.values()]
     return {
         "id": number,
@@ -143,9 +128,7 @@ def _tree(root: Node, number: int, features: int, scale: float) -> dict[str, Any
         "right_children": [places[id(node.children[1])] if node.children else -1 for node in nodes],
         "split_indices": [node.column for node in nodes],
         "split_type": [int(place in sets) for place in range(len(nodes))],
-        "split_conditions": [
-            _single(n.threshold if n.children else scale * n.value) for n in nodes
-        ],
+        "split_conditions": list(map(_single, conditions)),
         "default_left": [int(node.missing_left) for node in nodes],
         "base_weights": [_single(scale * node.value) for node in nodes],
         "loss_changes": [_single(scale**2 * _gain(node)) for node in nodes],

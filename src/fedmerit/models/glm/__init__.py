@@ -1,1 +1,1 @@
-"""TODO"""
+"""Generalised linear models: logistic, multinomial, linear and Poisson, exact or private."""

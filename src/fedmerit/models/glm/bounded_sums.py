@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from pydantic import Field
 
-from fedmerit.data.encoding import Rows
 from fedmerit.federation.query import NoisedStep, registered
 from fedmerit.federation.site.site_data import SiteData
-from fedmerit.models.likelihood import Distribution, Gaussian, Multinomial, Poisson, triangle_places
-from fedmerit.models.regression.model import Regression
+from fedmerit.models.glm.model import Glm, Multinomial, Poisson
+from fedmerit.models.likelihood import triangle_places
+from fedmerit.models.regression.model import in_parts
 
 # The furthest that one person moves the packed sums. It is large, so that they can be rounded.
 SENSITIVITY = 1e4
@@ -43,57 +43,43 @@ class BoundedSums:
     hessian: np.ndarray
 
 
-@dataclass(frozen=True)
 class Bounds:
-    """`reach` is a linear model's longest residual, or the largest Poisson mean with full weight."""
+    """`reach` is a linear model's longest residual, or the largest Poisson mean with full weight.
 
-    family: Distribution
-    reach: float
+    Attributes:
+        residual, curvature: The largest length, and the largest Frobenius norm, of one row's.
+    """
+
+    def __init__(self, model: Glm, reach: float) -> None:
+        self.model, self.reach = model, reach
+        if isinstance(model, Poisson):
+            self.residual, self.curvature = float(_count_limit(np.array(reach))), reach
+        elif isinstance(model, Multinomial):
+            self.residual, self.curvature = 2**0.5, 0.5
+        else:
+            self.residual, self.curvature = (reach, 1) if model.is_linear else (1, 0.25)
 
     @staticmethod
     def length(parameters: int) -> int:
         return _TOTALS + parameters + parameters * (parameters + 1) // 2
-
-    @property
-    def residual(self) -> float:
-        if isinstance(self.family, Poisson):
-            return float(_count_limit(np.array(self.reach)))
-        if isinstance(self.family, Multinomial):
-            return 2**0.5
-        return self.reach if isinstance(self.family, Gaussian) else 1
-
-    @property
-    def curvature(self) -> float:
-        """The largest Frobenius norm of one row's."""
-        if isinstance(self.family, Poisson):
-            return self.reach
-        if isinstance(self.family, Multinomial):
-            return 0.5
-        return 1 if isinstance(self.family, Gaussian) else 0.25
 
     def packed(
         self, inputs: np.ndarray, predictor: np.ndarray, targets: np.ndarray, shares: np.ndarray
     ) -> np.ndarray:
         """Each row adds a vector no longer than its share of `SENSITIVITY`, whatever the arguments."""
         with np.errstate(all="ignore"):
-            lengths = np.square(inputs).sum(axis=1)
-            _, slopes, curvature = self.family.derivatives(
-                predictor.clip(-_FARTHEST, _FARTHEST), targets
-            )
+            lengths, within = np.square(inputs).sum(axis=1), predictor.clip(-_FARTHEST, _FARTHEST)
+            _, slopes, curvature = self.model.derivatives(within, targets)
         sound = np.isfinite(lengths + slopes.sum(axis=1) + curvature.sum(axis=(1, 2)))
         inputs, slopes, curvature, shares = (a[sound] for a in (inputs, slopes, curvature, shares))
-        weights, limits = (
-            shares / np.maximum(1, lengths[sound]),
-            np.full(len(shares), self.residual),
-        )
-        if isinstance(self.family, Poisson):
+        weights = shares / np.maximum(1, lengths[sound])
+        limits = np.full(len(shares), self.residual)
+        if isinstance(self.model, Poisson):
             means = curvature[:, 0, 0]
             weights = weights * self.reach / np.maximum(means, self.reach)
             limits = _count_limit(means)
-        sizes, spreads = (
-            np.hypot.reduce(np.abs(slopes), axis=1) / limits,
-            curvature.trace(axis1=1, axis2=2),
-        )
+        sizes = np.hypot.reduce(np.abs(slopes), axis=1) / limits
+        spreads = curvature.trace(axis1=1, axis2=2)
         slopes = slopes / np.maximum(1, sizes)[:, None]
         equations, width = slopes.shape[1], inputs.shape[1]
         hessian = np.zeros((equations, width, equations, width))
@@ -120,7 +106,7 @@ class Bounds:
 
     def _scales(self, parameters: int) -> np.ndarray:
         row, column = np.triu_indices(parameters)
-        expected = _DEVIATIONS**-2 if isinstance(self.family, Poisson) else self.residual**-2
+        expected = _DEVIATIONS**-2 if isinstance(self.model, Poisson) else self.residual**-2
         parts = [
             _EACH_TOTAL**0.5 / np.array([self.curvature, 1, expected, 1]),
             np.full(parameters, _GRADIENT**0.5 / self.residual),
@@ -149,32 +135,26 @@ class NoisedNewtonSums(NoisedStep):
     def sums(self, site: SiteData) -> np.ndarray:
         model, fit, transform = site.learner.model, self.fit, self.transform
         if not (
-            type(model) is Regression
+            isinstance(model, Glm)
             and fit.shape == model.shape
             and transform.shape[1:] == model.shape[1:]
             and len(transform) <= model.shape[1]
             and self.shape == (Bounds.length(len(fit) * len(transform)),)
         ):
             raise site.learner.mismatch()
-        return bounded_sums(model, site.learner.rows("training"), fit, transform, self.reach)
+        rows, total, start = site.learner.rows("training"), np.zeros(self.shape), 0
+        # A person's rows share one row's weight.
+        shares = np.ones(len(rows))
+        if rows.persons is not None:
+            _, whose, counts = np.unique(rows.persons, return_inverse=True, return_counts=True)
+            shares = 1 / counts[whose]
+        for part in in_parts(rows, model.design.width):
+            inputs, own = model.design.of(part), shares[start : (start := start + len(part))]
+            with np.errstate(all="ignore"):
+                turned, predictor = inputs @ transform.T, inputs @ fit.T
+            total += Bounds(model, self.reach).packed(turned, predictor, part.targets, own)
+        return total
 
     @property
     def sensitivity(self) -> float:
         return SENSITIVITY
-
-
-def bounded_sums(
-    model: Regression, rows: Rows, fit: np.ndarray, transform: np.ndarray, reach: float
-) -> np.ndarray:
-    """Packed. A person's rows share one row's weight."""
-    shares = np.ones(len(rows))
-    if rows.persons is not None:
-        _, whose, counts = np.unique(rows.persons, return_inverse=True, return_counts=True)
-        shares = 1 / counts[whose]
-    total, start = np.zeros(Bounds.length(len(fit) * len(transform))), 0
-    for part in model.parts(rows):
-        inputs, own = model.design.of(part), shares[start : (start := start + len(part))]
-        with np.errstate(all="ignore"):
-            turned, predictor = inputs @ transform.T, inputs @ fit.T
-        total += Bounds(model.family, reach).packed(turned, predictor, part.targets, own)
-    return total

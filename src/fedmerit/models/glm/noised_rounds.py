@@ -1,22 +1,31 @@
-"""From a fit on noised sums to coefficients whose standard errors include the noise.
+"""Newton's method on noised sums, under `--epsilon`, with standard errors that include the noise.
 
-A glm under `--epsilon`. It takes every round, since the budget was divided among them.
+The first steps find the fit roughly, and a transform of the inputs under which few rows lose weight.
+The later ones keep that transform, so their sums can be averaged and the noise shrinks.
 """
 
 from collections.abc import Sequence
-from dataclasses import fields
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import block_diag, helmert
 
-from fedmerit.models.glm.bounded_sums import NoisedNewtonSums
-from fedmerit.models.glm.noised_fit import NoisedFit, NoisedSolver
-from fedmerit.models.likelihood import Gaussian
-from fedmerit.models.regression.identification import References, reference_columns
-from fedmerit.models.regression.inference import Contrast, Fit, FitNoise, named_terms
+from fedmerit.models.glm.bounded_sums import Bounds, NoisedNewtonSums
+from fedmerit.models.glm.model import Glm, Poisson
+from fedmerit.models.regression.inference import PENALTY_SHARE, Contrast, Fit, named_fit
 from fedmerit.models.regression.rounds import NewtonRounds
+from fedmerit.models.regression.solver import level_blocks, reference_columns
 from fedmerit.models.training.records import Round, State
 
+_SEARCHING = 0.4
+# The mean squared length that the transform gives a row. Longer than one, a row loses weight.
+_USUAL_LENGTH = 0.7
+# No direction is stretched further than this, squared: a rare level's rows would lose all weight.
+_MOST_STRETCH = 0.5
+# The largest root mean square change of the linear predictor in one step.
+_LONGEST_STEP = 1.5
+_RESIDUAL_DEVIATIONS, _USUAL_MEANS = 4, 2
 # A direction counts as seen if its curvature is this many times what the noise alone could give.
 _SEEN = 1.5
 # How far the fit may be from the truth in each direction that is not, on the predictor's scale.
@@ -25,104 +34,95 @@ _UNSEEN_ERROR = 1.5
 _MOST_UNSEEN = 0.5
 # Or if the last step moved it by this many standard errors.
 _STILL_MOVING = 4
-_PENALTY_SHARE, _CLEAR = 0.5, 4
+# The residuals that were cut off are reported if they are this many times their noise.
+_CLEAR = 4
 
 
-def describe_noised_fit(
-    solver: NoisedSolver, own: NoisedFit, asked: References, rows: int, by_person: bool
-) -> Fit:
-    """The gradient's sampling variance is at most the Hessian, as no weight exceeds one.
+class NoisedFit(NamedTuple):
+    """The state of one coalition.
 
-    That also holds for the mean of a person's rows, however alike they are.
+    Attributes:
+        fit: `[equations, width]`, the estimate so far.
+        transform: `[directions, width]`. Sums are over this times each row's inputs.
+        pooled: The number of steps whose sums are averaged.
+        packed: The mean of their sums.
+        centre: The mean of the fits at which those were taken.
+        variance: The mean of their noise multipliers, squared and summed over sites.
     """
-    model, found = solver.model, solver.curvature(own)
-    target, is_linear = model.family.target, isinstance(model.family, Gaussian)
-    unit, origin = (target.scale, target.mean) if is_linear else (1.0, 0.0)
-    seen = found.values > _SEEN * found.edge
-    # Noise pushes an eigenvalue out, from v to v + spread / v.
-    spread = len(seen) * found.noise.hessian**2
-    values = (found.values + np.sqrt((found.values**2 - 4 * spread).clip(0))) / 2
-    floored = found.matrix(np.where(seen, values, _SEEN * found.edge))
-    inverse = np.linalg.inv(floored + found.penalty)
-    moved = (own.fit - own.centre).ravel()
-    step = np.linalg.lstsq(found.lift, moved)[0]
-    of_noise = found.noise.gradient**2 + found.noise.hessian**2 * (step @ step)
-    dispersion = solver.dispersion(found)
 
-    def figures(contrast: Contrast, equation: np.ndarray) -> dict[str, Any]:
-        weights = np.kron(equation, contrast.weights)
-        along = weights @ found.lift
-        solved = inverse @ along
-        parts = np.square(along @ found.vectors)
-        unseen = _UNSEEN_ERROR**2 * parts[~seen].sum()
-        variance = dispersion * solved @ floored @ solved + of_noise * solved @ solved + unseen
-        # The Hessian's noise tilts every seen direction a little toward the others.
-        tilt = (~seen).sum() * parts[seen] @ np.square(found.noise.hessian / values[seen])
-        if unseen - _UNSEEN_ERROR**2 * tilt > _MOST_UNSEEN * variance:
-            return {"status": "too-noisy"}
-        if abs(weights @ moved) > _STILL_MOVING * np.sqrt(variance):
-            return {"status": "unsettled"}
-        rests = solved @ found.penalty @ solved > _PENALTY_SHARE * along @ solved
-        return {
-            "status": "penalty-dependent" if rests else "estimated",
-            "estimate": float(unit * weights @ own.fit.ravel() + origin * (contrast.column == 0)),
-            "se": float(unit * np.sqrt(variance)),
-        }
-
-    # Without exact counts, every level is taken to have rows, and every number its schema's mean.
-    gram = np.eye(model.design.width)
-    terms, levels = named_terms(
-        model, gram, reference_columns(model.design, gram, asked.columns), asked, figures
-    )
-    cut = found.sums.cut / rows if found.sums.cut > _CLEAR * found.noise.cut else 0
-    return Fit(
-        family=model.family.name,
-        ratio=model.family.ratio,
-        rows=rows,
-        penalty=solver.penalty,
-        freedom=None,
-        dispersion=None,
-        references=levels,
-        folds=0,
-        terms=terms,
-        noise=FitNoise(unit="people" if by_person else "rows", cut=float(min(1, cut))),
-    )
+    fit: np.ndarray
+    transform: np.ndarray
+    reach: np.ndarray
+    pooled: np.ndarray
+    packed: np.ndarray
+    centre: np.ndarray
+    variance: np.ndarray
 
 
-_NAMES = tuple(field.name for field in fields(NoisedFit))
+class Curvature:
+    """The averaged sums, with the Hessian's directions sorted into those that the noise hides or not.
+
+    `edge` is the largest eigenvalue that the noise alone would give. `penalty` is in the sums'
+    coordinates, and `lift` takes a step from there to the fit's.
+    """
+
+    def __init__(self, model: Glm, own: NoisedFit, penalties: np.ndarray) -> None:
+        self._model, bounds = model, Bounds(model, float(own.reach[0]))
+        self.lift = np.kron(np.eye(len(own.fit)), own.transform.T)
+        self.penalty = self.lift.T * penalties @ self.lift
+        self.sums = bounds.unpacked(own.packed, self.lift.shape[1])
+        self.noise = bounds.deviations(float(np.sqrt(own.variance / own.pooled)[0]))
+        self.values, self.vectors = np.linalg.eigh(self.sums.hessian)
+        # Wigner's edge, and a margin for small matrices.
+        self.edge = float(self.noise.hessian * 2 * (np.sqrt(len(self.values)) + 1))
+        self.weight = max(self.sums.weight, 2 * self.noise.weight)
+
+    def matrix(self, values: np.ndarray) -> np.ndarray:
+        return (self.vectors * values) @ self.vectors.T
+
+    def dispersion(self) -> float:
+        """A linear model's residual variance, erring high. For counts, their excess over Poisson's."""
+        expected = max(self.sums.expected, 2 * self.noise.expected)
+        if self._model.is_linear:
+            return float((max(self.sums.squares, 0) + self.noise.squares) / expected)
+        return max(1, self.sums.squares / expected) if self._model.shows_dispersion else 1
 
 
-class NoisedNewtonRounds(NewtonRounds):
+class NoisedRounds(NewtonRounds[Glm]):
+    """It takes every round, since the budget was divided among them."""
+
     def first_state(self) -> State:
-        return _state([self._noised.start()] * len(self.solver.coalitions))
+        model, fit = self.model, self.model.initial().reshape(self.model.shape)
+        reach = _USUAL_MEANS * model.target.mean if isinstance(model, Poisson) else None
+        first = NoisedFit(
+            fit=fit,
+            transform=self._first_transform,
+            reach=np.clip([reach or _RESIDUAL_DEVIATIONS], 1e-6, 1e12),
+            pooled=np.zeros(1),
+            packed=np.zeros(Bounds.length(len(fit) * len(self._first_transform))),
+            centre=fit,
+            variance=np.zeros(1),
+        )
+        return _state([first] * len(self.coalitions))
 
     def train_round(
         self, state: State, past: Sequence[Round], sites: Sequence[str]
     ) -> tuple[State, Round]:
-        number, fit = len(past), None
-        fits = [
-            self._stepped(NoisedFit(*(state[f"noised.{n}"][index] for n in _NAMES)), own, number)
-            for index, own in enumerate(self.solver.coalitions)
-        ]
-        if number == self.rounds:
-            by_person = bool(self.context.plan.settings.get("person"))
-            rows = self._rows(self.solver.coalitions[0])
-            fit = describe_noised_fit(self._noised, fits[0], self._references, rows, by_person)
-        return self.recorded(state, state | _state(fits), past, sites, fit, set())
+        fits = []
+        for place, members in enumerate(self.coalitions):
+            own = NoisedFit(*(state[f"noised.{name}"][place] for name in NoisedFit._fields))
+            fits.append(self._stepped(own, members, len(past)) if self.present(members) else own)
+        fit = self._described(fits[0]) if len(past) == self.rounds else None
+        return self.recorded(state["models"][0], state | _state(fits), past, sites, fit, set())
 
-    @property
-    def _noised(self) -> NoisedSolver:
-        return NoisedSolver(self.model, self.solver.penalty, self.rounds)
-
-    def _present(self, members: Sequence[str]) -> list[str]:
-        return [site for site in members if site not in self.context.federation.lost]
-
-    def _rows(self, members: Sequence[str]) -> int:
-        return sum(self.context.plan.sites[site].rows_train for site in self._present(members))
+    @cached_property
+    def _first_transform(self) -> np.ndarray:
+        # A column's levels add up to the intercept, so only their differences are directions.
+        blocks, of_levels = self.model.design.blocks, level_blocks(self.model.design)
+        basis = block_diag(*(helmert(len(b.levels)) if b in of_levels else [[1.0]] for b in blocks))
+        return basis * (_USUAL_LENGTH / len(blocks)) ** 0.5
 
     def _stepped(self, own: NoisedFit, members: Sequence[str], number: int) -> NoisedFit:
-        if not self._present(members):
-            return own
         request = NoisedNewtonSums(
             fit=own.fit,
             transform=own.transform,
@@ -130,12 +130,81 @@ class NoisedNewtonRounds(NewtonRounds):
             round=number,
             shape=own.packed.shape,
         )
-        replies = self.context.federation.sums(dict.fromkeys(self._present(members), request))
-        variance = sum(self.context.plan.noises[s].training ** 2 for s in self._present(members))
-        total = np.sum(list(replies.values()), axis=0)
-        return self._noised.step(own, number, total, variance)
+        replies = self.federation.sums(dict.fromkeys(self.present(members), request))
+        variance = sum(self.context.plan.noises[s].training ** 2 for s in self.present(members))
+        packed, share = np.sum(list(replies.values()), axis=0), 1 / (own.pooled + 1)
+        own = own._replace(
+            pooled=own.pooled + 1,
+            packed=own.packed + share * (packed - own.packed),
+            centre=own.centre + share * (own.fit - own.centre),
+            variance=own.variance + share * (variance - own.variance),
+        )
+        found = Curvature(self.model, own, penalties := self.model.penalties(self.penalty))
+        pull = found.lift.T @ (penalties * (own.centre.ravel() - self.model.null))
+        floored = found.matrix(np.maximum(found.values, found.edge))
+        step = np.linalg.solve(floored + found.penalty, found.sums.gradient + pull)
+        length = np.sqrt(step @ floored @ step / found.weight)
+        step = found.lift @ step / max(1, length / _LONGEST_STEP)
+        own = own._replace(fit=own.centre - step.reshape(own.fit.shape))
+        return self._adapted(own, found) if number <= _SEARCHING * self.rounds else own
+
+    def _adapted(self, own: NoisedFit, found: Curvature) -> NoisedFit:
+        """With the inputs whitened as far as is useful, and the averages begun anew."""
+        equations, directions = len(own.fit), len(own.transform)
+        blocks = found.matrix(np.maximum(found.values, found.edge / 2))
+        moments = blocks.reshape(equations, directions, equations, -1).trace(axis1=0, axis2=2)
+        basis = self._first_transform / np.linalg.norm(self._first_transform, axis=1, keepdims=True)
+        back = np.linalg.inv(own.transform @ basis.T)
+        values, vectors = np.linalg.eigh(back @ moments @ back.T / (equations * found.weight))
+        options = 1 / (np.geomspace(1e-2, 1e5, 400)[:, None] * values.clip(0) + 1 / _MOST_STRETCH)
+        stretches = options[np.abs(options @ values - _USUAL_LENGTH).argmin()]
+        transform, reach = (vectors * np.sqrt(stretches)).T @ basis, own.reach
+        if self.model.is_linear:
+            reach = np.array([_RESIDUAL_DEVIATIONS * found.dispersion() ** 0.5])
+        return own._replace(transform=transform, reach=reach.clip(1e-6, 1e12), pooled=np.zeros(1))
+
+    def _described(self, own: NoisedFit) -> Fit:
+        """The gradient's sampling variance is at most the Hessian, as no weight exceeds one.
+
+        That also holds for the mean of a person's rows, however alike they are.
+        """
+        model, found = self.model, Curvature(self.model, own, self.model.penalties(self.penalty))
+        seen = found.values > _SEEN * found.edge
+        # Noise pushes an eigenvalue out, from v to v + spread / v.
+        spread = len(seen) * found.noise.hessian**2
+        values = (found.values + np.sqrt((found.values**2 - 4 * spread).clip(0))) / 2
+        floored = found.matrix(np.where(seen, values, _SEEN * found.edge))
+        inverse = np.linalg.inv(floored + found.penalty)
+        moved = (own.fit - own.centre).ravel()
+        step = np.linalg.lstsq(found.lift, moved)[0]
+        of_noise = found.noise.gradient**2 + found.noise.hessian**2 * (step @ step)
+        dispersion = found.dispersion()
+
+        def judge(contrast: Contrast, weights: np.ndarray) -> dict[str, Any]:
+            along = weights @ found.lift
+            solved, parts = inverse @ along, np.square(along @ found.vectors)
+            unseen = _UNSEEN_ERROR**2 * parts[~seen].sum()
+            variance = dispersion * solved @ floored @ solved + of_noise * solved @ solved + unseen
+            # The Hessian's noise tilts every seen direction a little toward the others.
+            tilt = (~seen).sum() * parts[seen] @ np.square(found.noise.hessian / values[seen])
+            if unseen - _UNSEEN_ERROR**2 * tilt > _MOST_UNSEEN * variance:
+                return {"status": "too-noisy"}
+            if abs(weights @ moved) > _STILL_MOVING * (se := float(np.sqrt(variance))):
+                return {"status": "unsettled"}
+            rests = solved @ found.penalty @ solved > PENALTY_SHARE * along @ solved
+            return {"status": "penalty-dependent" if rests else "estimated", "se": se}
+
+        rows = sum(self.context.plan.sites[s].rows_train for s in self.present(self.coalitions[0]))
+        cut = found.sums.cut / rows if found.sums.cut > _CLEAR * found.noise.cut else 0
+        noise = {"unit": "people" if self.by_person else "rows", "cut": float(min(1, cut))}
+        # Without exact counts, every level is taken to have rows, and every number its schema's mean.
+        gram, asked = np.eye(model.design.width), self.references
+        bases = reference_columns(model.design, gram, asked.columns)
+        figures = {"rows": rows, "penalty": self.penalty, "noise": noise}
+        return named_fit(model, own.fit.ravel(), gram, bases, asked, judge, **figures)
 
 
 def _state(fits: Sequence[NoisedFit]) -> State:
-    state = {f"noised.{name}": np.stack([getattr(own, name) for own in fits]) for name in _NAMES}
+    stacks = zip(NoisedFit._fields, map(np.stack, zip(*fits, strict=True)), strict=True)
+    state = {f"noised.{name}": stack for name, stack in stacks}
     return state | {"models": np.stack([own.fit.ravel() for own in fits])}

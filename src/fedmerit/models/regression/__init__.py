@@ -1,1 +1,1 @@
-"""Exact fits by Newton's method on summed gradients and Hessians."""
+"""What the exact regressions share: Newton's method on summed statistics, and its coefficients."""

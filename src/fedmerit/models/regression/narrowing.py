@@ -1,98 +1,101 @@
 """Merging what too few people of the whole study have, so that an exact fit's totals show nobody."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal, cast
 
 import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted
 from fedmerit.data.design import MISSING, RARE, DesignMatrix, level_codes
-from fedmerit.data.schema import WILD_LIMIT, CategoryFeature, NumberFeature, Schema, Target
-from fedmerit.federation.messages import Prepared
+from fedmerit.data.schema import WILD_LIMIT, CategoryFeature, NumberFeature, Target
+from fedmerit.federation.coordinator.server import Federation
+from fedmerit.models.census.queries import Census, OwnColumns, Summed, classes_shown
 from fedmerit.models.family import Setup, TooFewCasesError
 from fedmerit.models.regression.model import Regression
-from fedmerit.models.regression.rounds import census_of
 from fedmerit.models.stored import StoredSchema
 
 _WHY = "fewer than --min-count people in the whole study would stand behind"
+NO_OWN_SUMS = (
+    "needs each site's own sums, and some site has fewer than --min-count people of one class, or "
+    "in all"
+)
 
 
-def narrowed(
-    setup: Setup, build: Callable[..., Any]
-) -> tuple[StoredSchema, dict[str, Prepared], list[Notice]]:
-    """The sites are left prepared for the schema that is returned."""
-    federation, first, prepared = setup.federation, setup.stored, setup.prepared
-    stored, found, is_exact = first, prepared, not (federation.budget or federation.rule.is_off)
-    while is_exact:
-        if (
-            narrower := _narrower(setup, stored, build(stored.model, stored.table, None))
-        ) == stored:
-            break
-        stored, found = narrower, setup.prepare(narrower)
-    # A gap is still filled in when its indicator is gone.
-    found = {
-        s: own.model_copy(update={"rows_incomplete": prepared[s].rows_incomplete})
-        for s, own in found.items()
-    }
-    return stored, found, list(_notices(first, stored))
+def census_of(
+    federation: Federation,
+    model: Regression,
+    rows: Literal["training", "both", "folds"],
+    least: int | None = None,
+) -> Census:
+    summed = Summed(rows=rows, within_site=not model.has_intercept or bool(model.design.sites))
+    parts = {"training": 1, "both": 2, "folds": model.fits - 1}[rows]
+    return Census(federation, summed, parts, model.design.width, len(model.target.classes), least)
 
 
-def _narrower(setup: Setup, stored: StoredSchema, model: Regression) -> StoredSchema:
-    federation, schema = setup.federation, stored.table
-    rows = "both" if setup.is_trial or setup.options.option("refit") else "training"
+def own_withheld(federation: Federation, model: Regression) -> tuple[int, ...] | None:
+    """The columns that sites' own sums leave out, or None if some site can give none.
+
+    All leave out the same, since the total less the others would show whatever one alone withheld.
+    """
+    if federation.rule.is_off:
+        return ()
+    shape, least = (1 + model.design.width,), federation.rule.least
+    query = OwnColumns(summed=Summed(rows="folds"), shape=shape, needed=least)
+    is_unable, *withheld = federation.poll(query).anyone
+    return None if is_unable else tuple(np.flatnonzero(withheld).tolist())
+
+
+def narrow(setup: Setup, build: Callable[..., Any]) -> Regression:
+    """Leave the setup, and the sites, with a schema whose totals are safe. Returns its model."""
+    first, incomplete = setup.stored, {s: own.rows_incomplete for s, own in setup.prepared.items()}
+    is_exact = not (setup.federation.budget or setup.federation.rule.is_off)
+    while is_exact and (stored := _narrower(setup)) != setup.stored:
+        # A missing value is still filled in when its indicator is gone.
+        setup.prepared = {
+            site: own.model_copy(update={"rows_incomplete": incomplete[site]})
+            for site, own in setup.prepare(stored).items()
+        }
+        setup.stored, setup.model = stored, build(stored.model, stored.table, None)
+    setup.notices += _notices(first, setup.stored)
+    return cast(Regression, setup.model)
+
+
+def _narrower(setup: Setup) -> StoredSchema:
+    federation, stored, model = setup.federation, setup.stored, cast(Regression, setup.model)
+    design, shown = model.design, classes_shown(model.target)
+    is_both = setup.is_trial or setup.options.option("refit")
     # Trials fit on several splits of the same rows. With twice the people, no two differ by just a few.
-    census = census_of(federation, model, rows, federation.rule.least * (1 + setup.is_trial))
-    few, rare = census.few(model.design.number_columns)
-    if _lacks_cases(few, rare, schema.target):
-        raise TooFewCasesError(
-            _too_few(
-                schema.target,
-                "among the training rows" if census.parts == 1 else "on each side of --holdout",
-            )
-        )
-    if schema.target.time is None and rare.any():
-        return _with(
-            stored,
-            target=_merged_classes(schema.target, rare, setup.options.option("task") is None),
-        )
-    if sites := [site for site, is_few in zip(model.design.sites, few[1:], strict=False) if is_few]:
+    least = federation.rule.least * (2 if setup.is_trial else 1)
+    census = census_of(federation, model, "both" if is_both else "training", least)
+    few, rare = census.few(design.number_columns)
+    if few[0] or (len(rare) == 2 and rare[shown].any()):
+        raise _too_few(model, "on each side of --holdout" if is_both else "among the training rows")
+    if rare[shown].any():
+        task_is_open = setup.options.option("task") is None
+        return _with(stored, target=_merged_classes(model.target, rare, task_is_open))
+    if sites := [site for site, is_few in zip(design.sites, few[1:], strict=False) if is_few]:
         raise InputError(
             f"--site-effects fixed would show the rows of {listed(sites)}, with fewer than --min-count "
             "people. Leave out those sites, or that option."
         )
     if few.any():
-        return _without(stored, model.design, few, is_tied=False)
-    if (tied := census.twins(model.design, few)).any() or (tied := census.exceptions(few)).any():
-        return _without(stored, model.design, tied, is_tied=True)
-    if stored.model.folds:
+        return _without(stored, design, few, is_tied=False)
+    if (tied := census.twins(design, few)).any() or (tied := census.exceptions(few)).any():
+        return _without(stored, design, tied, is_tied=True)
+    if folds := stored.model.folds:
         few, rare = census_of(federation, model, "folds").few()
-        if few[0] or rare[schema.target.time is not None :].any():
-            if stored.model.folds == 2:
-                raise TooFewCasesError(
-                    _too_few(schema.target, "in each half of the rows, to cross-validate")
-                )
-            return stored.model_copy(
-                update={"model": stored.model.model_copy(update={"folds": stored.model.folds - 1})}
-            )
+        if few[0] or rare[shown].any():
+            if folds == 2:
+                raise _too_few(model, "in each half of the rows, to cross-validate")
+            fewer = stored.model.model_copy(update={"folds": folds - 1})
+            return stored.model_copy(update={"model": fewer})
     return stored
 
 
-def _lacks_cases(few: np.ndarray, rare: np.ndarray, target: Target) -> bool:
-    """A Cox model's sums single out events, and not the rest."""
-    return bool(few[0] or (rare[1] if target.time else len(rare) == 2 and rare.any()))
-
-
-def _too_few(target: Target, where: str) -> str:
-    who = (
-        "people with the event"
-        if target.time
-        else "people of each class"
-        if target.classes
-        else "people"
-    )
-    return (
-        f"An exact fit of {quoted(target.name)} needs --min-count {who} {where}, or its sums would "
-        "show their rows. Add rows, change --holdout, or lower --min-count if the sites allow it."
+def _too_few(model: Regression, where: str) -> TooFewCasesError:
+    return TooFewCasesError(
+        f"An exact fit of {quoted(model.target.name)} needs --min-count {model.cases} {where}, or its sums "
+        "would show their rows. Add rows, change --holdout, or lower --min-count if the sites allow it."
     )
 
 
@@ -102,15 +105,12 @@ def _with(stored: StoredSchema, **changes: object) -> StoredSchema:
 
 def _merged_classes(target: Target, rare: np.ndarray, task_is_open: bool) -> Target:
     """The smallest rare class joins the next, or else the commonest."""
-    order = sorted(
-        range(len(rare)), key=lambda place: (not rare[place], target.classes[place].rows)
-    )
+    order = sorted(range(len(rare)), key=lambda own: (not rare[own], target.classes[own].rows))
     place, into = order[0], order[1] if rare[order[1]] else order[-1]
     small, large, classes = target.classes[place], target.classes[into], list(target.classes)
     name = f"{large.name}|{small.name}" if rare[into] else large.name
-    classes[into] = large.model_copy(
-        update={"name": name, "keys": large.keys + small.keys, "rows": large.rows + small.rows}
-    )
+    joined = {"name": name, "keys": large.keys + small.keys, "rows": large.rows + small.rows}
+    classes[into] = large.model_copy(update=joined)
     del classes[place]
     task = "binary" if len(classes) == 2 and task_is_open else target.task
     return target.model_copy(update={"classes": tuple(classes), "task": task})
@@ -141,16 +141,14 @@ def _without(
 
 
 def _merged_levels(feature: CategoryFeature, codes: set[int]) -> CategoryFeature:
-    """Named levels join the rare ones. If those or the gaps are still too few, they join the commonest."""
-    gap, kept = (
-        len(feature.categories),
-        [c for c in range(len(feature.categories)) if c not in codes],
-    )
-    is_fed = len(kept) < gap
+    """Named levels join the rare ones. If those or the missing are too few, they join the commonest."""
+    missing = len(feature.categories)
+    kept = [code for code in range(missing) if code not in codes]
     if not codes or not kept:
-        return feature.model_copy(update={"categories": feature.categories * bool(kept)})
-    has_rare = is_fed or (feature.has_rare and gap + 1 not in codes)
-    has_missing = feature.has_missing and gap not in codes
+        return feature if kept else feature.model_copy(update={"categories": ()})
+    has_rare = len(kept) < missing or (feature.has_rare and missing + 1 not in codes)
+    has_missing = feature.has_missing and missing not in codes
+    loses_level = has_missing != feature.has_missing or (feature.has_rare and not has_rare)
     return feature.model_copy(
         update={
             "categories": tuple(feature.categories[code] for code in kept),
@@ -158,75 +156,52 @@ def _merged_levels(feature: CategoryFeature, codes: set[int]) -> CategoryFeature
             "commonest": kept.index(feature.commonest) if feature.commonest in kept else 0,
             "has_missing": has_missing,
             "has_rare": has_rare,
-            "merges": feature.merges
-            or has_missing != feature.has_missing
-            or (feature.has_rare and not has_rare),
+            "merges": feature.merges or loses_level,
         }
     )
 
 
 def _notices(first: StoredSchema, last: StoredSchema) -> Iterator[Notice]:
-    now = {feature.key: feature for feature in last.table.features}
+    now, target = {feature.key: feature for feature in last.table.features}, last.table.target
     for before in first.table.features:
-        if change := _change(before, now.get(before.key)):
+        if change := ", and ".join(_changes(before, now.get(before.key))):
             detail = (
                 f"Column {quoted(before.name)}: {change}, as {_WHY} the sums. The fit is exact for "
                 "the columns so changed."
             )
             yield Notice(kind="merged-inputs", column=before.name, detail=detail)
-    yield from _class_notices(first.table, last.table)
-    if last.model.folds != first.model.folds:
-        detail = (
-            f"Scores are cross-validated in {last.model.folds} folds, as {_WHY} a class in more."
-        )
+    for group in target.classes:
+        within = (own.name for own in first.table.target.classes if {*own.keys} <= {*group.keys})
+        if parts := [name for name in within if name != group.name]:
+            detail = (
+                f"The label {quoted(target.name)}: {_count_as(parts, group.name, 12)}, as {_WHY} the "
+                "sums. To leave those rows out, name them with --missing."
+            )
+            yield Notice(kind="merged-classes", column=target.name, detail=detail)
+    if (folds := last.model.folds) != first.model.folds:
+        detail = f"Scores are cross-validated in {folds} folds, as {_WHY} a class in more."
         yield Notice(kind="fewer-folds", detail=detail, caution=False)
 
 
-def _change(
-    before: NumberFeature | CategoryFeature, after: NumberFeature | CategoryFeature | None
-) -> str:
-    if after is None:
-        return "it is left out"
+def _changes(before: NumberFeature | CategoryFeature, after: object) -> Iterator[str]:
     if isinstance(before, NumberFeature) and isinstance(after, NumberFeature):
-        changes = (
-            [f"it is cut off at {WILD_LIMIT:g} standard deviations"]
-            if after.limit != before.limit
-            else []
-        )
-        changes += (
-            ["its missing values count as its mean, with no term of their own"]
-            if after.has_missing != before.has_missing
-            else []
-        )
-        return ", and ".join(changes)
-    assert isinstance(before, CategoryFeature) and isinstance(after, CategoryFeature)
-    names = dict(zip(before.categories, before.spellings or before.categories, strict=True))
-    gone, common = (
-        [names[key] for key in names if key not in after.categories],
-        names[after.categories[after.commonest]],
-    )
-    to_rare = gone if after.has_rare else []
-    to_common = [] if after.has_rare else gone + ([RARE] if before.has_rare else [])
-    to_common += [MISSING] if before.has_missing and not after.has_missing else []
-    pairs = (to_rare, RARE), (to_common, common)
-    return ", and ".join(
-        f"{listed(own, 8)} count{'s' * (len(own) == 1)} as {quoted(into)}"
-        for own, into in pairs
-        if own
-    )
+        if after.limit != before.limit:
+            yield f"it is cut off at {WILD_LIMIT:g} standard deviations"
+        if after.has_missing != before.has_missing:
+            yield "its missing values count as its mean, with no term of their own"
+    elif isinstance(before, CategoryFeature) and isinstance(after, CategoryFeature):
+        names = dict(zip(before.categories, before.spellings or before.categories, strict=True))
+        gone = [names[key] for key in names if key not in after.categories]
+        if gone and after.has_rare:
+            yield _count_as(gone, RARE)
+        to_common = [] if after.has_rare else [*gone, RARE] if before.has_rare else gone
+        if before.has_missing and not after.has_missing:
+            to_common.append(MISSING)
+        if to_common:
+            yield _count_as(to_common, names[after.categories[after.commonest]])
+    else:
+        yield "it is left out"
 
 
-def _class_notices(first: Schema, last: Schema) -> Iterator[Notice]:
-    for group in last.target.classes:
-        parts = [
-            own.name
-            for own in first.target.classes
-            if {*own.keys} <= {*group.keys} and own.name != group.name
-        ]
-        if parts:
-            detail = (
-                f"The label {quoted(last.target.name)}: {listed(parts)} count{'s' * (len(parts) == 1)} as "
-                f"{quoted(group.name)}, as {_WHY} the sums. To leave those rows out, name them "
-                "with --missing."
-            )
-            yield Notice(kind="merged-classes", column=last.target.name, detail=detail)
+def _count_as(names: list[str], into: str, most: int = 8) -> str:
+    return f"{listed(names, most)} {'counts' if len(names) == 1 else 'count'} as {quoted(into)}"

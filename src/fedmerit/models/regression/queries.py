@@ -1,4 +1,4 @@
-"""The sums from which `glm` and `cox` are fitted."""
+"""The sums from which a regression is fitted, and the fit that a site's rows give alone."""
 
 from typing import ClassVar
 
@@ -14,29 +14,34 @@ from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.census.columns import own_withheld
 from fedmerit.models.census.queries import Summed, parts_of, sizes_of
 from fedmerit.models.likelihood import Likelihood
-from fedmerit.models.regression.model import NO_FOLD, Regression, fitted_alone
+from fedmerit.models.regression.model import NO_FOLD, Regression
 
-_IN_TOTALS = (
+IN_TOTALS = (
     "Every level, missing value and class has enough people at all sites together, and no few "
     "dominate a number."
 )
 
 
-def _behind_columns(site: SiteData, by_fold: bool, withheld: tuple[int, ...] = ()) -> np.ndarray:
+def _behind_columns(site: SiteData, by_fold: bool, withheld: ArrayLike = ()) -> np.ndarray:
     """The people in each class and on the smaller side of each column, in rows that are summed apart."""
-    learner = site.learner
 
     def count() -> tuple[np.ndarray, np.ndarray]:
         parts = parts_of(site, Summed(rows="folds" if by_fold else "training"))
-        return np.array([sizes_of(part, learner) for part in parts]), np.array(
-            [p.fewest for p in parts]
-        )
+        sizes = [sizes_of(part, site.learner) for part in parts]
+        return np.array(sizes), np.array([part.fewest for part in parts])
 
-    sizes, fewest = learner.remembered(("behind columns", by_fold), count)
-    return np.append(sizes, np.delete(fewest, withheld, axis=1))
+    sizes, fewest = site.learner.remembered(("behind columns", by_fold), count)
+    return np.append(sizes, np.delete(fewest, np.asarray(withheld, int), axis=1))
 
 
-class _AtFit(Statistic):
+def _model(site: SiteData, fits: np.ndarray) -> Regression:
+    model = site.learner.model
+    if not isinstance(model, Regression) or fits.shape[-1:] != (model.parameters,):
+        raise site.learner.mismatch()
+    return model
+
+
+class AtFit(Statistic):
     permission = "differentiate"
     only_in: ClassVar[tuple[str, ...]] = ("exact", "regression")
     free_parameters: PositiveInt
@@ -46,12 +51,7 @@ class _AtFit(Statistic):
         return self.free_parameters
 
     def model(self, site: SiteData, fits: np.ndarray) -> Regression:
-        model = site.learner.model
-        if not (
-            isinstance(model, Regression)
-            and fits.shape[-1:] == (model.parameters,)
-            and self.free_parameters == model.free_parameters
-        ):
+        if (model := _model(site, fits)).free_parameters != self.free_parameters:
             raise site.learner.mismatch()
         return model
 
@@ -60,7 +60,7 @@ class _AtFit(Statistic):
 
 
 @registered
-class NewtonSums(_AtFit):
+class NewtonSums(AtFit):
     """A packed `Likelihood` at each of `[K, P]` fits, over the training rows outside a fold.
 
     If it `is_first_order`, it is only the number of rows and the gradient. The `withheld` columns of
@@ -74,7 +74,7 @@ class NewtonSums(_AtFit):
         "cross-table of every two inputs."
     )
     behind = (
-        f"{_IN_TOTALS} For fits without some of the sites, this site also gives its own sums, without "
+        f"{IN_TOTALS} For fits without some of the sites, this site also gives its own sums, without "
         "each column of which that is not true at every site."
     )
     is_first_order: bool = False
@@ -85,16 +85,13 @@ class NewtonSums(_AtFit):
     def sums(self, site: SiteData) -> np.ndarray:
         site.drop_table()
         model, rows = self.model(site, self.fits), site.learner.rows("training")
-        if len(self.fits) != len(self.left_out) or (
-            self.is_first_order and not model.has_intercept
-        ):
+        if len(self.fits) != len(self.left_out):
             raise site.learner.mismatch()
-        kept = np.tile(~np.isin(np.arange(model.design.width), self.withheld), model.shape[0])
+        kept = np.tile(~np.isin(np.arange(model.design.width), self.withheld), model.equations)
+        fits, left_out = self.fits * kept, np.array(self.left_out)
         if self.is_first_order:
-            return model.gradient_sums(rows, self.fits * kept, np.array(self.left_out)) * np.append(
-                1, kept
-            )
-        sums = model.likelihood(rows, self.fits * kept, np.array(self.left_out))
+            return model.gradient_sums(rows, fits, left_out) * np.append(1, kept)
+        sums = model.likelihood(rows, fits, left_out)
         return sums * Likelihood.mask(kept) if self.withheld else sums
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
@@ -105,25 +102,22 @@ class NewtonSums(_AtFit):
 
     def in_parts(self, ways: int) -> list[Query]:
         size = -(-len(self.fits) // (1 if self.is_first_order or self.ring else ways))
-        parts = (slice(start, start + size) for start in range(0, len(self.fits), size))
-        fields = ((self.fits[part], self.left_out[part]) for part in parts)
-        return [
-            self.model_copy(
-                update={"fits": fits, "left_out": folds, "shape": (len(fits), *self.shape[1:])}
-            )
-            for fits, folds in fields
-        ]
+        return [self._part(slice(start, start + size)) for start in range(0, len(self.fits), size)]
+
+    def _part(self, part: slice) -> Query:
+        own = {"fits": self.fits[part], "left_out": self.left_out[part]}
+        return self.model_copy(update=own | {"shape": (len(self.fits[part]), *self.shape[1:])})
 
 
 @registered
-class PersonSums(_AtFit):
+class PersonSums(AtFit):
     """Packed `PersonScores` at one fit, over the training rows."""
 
     name = "person-sums"
     only_in = ("exact", "regression", "person")
     is_total = True
     leaves = "For robust standard errors, the products of each person's gradient, summed."
-    behind = _IN_TOTALS
+    behind = IN_TOTALS
     fit: np.ndarray
 
     def sums(self, site: SiteData) -> np.ndarray:
@@ -136,7 +130,7 @@ class PersonSums(_AtFit):
 
 
 @registered
-class FitAlone(_AtFit):
+class FitAlone(AtFit):
     """The site's own model, after a one if it has any, for a --validation file to judge."""
 
     name = "fit-alone"
@@ -150,14 +144,14 @@ class FitAlone(_AtFit):
         parts = Summed(rows="training").parts(site, learner.guard)
         if learner.guard.is_few(sizes_of(parts[0], learner)).any():
             return np.zeros(self.shape)
-        kept = np.tile(~own_withheld(parts, model.design), model.shape[0])
-        return np.append(1, fitted_alone(model, learner.rows("training"), self.penalties, kept))
+        kept = ~own_withheld(parts, model.design)
+        return np.append(1, model.fitted_alone(learner.rows("training"), self.penalties, kept))
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         if not reply.sums[0]:
             return NOBODY
         unused = ~reply.sums[1:].reshape(self.model(site, self.penalties).shape).any(axis=0)
-        return _behind_columns(site, False, tuple(np.flatnonzero(unused)))
+        return _behind_columns(site, False, np.flatnonzero(unused))
 
 
 @registered
@@ -178,14 +172,12 @@ class ScoreAlone(Query):
     def compute(self, site: SiteData) -> Scores:
         learner = site.learner
         learner.require_stack(self.shared[None])
-        if not (
-            isinstance(model := learner.model, Regression)
-            and self.penalties.shape == (model.parameters,)
-        ):
+        if self.penalties.ndim != 1:
             raise learner.mismatch()
-        own = model.initial()
+        model = _model(site, self.penalties)
+        own, every = model.initial(), np.ones(model.design.width, bool)
         if learner.uses_rows:
-            own = fitted_alone(model, learner.rows("training"), self.penalties, near=self.shared)
+            own = model.fitted_alone(learner.rows("training"), self.penalties, every, self.shared)
         stack = np.stack([own, self.shared])
         return learner.score(stack, (self.metric,), self.metric if self.groups else None)
 

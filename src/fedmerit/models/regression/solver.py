@@ -5,22 +5,25 @@ Sums over rows do not depend on where the rows lie, so each fit equals the fit o
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from fedmerit.core.errors import RunError
 from fedmerit.core.limits import chunks
+from fedmerit.data.design import Block, DesignMatrix
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.query import Statistic
 from fedmerit.models.likelihood import SETTLED, Likelihood, PersonScores, solve
-from fedmerit.models.regression.identification import independent_columns, reference_columns
-from fedmerit.models.regression.model import NO_FOLD, Regression
+from fedmerit.models.regression.model import NO_FOLD, Regression, has_risen
 from fedmerit.models.regression.queries import NewtonSums, PersonSums
 from fedmerit.models.training.records import State
 
 # A fit on some of the rows often lacks a level, or separates one. This keeps it finite.
-_LEAST_PENALTY, _LONGEST_STEP = 1e-4, 1e3
+LEAST_PENALTY = 1e-4
+_LONGEST_STEP = 1e3
+# The share of a column's length, squared, that earlier columns may leave unexplained.
+_ALIASED = 1e-10
 _RUNNING, _CLOSING, DONE = range(3)
 
 
@@ -105,15 +108,6 @@ class NewtonSolver:
         """Over the reported fit's sites that are left."""
         return self.federation.total(dict.fromkeys(self.coalitions[0], request))
 
-    def penalties(self, reported: bool) -> np.ndarray:
-        each = np.full(self.model.shape, self.penalty)
-        each[:, 0] = 0
-        return (each if reported else np.maximum(each, _LEAST_PENALTY)).ravel()
-
-    @cached_property
-    def _centre(self) -> np.ndarray:
-        return self.model.initial()[: self.model.parameters]
-
     def _afresh(self) -> State:
         """As if no fit had been tried. Under cross-validation, only the run's model needs all rows."""
         stages = np.full((len(self.coalitions), self.model.fits), _RUNNING)
@@ -132,15 +126,13 @@ class NewtonSolver:
         for place in np.flatnonzero(~is_masked).tolist():
             for site in self.coalitions[chosen[place] // self.model.fits]:
                 places_of.setdefault(site, []).append(place)
-        sites = sorted(places_of.keys() - self.federation.lost)
+        sites, own = sorted(places_of.keys() - self.federation.lost), self.withheld.own or ()
         for part in chunks(len(sites), total.nbytes):
-            asked = {
-                s: self.query(fits, chosen[places_of[s]], self.withheld.own or ())
-                for s in sites[part]
-            }
+            asked = {s: self.query(fits, chosen[places_of[s]], own) for s in sites[part]}
             for site, sums in self.federation.sums(asked).items():
                 total[places_of[site]] += sums
-                idle.update([site] * (not sums.any()))
+                if not sums.any():
+                    idle.add(site)
         return Likelihood.unpacked(total, self.model.parameters)
 
     def query(self, fits: np.ndarray, chosen: np.ndarray, withheld: tuple[int, ...]) -> NewtonSums:
@@ -156,23 +148,19 @@ class NewtonSolver:
         self, state: State, fits: np.ndarray, index: int, found: Likelihood, row: int
     ) -> None:
         fit, reported = fits[index], self.reports and index == 0
-        penalties, offset = self.penalties(reported), fit - self._centre
-        loss, last = (
-            found.loss[row] + penalties @ np.square(offset) / 2,
-            state["newton.losses"][index],
-        )
-        if loss > last + 1e-10 * (1 + abs(last)):
+        penalties = self.model.penalties(self.penalty, 0 if reported else LEAST_PENALTY)
+        loss, gradient, hessian = found.penalised(row, penalties, fit - self.model.null)
+        if has_risen(loss, last := state["newton.losses"][index]):
             fit[:] = (fit + state["newton.accepted"][index]) / 2
             return
-        free, gradient = np.ones(len(fit), bool), found.gradient[row] + penalties * offset
+        step, free = np.zeros(len(fit)), np.ones(len(fit), bool)
         free[0] = self.model.has_intercept
         if reported:
             if np.isinf(last):
                 self._identify(state, found.hessian[row])
-            free = np.tile(state["newton.free"], self.model.shape[0])
+            free = np.tile(state["newton.free"], self.model.equations)
             state["newton.hessian"], state["newton.gradient"] = found.hessian[row].copy(), gradient
             state["newton.totals"] = np.array([found.rows[row], found.pearson[row]])
-        step, hessian = np.zeros(len(fit)), found.hessian[row] + np.diag(penalties)
         # A separated level's curvature can round to nothing, and its step would then overflow.
         free &= hessian.diagonal() > 0
         step[free] = solve(hessian if free.all() else hessian[np.ix_(free, free)], gradient[free])
@@ -203,3 +191,30 @@ class NewtonSolver:
             free[state["newton.references"]] = False
             free = independent_columns(gram, free & state.get("newton.free", True))
         state["newton.free"] = free
+
+
+def level_blocks(design: DesignMatrix) -> list[Block]:
+    """Those that have a reference level."""
+    return [block for block in design.blocks if block.kind in ("site", "category")]
+
+
+def reference_columns(
+    design: DesignMatrix, gram: np.ndarray, asked: Mapping[int, int]
+) -> np.ndarray:
+    """For each block of levels, the one asked for or else the first, among those that have rows."""
+    orders = ([asked.get(b.start, b.start), *b.columns] for b in level_blocks(design))
+    return np.array([next((c for c in own if gram[c, c] > 0), own[0]) for own in orders], int)
+
+
+def independent_columns(gram: np.ndarray, candidates: np.ndarray) -> np.ndarray:
+    """The candidates that earlier ones do not determine, by Cholesky's method on X'WX."""
+    kept: list[int] = []
+    factor = np.zeros_like(gram)
+    for column in np.flatnonzero(candidates):
+        count, along = len(kept), gram[kept, column]
+        if kept:
+            along = solve_triangular(factor[:count, :count], along, lower=True)
+        if (left := gram[column, column] - along @ along) > _ALIASED * gram[column, column]:
+            factor[count, : count + 1] = *along, np.sqrt(left)
+            kept.append(int(column))
+    return np.isin(np.arange(len(gram)), kept)

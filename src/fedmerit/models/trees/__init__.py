@@ -1,1 +1,1 @@
-"""Gradient-boosted trees (Friedman 2001). Only `kernels` and its importers load the compiler."""
+"""Gradient-boosted trees, grown from summed histograms."""

@@ -1,4 +1,4 @@
-"""A site's rows as boosted trees use them.
+"""A site's rows in bins, and the histograms that it sums from them.
 
 It keeps its binned rows and each model's margins, but can rebuild both from a request.
 """
@@ -15,19 +15,17 @@ import numpy as np
 from fedmerit.core.randomness import mixed, stream
 from fedmerit.data.encoding import Rows, lot
 from fedmerit.federation.disclosure.rows import blended
-from fedmerit.federation.disclosure.rule import Rule, in_runs
+from fedmerit.federation.disclosure.rule import in_runs
 from fedmerit.federation.site.learner import Learner
 from fedmerit.models.trees.layout import (
-    BEHIND,
-    FITTED_ROWS,
     HEAD,
     NO_LIMIT,
-    SQUARED_GRADIENTS,
-    STOPPING_LOSS,
-    STOPPING_ROWS,
     Bins,
+    Head,
     InnerSplit,
     Level,
+    Nodes,
+    Table,
     standardised,
 )
 from fedmerit.models.trees.model import Trees
@@ -44,52 +42,19 @@ def is_brief(request: Level, learner: Learner) -> bool:
     return cells * len(request.wanted) < _CELLS_A_TASK << request.level + (request.level > 0)
 
 
-def counts_below(split: InnerSplit, first: int, cuts: np.ndarray, learner: Learner) -> np.ndarray:
-    own = _split_rows(split, learner)
-    if first + len(cuts) > own.numbers.shape[1]:
-        raise learner.mismatch()
-    counts = np.zeros(cuts.shape)
-    for place, column in enumerate(range(first, first + len(cuts))):
-        (values, below), number = own.ranked(column), own.schema.numbers[column]
-        asked = cuts[place, : cuts[place].searchsorted(NO_LIMIT) + 1]
-        found = below[values.searchsorted(standardised(asked, number.mean, number.scale))]
-        counts[place, : len(found)], counts[place, len(found) :] = found, found[-1]
-    return counts
-
-
-def histograms(request: Level, learner: Learner) -> np.ndarray:
-    """The exact sums, followed by each wanted node's tallies."""
-    own = _split_rows(request.split, learner)
-    if own.cuts != (request.cuts.shape, request.cuts.tobytes()):
-        if not _are_cuts(request.cuts, own.model):
-            raise learner.mismatch()
-        own.bin(request.cuts)
-    if not _fits(request, own.model, len(own.bins)):
-        raise learner.mismatch()
-    owners = request.wanted[:, 0].tolist()
-    bounds = [bisect_left(owners, place) for place in range(len(request.models) + 1)]
-
-    def of_block(block: _Block) -> np.ndarray:
-        sums = np.zeros(request.shape[0] + 3 * len(owners))
-        head = sums[: HEAD * len(request.models)].reshape(-1, HEAD)
-        cells = sums[head.size : request.shape[0]].reshape(-1, len(own.bins), 3)
-        tallies = sums[request.shape[0] :].reshape(-1, 3)
-        for place in range(len(head)):
-            part = slice(*bounds[place : place + 2])
-            block.add(request, place, head[place], cells[part], tallies[part], request.wanted[part])
-        return sums
-
-    if len(own.blocks) == 1:
-        return of_block(own.blocks[0])
-    first, *rest = _shared_out(learner.workers, [partial(of_block, block) for block in own.blocks])
-    for sums in rest:
-        first += sums
-    return first
-
-
-def bins_of(split: InnerSplit, learner: Learner) -> Bins:
-    """Those of the last histograms."""
-    return _split_rows(split, learner).bins
+def _fits(request: Level, model: Trees, bins: int) -> bool:
+    """The kernels check no index, so this must."""
+    count, wanted, tree = len(request.models), request.wanted, (model.outputs, model.width)
+    return (
+        request.level < model.depth
+        and request.models.shape == (count, 3)
+        and request.growing.shape == (count, *tree)
+        and request.trees.shape[:1] + request.trees.shape[2:] == (count, *tree)
+        and request.growing.dtype == request.trees.dtype == np.float64
+        and (wanted.shape[1:], wanted.dtype) == ((3,), np.int64)
+        and request.shape == (HEAD * count + 3 * len(wanted) * bins,)
+        and all(0 <= node < (2 << request.level) - 1 for node in wanted[:, 2].tolist())
+    )
 
 
 def _shared_out(workers: Executor, tasks: Sequence[Callable[[], np.ndarray]]) -> list[np.ndarray]:
@@ -107,7 +72,7 @@ class _Margins:
     loss: float = 0
     squares: float = 0
     # The last level's exact sums, with the splits above it.
-    parents: tuple[bytes, tuple[np.ndarray, np.ndarray, np.ndarray]] | None = None
+    parents: tuple[bytes, Nodes] | None = None
 
 
 @dataclass
@@ -122,38 +87,42 @@ class _Block:
     kept: dict[int, _Margins] = field(default_factory=dict)
 
     @cached_property
-    def _table(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, int]:
+    def _table(self) -> Table:
         return self.codes, self.bins.starts, self.bins.lowest, len(self.model.schema.numbers)
 
-    def add(
-        self,
-        request: Level,
-        place: int,
-        head: np.ndarray,
-        cells: np.ndarray,
-        tallies: np.ndarray,
-        wanted: np.ndarray,
-    ) -> None:
+    def sums(self, request: Level) -> np.ndarray:
+        """The exact sums, followed by each wanted node's tallies."""
+        owners = request.wanted[:, 0].tolist()
+        sums = np.zeros(request.shape[0] + 3 * len(owners))
+        heads = sums[: HEAD * len(request.models)].reshape(-1, HEAD)
+        cells = sums[heads.size : request.shape[0]].reshape(-1, len(self.bins), 3)
+        tallies = sums[request.shape[0] :].reshape(-1, 3)
+        for place, head in enumerate(heads):
+            if (own := self._margins(request, place)) is None:
+                head[Head.BEHIND] = 1
+                continue
+            stopping = len(self.codes) - len(self.weights)
+            head[Head.STOPPING_ROWS :] = stopping, own.loss, len(self.weights), own.squares
+            part = slice(bisect_left(owners, place), bisect_left(owners, place + 1))
+            nodes = cells[part], tallies[part], request.wanted[part]
+            self._add(own, nodes, request.growing[place], request.level)
+        return sums
+
+    def _add(self, own: _Margins, nodes: Nodes, growing: np.ndarray, level: int) -> None:
         from fedmerit.models.trees.kernels import accumulate
 
-        if (own := self._margins(request, place)) is None:
-            head[BEHIND] = 1
-            return
-        head[STOPPING_ROWS], head[STOPPING_LOSS] = len(self.codes) - len(self.weights), own.loss
-        head[FITTED_ROWS], head[SQUARED_GRADIENTS] = len(self.weights), own.squares
-        growing, layout, level = request.growing[place], self.model.layout, request.level
+        (cells, tallies, wanted), depth = nodes, self.model.depth
         earlier = cells[:0], tallies[:0], wanted[:0].copy()
         if own.parents and level and own.parents[0] == self._path(growing, level - 1):
             earlier = own.parents[1]
-        rows = own.slopes, self.weights, *self._table
-        accumulate(cells, tallies, wanted, earlier, *rows, growing, layout.depth, level)
+        accumulate(nodes, earlier, own.slopes, self.weights, self._table, growing, depth, level)
         # A small site's histograms would outweigh its rows.
-        is_kept = level + 1 < layout.depth and cells.size < self.codes.size
+        is_kept = level + 1 < depth and cells.size < self.codes.size
         sums = (cells.copy(), tallies.copy(), wanted.copy()) if is_kept else None
         own.parents = sums and (self._path(growing, level), sums)
 
     def _path(self, growing: np.ndarray, level: int) -> bytes:
-        return growing[:, : ((1 << level) - 1) * self.model.layout.fields].tobytes()
+        return growing[:, : ((1 << level) - 1) * self.model.fields].tobytes()
 
     def _margins(self, request: Level, place: int) -> _Margins | None:
         from fedmerit.models.trees.kernels import advance, differentiate
@@ -169,68 +138,89 @@ class _Block:
             own = _Margins(digest, np.tile(model.base, (len(self.codes), 1)), slopes)
         else:
             return None
-        advance(own.margins, *self._table, trees, model.layout.depth)
+        advance(own.margins, self._table, trees, model.depth)
         has_classes = bool(model.schema.target.classes)
         own.loss, own.squares = differentiate(own.slopes, own.margins, self.targets, has_classes)
         own.digest, own.parents, self.kept[name] = digest, None, own
         return own
 
 
-class _SplitRows:
+class BinnedRows:
     """The training rows. With `--person`, a person's rows weigh one together, so that a count of
     rows never exceeds the people behind it.
     """
 
-    def __init__(self, model: Trees, rows: Rows, split: InnerSplit, rule: Rule) -> None:
-        self._rule = rule
-        self.model, self.schema, self.split, self._rows = model, model.schema, split, rows
-        self.numbers, self._weights = model.numbers(rows), np.ones(len(rows), np.float32)
+    def __init__(self, split: InnerSplit, learner: Learner) -> None:
+        if not isinstance(model := learner.model, Trees):
+            raise learner.mismatch()
+        rows = blended(learner.rows("training"), learner.schema, learner.guard)
+        rows = rows if learner.uses_rows else rows.take(slice(0))
+        self.split, self._model, self._rows, self._rule = split, model, rows, learner.guard
+        self._numbers, self._weights = model.numbers(rows), np.ones(len(rows), np.float32)
         self._stopping = _places(rows, split.seed) < split.share
         if rows.persons is not None:
             _, whose, counts = np.unique(rows.persons, return_inverse=True, return_counts=True)
             self._weights[:] = _WEIGHT_GRAIN // counts[whose] / _WEIGHT_GRAIN
-        self._ranked: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self.cuts: tuple[tuple[int, ...], bytes] | None = None
+        self._ranks: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._cuts: tuple[tuple[int, ...], bytes] | None = None
 
-    def ranked(self, column: int) -> tuple[np.ndarray, np.ndarray]:
-        """The fitted rows' values in order, without gaps, and the weight before each."""
-        if column not in self._ranked:
-            values, weights = self.numbers[~self._stopping, column], self._weights[~self._stopping]
+    def count_below(self, column: int, cuts: np.ndarray) -> np.ndarray:
+        (values, below), number = self._ranked(column), self._model.schema.numbers[column]
+        asked = cuts[: cuts.searchsorted(NO_LIMIT) + 1]
+        found = below[values.searchsorted(standardised(asked, number.mean, number.scale))]
+        return np.append(found, np.full(len(cuts) - len(found), found[-1]))
+
+    def histograms(self, request: Level, learner: Learner) -> np.ndarray:
+        if self._cuts != ((cuts := request.cuts).shape, cuts.tobytes()):
+            is_table = (cuts.shape[:-1], cuts.dtype) == (self._numbers.shape[1:], np.float64)
+            if not is_table or cuts.shape[1] + 2 > _MOST_BINS:
+                raise learner.mismatch()
+            self._bin(cuts)
+        if not _fits(request, self._model, len(self.bins)):
+            raise learner.mismatch()
+        tasks = [partial(block.sums, request) for block in self._blocks]
+        first, *rest = _shared_out(learner.workers, tasks)
+        for sums in rest:
+            first += sums
+        return first
+
+    def _ranked(self, column: int) -> tuple[np.ndarray, np.ndarray]:
+        """The fitted rows' known values in order, and the weight before each."""
+        if column not in self._ranks:
+            values, weights = self._numbers[~self._stopping, column], self._weights[~self._stopping]
             if self._rows.persons is not None:
                 weights = weights[values.argsort()]
             values = np.sort(values)[: np.count_nonzero(~np.isnan(values))]
             below = np.append(0, weights[: len(values)].cumsum(dtype=float))
-            self._ranked[column] = in_runs(values, below, self._rule)
-        return self._ranked[column]
+            self._ranks[column] = in_runs(values, below, self._rule)
+        return self._ranks[column]
 
-    def bin(self, cuts: np.ndarray) -> None:
+    def _bin(self, cuts: np.ndarray) -> None:
         from fedmerit.models.trees.kernels import find_bins
 
-        self.bins, self._ranked = Bins.of(cuts, self.schema), {}
-        codes = np.empty((len(self._rows), len(self.schema.features)), np.uint16)
+        schema = self._model.schema
+        self.bins, self._ranks, self._blocks = Bins.of(cuts, schema), {}, []
+        codes = np.empty((len(self._rows), len(schema.features)), np.uint16)
         codes[:, len(cuts) :] = self._rows.codes
-        for column, number in enumerate(self.schema.numbers):
+        for column, number in enumerate(schema.numbers):
             bounds = standardised(cuts[column, cuts[column] < NO_LIMIT], number.mean, number.scale)
-            codes[:, column] = find_bins(np.ascontiguousarray(self.numbers[:, column]), bounds)
+            codes[:, column] = find_bins(np.ascontiguousarray(self._numbers[:, column]), bounds)
         size = max(_LEAST_BLOCK, _CELLS_A_TASK // codes.shape[1])
-        self.blocks = []
         for part in np.array_split(np.arange(len(codes)), max(1, -(-len(codes) // size))):
             fitted = part[~self._stopping[part]]
             order = np.append(fitted, part[self._stopping[part]])
             own = codes[order], self._rows.targets[order], self._weights[fitted]
-            self.blocks.append(_Block(self.model, self.bins, *own))
-        self.cuts = cuts.shape, cuts.tobytes()
+            self._blocks.append(_Block(self._model, self.bins, *own))
+        self._cuts = cuts.shape, cuts.tobytes()
 
 
-_KEPT: WeakKeyDictionary[Learner, _SplitRows] = WeakKeyDictionary()
+_KEPT: WeakKeyDictionary[Learner, BinnedRows] = WeakKeyDictionary()
 
 
-def _split_rows(split: InnerSplit, learner: Learner) -> _SplitRows:
+def binned(split: InnerSplit, learner: Learner) -> BinnedRows:
     own = _KEPT.get(learner)
     if own is None or (own.split.share, own.split.seed) != (split.share, split.seed):
-        if not isinstance(learner.model, Trees):
-            raise learner.mismatch()
-        own = _KEPT[learner] = _SplitRows(learner.model, _tree_rows(learner), split, learner.guard)
+        own = _KEPT[learner] = BinnedRows(split, learner)
     return own
 
 
@@ -245,32 +235,3 @@ def _places(rows: Rows, seed: int) -> np.ndarray:
         return (mixed(rows.persons, salt) >> np.uint64(11)) / 2.0**53
     salted = replace(rows, codes=np.column_stack([rows.codes, np.full(len(rows), salt)]))
     return lot(salted, _COPIES_TOGETHER)
-
-
-def _are_cuts(cuts: np.ndarray, model: Trees) -> bool:
-    return (
-        cuts.ndim == 2
-        and cuts.dtype == np.float64
-        and len(cuts) == len(model.schema.numbers)
-        and cuts.shape[1] + 2 <= _MOST_BINS
-    )
-
-
-def _fits(request: Level, model: Trees, bins: int) -> bool:
-    """The kernels check no index, so this must."""
-    count, wanted, tree = len(request.models), request.wanted, (model.outputs, model.layout.width)
-    return (
-        request.level < model.layout.depth
-        and request.models.shape == (count, 3)
-        and request.growing.shape == (count, *tree)
-        and request.trees.shape[:1] + request.trees.shape[2:] == (count, *tree)
-        and request.growing.dtype == request.trees.dtype == np.float64
-        and (wanted.shape[1:], wanted.dtype) == ((3,), np.int64)
-        and request.shape == (HEAD * count + 3 * len(wanted) * bins,)
-        and all(0 <= node < (2 << request.level) - 1 for node in wanted[:, 2].tolist())
-    )
-
-
-def _tree_rows(learner: Learner) -> Rows:
-    rows = blended(learner.rows("training"), learner.schema, learner.guard)
-    return rows if learner.uses_rows else rows.take(slice(0))

@@ -1,10 +1,12 @@
 """Gradient-boosted trees (Friedman 2001), grown from summed histograms (Chen and Guestrin 2016)."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
+from fedmerit.core.errors import Notice, quoted
 from fedmerit.core.needs import Need, needing
 from fedmerit.core.options import Options
 from fedmerit.core.registry import setting
@@ -12,19 +14,34 @@ from fedmerit.core.text import Data, say
 from fedmerit.data.schema import CategoryFeature, Schema
 from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.models.export.portable import Forest, Node
-from fedmerit.models.family import Factory, Family, Setup
+from fedmerit.models.family import Factory, Setup
 from fedmerit.models.stored import StoredSchema
-from fedmerit.models.training.records import Plan
+from fedmerit.models.summed import SummedFamily
 from fedmerit.models.training.trainer import Trainer, TrainingContext
-from fedmerit.models.trees import report
+from fedmerit.models.trees.boosting import BoostingRounds, Grown
+from fedmerit.models.trees.layout import HISTOGRAM
 from fedmerit.models.trees.model import Trees
-from fedmerit.models.trees.queries import precision_notices
 
-_USUAL_TREES = 150
+# The coarsest step between floats is in standard deviations.
+_LARGEST, _COARSEST = 1e36, 0.05
+_MOST_NAMED = 5
+# By why boosting stopped.
+_CAUTIONS = {
+    "limit": (
+        "tree-limit",
+        "Boosting reached its limit of {grown:,} trees before it had stopped improving. "
+        "Raise --set trees or shrinkage for a better model.",
+    ),
+    "few-rows": (
+        "few-stopping-rows",
+        "{rows_stopping} rows are too few to tell when boosting should stop, so the model "
+        "has {trees:,} trees, untested. With so few rows, prefer --model glm.",
+    ),
+}
 
 
-class TreeFamily(Family):
-    permission, clips = "histogram", "none"
+class TreeFamily(SummedFamily):
+    permission, clips, usual_steps = HISTOGRAM, "none", 150
     queries = ("fedmerit.models.trees.queries",)
     method = "grow boosted trees from summed histograms"
     sections: ClassVar = {20: "fedmerit/models/trees/trees.html"}
@@ -36,28 +53,40 @@ class TreeFamily(Family):
         return Trees(spec, schema)
 
     def prepare(self, setup: Setup) -> None:
-        setup.notices += precision_notices(setup.stored.table)
-
-    def cost(self, setup: Setup, plan: Plan) -> float:
-        return _USUAL_TREES * sum(
-            setup.model.step_cost(own.rows_train) for own in plan.sites.values()
-        )
+        for number in setup.stored.table.numbers:
+            reach, scale = abs(number.mean) + number.scale, number.scale
+            if reach > _LARGEST or reach * 2**-23 > scale * _COARSEST or scale < 1 / _LARGEST:
+                detail = (
+                    "Trees compare numbers as 32-bit floats, which cannot tell the values of "
+                    f"{quoted(number.name)} well apart. Subtract about {number.mean:.10g} from it, and "
+                    f"divide by {scale:.2g}."
+                )
+                setup.notices += [Notice(kind="coarse-numbers", column=number.name, detail=detail)]
 
     def trainer(self, context: TrainingContext, model: Trees) -> Trainer:
-        # Imported on use, since it loads the compiler.
-        from fedmerit.models.trees.rounds import BoostingRounds
-
-        return BoostingRounds(context, model, context.federation.rule.least)
+        return BoostingRounds(context, model)
 
     def add_results(
         self, results: dict[str, Any], delivered: Data, judged: Data, rounds: int
     ) -> None:
-        forests = map(report.Forest.model_validate, (delivered, judged))
-        report.add_trees(results, next(forests), next(forests), results["columns"])
+        """The judged model chose the number of trees, so the cautions are about it."""
+        found = Grown.model_validate(delivered)
+        total = math.fsum(found.gains)
+        columns = zip(results["columns"], found.gains, found.splits, strict=True)
+        results["trees"] = found.model_dump(exclude={"gains", "splits"})
+        results["importance"] = {
+            column: {"share": gain / total if total else 0.0, "splits": splits}
+            for column, gain, splits in sorted(columns, key=lambda own: -own[1])
+        }
+        if judged["stopped"] in _CAUTIONS:
+            kind, detail = _CAUTIONS[judged["stopped"]]
+            notice = Notice(kind=kind, detail=detail.format(**judged))
+            results["warnings"].insert(0, notice.model_dump())
 
     def show(self, results: Data) -> None:
-        if "trees" in results:
-            say(report.summary(results))
+        used = [(name, own) for name, own in results["importance"].items() if own["splits"]]
+        named = ", ".join(f"{name} {own['share']:.0%}" for name, own in used[:_MOST_NAMED])
+        say(f"{size(results)}. " + (f"Most important: {named}." if used else "No column is used."))
 
     def portable(
         self, model: Trees, vector: np.ndarray, stored: StoredSchema, site: str | None
@@ -88,13 +117,33 @@ TREES = TreeFamily(
 # fmt: on
 
 
+def size(results: Data) -> str:
+    found, each = results["trees"], " for each class" if results["task"] == "multiclass" else ""
+    trees = "1 tree" if found["trees"] == 1 else f"{found['trees']:,} trees"
+    return f"{trees}{each}, up to {found['depth']} splits deep"
+
+
+def stopping(results: Data) -> str:
+    found = results["trees"]
+    if "refit" in results:
+        return "Their number is that of the model that was judged."
+    if found["stopped"] == "fixed":
+        return "Their number was fixed beforehand."
+    if found["stopped"] == "few-rows":
+        return "Too few rows were left to choose their number."
+    return (
+        f"Of the {found['grown']:,} grown, that number gave the lowest loss on {found['rows_stopping']:,} "
+        "other training rows. The rows that judge the model had no say in it."
+    )
+
+
 def _of_trees(tensors: Mapping[str, np.ndarray], schema: Schema) -> Forest:
     inner = tensors["column"].shape[-1]
 
     def node(step: int, output: int, place: int) -> Node:
         at = step, output, place
         if place >= inner:
-            at, base = (step, output, place - inner), tensors["base"][output] * (step == 0)
+            at, base = (step, output, place - inner), 0 if step else tensors["base"][output]
             return Node(float(tensors["rows"][at]), float(tensors["value"][at] + base))
         left, column = node(step, output, 2 * place + 1), int(tensors["column"][at])
         if column < 0:
@@ -109,13 +158,10 @@ def _of_trees(tensors: Mapping[str, np.ndarray], schema: Schema) -> Forest:
             if codes.all():
                 return children[0]
             return Node(rows, mean, children, column, 0.0, bool(codes[-2]), codes)
-        threshold = tensors["threshold"][at]
-        # A gap that training never saw stands for the mean.
-        missing_left = (
-            tensors["missing_left"][at]
-            if feature.has_missing
-            else np.float32(feature.mean) < threshold
-        )
+        threshold, missing_left = tensors["threshold"][at], tensors["missing_left"][at]
+        if not feature.has_missing:
+            # A missing value that training never saw stands for the mean.
+            missing_left = np.float32(feature.mean) < threshold
         return Node(rows, mean, (left, right), column, float(threshold), bool(missing_left))
 
     outputs = range(schema.target.outputs)

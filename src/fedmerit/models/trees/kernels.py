@@ -1,15 +1,7 @@
-"""The loops over rows, compiled.
+"""The compiled loops of a site: routing its rows, summing their histograms, and protecting those.
 
 Gradients are rounded to multiples of 2**-20. Their sums are then exact in float64, so they do not
 depend on the order of the rows or on how these are divided among sites and threads.
-
-Indices are unsigned, which spares a test for negative ones in the inner loops.
-
-A site's histograms for trees, with no cell of a few people and no exact difference between two.
-
-Merging alone would not do. A node less its child, or two nodes of different trees, can differ by one
-person. So each cell also gets noise as large as the sum of `least` people's gradients. The noise
-follows from the cell's own content and the site's secret, so asking again does not average it out.
 """
 
 import math
@@ -17,12 +9,15 @@ import math
 import numpy as np
 
 from fedmerit.core.compiling import compiled
-from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, RULE, WORD
+from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, ROWS, RULE, WORD, G, H, Nodes, Table
 
 GRAIN = 2.0**20
 # A node's tallies: its gradients' squares and fourth powers, and the weight of those below zero.
 SQUARES, FOURTH_POWERS, BELOW = range(3)
-_index = np.uint64
+# With fewer people than this sharing a node's squared gradients in effect, one dominates it.
+_SHARERS = 1.5
+# Indices are unsigned, which spares a test for negative ones in the inner loops.
+_index = _bits = np.uint64
 
 
 @compiled
@@ -64,7 +59,7 @@ def add_trees(
 
 @compiled
 def find_bins(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """How many of the rising bounds each value reaches; for a gap, one more than there are."""
+    """How many of the rising bounds each value reaches; if it is missing, one more than there are."""
     found = np.zeros(len(values), np.uint16)
     # A binary search for all values in step has no branch to mispredict.
     span = len(bounds) + 1
@@ -80,16 +75,9 @@ def find_bins(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 
 
 @compiled
-def _route(
-    bins: np.ndarray,
-    starts: np.ndarray,
-    lowest: np.ndarray,
-    numbers: int,
-    tree: np.ndarray,
-    depth: int,
-    levels: int,
-) -> np.ndarray:
-    """Each row's node after that many levels. `lowest` holds the least value in each bin."""
+def _route(table: Table, tree: np.ndarray, depth: int, levels: int) -> np.ndarray:
+    """Each row's node after that many levels."""
+    bins, starts, lowest, numbers = table
     fields = (len(tree) - (2 << depth)) // ((1 << depth) - 1)
     inner, widest = (1 << levels) - 1, 1
     for column in range(len(starts) - 1):
@@ -111,22 +99,14 @@ def _route(
 
 
 @compiled
-def advance(
-    margins: np.ndarray,
-    bins: np.ndarray,
-    starts: np.ndarray,
-    lowest: np.ndarray,
-    numbers: int,
-    trees: np.ndarray,
-    depth: int,
-) -> None:
+def advance(margins: np.ndarray, table: Table, trees: np.ndarray, depth: int) -> None:
     """`add_trees` for binned rows and `[rows, outputs]` margins."""
     for number in range(len(trees)):
         for output in range(margins.shape[1]):
             tree = trees[number, output]
-            nodes = _route(bins, starts, lowest, numbers, tree, depth, depth)
+            nodes = _route(table, tree, depth, depth)
             values = tree[len(tree) - (3 << depth) + 1 :]
-            for row in range(_index(len(bins))):
+            for row in range(_index(len(margins))):
                 margins[row, output] += values[nodes[row]]
 
 
@@ -178,16 +158,11 @@ def _rounded(value: float) -> float:
 
 @compiled
 def accumulate(
-    histograms: np.ndarray,
-    tallies: np.ndarray,
-    wanted: np.ndarray,
-    earlier: tuple[np.ndarray, np.ndarray, np.ndarray],
+    into: Nodes,
+    earlier: Nodes,
     slopes: np.ndarray,
     weights: np.ndarray,
-    bins: np.ndarray,
-    starts: np.ndarray,
-    lowest: np.ndarray,
-    numbers: int,
+    table: Table,
     growing: np.ndarray,
     depth: int,
     level: int,
@@ -195,10 +170,11 @@ def accumulate(
     """Add each row's gradient, Hessian and weight to `[wanted, bins, 3]`, and to its node's tallies.
 
     `wanted` holds a model, an output and a node of `level` for each histogram, all of one model.
-    `earlier` are the first three arguments of the level before, if known. The larger of two children is
-    then its parent less the smaller.
+    `earlier` is the level before, if known. The larger of two children is then its parent less the
+    smaller.
     """
-    bins, width = bins[: len(weights)], _index(3 * histograms.shape[1])
+    (histograms, tallies, wanted), (every, starts, lowest, numbers) = into, table
+    bins, width = every[: len(weights)], _index(3 * histograms.shape[1])
     cells, offsets = histograms.reshape(-1), (3 * starts).astype(np.uint64)
     chosen = np.empty(len(bins) + 1, np.uint32)
     for output in range(len(growing)):
@@ -208,7 +184,7 @@ def accumulate(
                 places[wanted[place, 2]], is_wanted[wanted[place, 2]] = place, 1
         if not is_wanted.any():
             continue
-        nodes = _route(bins, starts, lowest, numbers, growing[output], depth, level)
+        nodes = _route((bins, starts, lowest, numbers), growing[output], depth, level)
         parents = _parents_of_larger(nodes, is_wanted, earlier[2], output)
         is_wanted[parents >= 0] = 0
         # Listing the rows first avoids a branch that cannot be predicted.
@@ -230,11 +206,8 @@ def accumulate(
                 cells[cell + _index(2)] += weight
         for node in np.flatnonzero(parents >= 0):
             place, other, parent = places[node], places[((node + 1) ^ 1) - 1], parents[node]
-            _subtract(
-                histograms[place].reshape(-1),
-                earlier[0][parent].reshape(-1),
-                histograms[other].reshape(-1),
-            )
+            whole, part = earlier[0][parent].reshape(-1), histograms[other].reshape(-1)
+            _subtract(histograms[place].reshape(-1), whole, part)
             _subtract(tallies[place], earlier[1][parent], tallies[other])
 
 
@@ -260,12 +233,6 @@ def _subtract(into: np.ndarray, whole: np.ndarray, part: np.ndarray) -> None:
         into[place] = whole[place] - part[place]
 
 
-_G, _H, _ROWS = range(3)
-# With fewer people than this sharing a node's squared gradients in effect, one dominates it.
-_SHARERS = 1.5
-_bits = np.uint64
-
-
 @compiled
 def protect(
     histograms: np.ndarray,
@@ -276,13 +243,18 @@ def protect(
     least: float,
     secret: np.uint64,
 ) -> None:
-    """Change `[nodes, bins, 3]` sums in place. `tallies` are those of `kernels.accumulate`."""
+    """Leave `[nodes, bins, 3]` sums with no cell of a few people, and no exact difference of two.
+
+    Merging alone would not do. A node less its child, or two nodes of different trees, can differ by one
+    person. So each cell also gets noise as large as the sum of `least` people's gradients. The noise
+    follows from the cell's own content and the site's secret, so asking again does not average it out.
+    """
     for node in range(len(histograms)):
         cells, squares = histograms[node], tallies[node, SQUARES]
         total_g = total_h = rows = 0.0
         for place in range(starts[0], starts[1]):
-            total_g, total_h = total_g + cells[place, _G], total_h + cells[place, _H]
-            rows += cells[place, _ROWS]
+            total_g, total_h = total_g + cells[place, G], total_h + cells[place, H]
+            rows += cells[place, ROWS]
         if rows < least:
             cells[:] = 0
             continue
@@ -295,18 +267,18 @@ def protect(
         spread, root = math.sqrt(least * squares / rows), math.sqrt(least)
         of_node = _mixed(secret, spread, 0)
         for place in range(len(cells)):
-            g, h, count = cells[place, _G], cells[place, _H], cells[place, _ROWS]
+            g, h, count = cells[place, G], cells[place, H], cells[place, ROWS]
             if count < least:
-                cells[place, _G] = cells[place, _H] = cells[place, _ROWS] = 0
+                cells[place, G] = cells[place, H] = cells[place, ROWS] = 0
                 continue
             if is_marked:
                 g, h = total_g * count / rows, total_h * count / rows
             by_count = _mixed(secret, count, place)
             by_sums = _mixed(by_count + of_node, g, h)
             people = root * _noise(by_sums >> _bits(32))
-            cells[place, _G] = _grained(g + spread * _noise(by_sums))
-            cells[place, _H] = _grained(h * max(0.25, 1 + people / count))
-            cells[place, _ROWS] = max(least, np.rint(count + root * _noise(by_count)))
+            cells[place, G] = _rounded(g + spread * _noise(by_sums))
+            cells[place, H] = _rounded(h * max(0.25, 1 + people / count))
+            cells[place, ROWS] = max(least, np.rint(count + root * _noise(by_count)))
 
 
 @compiled
@@ -314,10 +286,10 @@ def _merge_neighbours(cells: np.ndarray, least: float) -> None:
     """Each run of bins with enough rows moves to the bin of its middle row."""
     left = 0.0
     for place in range(len(cells)):
-        left += cells[place, _ROWS]
+        left += cells[place, ROWS]
     start, g, h, rows = 0, 0.0, 0.0, 0.0
     for end in range(len(cells)):
-        g, h, rows = g + cells[end, _G], h + cells[end, _H], rows + cells[end, _ROWS]
+        g, h, rows = g + cells[end, G], h + cells[end, H], rows + cells[end, ROWS]
         if not rows:
             start = end + 1
         if rows < least or 0 < left - rows < least:
@@ -326,18 +298,17 @@ def _merge_neighbours(cells: np.ndarray, least: float) -> None:
         for place in range(start, end + 1):
             if 2 * passed < rows:
                 middle = place
-            passed += cells[place, _ROWS]
-            cells[place, _G] = cells[place, _H] = cells[place, _ROWS] = 0
-        cells[middle, _G], cells[middle, _H], cells[middle, _ROWS] = g, h, rows
+            passed += cells[place, ROWS]
+            cells[place, G] = cells[place, H] = cells[place, ROWS] = 0
+        cells[middle, G], cells[middle, H], cells[middle, ROWS] = g, h, rows
         left, start, g, h, rows = left - rows, end + 1, 0.0, 0.0, 0.0
 
 
 @compiled
 def _mixed(state: np.uint64, one: float, other: float) -> np.uint64:
     """SplitMix64, as in `randomness.mixed`."""
-    state += _bits(np.int64(one * GRAIN)) + _bits(np.int64(other * GRAIN)) * _bits(
-        0x9E3779B97F4A7C15
-    )
+    state += _bits(np.int64(one * GRAIN))
+    state += _bits(np.int64(other * GRAIN)) * _bits(0x9E3779B97F4A7C15)
     state = (state ^ state >> _bits(30)) * _bits(0xBF58476D1CE4E5B9)
     state = (state ^ state >> _bits(27)) * _bits(0x94D049BB133111EB)
     return state ^ state >> _bits(31)
@@ -348,8 +319,3 @@ def _noise(state: np.uint64) -> float:
     """From the lower 32 bits: triangular, with a variance of one."""
     first, second = float(state & _bits(0xFFFF)), float(state >> _bits(16) & _bits(0xFFFF))
     return (first - second) * (math.sqrt(6) / 2**16)
-
-
-@compiled
-def _grained(value: float) -> float:
-    return float(np.rint(value * GRAIN) / GRAIN)

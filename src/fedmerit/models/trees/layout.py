@@ -1,12 +1,9 @@
-"""A tree as one row of float64: its splits, then its leaves' values, then its leaves' rows.
+"""How trees, their bins and a level's histograms lie in arrays.
 
-Every tree is complete. Node i has the children 2i + 1 and 2i + 2, and a node that was not split
-sends every row left. A split holds its column, whether a gap goes left, and then either a threshold
-in the column's own units or the bits of the categories that go left.
-
-The bins of a histogram: those of each number and then its gaps, followed by each category's codes.
-
-What a site is told of the trees that are being grown.
+A tree is one row of float64: its splits, then its leaves' values, then its leaves' rows. Every tree is
+complete. Node i has the children 2i + 1 and 2i + 2, and a node that was not split sends every row left.
+A split holds its column, whether a missing value goes left, and then either a threshold in the column's
+own units or the bits of the categories that go left.
 """
 
 from dataclasses import dataclass
@@ -21,46 +18,16 @@ COLUMN, MISSING_LEFT, RULE = range(3)
 NO_SPLIT = -1
 # Categories to a float64, which holds whole numbers exactly up to 2**53.
 WORD = 48
-# The threshold that parts the gaps from all numbers.
+# The threshold that parts the missing values from all numbers.
 NO_LIMIT = float(np.finfo(np.float32).max)
-
-
-@dataclass(frozen=True)
-class Layout:
-    """`codes` is the most that any categorical column has."""
-
-    depth: int
-    codes: int
-
-    @property
-    def leaves(self) -> int:
-        return 1 << self.depth
-
-    @property
-    def fields(self) -> int:
-        return RULE + max(1, -(-self.codes // WORD))
-
-    @property
-    def width(self) -> int:
-        return (self.leaves - 1) * self.fields + 2 * self.leaves
-
-    def blank(self, *shape: int) -> np.ndarray:
-        """Trees that add nothing."""
-        trees = np.zeros((*shape, self.width))
-        self.splits(trees)[..., COLUMN] = NO_SPLIT
-        return trees
-
-    def splits(self, trees: np.ndarray) -> np.ndarray:
-        """A view, `[..., nodes, fields]`."""
-        return trees[..., : -2 * self.leaves].reshape(
-            *trees.shape[:-1], self.leaves - 1, self.fields
-        )
-
-    def values(self, trees: np.ndarray) -> np.ndarray:
-        return trees[..., -2 * self.leaves : -self.leaves]
-
-    def rows(self, trees: np.ndarray) -> np.ndarray:
-        return trees[..., -self.leaves :]
+HISTOGRAM = "histogram"
+HEAD = 5
+# The sums of a bin: gradients, Hessians and rows.
+G, H, ROWS = range(3)
+# The histograms and tallies of some nodes, and which nodes those are.
+Nodes = tuple[np.ndarray, np.ndarray, np.ndarray]
+# Each row's bin in each column, the bins' `starts` and `lowest`, and how many columns are numbers.
+Table = tuple[np.ndarray, np.ndarray, np.ndarray, int]
 
 
 def standardised(
@@ -73,12 +40,19 @@ def standardised(
     return np.where(thresholds < NO_LIMIT, ((thresholds + before) / 2 - mean) / scale, np.inf)
 
 
+class Head:
+    """The places of the `HEAD` numbers that a reply starts with, for each model."""
+
+    BEHIND, STOPPING_ROWS, STOPPING_LOSS, FITTED_ROWS, SQUARED_GRADIENTS = range(HEAD)
+
+
 @dataclass(frozen=True)
 class Bins:
-    """
+    """Those of each number and then its missing values, followed by each category's codes.
+
     Attributes:
         starts: Each column's first bin, and then the number of all bins.
-        lowest: For each bin, its least raw value, NaN for gaps, or its code.
+        lowest: For each bin, its least raw value, NaN if missing, or its code.
     """
 
     starts: np.ndarray
@@ -93,20 +67,6 @@ class Bins:
         parts = [np.array([-np.inf, *row[row < NO_LIMIT], np.nan]) for row in cuts]
         parts += [np.arange(feature.codes, dtype=float) for feature in schema.categories]
         return Bins(np.cumsum([0, *map(len, parts)]), np.concatenate(parts))
-
-
-def padded(rows: list[np.ndarray]) -> np.ndarray:
-    """Cuts of different lengths as one array."""
-    cuts = np.full((len(rows), max([1, *map(len, rows)])), NO_LIMIT)
-    for row, own in zip(cuts, rows, strict=True):
-        row[: len(own)] = own
-    return cuts
-
-
-HISTOGRAM = "histogram"
-# What a histogram's reply starts with, for each model.
-BEHIND, STOPPING_ROWS, STOPPING_LOSS, FITTED_ROWS, SQUARED_GRADIENTS = range(5)
-HEAD = 5
 
 
 class InnerSplit(Frozen):

@@ -9,7 +9,7 @@ from fedmerit.data.encoding import Rows, missing_numbers
 from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.federation.model import Model, ModelSpec
-from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, RULE, WORD, Layout, standardised
+from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, NO_SPLIT, RULE, WORD, standardised
 
 _CELLS_A_STEP, _STEPS_A_LEVEL = 8_000, 3
 _KEPT_BYTES = 2**28
@@ -22,13 +22,27 @@ class Trees(Model):
 
     def __init__(self, spec: ModelSpec, schema: Schema) -> None:
         self.schema, self.most, self.outputs = schema, spec.trees, schema.target.outputs
-        self.layout = Layout(spec.depth, max((c.codes for c in schema.categories), default=0))
+        self.depth, self.leaves = spec.depth, 1 << spec.depth
+        self.codes = max((category.codes for category in schema.categories), default=0)
+        self.fields = RULE + max(1, -(-self.codes // WORD))
+        self.width = (self.leaves - 1) * self.fields + 2 * self.leaves
         self.base = TASKS[schema.target.task].chance_outputs(schema.target).astype(float)
-        self.size = 1 + self.outputs * (1 + self.most * self.layout.width)
+        self.size = 1 + self.outputs * (1 + self.most * self.width)
         self._scales = np.array([(n.mean, n.scale) for n in schema.numbers]).reshape(-1, 2)
 
     def initial(self) -> np.ndarray:
-        return self.packed(self.layout.blank(0, self.outputs))
+        return self.packed(self.blank(0))
+
+    def blank(self, *shape: int) -> np.ndarray:
+        """`[*shape, outputs, width]` trees that add nothing."""
+        trees = np.zeros((*shape, self.outputs, self.width))
+        self.splits(trees)[..., COLUMN] = NO_SPLIT
+        return trees
+
+    def splits(self, trees: np.ndarray) -> np.ndarray:
+        """A view, `[..., nodes, fields]`."""
+        shape = *trees.shape[:-1], self.leaves - 1, self.fields
+        return trees[..., : -2 * self.leaves].reshape(shape)
 
     def packed(self, trees: np.ndarray) -> np.ndarray:
         """The vector of `[count, outputs, width]` trees."""
@@ -38,20 +52,20 @@ class Trees(Model):
         return vector
 
     def unpacked(self, vector: np.ndarray) -> np.ndarray:
-        trees = vector[1 + self.outputs :].reshape(self.most, self.outputs, self.layout.width)
+        trees = vector[1 + self.outputs :].reshape(self.most, self.outputs, self.width)
         return trees[: int(vector[0])]
 
     def step_cost(self, rows: int) -> float:
         cells = rows * len(self.schema.features)
-        return self.outputs * self.layout.depth * (_STEPS_A_LEVEL + cells / _CELLS_A_STEP / 2)
+        return self.outputs * self.depth * (_STEPS_A_LEVEL + cells / _CELLS_A_STEP / 2)
 
     def predictor(self, rows: Rows) -> Callable[[np.ndarray], np.ndarray]:
         return _Predictor(self, rows)
 
     def tensors(self, vector: np.ndarray) -> dict[str, np.ndarray]:
-        layout, trees = self.layout, self.unpacked(vector)
-        splits = layout.splits(trees)
-        columns, codes = splits[..., COLUMN].astype(np.int32), np.arange(layout.codes)
+        trees = self.unpacked(vector)
+        splits = self.splits(trees)
+        columns, codes = splits[..., COLUMN].astype(np.int32), np.arange(self.codes)
         of_sets = columns >= len(self.schema.numbers)
         words = np.where(of_sets[..., None], splits[..., RULE:], 0).astype(np.int64)
         left = words[..., codes // WORD] >> codes % WORD & 1
@@ -61,35 +75,33 @@ class Trees(Model):
             "threshold": np.where(of_sets, 0, splits[..., RULE]).astype(np.float32),
             "missing_left": splits[..., MISSING_LEFT] > 0,
             "left_codes": left > 0,
-            "value": layout.values(trees),
-            "rows": layout.rows(trees),
+            "value": trees[..., -2 * self.leaves : -self.leaves],
+            "rows": trees[..., -self.leaves :],
         }
         return {name: np.ascontiguousarray(tensor) for name, tensor in found.items()}
 
     def vector(self, tensors: dict[str, np.ndarray]) -> np.ndarray:
-        layout, left = self.layout, tensors["left_codes"]
-        trees = layout.blank(len(tensors["column"]), self.outputs)
-        splits = layout.splits(trees)
+        trees, left = self.blank(len(tensors["column"])), tensors["left_codes"]
+        splits = self.splits(trees)
         splits[..., COLUMN], splits[..., MISSING_LEFT] = tensors["column"], tensors["missing_left"]
         splits[..., RULE] = tensors["threshold"]
-        for code in range(layout.codes):
+        for code in range(self.codes):
             splits[..., RULE + code // WORD] += left[..., code] * 2.0 ** (code % WORD)
-        layout.values(trees)[:], layout.rows(trees)[:] = tensors["value"], tensors["rows"]
+        trees[..., -2 * self.leaves : -self.leaves] = tensors["value"]
+        trees[..., -self.leaves :] = tensors["rows"]
         vector = self.packed(trees)
         vector[1 : 1 + self.outputs] = tensors["base"]
         return vector
 
     def numbers(self, rows: Rows) -> np.ndarray:
-        """The standardised numbers, with NaN for a gap."""
-        count = len(self.schema.numbers)
-        return np.where(
-            missing_numbers(rows, self.schema), np.nan, rows.numbers[:, :count].astype(float)
-        )
+        """The standardised numbers, with NaN if missing."""
+        numbers = rows.numbers[:, : len(self.schema.numbers)].astype(float)
+        return np.where(missing_numbers(rows, self.schema), np.nan, numbers)
 
     def on_standard_scale(self, trees: np.ndarray) -> np.ndarray:
         """A copy whose thresholds apply to `numbers`."""
         trees = trees.copy()
-        splits = self.layout.splits(trees)
+        splits = self.splits(trees)
         numeric = (splits[..., COLUMN] >= 0) & (splits[..., COLUMN] < len(self.schema.numbers))
         found = splits[numeric]
         mean, scale = self._scales[found[:, COLUMN].astype(int)].T
@@ -113,11 +125,11 @@ class _Predictor:
         from fedmerit.models.trees.kernels import add_trees
 
         model, key = self._model, trees[:1].tobytes()
-        done, sums = self._kept.get(key, (None, None))
-        if done is None or sums is None or not np.array_equal(done, trees[: len(done)]):
+        done, sums = self._kept.get(key, (trees[:0], np.zeros(0)))
+        if not len(done) or not np.array_equal(done, trees[: len(done)]):
             done, sums = trees[:0], np.zeros((model.outputs, len(self._inputs)))
         sums, new = sums.copy(), model.on_standard_scale(trees[len(done) :])
-        add_trees(sums, self._inputs, new, model.layout.depth, len(model.schema.numbers))
+        add_trees(sums, self._inputs, new, model.depth, len(model.schema.numbers))
         with self._lock:
             if key in self._kept or len(self._kept) * (sums.nbytes + 8 * model.size) < _KEPT_BYTES:
                 self._kept[key] = trees.copy(), sums

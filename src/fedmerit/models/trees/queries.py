@@ -1,40 +1,27 @@
-"""The statistics that boosted trees are grown from.
-
-Quantile bins for the numeric columns, agreed from summed counts alone.
+"""The statistics that boosted trees are grown from, and agreeing quantile bins from the first of them.
 
 The float32 numbers are searched in order: first by sign and power of two, and then by cutting each
 crowded interval in sixteen. So no scale is assumed, an outlier costs nothing, and an interval with few
 rows is never looked into.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt
 
-from fedmerit.core.errors import Notice, quoted
-from fedmerit.data.schema import Schema
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import Sums
 from fedmerit.federation.query import Statistic, registered
 from fedmerit.federation.site.site_data import SiteData
-from fedmerit.models.trees import binned_rows
-from fedmerit.models.trees.layout import (
-    FITTED_ROWS,
-    HEAD,
-    HISTOGRAM,
-    NO_LIMIT,
-    SQUARED_GRADIENTS,
-    STOPPING_LOSS,
-    STOPPING_ROWS,
-    InnerSplit,
-    Level,
-    padded,
-)
+from fedmerit.models.trees.binned_rows import binned, is_brief
+from fedmerit.models.trees.layout import HEAD, HISTOGRAM, NO_LIMIT, Head, InnerSplit, Level
 
 # Gradients and people's weights are multiples of 2**-20.
 _BITS = 20
+_OCTAVE, _PARTS = 2**23, 16
+# A float32's place in order is its bits, with the sign as a sign. This is that of `NO_LIMIT`.
+_LAST = 255 * _OCTAVE - 1
+_INTERVALS_A_BIN, _COLUMNS_AT_ONCE = 4, 256
 
 
 @registered
@@ -52,9 +39,13 @@ class CountsBelow(Statistic):
     cuts: np.ndarray
 
     def sums(self, site: SiteData) -> np.ndarray:
-        if self.cuts.shape != self.shape:
-            raise site.learner.mismatch()
-        return binned_rows.counts_below(self.split, self.first, self.cuts, site.learner)
+        learner = site.learner
+        if self.cuts.shape != self.shape or self.first + len(self.cuts) > len(
+            learner.schema.numbers
+        ):
+            raise learner.mismatch()
+        rows = binned(self.split, learner)
+        return np.array([rows.count_below(*own) for own in enumerate(self.cuts, self.first)], float)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         return np.diff(reply.sums, prepend=0)
@@ -81,14 +72,13 @@ class Histograms(Level, Statistic):
     )
 
     def sums(self, site: SiteData) -> np.ndarray:
-        return binned_rows.histograms(self, site.learner)
+        return binned(self.split, site.learner).histograms(self, site.learner)
 
     def compute(self, site: SiteData) -> Sums:
-        found = super().compute(site).sums
-        sums, tallies = found[: self.shape[0]], found[self.shape[0] :]
-        return (
-            Sums(sums=sums) if site.learner.guard.is_off else _Tallied(sums=sums, tallies=tallies)
-        )
+        found, size = super().compute(site).sums, self.shape[0]
+        if site.learner.guard.is_off:
+            return Sums(sums=found[:size])
+        return _Tallied(sums=found[:size], tallies=found[size:])
 
     def suppress(self, reply: Sums, site: SiteData) -> Sums:
         if not isinstance(reply, _Tallied):
@@ -97,13 +87,14 @@ class Histograms(Level, Statistic):
         from fedmerit.models.trees.kernels import protect
 
         learner, (head, cells) = site.learner, self._parts(reply.sums)
-        head[head[:, STOPPING_ROWS] < site.rule.least, STOPPING_ROWS : STOPPING_LOSS + 1] = 0
-        head[head[:, FITTED_ROWS] < site.rule.least, SQUARED_GRADIENTS] = 0
+        is_few = head < site.rule.least
+        head[is_few[:, Head.STOPPING_ROWS], Head.STOPPING_ROWS : Head.STOPPING_LOSS + 1] = 0
+        head[is_few[:, Head.FITTED_ROWS], Head.SQUARED_GRADIENTS] = 0
         if len(self.wanted):
             protect(
                 cells.reshape(len(self.wanted), -1, 3),
                 reply.tallies.reshape(-1, 3),
-                binned_rows.bins_of(self.split, learner).starts,
+                binned(self.split, learner).bins.starts,
                 len(learner.schema.numbers),
                 bool(learner.schema.target.classes),
                 float(site.rule.least),
@@ -120,35 +111,11 @@ class Histograms(Level, Statistic):
         return not negative.any()
 
     def is_brief(self, site: SiteData) -> bool:
-        return site.prepared is not None and binned_rows.is_brief(self, site.prepared)
+        return site.prepared is not None and is_brief(self, site.prepared)
 
     def _parts(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         size = HEAD * len(self.models)
         return sums[:size].reshape(-1, HEAD), sums[size:]
-
-
-_OCTAVE, _PARTS = 2**23, 16
-# A float32's place in order is its bits, with the sign as a sign. This is that of `NO_LIMIT`.
-_LAST = 255 * _OCTAVE - 1
-_INTERVALS_A_BIN, _COLUMNS_AT_ONCE = 4, 256
-# The coarsest step between floats is in standard deviations.
-_LARGEST, _COARSEST = 1e36, 0.05
-
-
-def precision_notices(schema: Schema) -> Iterator[Notice]:
-    for number in schema.numbers:
-        size = abs(number.mean) + number.scale
-        if (
-            size > _LARGEST
-            or size * 2**-23 > number.scale * _COARSEST
-            or number.scale < 1 / _LARGEST
-        ):
-            detail = (
-                "Trees compare numbers as 32-bit floats, which cannot tell the values of "
-                f"{quoted(number.name)} well apart. Subtract about {number.mean:.10g} from it, and "
-                f"divide by {number.scale:.2g}."
-            )
-            yield Notice(kind="coarse-numbers", column=number.name, detail=detail)
 
 
 def agree_cuts(
@@ -162,7 +129,7 @@ def agree_cuts(
         # Counts over different sites cannot be subtracted.
         if len(federation.lost) == lost:
             cuts += [_cuts(*column, bins, least) for column in found]
-    return padded(cuts)
+    return _padded(cuts)
 
 
 def _survey(
@@ -172,10 +139,9 @@ def _survey(
     found = [(np.array([-_LAST]), np.zeros(1))] * columns
     asked = [np.append(np.arange(-254, 255) * _OCTAVE, _LAST)] * columns
     while any(map(len, asked)):
-        cuts = padded([_numbers(places) for places in asked])
-        counts = federation.total(
-            CountsBelow(split=split, first=first, cuts=cuts, shape=cuts.shape)
-        )
+        cuts = _padded([_numbers(places) for places in asked])
+        query = CountsBelow(split=split, first=first, cuts=cuts, shape=cuts.shape)
+        counts = federation.total(query)
         for column, (places, below) in enumerate(found):
             places = np.append(places, asked[column])
             below, order = np.append(below, counts[column, : len(asked[column])]), places.argsort()
@@ -221,3 +187,11 @@ def _cuts(places: np.ndarray, below: np.ndarray, bins: int, least: int) -> np.nd
 def _numbers(places: np.ndarray) -> np.ndarray:
     sizes = np.abs(places).astype(np.uint32).view(np.float32).astype(float)
     return np.minimum(np.sign(places) * sizes, NO_LIMIT)
+
+
+def _padded(rows: list[np.ndarray]) -> np.ndarray:
+    """Cuts of different lengths as one array."""
+    cuts = np.full((len(rows), max([1, *map(len, rows)])), NO_LIMIT)
+    for row, own in zip(cuts, rows, strict=True):
+        row[: len(own)] = own
+    return cuts

@@ -196,10 +196,8 @@ class Regressor(Estimator):
         predicted = self.predict(X)
         labels = _labels_for(predicted, y).astype(float)
         guess = np.average(labels, weights=sample_weight)
-        left, whole = (
-            np.average((labels - own) ** 2, weights=sample_weight) for own in (predicted, guess)
-        )
-        return float(1 - left / whole)
+        left = np.average((labels - predicted) ** 2, weights=sample_weight)
+        return float(1 - left / np.average((labels - guess) ** 2, weights=sample_weight))
 
 
 def _labels_for(predicted: np.ndarray, labels: Any) -> np.ndarray:
@@ -218,8 +216,5 @@ def _named(array: np.ndarray, names: str | list[str] | None) -> pl.DataFrame:
             "column of the array with model.using(columns=[...]). scikit-learn's permutation_importance "
             "turns a Polars frame into an array."
         )
-    columns = (
-        pl.Series(name, cells.tolist(), strict=False)
-        for name, cells in zip(names, array.T, strict=True)
-    )
-    return pl.DataFrame(columns)
+    pairs = zip(names, array.T.tolist(), strict=True)
+    return pl.DataFrame(pl.Series(name, cells, strict=False) for name, cells in pairs)

@@ -1,7 +1,4 @@
-"""Writing a run's model in a format that other programs read, or saying why that cannot be done.
-
-Keeping `predict` and `export` from writing over a file that someone needs.
-"""
+"""Files for other programs: a run's exported model, written over nothing that someone needs."""
 
 import csv
 import os
@@ -14,7 +11,8 @@ from fedmerit.core.errors import InputError, listed, quoted, suggestion
 from fedmerit.core.runtime import require_extra
 from fedmerit.data.spelling import looks_like_identifier, name_key
 from fedmerit.data.treatment import Treatment
-from fedmerit.models.export.portable import Forest, Layers, Portable, scorecard_bytes
+from fedmerit.models.export.portable import Forest, Layers, Portable
+from fedmerit.models.export.scorecard import scorecard_bytes
 from fedmerit.models.export.xgboost_model import feature_names, xgboost_bytes
 from fedmerit.models.registry import family_named
 from fedmerit.models.stored import MODEL, SCHEMA, StoredSchema
@@ -27,6 +25,7 @@ from fedmerit.runs.ledger.sealed import open_sealed
 
 SUFFIXES = {"onnx": ".onnx", "xgboost": ".json", "csv": ".csv"}
 _INSTEAD = "Use `fedmerit predict`, which needs only schema.json and model.safetensors."
+_LONGEST_HEADER = 2**16
 
 
 def format_for(out: Path, asked: str | None) -> str:
@@ -51,23 +50,19 @@ def export_model(
     """The file's content, and warnings."""
     _require_exportable(files, site)
     predictor = Predictor(files, site=site, horizon=horizon)
-    spec, schema = predictor.spec, predictor.schema
-    body = family_named(spec.name).portable(
-        predictor.model, predictor.vector, predictor.stored, site
-    )
-    by_site = isinstance(body, Layers) and bool(body.first.sites)
-    if by_site and predictor.site_column is None:
-        raise InputError(
-            f"This model has an intercept for each site. Give --site: {listed(spec.sites)}."
-        )
-    site_column = (predictor.site_column or "") * by_site
-    portable = Portable(spec, schema, body, files.usage.missing, site_column)
-    suitable = [
-        "onnx",
-        *(["xgboost"] if isinstance(body, Forest) else [] if body.later else ["csv"]),
-    ]
+    spec, schema, family = predictor.spec, predictor.schema, family_named(predictor.spec.name)
+    body = family.portable(predictor.model, predictor.vector, predictor.stored, site)
+    site_column = ""
+    if isinstance(body, Layers) and body.first.sites:
+        site_column = predictor.site_column or ""
+        if not site_column:
+            sites = listed(spec.sites)
+            raise InputError(f"This model has an intercept for each site. Give --site: {sites}.")
+    portable = Portable(spec.name, schema, body, files.usage.missing, site_column)
+    plain = ["xgboost"] if isinstance(body, Forest) else [] if body.later else ["csv"]
+    suitable = ["onnx", *plain]
     if form not in suitable:
-        holds = "trees" if form == "xgboost" else "a sum of terms, as of glm, cox and linear"
+        holds = "trees" if form == "xgboost" else "a sum of terms, as of a regression"
         raise InputError(
             f"--format {form} holds {holds}, and this model is {spec.name}. Choose {' or '.join(suitable)}."
         )
@@ -111,7 +106,7 @@ def _require_exportable(files: ModelFiles, site: str | None) -> None:
                 f"model would not be the one that was audited. {_INSTEAD}"
             )
     if site is None and files.has_own_models:
-        names = f": {listed(files.usage.sites)}" * bool(files.usage.sites)
+        names = f": {listed(files.usage.sites)}" if files.usage.sites else ""
         raise InputError(f"Each site of this run has its own model. Give --site{names}.")
 
 
@@ -134,9 +129,6 @@ def _doubts(portable: Portable, files: ModelFiles, form: str) -> Iterator[str]:
             'attribute "fedmerit" lists. Give those: in a data frame, XGBoost can silently misread a '
             "category that is unseen or spelt otherwise."
         )
-
-
-_LONGEST_HEADER = 2**16
 
 
 def require_harmless(
@@ -164,9 +156,8 @@ def holds_predictions(path: Path, id_column: str | None) -> bool:
             header = next(csv.reader([file.readline(_LONGEST_HEADER)]))
     except (OSError, ValueError, csv.Error):
         return False
-    if header and (
-        name_key(header[0]) == name_key(id_column or "") or looks_like_identifier(header[0])
-    ):
+    first = header[0] if header else ""
+    if name_key(first) == name_key(id_column or "") or looks_like_identifier(first):
         header = header[1:]
     return header[:2] == ["prediction", "score"] and all(
         name == "id" or name.startswith(PROBABILITY) for name in header[2:]

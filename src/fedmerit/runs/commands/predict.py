@@ -1,7 +1,4 @@
-"""What every kind of prediction needs: how to read new rows, doubts about them, and the output.
-
-Applying a run's schema and model to a new table.
-"""
+"""Applying a run's schema and model to new rows, with doubts about those."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -24,7 +21,7 @@ from fedmerit.data.treatment import Treatment
 from fedmerit.models.family import Factory
 from fedmerit.models.registry import build_model, load_factory, require_own_module
 from fedmerit.models.stored import SCHEMA, StoredSchema, model_vector, peer_prefix_among
-from fedmerit.models.survival import predictions, require_survival, risk_predictions
+from fedmerit.models.survival import baseline_hazard, predictions, require_survival
 from fedmerit.runs.ledger.model_files import ModelFiles, Usage
 from fedmerit.runs.registry import VERTICAL_PREDICTION
 from fedmerit.runs.study.build import make_study
@@ -77,9 +74,8 @@ def table_warnings(table: Table, schema: Schema, rows: Rows) -> Iterator[str]:
                 f"deviations from the training mean, the first on line {table.lines[far.argmax()]}."
             )
     present = (table.columns[f.key] for f in schema.features if f.key in table.columns)
-    if np.any(
-        empty := np.all([column.missing[column.codes] for column in present] or False, axis=0)
-    ):
+    empty = np.all([column.missing[column.codes] for column in present] or False, axis=0)
+    if empty.any():
         yield (
             f"{empty.sum():,} rows have no value in any column of the model, the first on line "
             f"{table.lines[empty.argmax()]}. Their predictions say nothing about them."
@@ -107,15 +103,13 @@ class Predictor:
         horizon: float | None = None,
     ) -> None:
         assert isinstance(files.stored, StoredSchema)
-        self.files, self.site, self.spec = files, site, files.stored.model
-        self.stored, self.horizon = files.stored, horizon
+        self.files, self.stored, self.site, self.horizon = files, files.stored, site, horizon
+        self.spec, self.schema = files.stored.model, files.stored.table
         require_survival(files.target, horizon)
         prefix = _whose_model(files, site)
         if own_model is None:
             require_own_module(self.spec.name)
-        self.model = build_model(
-            files.stored.model, files.stored.table, load_factory(own_model or self.spec.name)
-        )
+        self.model = build_model(self.spec, self.schema, load_factory(own_model or self.spec.name))
         try:
             self.vector = model_vector(self.model, files.tensors, prefix)
         except (KeyError, ValueError):
@@ -124,7 +118,7 @@ class Predictor:
             raise RunError(
                 f"The model's tensors do not fit {SCHEMA}. Copy both files from one run."
             )
-        self.treatment, self.schema = Treatment.from_tensors(files.tensors), files.stored.table
+        self.treatment = Treatment.from_tensors(files.tensors)
         if not self.treatment.needs_groups:
             self.schema = self.schema.model_copy(update={"groupings": ()})
 
@@ -169,13 +163,28 @@ class Predictor:
         return Applied(rows, outputs, own, list(self._doubts(table, rows)))
 
     def predictions(self, applied: Applied) -> tuple[pl.DataFrame, list[str]]:
-        if (target := self.schema.target).time is None:
-            return predictions(applied.outputs, target), applied.doubts
-        mitigated = None if self.treatment.thresholds is None else applied.outputs
-        risks, doubts = risk_predictions(
-            applied.own, mitigated, target, self.files.tensors, self.site, self.horizon
-        )
-        return risks, applied.doubts + doubts
+        """For times to an event, the risk by the horizon. A mitigation then only decides."""
+        target, doubts = self.schema.target, applied.doubts
+        if (follow_up := target.time) is None:
+            return predictions(applied.outputs, target), doubts
+        horizon = follow_up.horizon if self.horizon is None else self.horizon
+        hazard, more = baseline_hazard(follow_up, self.files.tensors, self.site, horizon)
+        with np.errstate(divide="ignore"):
+            risks = predictions(applied.own + np.log(hazard), target)
+        if self.treatment.thresholds is None:
+            return risks, doubts + more
+        if horizon != follow_up.horizon:
+            raise InputError(
+                f"This run's group thresholds hold for --horizon {follow_up.horizon:g} only. Leave the "
+                "option out, or run again with the other horizon."
+            )
+        if self.site is not None:
+            more.append(
+                "The score is by the site's baseline; the mitigated decision is by the pooled one."
+            )
+        names = np.array([group.name for group in target.classes])
+        decided = names[(applied.outputs[:, 0] > 0).astype(int)]
+        return risks.with_columns(prediction=decided), doubts + more
 
     def predict(
         self, source: Any, options: Mapping[str, Any], id_column: str | None = None

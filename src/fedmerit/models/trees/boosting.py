@@ -1,4 +1,4 @@
-"""Growing trees level by level, for several coalitions at once.
+"""Growing trees level by level, for several coalitions at once, spread evenly over the study's rounds.
 
 A level takes one exchange, whatever the number of coalitions and classes. Both children of a split are
 asked for, since sites merge and noise their cells and one cannot be had from the other.
@@ -8,59 +8,66 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from threading import Event
+from typing import Literal
 
 import numpy as np
+from pydantic import ConfigDict
 
 from fedmerit.core.errors import InputError
+from fedmerit.core.frozen import Frozen
 from fedmerit.core.limits import chunks
 from fedmerit.core.registry import Settings
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.messages import ALL_SITES
-from fedmerit.models.training.records import State
-from fedmerit.models.trees.layout import (
-    BEHIND,
-    FITTED_ROWS,
-    HEAD,
-    SQUARED_GRADIENTS,
-    STOPPING_LOSS,
-    STOPPING_ROWS,
-    Bins,
-    InnerSplit,
-)
+from fedmerit.federation.messages import ALL_SITES, POOLED
+from fedmerit.models.summed import SummedRounds
+from fedmerit.models.training.records import Alone, Round, State
+from fedmerit.models.trees.layout import COLUMN, HEAD, Bins, Head, InnerSplit
 from fedmerit.models.trees.model import Trees
-from fedmerit.models.trees.queries import Histograms
-from fedmerit.models.trees.splits import split_level
+from fedmerit.models.trees.queries import Histograms, agree_cuts
 
 # A smaller fall in the mean loss does not count.
 _LEAST_FALL = 1e-5
 # With fewer rows to tell when to stop, a model gets as many trees as its patience.
-FEWEST_STOPPING_ROWS = 10
+_FEWEST_STOPPING_ROWS = 10
 _MOST_LEVEL_BYTES = 2**30
+_Stop = Literal["early", "limit", "few-rows", "fixed"]
 
 
-@dataclass(frozen=True)
-class Growth:
-    """`least` is the fewest rows in a leaf. With no share in `split`, all `trees` are grown."""
+class Growth(Frozen):
+    """The family's settings. With no share in `split`, all `trees` are grown."""
+
+    model_config = ConfigDict(extra="ignore", alias_generator=lambda name: name.replace("_", "-"))
 
     trees: int
-    least: int
-    rate: float
+    min_leaf: int
+    shrinkage: float
     penalty: float
     category_cost: float
     patience: int
+    bins: int
     split: InnerSplit
 
-    @staticmethod
-    def of(settings: Settings, min_count: int, seed: int) -> "Growth":
-        return Growth(
-            int(settings["trees"]),
-            max(min_count, int(settings["min-leaf"])),
-            float(settings["shrinkage"]),
-            float(settings["penalty"]),
-            float(settings["category-cost"]),
-            int(settings["patience"]),
-            InnerSplit(share=settings["stop-share"], seed=seed),
-        )
+
+class Grown(Frozen):
+    """What boosting grew, as the ledger holds it.
+
+    Attributes:
+        trees: Those kept of the `grown`, for each output.
+        stopped: By the stopping rows' loss, by the limit, because these rows are too few to tell,
+            or at a number that the user fixed.
+        gains, splits: Of the kept trees, for each of the plan's columns.
+    """
+
+    trees: int
+    grown: int
+    stopped: _Stop
+    depth: int
+    min_leaf: int
+    rows_fitted: int
+    rows_stopping: int
+    gains: tuple[float, ...]
+    splits: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,7 @@ class Booster:
         count = len(self.coalitions)
         names = [_hash(repr((list(sites), self.growth)).encode()) for sites in self.coalitions]
         return {
-            "trees.grown": self.model.layout.blank(count, 0, self.model.outputs),
+            "trees.grown": self.model.blank(count, 0),
             "trees.hashes": np.array([(name, 0, name) for name in names]),
             "trees.kept": np.zeros(count, int),
             "trees.loss": np.zeros(count),
@@ -92,16 +99,9 @@ class Booster:
             "trees.gains": np.zeros((count, 2, len(self.model.schema.features))),
         }
 
-    def is_done(self, state: State) -> bool:
-        return bool((state["trees.done"] >= 0).all())
-
     def fit(self) -> np.ndarray:
         """Each coalition's model, from start to end."""
-        return self.models(self.grow(self.start(), self.growth.trees)[0])
-
-    def models(self, state: State) -> np.ndarray:
-        pairs = zip(state["trees.grown"], state["trees.kept"], strict=True)
-        return np.stack([self.model.packed(trees[:kept]) for trees, kept in pairs])
+        return _models(self.model, self.grow(self.start(), self.growth.trees)[0])
 
     def grow(self, state: State, until: int) -> tuple[State, set[str]]:
         """The state with up to that many trees, and the sites whose sums covered no row."""
@@ -111,7 +111,7 @@ class Booster:
         own["trees.grown"] = np.zeros((len(before), until, *before.shape[2:]))
         own["trees.grown"][:, :count] = before
         # The last tree is judged by a further exchange, which grows nothing.
-        while count < until + (until == self.growth.trees) and not self.is_done(own):
+        while count < until + (until == self.growth.trees) and not _is_done(own):
             (running,) = np.nonzero(own["trees.done"] < 0)
             for part in chunks(len(running), self._level_bytes):
                 self._grow_tree(own, running[part], count, idle)
@@ -125,7 +125,7 @@ class Booster:
 
     @cached_property
     def _level_bytes(self) -> int:
-        size = self.model.outputs * self.model.layout.leaves // 2 * len(self.bins) * 24
+        size = self.model.outputs * self.model.leaves // 2 * len(self.bins) * 24
         if size > _MOST_LEVEL_BYTES:
             raise InputError(
                 f"The histograms of a tree's last level would take {size / 2**30:.1f} GiB, and the "
@@ -144,29 +144,29 @@ class Booster:
         return np.array([np.nan if n.has_missing else n.mean for n in self.model.schema.numbers])
 
     def _grow_tree(self, state: State, chosen: np.ndarray, count: int, idle: set[str]) -> None:
+        # Imported on use, since it loads the compiler.
+        from fedmerit.models.trees.splits import split_level
+
         model, growth, bins = self.model, self.growth, self.bins
-        trees, gains = model.layout.blank(len(chosen), model.outputs), state["trees.gains"][chosen]
-        units = np.arange(len(chosen) * model.outputs * (count < growth.trees))
+        trees, gains = model.blank(len(chosen)), state["trees.gains"][chosen]
+        units = np.arange(len(chosen) * model.outputs if count < growth.trees else 0)
         nodes = np.column_stack([*np.divmod(units, model.outputs), 0 * units])
         head, histograms = self._total(state, chosen, count, trees, 0, nodes, idle)
         self._judge(state, chosen, count, head)
         going = state["trees.done"][chosen] < 0
         # A useless split gains about the gradients' variance for each unit of the Hessians.
-        hessians = np.bincount(
-            nodes[:, 0],
-            np.add.reduceat(histograms[..., 1], bins.starts[:-1], axis=1).max(axis=1),
-            len(head),
-        )
-        costs = growth.category_cost * head[:, SQUARED_GRADIENTS] / hessians.clip(1)
+        by_column = np.add.reduceat(histograms[..., 1], bins.starts[:-1], axis=1)
+        hessians = np.bincount(nodes[:, 0], by_column.max(axis=1), len(head))
+        costs = growth.category_cost * head[:, Head.SQUARED_GRADIENTS] / hessians.clip(1)
         if not going.all():
             nodes, histograms = nodes[going[nodes[:, 0]]], histograms[going[nodes[:, 0]]]
         gains = np.ascontiguousarray(gains[:, 1])
-        rules = costs, model.layout.depth, growth.least, growth.penalty, growth.rate
-        for level in range(1, model.layout.depth + 1):
+        rules = costs, model.depth, growth.min_leaf, growth.penalty, growth.shrinkage
+        for level in range(1, model.depth + 1):
             growing = split_level(
                 trees, gains, histograms, nodes, bins.starts, bins.lowest, self._fills, *rules
             )
-            if level == model.layout.depth or not growing.any():
+            if level == model.depth or not growing.any():
                 break
             parents, sides = np.nonzero(growing)
             nodes = nodes[parents]
@@ -182,8 +182,9 @@ class Booster:
         """Keep the `count` trees if they are the best so far, and stop if that was long ago."""
         growth = self.growth
         for coalition, own in zip(chosen.tolist(), head.tolist(), strict=True):
-            rows = [round(own[FITTED_ROWS]), round(own[STOPPING_ROWS])]
-            loss, is_blind = own[STOPPING_LOSS] / max(1, rows[1]), rows[1] < FEWEST_STOPPING_ROWS
+            rows = [round(own[Head.FITTED_ROWS]), round(own[Head.STOPPING_ROWS])]
+            loss = own[Head.STOPPING_LOSS] / max(1, rows[1])
+            is_blind = rows[1] < _FEWEST_STOPPING_ROWS
             # Once a site has left, the earlier losses are of other rows.
             is_new = rows != state["trees.rows"][coalition].tolist()
             if is_new or is_blind or loss < state["trees.loss"][coalition] - _LEAST_FALL:
@@ -237,16 +238,14 @@ class Booster:
             for site, sums in replies.items():
                 mask = masks[sites[0] if site == ALL_SITES else site]
                 own = sums[: HEAD * np.count_nonzero(mask)].reshape(-1, HEAD)
-                if not is_whole and own[:, BEHIND].any():
+                if not is_whole and own[:, Head.BEHIND].any():
                     behind.append(site)
                     continue
-                found, is_all = (
-                    sums[own.size :].reshape(-1, *cells.shape[1:]),
-                    len(own) == len(mask),
-                )
+                found = sums[own.size :].reshape(-1, *cells.shape[1:])
+                is_all = len(own) == len(mask)
                 head[slice(None) if is_all else mask] += own
                 cells[slice(None) if is_all else mask[wanted[:, 0]]] += found
-                if site != ALL_SITES and not own[0, FITTED_ROWS] + own[0, STOPPING_ROWS]:
+                if site != ALL_SITES and not own[0, Head.FITTED_ROWS] + own[0, Head.STOPPING_ROWS]:
                     idle.add(site)
             return behind
 
@@ -255,6 +254,85 @@ class Booster:
             if behind := ask(sites[part], is_secure or count <= 1):
                 ask(behind, True)
         return head, cells
+
+
+class BoostingRounds(SummedRounds[Trees]):
+    """Round 0 also agrees the bins, and fixes the largest of the study's and the sites' --min-count."""
+
+    def first_state(self) -> State:
+        least, columns = self.federation.rule.least, len(self.model.schema.numbers)
+        growth = self._growth(least)
+        cuts = agree_cuts(self.federation, columns, growth.bins, least, growth.split)
+        state = {"bins.cuts": cuts, "bins.least": np.array([least])}
+        return state | self._booster(state).start()
+
+    def models(self, state: State) -> np.ndarray:
+        return _models(self.model, state)
+
+    def train_round(
+        self, state: State, past: Sequence[Round], sites: Sequence[str]
+    ) -> tuple[State, Round]:
+        booster = self._booster(state)
+        state, idle = booster.grow(state, len(past) * -(-booster.growth.trees // self.rounds))
+        grown = self._described(booster.growth, state) if _is_done(state) else None
+        return self.recorded(self.model.packed(_kept(state)), state, past, sites, grown, idle)
+
+    def alone(self, state: State) -> Alone:
+        models, wanted = self.models(state), self.scored_sites()
+        pairs = zip(self.coalitions, models, strict=True)
+        own = {members[0]: model for members, model in pairs if len(members) == 1}
+        if rest := [site for site in wanted if site not in own]:
+            own |= dict(zip(rest, self._booster(state, [[s] for s in rest]).fit(), strict=True))
+        return self.observer.scoring.alone({site: own[site] for site in wanted}, models[0], {})
+
+    def refit_settings(self, state: State) -> Settings:
+        return {"trees": len(_kept(state)), "stop-share": 0}
+
+    def pooled(self, state: State, abandoned: Event) -> np.ndarray:
+        return self._booster(state, [[POOLED]]).fit()
+
+    def _growth(self, min_count: int) -> Growth:
+        given = self.context.settings
+        split = InnerSplit(share=given["stop-share"], seed=self.context.training.seed)
+        own = {"min-leaf": max(min_count, given["min-leaf"]), "split": split}
+        return Growth.model_validate({**given, **own})
+
+    def _booster(self, state: State, coalitions: Sequence[Sequence[str]] = ()) -> Booster:
+        growth, cuts = self._growth(int(state["bins.least"][0])), state["bins.cuts"]
+        return Booster(self.federation, self.model, coalitions or self.coalitions, growth, cuts)
+
+    def _described(self, growth: Growth, state: State) -> Grown:
+        columns = self.model.splits(_kept(state))[..., COLUMN].astype(int)
+        gains, (fitted, stopping) = state["trees.gains"][0, 0], state["trees.rows"][0].tolist()
+        grown = int(state["trees.done"][0])
+        stopped: _Stop = "limit" if grown - len(columns) < growth.patience else "early"
+        if not growth.split.share:
+            stopped = "fixed"
+        elif stopping < _FEWEST_STOPPING_ROWS:
+            stopped = "few-rows"
+        return Grown(
+            trees=len(columns),
+            grown=grown,
+            stopped=stopped,
+            depth=self.model.depth,
+            min_leaf=growth.min_leaf,
+            rows_fitted=fitted,
+            rows_stopping=stopping,
+            gains=gains.tolist(),
+            splits=np.bincount(columns[columns >= 0], minlength=len(gains)).tolist(),
+        )
+
+
+def _is_done(state: State) -> bool:
+    return bool((state["trees.done"] >= 0).all())
+
+
+def _models(model: Trees, state: State) -> np.ndarray:
+    return np.stack([model.packed(_kept(state, own)) for own in range(len(state["trees.kept"]))])
+
+
+def _kept(state: State, coalition: int = 0) -> np.ndarray:
+    return state["trees.grown"][coalition, : state["trees.kept"][coalition]]
 
 
 def _hash(content: bytes) -> int:
