@@ -289,7 +289,7 @@ def test_a_sites_own_model_needs_its_name(kind, tmp_path):
         ("../finished", "m", {}, "Give --format"),
         ("../finished", "m.csv", {"format": "onnx"}, r"ends in \.onnx"),
         ("../finished", "m", {"format": "onx"}, "Did you mean 'onnx'"),
-        ("../finished", "m.onnx", {"horizon": 3}, "cox only"),
+        ("../finished", "m.onnx", {"horizon": 3}, "with --time only"),
     ],
 )
 def test_what_cannot_be_exported_is_refused_with_the_reason(folder, out, options, reason, tmp_path):

@@ -19,7 +19,8 @@ UTILITY_MEANINGS = {
     "accuracy": "the share of predictions that are right",
     "r2": "the share of the label's variation that the model explains: 1 is perfect",
 }
-_VISIBLE_SCORE, _WIDE_RANGE = 0.0005, 0.1
+_VISIBLE_SCORE = 0.0005
+_WIDE_RANGE = 0.1
 
 
 def gain(site: Data) -> float | None:
