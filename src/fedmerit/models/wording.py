@@ -19,7 +19,8 @@ UTILITY_MEANINGS = {
     "accuracy": "the share of predictions that are right",
     "r2": "the share of the label's variation that the model explains: 1 is perfect",
 }
-_VISIBLE_SCORE, _WIDE_RANGE = 0.0005, 0.1
+_VISIBLE_SCORE = 0.0005
+_WIDE_RANGE = 0.1
 
 
 def gain(site: Data) -> float | None:
@@ -38,7 +39,7 @@ def folds(results: Data) -> int:
 
 def rows_used(results: Data, site: str) -> int:
     found = results["sites"][site]
-    return int(found["rows_train"] + found["rows_validation"] * (not folds(results)))
+    return int(found["rows_train"] + (0 if folds(results) else found["rows_validation"]))
 
 
 def task_sentence(label: str, task: TaskName | None, classes: list[str]) -> str:
@@ -50,13 +51,9 @@ def gain_verdict(results: Data, site: Data) -> int:
     if site.get("gain_margin") is None and "graph" not in results:
         return 0  # Too few validation rows to tell.
     found = gain(site) or 0.0
-    return (
-        0
-        if abs(found) < max(_VISIBLE_SCORE, site.get("gain_margin") or 0)
-        else 1
-        if found > 0
-        else -1
-    )
+    if abs(found) < max(_VISIBLE_SCORE, site.get("gain_margin") or 0):
+        return 0
+    return 1 if found > 0 else -1
 
 
 def has_own_models(results: Data) -> bool:
@@ -65,6 +62,4 @@ def has_own_models(results: Data) -> bool:
 
 
 def warned(results: Data, kind: str) -> str:
-    return next(
-        (warning["detail"] for warning in results["warnings"] if warning["kind"] == kind), ""
-    )
+    return next((own["detail"] for own in results["warnings"] if own["kind"] == kind), "")
