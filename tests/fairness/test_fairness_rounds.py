@@ -23,8 +23,8 @@ from fedmerit.runs.loop import ProgressListener
 from fedmerit.vertical.queries import PartyOperation
 
 ROWS = people(1200, 0, lead=1)
-GAPPY = ROWS.with_columns(pl.when(pl.col("age") > 25).then("age"))
-SITES = already_read({site: GAPPY.slice(400 * i, 400) for i, site in enumerate("abc")})
+INCOMPLETE = ROWS.with_columns(pl.when(pl.col("age") > 25).then("age"))
+SITES = already_read({site: INCOMPLETE.slice(400 * i, 400) for i, site in enumerate("abc")})
 KEYED = ROWS.with_row_index("id")
 PARTIES = already_read({"a": KEYED["id", "hired", "age"], "b": KEYED["id", "skill", "sex"]})
 OPTIONS = {"label": "hired", "sensitive": "sex", "model": "linear", "rounds": 2, "measure": "none"}

@@ -9,11 +9,10 @@ from helpers import already_read, command, people, stopped_after, write
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import fedmerit
-from fedmerit.contrib.mitigations import penalties as smoothing
-from fedmerit.contrib.mitigations import reweighting as synthetic
+from fedmerit.contrib.mitigations.penalties import posterior_means
+from fedmerit.contrib.mitigations.reweighting import levelling_growth
 from fedmerit.data import encoding as features
-from fedmerit.fairness.mitigation import methods as preprocessing
-from fedmerit.fairness.mitigation.methods import ascend
+from fedmerit.fairness.mitigations import ascend, independence_weights, repair_table
 from fedmerit.fairness.settings import MITIGATIONS
 
 ROWS, HELD = people(6000, 0, lead=1), people(6000, 1, lead=1)
@@ -124,8 +123,8 @@ def test_reweighing_makes_group_and_label_independent_and_growth_levels_the_odds
         np.ones(3, bool),
     )
     for changed in (
-        sizes * preprocessing.independence_weights(sizes, everyone),
-        sizes * (1 + synthetic.levelling_growth(sizes, everyone, 1)),
+        sizes * independence_weights(sizes, everyone),
+        sizes * (1 + np.outer(levelling_growth(sizes, everyone, 1), [0, 1])),
     ):
         assert np.ptp(changed[:, 1] / changed[:, 0]) < 1e-12
 
@@ -136,7 +135,7 @@ def test_repair_aligns_the_groups_and_keeps_their_order():
     counts = [
         [np.bincount(features.value_bins(own), minlength=features.VALUE_BINS)] for own in values
     ]
-    table = preprocessing.repair_table(np.array(counts), np.ones(2, bool))
+    table = repair_table(np.array(counts), np.ones(2, bool))
     ranks = np.linspace(0.05, 0.95, 19)
     middle = np.mean([np.quantile(own, ranks) for own in values], axis=0)
     for own, (targets,) in zip(values, table, strict=True):
@@ -150,7 +149,7 @@ def test_the_posterior_mean_is_ridge_regression_and_without_noise_the_scores_the
     random = np.random.default_rng(0)
     inputs, scores = np.column_stack([random.normal(size=(20, 40)), np.ones(20)]), random.random(20)
     exact, smooth = (
-        inputs @ smoothing.posterior_means(inputs.T @ inputs, inputs.T @ scores, noise)
+        inputs @ posterior_means(inputs.T @ inputs, inputs.T @ scores, noise)
         for noise in (1e-8, 30)
     )
     assert exact == pytest.approx(scores, abs=1e-5)

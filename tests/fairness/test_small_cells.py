@@ -9,10 +9,10 @@ from scipy.optimize import linprog
 import fedmerit
 from fedmerit.deploy import messages as wire
 from fedmerit.deploy.site.policy import TEMPLATE
-from fedmerit.fairness.audit_queries import Audit
-from fedmerit.fairness.queries import Count
-from fedmerit.fairness.records import Audited
-from fedmerit.fairness.small_cells import Cover, SmallCells, cell_census, count_bounds, total_bounds
+from fedmerit.fairness.audit_queries import Audit, Audited
+from fedmerit.fairness.queries import Count, CountCensus
+from fedmerit.fairness.small_cells import Cover, SmallCells, count_bounds, total_bounds
+from fedmerit.federation.coordinator.server import Verdict
 from fedmerit.federation.disclosure.rule import Rule
 from fedmerit.federation.messages import Sums
 
@@ -117,14 +117,15 @@ def test_hundreds_of_tiny_sites_give_the_pooled_figures():
 
 def test_a_total_hides_its_small_cells_from_its_margins_and_leaves_large_groups_exact():
     random, rule = np.random.default_rng(0), Rule(5)
+    poll = CountCensus.model_construct(small=(False,) * 3, needed=5)
     for trial in range(40):
         table = np.stack([random.integers(n, 2 * n, (2, 2)) for n in (900, 100, 10)]).astype(float)
         table.flat[cell := 8 + random.integers(4)] = random.integers(1, 5)
-        polled = cell_census(table.reshape(1, 3, 4), np.zeros(3, bool), rule)
-        cover = Cover.of(np.array([5, 3, 1]), polled > 0, polled >= 5, (1, 3, 2, 2))
+        polled = poll.of_table(table[None], has_persons=False)
+        cover = Cover.of(np.array([5, 3, 1]), Verdict(polled > 0, polled >= 5), (1, 3, 2, 2))
         (shown,) = cover.estimate(cover.applied(table[None], rule, b"secret", str(trial)), rule)
-        assert cover.groups.tolist() == [False, True, True] and (shown[0] == table[0]).all()
-        low, high = np.where(cover.groups[:, None, None], total_bounds(shown, 5), shown)
+        assert cover.blurred == (1, 2) and (shown[0] == table[0]).all()
+        low, high = np.where(np.arange(3)[:, None, None] > 0, total_bounds(shown, 5), shown)
         assert shown.flat[cell] == 2 and (low <= table).all() and (table <= high).all()
         assert (shown[1] != table[1]).any()
 

@@ -9,6 +9,7 @@ from scipy.special import expit, logit
 from sklearn.metrics import confusion_matrix, log_loss
 
 import fedmerit
+from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import LabelClass, Target
 from fedmerit.federation.site.learner import Learner
 from fedmerit.validation import statistics as calibration
@@ -94,9 +95,13 @@ def test_several_classes_are_judged_by_confidence_and_each_against_the_rest(held
         assert_equal(found["classes"][name], reference(logit(chances[:, index]), labels == index))
 
 
+def pairs(z, y, persons=None):
+    no_inputs = np.zeros((len(y), 0))
+    return calibration.pairs(z[:, None], Rows(no_inputs, no_inputs, y, persons=persons), BINARY)
+
+
 def estimate(z, y, persons=None):
-    found = calibration.pairs(z[:, None], y, BINARY, persons)
-    (line,) = calibration.estimate(lambda lines: calibration.line_sums(found, lines), 1, True)
+    (line,), _ = calibration.estimate(pairs(z, y, persons).sums, 1, True)
     return dict(zip(calibration.ESTIMATE, line, strict=True))
 
 
@@ -133,7 +138,7 @@ def test_no_bin_is_small_and_no_more_rows_are_misplaced_than_is_said(seed):
     random = np.random.default_rng(seed)
     rows, least = random.integers(5, 200), random.integers(1, 12)
     z, y = random.normal(0, 2, rows), random.random(rows) < 0.4
-    bins = calibration.bin_sums(calibration.pairs(z[:, None], y, BINARY), BINARY, least)
+    bins = calibration.bin_sums(pairs(z, y), BINARY, least)
     assert not ((bins[:, 0] > 0) & (bins[:, 0] < least)).any()
     if rows >= least:
         assert bins[:, :3].sum(axis=0) == pytest.approx([rows, expit(z).sum(), y.sum()])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import Field
+from pydantic import Field, NonNegativeInt
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.encoding import encode_labels, group_cells
@@ -15,9 +15,8 @@ from fedmerit.data.schema import Grouping, Target, cell_count
 from fedmerit.data.spelling import FLAGS, category_key, looks_like_identifier, name_key
 from fedmerit.data.summarising import labelled_rows
 from fedmerit.fairness.counting import consistency, outcomes
-from fedmerit.fairness.queries import BY_GROUP, IN_TOTAL, TablePoll
-from fedmerit.fairness.records import Audited
-from fedmerit.fairness.small_cells import Cover, SmallCells
+from fedmerit.fairness.queries import BY_GROUP, IN_TOTAL
+from fedmerit.fairness.small_cells import Cover, SmallCells, TablePoll
 from fedmerit.federation.messages import Sums
 from fedmerit.federation.query import Query, Statistic, are_counts, are_sums, registered
 from fedmerit.federation.site.site_data import SiteData
@@ -34,6 +33,18 @@ class Auditing(Frozen):
     target: Target | None
     groupings: tuple[Grouping, ...] = Field(min_length=1)
     drop: tuple[str, ...]
+
+
+class Audited(Frozen):
+    """`seen` says, for each value of `predicted`, whether any row has it.
+
+    `rounded_to` is the step of `count_bounds`, or 0 if the outcomes are exact.
+    """
+
+    outcomes: np.ndarray
+    consistency: np.ndarray
+    seen: tuple[bool, ...]
+    rounded_to: NonNegativeInt = 0
 
 
 @dataclass(frozen=True)
@@ -54,7 +65,7 @@ class _Decided:
             labelled = labelled_rows(table, request.target.name)
             labels[np.isin(table.lines, labelled.lines)] = encode_labels(labelled, request.target)
         cells = group_cells(table, request.groupings)
-        counted = cells, cell_count(request.groupings), labels, decisions, 3
+        counted = cells, (cell_count(request.groupings), 3), labels, decisions
         secret = hashlib.sha256(np.column_stack([cells, labels, decisions]).tobytes()).digest()
         return _Decided(decisions, outcomes(*counted), outcomes(*counted, table.persons), secret)
 

@@ -1,34 +1,35 @@
-"""What `--fair` can name: a built-in criterion, or a rate that the user declares (Zhang et al. 2021).
+"""Rates, gaps and their intervals, from counts `[groups, label, decision]`.
 
-A rate is a weighted sum of a group's confusion counts over a plain sum of them. Weights are
-`[label, decision]`, with the favourable outcome second.
-
-Rates, gaps and their intervals, from counts `[groups, label, decision]`.
-
-Label and decision 1 are the favourable outcome; a label 2 holds rows without one.
-A rate of no rows is NaN, and enters no gap.
-
-Looking at the cells by one sensitive column, or by several at once.
+Label and decision 1 are the favourable outcome; a label 2 holds rows without one. A rate of no rows enters
+no gap. Beside the built-in rates, a user can declare one (Zhang et al. 2021): a weighted sum of a group's
+confusion counts over a plain sum of them.
 """
 
 import math
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import combinations, product
 from statistics import NormalDist
-from typing import Any
 
 import numpy as np
 
 from fedmerit.core.errors import quoted, suggestion
-from fedmerit.data.schema import Grouping
 
 FAMILIES = ("statistical-parity", "equal-opportunity", "equalized-odds", "predictive-parity")
 DECLARED = "a declared rate"
+# Each criterion is the largest gap in these rates.
+RATES_OF = {
+    "statistical_parity": ("selection_rate",),
+    "equal_opportunity": ("true_positive_rate",),
+    "equalized_odds": ("true_positive_rate", "false_positive_rate"),
+    "predictive_parity": ("precision",),
+}
+# Rows behind a rate, and in a whole group, below which chance dominates.
+SMALL, SMALL_GROUP = 30, 50
 _CELLS = ("TN", "FP", "FN", "TP")
 _TERM = re.compile(r"(?:(\d+\.?\d*|\.\d+)\*?)?(TN|FP|FN|TP|N)")
+
+Pair = tuple[np.ndarray, np.ndarray]
 
 
 def canonical(text: str) -> str:
@@ -55,8 +56,8 @@ def result_key(criterion: str) -> str:
 
 
 @cache
-def weights(rate: str) -> tuple[np.ndarray, np.ndarray]:
-    """Of the numerator and the denominator."""
+def weights(rate: str) -> Pair:
+    """Of the numerator and the denominator, each `[label, decision]`."""
     above, _, below = "".join(rate.upper().split()).partition("/")
     numerator, denominator = _sum(above, rate), _sum(below, rate)
     if not np.isin(denominator, (0, 1)).all() or (numerator > denominator).any():
@@ -66,8 +67,7 @@ def weights(rate: str) -> tuple[np.ndarray, np.ndarray]:
         )
     if not np.ptp(numerator[denominator > 0]):
         raise ValueError(f"{quoted(rate)} is the same for every group. Declare another rate.")
-    changes = (np.diff(numerator), np.diff(denominator))
-    if not np.any(changes):
+    if not np.any([np.diff(numerator), np.diff(denominator)]):
         raise ValueError(f"{quoted(rate)} does not depend on the decisions. Declare another rate.")
     return numerator, denominator
 
@@ -90,25 +90,14 @@ def _written(own: np.ndarray) -> str:
     if (own == 1).all():
         return "N"
     terms = [
-        f"{np.format_float_positional(weight)}*" * bool(weight != 1) + cell
+        cell if weight == 1 else f"{np.format_float_positional(weight)}*{cell}"
         for weight, cell in zip(own.ravel(), _CELLS, strict=True)
         if weight
     ]
     return terms[0] if len(terms) == 1 else f"({'+'.join(terms)})"
 
 
-# Each criterion is the largest gap in these rates.
-RATES_OF = {
-    "statistical_parity": ("selection_rate",),
-    "equal_opportunity": ("true_positive_rate",),
-    "equalized_odds": ("true_positive_rate", "false_positive_rate"),
-    "predictive_parity": ("precision",),
-}
-# Rows behind a rate, and in a whole group, below which chance dominates.
-SMALL, SMALL_GROUP = 30, 50
-
-
-def fractions(counts: np.ndarray) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+def fractions(counts: np.ndarray) -> dict[str, Pair]:
     """Each rate's numerator and denominator, by group."""
     selected = counts[..., 1].sum(axis=-1)
     return {
@@ -123,7 +112,7 @@ def rates_of(criterion: str) -> tuple[str, ...]:
     return RATES_OF.get(criterion, (criterion,))
 
 
-def fraction(counts: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
+def fraction(counts: np.ndarray, name: str) -> Pair:
     """Of a built-in rate, or a declared one. Wilson's interval is conservative for weighted counts."""
     if name in (built_in := fractions(counts)):
         return built_in[name]
@@ -131,7 +120,8 @@ def fraction(counts: np.ndarray, name: str) -> tuple[np.ndarray, np.ndarray]:
     return hits, rows
 
 
-def rate(hits: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def rate(counts: np.ndarray, name: str) -> np.ndarray:
+    hits, rows = fraction(counts, name)
     return hits / np.where(rows > 0, rows, np.nan)
 
 
@@ -146,11 +136,11 @@ def gap_interval(counts: np.ndarray, criterion: str, family: int = 1) -> list[fl
 
     `family` is the number of such gaps that it must hold for together.
     """
-    if not (parts := _defined(counts, criterion, 1)):
+    if not (parts := _defined(counts, criterion)):
         return None
     z = quantile(family * sum(math.comb(len(rows), 2) for _, rows in parts))
     ends = [differences(hits, rows, z) for hits, rows in parts]
-    return [max(0.0, *(float(np.nanmax(pair[side])) for pair in ends)) for side in (0, 1)]
+    return [max(0.0, *(widest(pair[side]) for pair in ends)) for side in (0, 1)]
 
 
 def verdict(interval: list[float] | None, tolerance: float) -> str:
@@ -163,23 +153,22 @@ def verdict(interval: list[float] | None, tolerance: float) -> str:
     return "met" if interval[1] <= tolerance else "not met"
 
 
-def differences(hits: np.ndarray, rows: np.ndarray, z: float) -> tuple[np.ndarray, np.ndarray]:
-    """The lower and upper ends for rate i less rate j, with NaN on the diagonal."""
+def differences(hits: np.ndarray, rows: np.ndarray, z: float) -> Pair:
+    """The lower and upper ends for rate i less rate j."""
     rates = hits / rows
     low, high = wilson(hits, rows, z)
     below = np.hypot((rates - low)[:, None], high - rates)
-    middle = np.where(np.eye(len(rows), dtype=bool), np.nan, rates[:, None] - rates)
-    return middle - below, middle + below.T
+    return rates[:, None] - rates - below, rates[:, None] - rates + below.T
 
 
-def wilson(hits: np.ndarray, rows: np.ndarray, z: float) -> tuple[np.ndarray, np.ndarray]:
+def wilson(hits: np.ndarray, rows: np.ndarray, z: float) -> Pair:
     half = z * np.sqrt(hits * (rows - hits) / rows + z * z / 4)
     return (hits + z * z / 2 - half) / (rows + z * z), (hits + z * z / 2 + half) / (rows + z * z)
 
 
 def impact(counts: np.ndarray) -> float | None:
     """The lowest selection rate over the highest."""
-    for hits, rows in _defined(counts, "statistical_parity", 1):
+    for hits, rows in _defined(counts, "statistical_parity"):
         return float((hits / rows).min() / (hits / rows).max()) if hits.any() else None
     return None
 
@@ -188,14 +177,13 @@ def impact_interval(counts: np.ndarray, family: int = 1) -> list[float] | None:
     """The same method on the log of each pair's ratio (Donner and Zou 2012)."""
     if impact(counts) is None:
         return None
-    ((hits, rows),) = _defined(counts, "statistical_parity", 1)
+    ((hits, rows),) = _defined(counts, "statistical_parity")
     low, high = wilson(hits, rows, quantile(family * math.comb(len(rows), 2)))
     # A rate of zero is taken as a limit.
     logs, low, high = np.log((hits / rows).clip(1e-99)), np.log(low.clip(1e-200)), np.log(high)
     low = np.where(hits > 0, low, 2 * logs)
     below, middle = np.hypot((logs - low)[:, None], high - logs), logs[:, None] - logs
-    pairs = ~np.eye(len(rows), dtype=bool)
-    ends = (middle - below)[pairs].min(), (middle + below.T)[pairs].min()
+    ends = -widest(below - middle), -widest(-middle - below.T)
     return [round(math.exp(min(0, end)), 15) for end in ends]
 
 
@@ -203,21 +191,26 @@ def extremes(counts: np.ndarray, criterion: str) -> tuple[str, int, int] | None:
     """The rate that sets the gap, and its highest and lowest group."""
     if gap(counts, criterion) is None:
         return None
-    rates = {name: rate(*fraction(counts, name)) for name in rates_of(criterion)}
+    rates = {name: rate(counts, name) for name in rates_of(criterion)}
     name = max(rates, key=lambda name: np.nanmax(rates[name]) - np.nanmin(rates[name]))
     order = np.argsort(rates[name], stable=True)[: np.isfinite(rates[name]).sum()]
     return name, int(order[-1]), int(order[0])
 
 
 def signed_gap(counts: np.ndarray, name: str, high: int, low: int) -> float | None:
-    rates = rate(*fraction(counts, name))
+    rates = rate(counts, name)
     return None if np.isnan(found := rates[high] - rates[low]) else float(found)
 
 
-def _defined(counts: np.ndarray, criterion: str, least: int) -> list[tuple[np.ndarray, np.ndarray]]:
+def _defined(counts: np.ndarray, criterion: str, least: int = 1) -> list[Pair]:
     parts = (fraction(counts, name) for name in rates_of(criterion))
     kept = [(hits[rows >= least], rows[rows >= least]) for hits, rows in parts]
     return kept if all(len(rows) > 1 for _, rows in kept) else []
+
+
+def widest(pairs: np.ndarray) -> float:
+    """Of values `[groups, groups]`, the largest for two different groups."""
+    return float(pairs[~np.eye(len(pairs), dtype=bool)].max())
 
 
 def quantile(comparisons: int) -> float:
@@ -226,48 +219,41 @@ def quantile(comparisons: int) -> float:
 
 
 @dataclass(frozen=True)
-class View:
-    """`kept` holds the places of its columns among all the groupings."""
+class Bounds:
+    """Rounded counts, and the least and the most that they can truly be."""
 
-    groupings: Sequence[Grouping]
-    kept: tuple[int, ...]
-    favourable: int
+    counts: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
 
-    @property
-    def name(self) -> str:
-        return " & ".join(self.groupings[place].name for place in self.kept)
-
-    @property
-    def groups(self) -> list[str]:
+    def span(self, criterion: str) -> list[float] | None:
+        """The least and the most that the gap can be, among the groups with reported rows."""
+        if criterion == "disparate_impact":
+            if impact(self.counts) is None:
+                return None
+            low, high = self._rates("selection_rate")
+            return [float(low.min() / high.max()), float(min(1, high.min() / low.max()))]
+        if gap(self.counts, criterion) is None:
+            return None
+        rates = [self._rates(name) for name in rates_of(criterion)]
         return [
-            " & ".join(names) for names in product(*(self.groupings[p].names for p in self.kept))
+            max(0.0, *(float(low.max() - high.min()) for low, high in rates)),
+            max(widest(high[:, None] - low) for low, high in rates),
         ]
 
-    @property
-    def compared(self) -> np.ndarray:
-        return np.array(
-            [all(own) for own in product(*(self.groupings[p].compared for p in self.kept))]
-        )
+    def widened(
+        self, criterion: str, value: float | None, interval: list[float] | None
+    ) -> list[float] | None:
+        """An interval for chance, with each end moved out as far as rounding can move the value."""
+        if value is None or interval is None or (span := self.span(criterion)) is None:
+            return interval
+        return [
+            max(0.0, interval[0] - (value - span[0])),
+            min(1.0, interval[1] + (span[1] - value)),
+        ]
 
-    def totals(self, cells: Any) -> np.ndarray:
-        """`[groups, entries]`, from any sums by cell."""
-        sizes = [len(grouping.names) for grouping in self.groupings]
-        others = tuple(place for place in range(len(sizes)) if place not in self.kept)
-        found = np.reshape(cells, (*sizes, -1)).sum(axis=others)
-        return found.reshape(-1, found.shape[-1])
-
-    def counts(self, cells: Any) -> np.ndarray:
-        """By group, label and decision, with the favourable outcome second."""
-        found = self.totals(cells)
-        found = found.reshape(len(found), -1, 2)
-        return found if self.favourable else found[:, [1, 0, 2][: found.shape[1]], ::-1]
-
-    def compared_counts(self, cells: Any) -> np.ndarray:
-        return self.counts(cells) * self.compared[:, None, None]
-
-
-def views(groupings: Sequence[Grouping], favourable: int) -> Iterator[View]:
-    """Each column, and then each intersection. The last crosses them all."""
-    for size in range(1, len(groupings) + 1):
-        for kept in combinations(range(len(groupings)), size):
-            yield View(groupings, kept, favourable)
+    def _rates(self, name: str) -> Pair:
+        seen = fraction(self.counts, name)[1] > 0
+        few, least = fraction(self.low[seen], name)
+        many, most = fraction(self.high[seen], name)
+        return few / (few + most - many), many / (many + least - few)

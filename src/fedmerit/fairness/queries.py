@@ -1,12 +1,8 @@
-"""Sums by sensitive group.
+"""The query for sums by sensitive group, and how a site hides its small cells in each kind of them."""
 
-The total of the sites' tables by sensitive group: exact, but for groups with a small cell.
-"""
-
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -15,11 +11,9 @@ from pydantic import NonNegativeInt
 from fedmerit.core.errors import DivergedError, quoted
 from fedmerit.fairness import counting
 from fedmerit.fairness.records import Counting
-from fedmerit.fairness.small_cells import SCALES, Cover, SmallCells, cell_census, group_census
-from fedmerit.federation.coordinator.server import Federation, Verdict
-from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.fairness.small_cells import Cover, SmallCells, TablePoll
 from fedmerit.federation.messages import Sums
-from fedmerit.federation.query import Poll, Statistic, are_counts, registered
+from fedmerit.federation.query import NOBODY, Statistic, are_counts, registered
 from fedmerit.federation.site.site_data import SiteData
 
 BY_GROUP = (
@@ -28,9 +22,10 @@ BY_GROUP = (
 )
 IN_TOTAL = (
     "The total leaves out each group and cell that too few people of all sites are in, and has "
-    "noise in the cells "
-    "that would give it away."
+    "noise in the cells that would give it away."
 )
+# The kinds whose every number is a count of rows.
+_OF_ROWS = ("outcomes", "histogram", "values", "complete", "agreement")
 
 
 @registered
@@ -69,25 +64,7 @@ class Count(Counting, Statistic):
             return are_counts(np.abs(sums))
         if self.kind == "consistency":
             return bool(0 <= sums[0] <= 1)
-        return self.kind in ("scores", "kernels", "waves", "wave-sums", "errors") or are_counts(
-            sums
-        )
-
-
-class TablePoll(Poll):
-    """The `group_census` of a table or, once it is known which groups are `small`, its `cell_census`."""
-
-    small: tuple[bool, ...] | None = None
-
-    @property
-    def tells_anyone(self) -> bool:
-        return self.small is not None
-
-    def of_table(self, people: np.ndarray, has_persons: bool) -> np.ndarray:
-        people = people.reshape(*people.shape[:2], -1)
-        if self.small is None:
-            return group_census(people, has_persons)
-        return cell_census(people, np.array(self.small), Rule(self.needed))
+        return self.kind not in _OF_ROWS or are_counts(sums)
 
 
 @registered
@@ -120,14 +97,11 @@ def _counted(request: Counting, site: SiteData, people: bool = False) -> np.ndar
 
 
 def behind_counts(request: Counting, sums: np.ndarray) -> np.ndarray:
-    match request.kind:
-        case "outcomes" | "histogram" | "values" | "complete" | "agreement":
-            return sums
-        case "consistency":
-            return sums[1:]
-        case "errors":
-            return sums[..., 0].round()
-    return np.zeros(0)
+    if request.kind in _OF_ROWS:
+        return sums
+    if request.kind == "consistency":
+        return sums[1:]
+    return sums[..., 0].round() if request.kind == "errors" else NOBODY
 
 
 @dataclass(frozen=True)
@@ -146,11 +120,8 @@ class Hiding:
                 return sums, 0
             case "outcomes":
                 people = self.count(request, True) if self.has_persons else sums
-                pairs = zip(sums, people, strict=True)
-                tables, steps = zip(
-                    *(self.cells.table(own, request.rows, p) for own, p in pairs), strict=True
-                )
-                return np.array(tables), max(steps)
+                hidden = list(map(self.cells.table, sums, repeat(request.rows), people))
+                return np.array([table for table, _ in hidden]), max(step for _, step in hidden)
             case "histogram" | "values":
                 # Rounding the running total keeps every quantile to within half a step.
                 running = np.floor(sums.cumsum(axis=-1) / least + 0.5) * least
@@ -160,66 +131,16 @@ class Hiding:
                 return sums * (sums[1] >= least), 0
             case "waves":
                 return sums, 0  # Each is over all the rows.
-        plain = request.model_copy(
-            update={"kind": "outcomes", "models": request.models[:1], "treatment": None}
-        )
+        untreated = {"kind": "outcomes", "models": request.models[:1], "treatment": None}
+        plain = request.model_copy(update=untreated)
         sizes = self.count(plain, False)[0].sum(axis=-1)
         if request.kind in ("complete", "agreement"):
             # Either these rows or all the others may be the few.
             shown = np.where(sizes.sum() - sums < least, sizes.sum(), sums) * (sums >= least)
-            return shown, least * bool((shown != sums).any())
+            return shown, least if (shown != sums).any() else 0
         people = self.count(plain, True)[0].max(axis=-1) if self.has_persons else sizes
         rounded, step = self.cells.table(sizes, f"{request.rows} sizes", people)
         if request.kind == "kernels":
             rounded, sizes = rounded.sum(axis=1, keepdims=True), sizes.sum(axis=1, keepdims=True)
         # Means stay exact, over a rounded number of rows.
         return sums * (rounded / sizes.clip(1))[..., None], step
-
-
-@dataclass(frozen=True)
-class TableCensus:
-    """If some site has a small cell, all must round their own tables, or the total would give it away."""
-
-    federation: Federation
-    cover: Cover
-    must_round: bool
-    # How many of the `SCALES` each group reaches.
-    sizes: np.ndarray
-
-    @staticmethod
-    def of(
-        federation: Federation,
-        tables: Mapping[str, Statistic],
-        poll: type[TablePoll],
-        sizes: np.ndarray | None = None,
-    ) -> "TableCensus":
-        """`poll` has the fields of the `tables`. `sizes` are those of an earlier census of the same rows."""
-        shape = next(iter(tables.values())).shape
-
-        def polled(**own: Any) -> Verdict:
-            own["needed"], fields = federation.rule.least, poll.model_fields
-            return federation.poll(
-                {
-                    s: poll(**{n: v for n, v in table if n in fields} | own)
-                    for s, table in tables.items()
-                }
-            )
-
-        if sizes is None:
-            sizes = polled(shape=(shape[1], len(SCALES))).enough.sum(axis=1)
-        cells = polled(shape=(math.prod(shape) + 2,), small=(sizes == 0).tolist())
-        cover = Cover.of(sizes, cells.anyone, cells.enough, shape)
-        return TableCensus(federation, cover, bool(cells.anyone[-1]), sizes)
-
-    @property
-    def merged_groups(self) -> tuple[int, ...]:
-        """Each group itself, or the largest if it has too few people."""
-        return tuple(np.where(self.sizes, np.arange(len(self.sizes)), self.sizes.argmax()).tolist())
-
-    def total(self, tables: Mapping[str, Statistic]) -> np.ndarray:
-        first, plain = min(tables.keys() - self.federation.lost), self.cover.without_noise()
-        covered = {
-            site: table.model_copy(update={"cover": self.cover if site == first else plain})
-            for site, table in tables.items()
-        }
-        return self.cover.estimate(self.federation.total(covered), self.federation.rule)

@@ -1,7 +1,4 @@
-"""Fairness findings in plain words, shared by the report and the terminal.
-
-The audit's page, and the chart of what fairness costs.
-"""
+"""Fairness findings in plain words and as a chart, for the report and the terminal."""
 
 from typing import TYPE_CHECKING
 
@@ -12,7 +9,11 @@ from fedmerit.core import figures
 from fedmerit.core.errors import listed, quoted
 from fedmerit.core.pages import fill
 from fedmerit.core.text import Data, number, percent
+from fedmerit.fairness.findings import unjudged
 from fedmerit.fairness.gaps import SMALL, verdict
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 TITLES = {
     "statistical_parity": "Statistical parity gap",
@@ -102,8 +103,8 @@ def favourable_sentence(results: Data) -> str:
         sentence += (
             f" The outcome is the event by {quoted(survival['time'])} {survival['horizon']:g}, which is "
             f"predicted where the risk by the pooled baseline is over {percent(survival['threshold'])}"
-            f"{', before mitigation' * ('mitigation' in results)}. Rows censored before then have no "
-            f"known outcome, and are left out: {survival['rows_unaudited']:,}."
+            f"{', before mitigation' if 'mitigation' in results else ''}. Rows censored before then have "
+            f"no known outcome, and are left out: {survival['rows_unaudited']:,}."
         )
     if results.get("mitigation", {}).get("needs_groups"):
         return f"{sentence} The mitigation treats each group in its own way, so decisions depend on it."
@@ -121,29 +122,22 @@ def reading_sentence(audit: Data) -> str:
 
 
 def headline(results: Data) -> str:
-    if "mitigation" in results:
-        if (done := results["mitigation"])["after"]["gap"] is None:
-            return "The held-out rows have too few groups to judge the mitigation."
+    if done := results.get("mitigation"):
         if done["met"] is None:
-            return "The sites' rounding of small cells leaves open whether the tolerance is met."
-        return (
-            f"The gap went from {number(done['before']['gap'])} to {number(done['after']['gap'])}. "
-            + _verdict_sentence(done)
-        )
+            return unjudged(done)
+        before, after = (number(done[side]["gap"]) for side in ("before", "after"))
+        return f"The gap went from {before} to {after}. {_verdict_sentence(done)}"
     column, found = max(
         results["fairness"].items(),
         key=lambda item: item[1]["intervals"]["statistical_parity"] or [-1],
     )
-    rates = {
-        name: group["selection_rate"]
-        for name, group in found["groups"].items()
-        if group["compared"]
-    }
+    rates = {n: own["selection_rate"] for n, own in found["groups"].items() if own["compared"]}
     if len(rates) < 2:
         rows = "cells large enough to report" if "rounded" in results["audit"] else "rows here"
         return f"Fewer than two groups of {quoted(column)} have {rows}, so no gap is defined."
     low, *_, high = (
-        f"{percent(rates[name])} of {quoted(name)}{' (a small group)' * found['groups'][name]['small']}"
+        f"{percent(rates[name])} of {quoted(name)}"
+        + (" (a small group)" if found["groups"][name]["small"] else "")
         for name in sorted(rates, key=rates.__getitem__)
     )
     opening = "By rounded counts, the" if "rounded" in results["audit"] else "The"
@@ -177,10 +171,6 @@ def _verdict_sentence(mitigation: Data) -> str:
         f"The tolerance of {tolerance:g} {_VERDICTS[verdict(interval, tolerance)]}: the gap's 95% "
         f"confidence interval is {' to '.join(map(number, interval))}."
     )
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 def render_audit(found: Data) -> bytes:

@@ -1,10 +1,8 @@
-"""The server's requests for fairness: statistics by group, and a round of FedAvg on treated rows.
-
-Counting by group and fair training under secure aggregation.
-"""
+"""The server's requests for fairness: sums by group, and a round of FedAvg on treated rows."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,14 +10,13 @@ from fedmerit.core.limits import chunks
 from fedmerit.data.schema import Schema, cell_count
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.data.treatment import Treatment
-from fedmerit.fairness.gaps import View, views
 from fedmerit.fairness.outcomes import Outcome, outcomes_compared
-from fedmerit.fairness.queries import Count, CountCensus, TableCensus
-from fedmerit.fairness.records import ERROR_SUMS, CountKind, flat
+from fedmerit.fairness.queries import Count, CountCensus
+from fedmerit.fairness.records import CountKind, View, flat, views
 from fedmerit.fairness.settings import FairnessSettings
+from fedmerit.fairness.small_cells import TableCensus
 from fedmerit.federation.averaging import coefficients
 from fedmerit.federation.coordinator.connection import require_finite
-from fedmerit.federation.coordinator.secure_aggregation import Totals
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR, Scores, Sums, Trained
 from fedmerit.federation.queries.learning import Score, Train
@@ -77,8 +74,7 @@ class FairnessServer:
     @property
     def finest_view(self) -> View:
         """The intersection of all sensitive columns."""
-        *_, view = views(self.schema.groupings, self.outcome.favourable)
-        return view
+        return views(self.schema.groupings, self.outcome.favourable)[-1]
 
     @property
     def sensitive_inputs(self) -> tuple[str, ...]:
@@ -86,9 +82,10 @@ class FairnessServer:
         read = {feature.key for feature in self.schema.features}
         return tuple(grouping.name for grouping in self.schema.groupings if grouping.key in read)
 
-    def reporters(self, sites: Sequence[str]) -> Sequence[str]:
-        """The keys that `by_site` gives when these sites attend."""
-        return sites
+    def shape(self, kind: CountKind, models: int) -> tuple[int, ...]:
+        """Of outcomes, errors or consistency."""
+        shapes = {"outcomes": (models, self.cells, 2, 2), "errors": (self.cells, 2, 6)}
+        return shapes.get(kind, (2,))
 
     def by_site(
         self,
@@ -98,43 +95,15 @@ class FairnessServer:
         treatment: Treatment | None = None,
     ) -> dict[str, np.ndarray]:
         """Over each site's training rows."""
-        return self._ask_sites(self._training_request(kind, model, shape, treatment))
-
-    def _training_request(
-        self,
-        kind: CountKind,
-        model: np.ndarray,
-        shape: tuple[int, ...],
-        treatment: Treatment | None,
-    ) -> Count:
-        return Count(
-            kind=kind,
-            models=model[None],
-            rows="training",
-            shape=shape,
-            treatment=treatment,
-            outcome=self.outcome.value,
-        )
-
-    def _ask_sites(self, request: Count) -> dict[str, np.ndarray]:
+        request = self._request("training", kind, model[None], treatment, shape)
         # Any other sum by group shows how many rows each label has.
-        table = self._training_request("outcomes", self.initial, self.shape("outcomes", 1), None)
+        sizes = self._request("training", "outcomes", self.initial[None])
         census = self._census(
-            dict.fromkeys(self.plan.sites, request if request.kind == "outcomes" else table)
+            dict.fromkeys(self.plan.sites, request if kind == "outcomes" else sizes)
         )
-        asked = request.model_copy(update={"must_round": bool(census and census.must_round)})
-        replies = self.federation.ask(dict.fromkeys(self.plan.sites, asked), Sums)
+        request = request.model_copy(update={"must_round": bool(census and census.must_round)})
+        replies = self.federation.ask(dict.fromkeys(self.plan.sites, request), Sums)
         return {site: reply.sums for site, reply in replies.items()}
-
-    def _census(self, tables: Mapping[str, Count]) -> TableCensus | None:
-        """None where there is no total of several sites to protect."""
-        federation = self.federation
-        if self.plan.vertical or federation.rule.is_off or len(tables.keys() - federation.lost) < 2:
-            return None
-        rows = next(iter(tables.values())).rows, len(federation.lost)
-        census = TableCensus.of(federation, tables, CountCensus, self._sizes.get(rows))
-        self._sizes[rows] = census.sizes
-        return census
 
     def total(
         self,
@@ -143,20 +112,20 @@ class FairnessServer:
         shape: tuple[int, ...],
         treatment: Treatment | None = None,
     ) -> np.ndarray:
-        tables = dict.fromkeys(
-            self.plan.sites, self._training_request(kind, model, shape, treatment)
-        )
+        """Over all training rows."""
+        request = self._request("training", kind, model[None], treatment, shape)
+        tables = dict.fromkeys(self.plan.sites, request)
         if kind == "outcomes" and (census := self._census(tables)):
             return census.total(tables)
+        if self.federation.totals:
+            return self.federation.total(request)
         return np.sum(list(self.by_site(kind, model, shape, treatment).values()), axis=0)
 
     def training_total(self, model: np.ndarray, treatment: Treatment | None = None) -> np.ndarray:
         return self.total("outcomes", model, self.shape("outcomes", 1), treatment)[0]
 
-    def training_outcomes(
-        self, model: np.ndarray, treatment: Treatment | None = None
-    ) -> dict[str, np.ndarray]:
-        found = self.by_site("outcomes", model, self.shape("outcomes", 1), treatment)
+    def training_outcomes(self, model: np.ndarray) -> dict[str, np.ndarray]:
+        found = self.by_site("outcomes", model, self.shape("outcomes", 1))
         return {site: own[0] for site, own in found.items()}
 
     def site_sizes(self) -> dict[str, list[int]]:
@@ -175,89 +144,41 @@ class FairnessServer:
         Beside the outcomes of several sites, which may be rounded, the coordinator's entry is their total.
         """
         requests = self._held_out_requests(kind, models, treatment)
-        census = None if kind == "consistency" else self._held_out_census(requests)
-        if census is None or not census.must_round:
-            found = self._own_tables(requests)
-            is_summed = census is not None and kind == "outcomes"
-            return found | (
-                {COORDINATOR: np.sum(list(found.values()), axis=0)} if is_summed else {}
-            )
+        if kind == "consistency":
+            return {} if self._only_totals else self._own_tables(requests)
+        if (census := self._census(requests)) is None:
+            if self._only_totals:
+                return {COORDINATOR: self.federation.total(requests)}
+            return self._own_tables(requests)
+        if not (self._only_totals or census.must_round):
+            own = self._own_tables(requests)
+            return own if kind == "errors" else own | {COORDINATOR: np.sum(list(own.values()), 0)}
         if kind == "errors":
-            return {COORDINATOR: self._merged_errors(requests, census)}
-        own = {
-            s: request.model_copy(update={"must_round": True}) for s, request in requests.items()
-        }
-        return self._own_tables(own) | {COORDINATOR: self._held_out_total(requests, census)}
-
-    def _held_out_requests(
-        self, kind: CountKind, models: ModelStack, treatment: Treatment | None
-    ) -> dict[str, Count]:
-        return {h: self.held_out_request(kind, models.at(h), treatment) for h in self.plan.chance}
-
-    def _held_out_census(self, requests: Mapping[str, Count]) -> TableCensus | None:
-        return self._census(
-            {
-                site: own.model_copy(update={"shape": self.shape("outcomes", len(own.models))})
-                for site, own in requests.items()
-            }
-        )
-
-    def _own_tables(self, requests: Mapping[str, Count]) -> dict[str, np.ndarray]:
-        replies = self.federation.ask(requests, Sums)
-        for holder, reply in replies.items():
-            self._note_rounding(holder, reply.rounded_to)
-        return {holder: reply.sums for holder, reply in replies.items()}
-
-    def _held_out_total(self, requests: Mapping[str, Count], census: TableCensus) -> np.ndarray:
-        self.blurred.update(np.flatnonzero(census.cover.groups).tolist())
+            # A group of a few people counts as the largest, since the overall error would give theirs away.
+            merged = _with(requests, merged_into=census.merged_groups)
+            return {COORDINATOR: self.federation.total(merged)}
+        own = {} if self._only_totals else self._own_tables(_with(requests, must_round=True))
+        self.blurred.update(census.cover.blurred)
         self.small.update(census.cover.small)
-        self._note_rounding(
-            COORDINATOR, self.federation.rule.least * bool(self.blurred or self.small)
-        )
-        return census.total(requests)
-
-    def _merged_errors(self, requests: Mapping[str, Count], census: TableCensus) -> np.ndarray:
-        """A group of a few people counts as the largest, since the overall error would give theirs away."""
-        into = {"merged_into": census.merged_groups}
-        return self.federation.total(
-            {s: own.model_copy(update=into) for s, own in requests.items()}
-        )
-
-    def held_out_request(
-        self, kind: CountKind, models: np.ndarray, treatment: Treatment | None
-    ) -> Count:
-        return Count(
-            kind=kind,
-            models=models,
-            rows="validation",
-            shape=self.shape(kind, len(models)),
-            treatment=treatment,
-            outcome=self.outcome.value,
-        )
-
-    def shape(self, kind: CountKind, models: int) -> tuple[int, ...]:
-        shapes = {
-            "outcomes": (models, self.cells, 2, 2),
-            "errors": (self.cells, 2, len(ERROR_SUMS)),
-        }
-        return shapes.get(kind, (2,))
-
-    def _note_rounding(self, holder: str, step: int) -> None:
-        if step:
-            self.rounded[holder] = max(step, self.rounded.get(holder, 0))
+        if self.blurred or self.small:
+            self._note_rounding(COORDINATOR, self.federation.rule.least)
+        return own | {COORDINATOR: census.total(requests)}
 
     def held_out_totals(self, models: ModelStack, treatment: Treatment | None = None) -> np.ndarray:
         """Outcomes by model, cell, label and decision, over all validation rows."""
-        parts = chunks(len(models), models.shared[0].nbytes)
-        return np.concatenate([self._summed_outcomes(models[part], treatment) for part in parts])
-
-    def _summed_outcomes(self, models: ModelStack, treatment: Treatment | None) -> np.ndarray:
-        requests = self._held_out_requests("outcomes", models, treatment)
-        if census := self._held_out_census(requests):
-            return census.total(requests)
-        return np.sum(list(self.held_out("outcomes", models, treatment).values()), axis=0)
+        totals = []
+        for part in chunks(len(models), models.shared[0].nbytes):
+            requests = self._held_out_requests("outcomes", models[part], treatment)
+            if census := self._census(requests):
+                totals.append(census.total(requests))
+            else:
+                own = self.held_out("outcomes", models[part], treatment)
+                totals.append(np.sum(list(own.values()), axis=0))
+        return np.concatenate(totals)
 
     def metrics(self, model: np.ndarray, treatment: Treatment) -> dict[str, dict[Metric, float]]:
+        if totals := self.federation.totals:
+            return {COORDINATOR: totals.scores(score_request(self.plan, model[None], treatment))[0]}
         requests = {
             holder: Score(models=model[None], metrics=tuple(defined), treatment=treatment)
             for holder, defined in self.plan.chance.items()
@@ -280,6 +201,12 @@ class FairnessServer:
     ) -> np.ndarray:
         """One round of FedAvg, at that place in a schedule of `rounds`."""
         step = self.context.step(number, rounds)
+        normalisation = self.context.normalisation(step)
+        if totals := self.federation.totals:
+            assert isinstance(treatment, Treatment)
+            request = Train(models=model[None], step=step, treatment=treatment)
+            sizes = {site: self.context.weights[site] for site in sites}
+            return (model + totals.mean_update(request, sizes, normalisation)[0]).astype(np.float32)
         own = dict.fromkeys(sites, treatment) if isinstance(treatment, Treatment) else treatment
         requests = {s: Train(models=model[None], step=step, treatment=t) for s, t in own.items()}
         replies = self.federation.ask(requests, Trained)
@@ -288,7 +215,7 @@ class FairnessServer:
             require_stable(self.plan, site, f"fairness round {number}", finite, reply.losses)
         weights = weights or self.context.weights
         trained = np.array([reply.models[0] for reply in replies.values()])
-        if normalisation := self.context.normalisation(step):
+        if normalisation:
             factors = coefficients({site: weights[site] for site in replies}, normalisation)
             return stepped(model, trained, np.array(list(factors.values())))
         return average(model, trained, np.array([weights[site] for site in replies]))
@@ -305,55 +232,56 @@ class FairnessServer:
         weights = rows if self.training.weighting == "size" else None
         return self.train_round(sites, model, number, self.training.rounds, treatment, weights)
 
+    @property
+    def _only_totals(self) -> bool:
+        """Whether secure aggregation hides the figures of those who hold the validation rows."""
+        return bool(self.federation.totals) and not self.federation.has_validator
 
-@dataclass(frozen=True)
-class SecureFairnessServer(FairnessServer):
-    totals: Totals
-
-    def reporters(self, sites: Sequence[str]) -> Sequence[str]:
-        return [COORDINATOR]
-
-    def _ask_sites(self, request: Count) -> dict[str, np.ndarray]:
-        tables = dict.fromkeys(self.plan.sites, request)
-        census = self._census(tables) if request.kind == "outcomes" else None
-        return {COORDINATOR: census.total(tables) if census else self.federation.total(request)}
+    def _request(
+        self,
+        rows: Literal["training", "validation"],
+        kind: CountKind,
+        models: np.ndarray,
+        treatment: Treatment | None = None,
+        shape: tuple[int, ...] = (),
+    ) -> Count:
+        shape, outcome = shape or self.shape(kind, len(models)), self.outcome.value
+        return Count(
+            kind=kind, models=models, rows=rows, shape=shape, treatment=treatment, outcome=outcome
+        )
 
     def _held_out_requests(
         self, kind: CountKind, models: ModelStack, treatment: Treatment | None
     ) -> dict[str, Count]:
-        holders = [COORDINATOR] if self.federation.has_validator else self.plan.sites
-        return dict.fromkeys(holders, self.held_out_request(kind, models.shared, treatment))
-
-    def held_out(
-        self, kind: CountKind, models: ModelStack, treatment: Treatment | None = None
-    ) -> dict[str, np.ndarray]:
-        if self.federation.has_validator:
-            return super().held_out(kind, models, treatment)
-        if kind == "consistency":
-            return {}  # It is one site's own figure.
-        requests = self._held_out_requests(kind, models, treatment)
-        if (census := self._held_out_census(requests)) is None:
-            return {COORDINATOR: self.federation.total(requests)}
-        total = self._merged_errors if kind == "errors" else self._held_out_total
-        return {COORDINATOR: total(requests, census)}
-
-    def metrics(self, model: np.ndarray, treatment: Treatment) -> dict[str, dict[Metric, float]]:
+        if self._only_totals:
+            request = self._request("validation", kind, models.shared, treatment)
+            return dict.fromkeys(self.plan.sites, request)
         return {
-            COORDINATOR: self.totals.scores(score_request(self.plan, model[None], treatment))[0]
+            h: self._request("validation", kind, models.at(h), treatment) for h in self.plan.chance
         }
 
-    def train_round(
-        self,
-        sites: Sequence[str],
-        model: np.ndarray,
-        number: int,
-        rounds: int,
-        treatment: Treatment | Mapping[str, Treatment],
-        weights: Mapping[str, float] | None = None,
-    ) -> np.ndarray:
-        assert isinstance(treatment, Treatment)
-        step = self.context.step(number, rounds)
-        request = Train(models=model[None], step=step, treatment=treatment)
-        sizes = {site: self.context.weights[site] for site in sites}
-        update, _ = self.totals.mean_update(request, sizes, self.context.normalisation(step))
-        return (model + update).astype(np.float32)
+    def _census(self, tables: Mapping[str, Count]) -> TableCensus | None:
+        """None where there is no total of several sites to protect."""
+        federation, first = self.federation, next(iter(tables.values()))
+        if self.plan.vertical or federation.rule.is_off or len(tables.keys() - federation.lost) < 2:
+            return None
+        if first.kind != "outcomes":
+            tables = _with(tables, kind="outcomes", shape=self.shape("outcomes", 1))
+        rows = first.rows, len(federation.lost)
+        census = TableCensus.of(federation, tables, CountCensus, self._sizes.get(rows))
+        self._sizes[rows] = census.sizes
+        return census
+
+    def _own_tables(self, requests: Mapping[str, Count]) -> dict[str, np.ndarray]:
+        replies = self.federation.ask(requests, Sums)
+        for holder, reply in replies.items():
+            self._note_rounding(holder, reply.rounded_to)
+        return {holder: reply.sums for holder, reply in replies.items()}
+
+    def _note_rounding(self, holder: str, step: int) -> None:
+        if step:
+            self.rounded[holder] = max(step, self.rounded.get(holder, 0))
+
+
+def _with(requests: Mapping[str, Count], **fields: Any) -> dict[str, Count]:
+    return {holder: request.model_copy(update=fields) for holder, request in requests.items()}

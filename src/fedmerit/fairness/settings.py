@@ -1,7 +1,4 @@
-"""The fairness criteria, and the register of mitigations.
-
-Which groups a study compares, and how it closes a gap.
-"""
+"""Which groups a study compares, and the register of the ways to close a gap."""
 
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -13,11 +10,10 @@ from fedmerit.core.needs import Need, needing
 from fedmerit.core.options import Names, option
 from fedmerit.core.registry import Method, require_registered, setting
 from fedmerit.fairness import gaps
-from fedmerit.fairness.gaps import DECLARED
 
 _PARITY = ("statistical-parity",)
 _ERRORS = ("equal-opportunity", "equalized-odds")
-_ANY_RATE = (*_PARITY, DECLARED, "predictive-parity", *_ERRORS)
+_ANY_RATE = (*_PARITY, gaps.DECLARED, "predictive-parity", *_ERRORS)
 DEFAULT = "constraint"
 
 
@@ -25,7 +21,7 @@ DEFAULT = "constraint"
 class Mitigation(Method):
     """
     Attributes:
-        code: Its `Mitigator`, as "module:name".
+        code: Its `Mitigator`, as "module:class".
         aims: Whether it steers by the tolerance. If not, the tolerance only judges it.
     """
 
@@ -42,65 +38,62 @@ _BY_SITE = _ON_THE_ROWS | {Need.SITE_STATISTICS}
 _ON_THE_SCORES = needing(Need.HORIZONTAL, Need.SHARED_MODEL)
 _ROUNDS = {"fair-rounds": setting(
     None, "Further rounds of training. Default: twice --rounds.", ge=1, le=10**6, kind=int)}  # fmt: skip
-_OURS = "fedmerit.fairness.mitigation.methods"
+_OURS = "fedmerit.fairness.mitigations"
 _PENALTIES = "fedmerit.contrib.mitigations.penalties"
 _WEIGHTS = "fedmerit.contrib.mitigations.reweighting"
 
 # fmt: off
-_SCORE = {"score": setting(
-    "probability", "Whose covariance is bounded: probability, or logit as in the article.",
-    kind=Literal["probability", "logit"])}
 MITIGATIONS = {
     "constraint": Mitigation(
         "Global constraint",
         "Each group's errors are priced by multipliers that follow the exact gap over all sites.",
-        "Agarwal et al. 2018; Chu et al. 2021", _ROUNDS, f"{_OURS}:constraint", aims=True,
+        "Agarwal et al. 2018; Chu et al. 2021", _ROUNDS, f"{_OURS}:GlobalConstraint", aims=True,
         criteria=_ANY_RATE, needs=_IN_THE_LOSS),
     "fedfair": Mitigation(
         "FedFair",
         "Multipliers weight each group's loss until the gap in its error rates is within the tolerance.",
         "Chu et al. 2021",
         {**_ROUNDS, "beta": setting(4, "The multipliers' first step.", le=100, gt=0)},
-        f"{_OURS}:fedfair", criteria=_ERRORS, aims=True, needs=_IN_THE_LOSS),
+        f"{_OURS}:FedFair", criteria=_ERRORS, aims=True, needs=_IN_THE_LOSS),
     "zafar": Mitigation(
         "Covariance constraint", "Bounds the covariance of the group and the model's score.",
-        "Zafar et al. 2017", {**_ROUNDS, **_SCORE, "covariance": setting(0, "The bound.")},
-        f"{_PENALTIES}:zafar", needs=_IN_THE_LOSS),
+        "Zafar et al. 2017", {**_ROUNDS, "covariance": setting(0, "The bound.")},
+        f"{_PENALTIES}:CovarianceConstraint", needs=_IN_THE_LOSS),
     "kamishima": Mitigation(
         "Prejudice remover", "Penalises the information that the prediction holds about the group.",
         "Kamishima et al. 2012", {**_ROUNDS, "eta": setting(10, "The weight of the penalty.", le=10**4)},
-        f"{_PENALTIES}:kamishima", criteria=_PARITY, needs=_IN_THE_LOSS),
+        f"{_PENALTIES}:PrejudiceRemover", criteria=_PARITY, needs=_IN_THE_LOSS),
     "agnostic-fair": Mitigation(
         "AgnosticFair", "The covariance constraint, under the worst smooth reweighting of the rows.",
         "Du et al. 2021",
-        {**_ROUNDS, **_SCORE, "covariance": setting(0.002, "The bound."),
+        {**_ROUNDS, "covariance": setting(0.002, "The bound."),
          "kernels": setting(200, "How many Gaussian kernels make up the weights.",
                             ge=1, le=1000, kind=int),
          "bound": setting(5, "The most weight of a kernel, over the mean.", ge=1),
          "width": setting(1, "Scales the kernels' squared width.", ge=0.05)},
-        f"{_PENALTIES}:agnostic_fair", criteria=_PARITY, needs=_ON_THE_ROWS),
+        f"{_PENALTIES}:AgnosticFair", criteria=_PARITY, needs=_ON_THE_ROWS),
     "fairfed": Mitigation(
         "FairFed", "Sites reweigh their own rows, and count more if their gap is near the global one.",
         "Ezzeldin et al. 2023", {"beta": setting(1, "How fast the sites' weights move.", le=100)},
-        f"{_WEIGHTS}:fairfed", needs=_BY_SITE),
+        f"{_WEIGHTS}:FairFed", needs=_BY_SITE),
     "omnifair": Mitigation(
         "OmniFair", "Searches for the mildest row weights that meet the tolerance.",
-        "Zhang et al. 2021", code=f"{_WEIGHTS}:omnifair", aims=True, criteria=_ANY_RATE, needs=_IN_THE_LOSS),
+        "Zhang et al. 2021", code=f"{_WEIGHTS}:OmniFair", aims=True, criteria=_ANY_RATE, needs=_IN_THE_LOSS),
     "reweighing": Mitigation(
         "Reweighing", "Weights rows so that group and label are independent.",
-        "Kamiran and Calders 2012", code=f"{_OURS}:reweighing", when="before", needs=_IN_THE_LOSS),
+        "Kamiran and Calders 2012", code=f"{_OURS}:Reweighing", when="before", needs=_IN_THE_LOSS),
     "feldman": Mitigation(
         "Quantile repair", "Moves each group's numbers to a common distribution.", "Feldman et al. 2015",
         {"amount": setting(1, "0 changes nothing; 1 aligns the distributions.", le=1)},
-        f"{_OURS}:feldman", when="before", needs=_ON_THE_ROWS),
+        f"{_OURS}:QuantileRepair", when="before", needs=_ON_THE_ROWS),
     "synthetic": Mitigation(
         "Fair synthetic rows",
         "Adds favourable rows to each group, and trains again, until its rate is the best group's.",
         "Abusitta et al. 2019", {"amount": setting(1, "The share of those rows to add.", le=1)},
-        f"{_WEIGHTS}:synthetic", when="before", needs=_BY_SITE),
+        f"{_WEIGHTS}:SyntheticRows", when="before", needs=_BY_SITE),
     "hardt": Mitigation(
         "Group thresholds", "Gives each group its own threshold, or a lottery among a few.",
-        "Hardt et al. 2016", code=f"{_OURS}:hardt", when="after", aims=True, needs=_ON_THE_SCORES),
+        "Hardt et al. 2016", code=f"{_OURS}:GroupThresholds", when="after", aims=True, needs=_ON_THE_SCORES),
     "gaussian-process": Mitigation(
         "Gaussian-process repair",
         "Fits the model's scores again, with a penalty on the gap. It needs no group to predict.",
@@ -108,7 +101,7 @@ MITIGATIONS = {
         {"weight": setting(10, "The weight of the gap, beside disagreement with the model."),
          "features": setting(512, "Random features that stand for the kernel.",
                              ge=1, le=2000, kind=int)},
-        f"{_PENALTIES}:gaussian_process", when="after", aims=True,
+        f"{_PENALTIES}:GaussianProcessRepair", when="after", aims=True,
         needs=_ON_THE_SCORES | {Need.CLASS_CHANCES}),
 }
 # fmt: on

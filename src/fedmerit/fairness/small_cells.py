@@ -1,27 +1,33 @@
 """Small cells in tables by sensitive group.
 
-Withholding a small cell is not enough, since other replies give the table's margins. So the rest of
-that table is rounded at random, until the margins leave each small cell in doubt.
+In a site's own table, leaving out a small cell is not enough, since other replies give the margins. So the
+rest of that table is rounded at random, until the margins leave each small cell in doubt.
 
-Small cells in the total of the sites' tables by sensitive group, `[models, groups, cells]`.
-
-A first poll says which groups have enough people. The others are left out whole, and nobody learns which of
-them have anyone. A second says which cells have a few people, and those are withheld. Their groups' other
-cells get noise, and so does another group where the table's margins would still give one away.
+For the total of the sites' tables, `[models, groups, cells]`, a first poll says which groups have enough
+people. The others are left out whole, and nobody learns which of them have anyone. A second says which cells
+have a few people, and those are left out too. Their groups' other cells get noise, and so does another group
+where the table's margins would still give one away.
 """
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count, permutations
+from typing import Any
 
 import numpy as np
 from pydantic import NonNegativeInt
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.randomness import keyed_uniform
+from fedmerit.federation.coordinator.server import Federation, Verdict
 from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.federation.query import Poll, Statistic
 
 # Before the step of the rounding is doubled.
 _DRAWS = 12
+# A group's size is polled at these multiples of the smallest count, to find a small one to blur.
+_SCALES = 4.0 ** np.arange(7)
 
 
 def count_bounds(reported: np.ndarray, step: int) -> tuple[np.ndarray, np.ndarray]:
@@ -53,16 +59,14 @@ class SmallCells:
         few = self.rule.is_few(counts if people is None else people).reshape(exact.shape)
         if not (few.any() or self.must_round):
             return counts, 0
-        # A step that withholds every cell of a few people, however many rows they have.
+        # A step that hides every cell of a few people, however many rows they have.
         least = self.rule.least * (1 + int(exact[few].max(initial=0)) // self.rule.least)
         # Where the margins alone give a cell, no rounding can help.
         hopeless = _determined(exact, 0 * exact, exact + 1, least)
         for draw in count():
             step = least << draw // _DRAWS
-            phases = keyed_uniform(self.secret, f"{purpose} {draw}", exact.size).reshape(
-                exact.shape
-            )
-            rounded = np.floor(exact / step + phases) * step * (exact >= step)
+            phases = keyed_uniform(self.secret, f"{purpose} {draw}", exact.size)
+            rounded = np.floor(exact / step + phases.reshape(exact.shape)) * step * (exact >= step)
             if not (_determined(exact, *count_bounds(rounded, step), least) & ~hopeless).any():
                 break
         return rounded.reshape(counts.shape), step
@@ -84,20 +88,27 @@ def _determined(exact: np.ndarray, low: np.ndarray, high: np.ndarray, least: int
     return (exact > 0) & (exact < least) & ~free
 
 
-# A group's size is polled at these multiples of the smallest count, to find a small one to blur.
-SCALES = 4.0 ** np.arange(7)
+class TablePoll(Poll):
+    """The sizes of a table's groups or, once it is known which groups are `small`, its cells.
 
+    The cells are followed by whether any small group has someone, and whether the site has a small cell.
+    """
 
-def group_census(people: np.ndarray, has_persons: bool) -> np.ndarray:
-    """What a site adds to the first poll. A person can be in several of a group's cells."""
-    sizes = people[0].max(axis=1) if has_persons else people[0].sum(axis=1)
-    return np.asarray(sizes[:, None] / SCALES)
+    small: tuple[bool, ...] | None = None
 
+    @property
+    def tells_anyone(self) -> bool:
+        return self.small is not None
 
-def cell_census(people: np.ndarray, is_small: np.ndarray, rule: Rule) -> np.ndarray:
-    """To the second: its cells, whether any small group has someone, and whether it has a small cell."""
-    flags = [people[:, is_small].any(), rule.is_few(people).any()]
-    return np.append(people * ~is_small[:, None], flags)
+    def of_table(self, people: np.ndarray, has_persons: bool) -> np.ndarray:
+        people = people.reshape(*people.shape[:2], -1)
+        if self.small is None:
+            # A person can be in several of a group's cells.
+            sizes = people[0].max(axis=1) if has_persons else people[0].sum(axis=1)
+            return np.asarray(sizes[:, None] / _SCALES)
+        is_small = np.array(self.small)
+        flags = [people[:, is_small].any(), Rule(self.needed).is_few(people).any()]
+        return np.append(people * ~is_small[:, None], flags)
 
 
 class Cover(Frozen):
@@ -108,31 +119,25 @@ class Cover(Frozen):
     small: tuple[NonNegativeInt, ...]
 
     @staticmethod
-    def of(
-        sizes: np.ndarray, anyone: np.ndarray, enough: np.ndarray, shape: tuple[int, ...]
-    ) -> "Cover":
-        """From how many of the `SCALES` each group reaches, and the second poll's verdicts."""
-        flat = (*shape[:2], -1)
-        is_full, few = enough[:-2].reshape(flat), (anyone & ~enough)[:-2].reshape(flat)
-        blurred = few.any(axis=(0, 2))
-        for model, cell in zip(*np.nonzero(few.any(axis=1) | anyone[-2]), strict=True):
+    def of(sizes: np.ndarray, cells: Verdict, shape: tuple[int, ...]) -> "Cover":
+        """From how many of the scales each group reaches, and the second poll."""
+        flat, has_small = (*shape[:2], -1), cells.anyone[-2]
+        is_full, few = cells.enough[:-2].reshape(flat), cells.few[:-2].reshape(flat)
+        blurred = np.asarray(few.any(axis=(0, 2)))
+        for model, cell in zip(*np.nonzero(few.any(axis=1) | has_small), strict=True):
             (others,) = np.nonzero(is_full[model, :, cell])
             if len(others) and not blurred[others].any():
                 blurred[others[sizes[others].argmin()]] = True
         return Cover(
             withheld=few.reshape(shape),
             noised=(is_full & blurred[:, None]).reshape(shape),
-            small=np.flatnonzero((sizes == 0) & anyone[-2]).tolist(),
+            small=np.flatnonzero((sizes == 0) & has_small).tolist(),
         )
 
     @property
-    def groups(self) -> np.ndarray:
-        """Which of those that are counted are not exact."""
-        touched = self.withheld | self.noised
-        return np.asarray(touched.reshape(*touched.shape[:2], -1).any(axis=(0, 2)))
-
-    def without_noise(self) -> "Cover":
-        return self.model_copy(update={"noised": np.zeros_like(self.noised)})
+    def blurred(self) -> tuple[int, ...]:
+        """The groups that are counted, but not exactly."""
+        return tuple(np.unique(np.nonzero(self.withheld | self.noised)[1]).tolist())
 
     def applied(self, counts: np.ndarray, rule: Rule, secret: bytes, purpose: str) -> np.ndarray:
         """Each model gets the same noise, so that asking about many does not average it out."""
@@ -157,3 +162,50 @@ def total_bounds(estimate: np.ndarray, least: int) -> tuple[np.ndarray, np.ndarr
     is_small, anyone = estimate < least, estimate > 0
     low = np.where(is_small, anyone, np.maximum(estimate - least + 1, least))
     return low, np.where(is_small, (least - 1) * anyone, estimate + least - 1)
+
+
+@dataclass(frozen=True)
+class TableCensus:
+    """If some site has a small cell, all must round their own tables, or the total would give it away."""
+
+    federation: Federation
+    cover: Cover
+    must_round: bool
+    # How many of the scales each group reaches.
+    sizes: np.ndarray
+
+    @staticmethod
+    def of(
+        federation: Federation,
+        tables: Mapping[str, Statistic],
+        poll: type[TablePoll],
+        sizes: np.ndarray | None = None,
+    ) -> "TableCensus":
+        """`poll` has the fields of the `tables`. `sizes` are those of an earlier census of the same rows."""
+        shape = next(iter(tables.values())).shape
+
+        def polled(**own: Any) -> Verdict:
+            own["needed"], asked = federation.rule.least, {}
+            for site, table in tables.items():
+                asked[site] = poll(**{n: v for n, v in table if n in poll.model_fields} | own)
+            return federation.poll(asked)
+
+        if sizes is None:
+            sizes = polled(shape=(shape[1], len(_SCALES))).enough.sum(axis=1)
+        cells = polled(shape=(math.prod(shape) + 2,), small=(sizes == 0).tolist())
+        cover = Cover.of(sizes, cells, shape)
+        return TableCensus(federation, cover, bool(cells.anyone[-1]), sizes)
+
+    @property
+    def merged_groups(self) -> tuple[int, ...]:
+        """Each group itself, or the largest if it has too few people."""
+        return tuple(np.where(self.sizes, np.arange(len(self.sizes)), self.sizes.argmax()).tolist())
+
+    def total(self, tables: Mapping[str, Statistic]) -> np.ndarray:
+        first = min(tables.keys() - self.federation.lost)
+        plain = self.cover.model_copy(update={"noised": np.zeros_like(self.cover.noised)})
+        covered = {
+            site: table.model_copy(update={"cover": self.cover if site == first else plain})
+            for site, table in tables.items()
+        }
+        return self.cover.estimate(self.federation.total(covered), self.federation.rule)

@@ -1,34 +1,38 @@
 """Validation as an analysis: calibration, and training again without each site or on every row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 
 from fedmerit.analysis import Analysis, Session, Tensors
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError
+from fedmerit.data.treatment import Treatment
+from fedmerit.federation.messages import COORDINATOR
+from fedmerit.federation.query import Statistic
 from fedmerit.models.family import Setup
 from fedmerit.models.stored import StoredSchema, model_vector, peer_prefix
-from fedmerit.models.training.records import (
-    Design,
-    Plan,
-    Record,
-    Round,
-    SiteRows,
-    State,
-    as_text,
-    first_of,
-)
+from fedmerit.models.survival import POOLED_BASELINE
+from fedmerit.models.training.records import Design, Plan, Record, Round, State, as_text, first_of
 from fedmerit.models.training.trainer import Algorithm, Trainer
-from fedmerit.validation import calibration
-from fedmerit.validation.queries import SiteValidation
-from fedmerit.validation.records import Calibration, External, FurtherRound, ValidationSettings
-from fedmerit.validation.results import add_validation
+from fedmerit.validation import statistics
+from fedmerit.validation.queries import CalibrationBins, CalibrationSums, SiteValidation
+from fedmerit.validation.records import (
+    Calibration,
+    External,
+    Figures,
+    FurtherRound,
+    Stage,
+    ValidationSettings,
+)
+from fedmerit.validation.results import add_validation, last_refit
+from fedmerit.validation.statistics import BIN_WIDTH, ESTIMATE, WIDTH, checked_time, edges
 
-Stage = Literal["leave-site-out", "refit"]
+_MOST_LEFT_OUT = 200
+_TITLES = {"leave-site-out": "Without each site", "refit": "Refit on every row"}
 # The trainer's own records, as lines of JSON in the state. They would be noise in the ledger.
 _PAST = "past"
 
@@ -62,71 +66,14 @@ class FurtherRounds(Algorithm[FurtherRound]):
         line = record.model_dump_json(exclude={"signals", "models_trained", "attended"}).encode()
         own = own | {_PAST: np.frombuffer(b"\n".join([*lines, line]), np.uint8)}
         rest = {name: array for name, array in state.items() if not name.startswith(prefix)}
-        return (
-            # The checkpoint's memory layout, so that sums round alike with and without a resume.
-            rest | {prefix + name: np.ascontiguousarray(array) for name, array in own.items()},
-            FurtherRound(
-                number=record.number,
-                stage=self.stage,
-                is_last=is_last,
-                summary=record.summary,
-            ),
+        # The checkpoint's memory layout, so that sums round alike with and without a resume.
+        return rest | {prefix + n: np.ascontiguousarray(a) for n, a in own.items()}, FurtherRound(
+            number=record.number, stage=self.stage, is_last=is_last, summary=record.summary
         )
 
     def own_state(self, state: State) -> State:
         prefix = f"{self.stage}."
         return {n.removeprefix(prefix): array for n, array in state.items() if n.startswith(prefix)}
-
-
-def unmeasured(plan: Plan) -> Plan:
-    """The plan of the shared model alone."""
-    nothing: dict[str, object] = {
-        "measures": (),
-        "evaluations": {},
-        "designs": {},
-        "owners": {},
-        "basis": None,
-    }
-    return plan.model_copy(update=nothing)
-
-
-def on_every_row(plan: Plan) -> Plan:
-    sites = {
-        site: SiteRows(
-            rows_train=rows.rows_train + rows.rows_validation, rows_validation=rows.rows_validation
-        )
-        for site, rows in plan.sites.items()
-    }
-    return unmeasured(plan).model_copy(update={"sites": sites})
-
-
-def without_each(plan: Plan, sites: Sequence[str]) -> Plan:
-    """After everyone's, a coalition without each of these sites."""
-    names = np.array(list(plan.sites), object)
-    masks = [np.zeros(len(names), bool), np.ones(len(names), bool), *(names != s for s in sites)]
-    design = Design(
-        players=tuple(plan.sites), coalitions=as_text(np.array(masks)), estimators={}, draws={}
-    )
-    return unmeasured(plan).model_copy(update={"designs": {"retraining": design}})
-
-
-def left_out(plan: Plan) -> dict[str, int]:
-    """For each site that alone is missing from a trained coalition, that coalition's place."""
-    sites, masks = list(plan.sites), plan.trained_masks
-    places = np.flatnonzero(masks.sum(axis=1) == len(sites) - 1).tolist()
-    return {sites[masks[place].argmin()]: place for place in places}
-
-
-_MOST_LEFT_OUT = 200
-
-
-def _require_few_sites(sites: int, parameters: int) -> None:
-    most = min(_MOST_LEFT_OUT, limits.COALITION_BYTES // (4 * parameters))
-    if sites > most:
-        raise InputError(
-            f"--leave-site-out trains a model for each site, and takes up to {most:,} sites, not "
-            f"{sites:,}. Group the sites by region with --site-column, or leave it out."
-        )
 
 
 class ValidationAnalysis(Analysis):
@@ -135,8 +82,12 @@ class ValidationAnalysis(Analysis):
     sections: ClassVar = {30: "fedmerit/validation/validation.html"}
 
     def plan(self, setup: Setup, plan: Plan) -> Plan:
-        if setup.options.topic(ValidationSettings).leave_site_out:
-            _require_few_sites(len(plan.sites), plan.parameters)
+        most = min(_MOST_LEFT_OUT, limits.COALITION_BYTES // (4 * max(1, plan.parameters)))
+        if setup.options.topic(ValidationSettings).leave_site_out and len(plan.sites) > most:
+            raise InputError(
+                f"--leave-site-out trains a model for each site, and takes up to {most:,} sites, not "
+                f"{len(plan.sites):,}. Group the sites by region with --site-column, or leave it out."
+            )
         return plan
 
     def after_baselines(self, run: Session) -> None:
@@ -155,70 +106,120 @@ class ValidationAnalysis(Analysis):
 VALIDATION = ValidationAnalysis()
 
 
+def _calibration(run: Session) -> Calibration:
+    federation, plan, tensors = run.federation, run.plan, run.tensors
+    # A secure sum is over all sites.
+    holders = plan.sites if federation.totals and not federation.has_validator else plan.chance
+    present = [holder for holder in holders if holder not in federation.lost]
+    if not federation.has_validator:
+        if federation.budget:
+            absent = (
+                "it needs exact sums, which --epsilon forbids. A --validation file would allow it"
+            )
+            return Calibration(absent=absent)
+        if any("score" in run.profiles[h].refuses for h in present if h in run.profiles):
+            return Calibration(absent="the policy of a site does not allow `score` requests")
+    if plan.graph is not None or run.trainer.context.training.algorithm_entry.personal:
+        stored = {name.split(".")[1] for name in tensors if name.startswith("peer.")}
+        prefixes = {site: peer_prefix(plan, site) for site in present}
+        if any(prefix.split(".")[1] not in stored for prefix in prefixes.values()):
+            return Calibration(absent="a site's own model is not stored")
+        models = {site: model_vector(run.model, tensors, own) for site, own in prefixes.items()}
+    else:
+        models = dict.fromkeys(present, model_vector(run.model, tensors))
+    while True:
+        lost = set(federation.lost)
+        record = _measure(run, models)
+        # A secure sum goes on without a site by itself, and the sums must all be of the same rows.
+        if federation.lost == lost:
+            return record
+
+
+def _measure(run: Session, models: Mapping[str, np.ndarray]) -> Calibration:
+    """`models` gives each holder of held-out rows the model that is delivered to it."""
+    federation, target = run.federation, run.stored.table.target
+    treatment, time = Treatment.from_tensors(run.tensors), target.time and checked_time(target.time)
+    common: dict[str, Any] = {"treatment": treatment} if treatment.tensors else {}
+    if target.time is not None:
+        # A mitigation changes a survival model's decisions, and not its risks.
+        hazard = float(run.tensors[POOLED_BASELINE][target.time.grid.index(time)])
+        common = {"baseline": hazard if hazard > 0 else None}
+
+    def queries(kind: Callable[..., Statistic], **fields: Any) -> dict[str, Statistic]:
+        # Holders of one model share one request, which is then built once.
+        distinct = {id(model): model for model in models.values()}
+        built = {key: kind(model=m, **common, **fields) for key, m in distinct.items()}
+        return {h: built[id(model)] for h, model in models.items() if h not in federation.lost}
+
+    def sums_at(lines: np.ndarray) -> np.ndarray:
+        return federation.total(queries(CalibrationSums, lines=lines, shape=(len(lines), 2, WIDTH)))
+
+    bins = federation.total(queries(CalibrationBins, shape=(len(edges(target)) + 1, BIN_WIDTH)))
+    record, sites = statistics.calibration(sums_at, bins, target), {}
+    if not (federation.totals or COORDINATOR in models):
+        for site, own in _own_figures(run, queries(SiteValidation)).items():
+            if own["rows"]:
+                sites[site] = {name: own[name] for name in ("rows", *ESTIMATE)}
+    return record.model_copy(update={"time": time, "sites": sites})
+
+
+def _own_figures(run: Session, requests: Mapping[str, Statistic]) -> dict[str, Figures]:
+    target, names = run.stored.table.target, SiteValidation.FIELDS
+    return {
+        site: statistics.in_label_units(names, np.where(is_defined > 0, values, np.nan), target)
+        for site, (values, is_defined) in run.federation.sums(requests).items()
+    }
+
+
 def _leave_sites_out(run: Session) -> None:
-    loop, stored, models = run.loop, run.stored, {}
+    loop, plan, stored, models = run.loop, run.plan, run.stored, {}
+    names = np.array(list(plan.sites), object)
     if stored.model.folds:
         # Cross-validation fits each coalition only fold by fold.
         stored = stored.model_copy(update={"model": stored.model.model_copy(update={"folds": 0})})
         loop.attempt(partial(run.use_every_row, stored))
     elif (stack := run.trainer.coalition_models(loop.state)) is not None:
-        places = left_out(run.plan)
-        models = {site: stack.shared[place] for site, place in places.items()}
-    if rest := [site for site in run.plan.sites if site not in models]:
-        plan = without_each(run.plan, rest)
-        rounds = _train(run, "leave-site-out", "Without each site", stored, plan)
+        trained = zip(plan.trained_masks, stack.shared, strict=True)
+        models = {names[mask.argmin()]: model for mask, model in trained if (~mask).sum() == 1}
+    if rest := [site for site in names if site not in models]:
+        # No one, everyone, and then a coalition without each of these sites.
+        everyone = np.ones(len(names), bool)
+        masks = np.array([~everyone, everyone, *(names != site for site in rest)])
+        design = Design(players=tuple(names), coalitions=as_text(masks), estimators={}, draws={})
+        rounds = _train(run, "leave-site-out", stored, designs={"retraining": design})
         stack = rounds.trainer.coalition_models(rounds.own_state(loop.state))
         assert stack is not None
         models |= dict(zip(rest, stack.shared[1:], strict=True))
     loop.status("Scoring each site under the model trained without it.")
+    asked = {s: SiteValidation(model=models[s], every_row=True, metric=plan.utility) for s in names}
     state = {n: a for n, a in loop.state.items() if not n.startswith("leave-site-out.")}
-    loop.commit(loop.attempt(partial(_external, run, models)), state)
+    loop.commit(External(sites=loop.attempt(partial(_own_figures, run, asked))), state)
 
 
 def _refitted(run: Session) -> Tensors:
-    loop, plan = run.loop, on_every_row(run.plan)
-    records = (r for r in loop.records if isinstance(r, FurtherRound))
-    if not any(record.stage == "refit" and record.is_last for record in records):
-        loop.attempt(partial(run.use_every_row, run.stored))
-    rounds = _train(run, "refit", "Refit on every row", run.stored, plan)
-    return rounds.trainer.tensors(rounds.own_state(loop.state))
-
-
-def _calibration(run: Session) -> Calibration:
-    model, tensors = run.model, run.tensors
-    federation, plan, target = run.federation, run.plan, run.stored.table.target
-    holders = calibration.holders(federation, plan)
-    refusing = [h for h in holders if h in run.profiles and "score" in run.profiles[h].refuses]
-    if reason := calibration.obstacle(federation, refusing):
-        return Calibration(absent=reason)
-    if plan.graph is not None or run.trainer.context.training.algorithm_entry.personal:
-        stored = {name.split(".")[1] for name in tensors if name.startswith("peer.")}
-        prefixes = {site: peer_prefix(plan, site) for site in holders}
-        if any(prefix.split(".")[1] not in stored for prefix in prefixes.values()):
-            return Calibration(absent="a site's own model is not stored")
-        models = {site: model_vector(model, tensors, own) for site, own in prefixes.items()}
-    else:
-        models = dict.fromkeys(holders, model_vector(model, tensors))
-    return calibration.calibrate(federation, target, models, tensors)
-
-
-def _external(run: Session, models: Mapping[str, np.ndarray]) -> External:
-    plan, target = run.plan, run.stored.table.target
-    requests = {
-        site: SiteValidation(model=models[site], every_row=True, metric=plan.utility)
-        for site in plan.sites
+    if not last_refit(run.loop.records):
+        run.loop.attempt(partial(run.use_every_row, run.stored))
+    sites = {
+        site: rows.model_copy(update={"rows_train": rows.rows_train + rows.rows_validation})
+        for site, rows in run.plan.sites.items()
     }
-    replies = run.federation.sums(requests)
-    return External(sites={s: calibration.own_figures(own, target) for s, own in replies.items()})
+    rounds = _train(run, "refit", run.stored, sites=sites)
+    return rounds.trainer.tensors(rounds.own_state(run.loop.state))
 
 
-def _train(
-    run: Session, stage: Stage, title: str, stored: StoredSchema, plan: Plan
-) -> FurtherRounds:
-    training, context = run.trainer.context.training, replace(run.trainer.context, plan=plan)
+def _train(run: Session, stage: Stage, stored: StoredSchema, **changes: Any) -> FurtherRounds:
+    """By the run's plan with these `changes`, and without its measures."""
+    changes = {
+        "measures": (),
+        "evaluations": {},
+        "designs": {},
+        "owners": {},
+        "basis": None,
+    } | changes
+    context = replace(run.trainer.context, plan=run.plan.model_copy(update=changes))
     if stage == "refit":
         kept = run.trainer.refit_settings(run.loop.state)
         context = replace(context, settings={**context.settings, **kept})
     rounds = FurtherRounds(stage, run.make_trainer(stored, context))
-    run.loop.run(rounds, title, training.participation, training.seed)
+    run.loop.run(rounds, _TITLES[stage], context.training.participation, context.training.seed)
     return rounds

@@ -16,21 +16,13 @@ from fedmerit.federation.query import Statistic, are_counts, registered
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.validation import statistics
-from fedmerit.validation.statistics import (
-    BIN_WIDTH,
-    ESTIMATE,
-    WIDTH,
-    Pairs,
-    bin_sums,
-    outcome_count,
-    survival_pairs,
-)
+from fedmerit.validation.statistics import BIN_WIDTH, ESTIMATE, WIDTH, Pairs, pairs
 
 
 class Judgement(Statistic):
     """About one finished model, on the validation rows. Like a score, it is a mean over rows.
 
-    A Cox model gives risks only with a `baseline`: its cumulative hazard at the time that is checked.
+    A survival model gives risks only with a `baseline`: its cumulative hazard at the time that is checked.
     """
 
     permission = "score"
@@ -39,10 +31,31 @@ class Judgement(Statistic):
     treatment: Treatment | None = None
     baseline: PositiveFloat | None = None
 
+    def outputs(self, learner: Learner, rows: Rows | None = None) -> np.ndarray:
+        """`[rows, outputs]`, for the validation rows unless others are given."""
+        learner, model = learner.treated(self.treatment), self.model[None]
+        learner.require_stack(model)
+        if rows is not None:
+            found = learner.model.predictor(rows)(model)
+        else:
+            found = learner.predict("validation", model)
+            if self.treatment is not None:
+                found = self.treatment.outputs(found, learner.rows("validation"), learner.schema)
+        if not np.isfinite(found).all():
+            raise DivergedError(
+                f"The model's outputs at site {quoted(learner.name)} are not finite. Lower "
+                "--learning-rate or leave it out, and use a new --out."
+            )
+        return found[0]
+
+    def held_out(self, learner: Learner) -> Pairs:
+        rows, target = learner.rows("validation"), learner.schema.target
+        return pairs(self.outputs(learner), rows, target, self.baseline)
+
 
 @registered
 class CalibrationSums(Judgement):
-    """The `calibration.line_sums` at these `[outcomes, 2, 2]` lines."""
+    """The `Pairs.sums` at these `[outcomes, 2, 2]` lines."""
 
     name = "calibration-sums"
     is_total = True
@@ -52,11 +65,11 @@ class CalibrationSums(Judgement):
 
     def sums(self, site: SiteData) -> np.ndarray:
         learner = site.learner
-        if self.lines.shape != (outcome_count(learner.schema.target), 2, 2):
+        if self.lines.shape != (statistics.outcome_count(learner.schema.target), 2, 2):
             raise learner.mismatch()
         if not len(learner.rows("validation")):
             return np.zeros((len(self.lines), 2, WIDTH))
-        return _held_out(self, learner).sums(self.lines)
+        return self.held_out(learner).sums(self.lines)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         return reply.sums[0, :, :2]
@@ -67,7 +80,7 @@ class CalibrationSums(Judgement):
 
 @registered
 class CalibrationBins(Judgement):
-    """The `calibration.bin_sums`. The edges follow from the schema, so no request can move them."""
+    """The `bin_sums`. The edges follow from the schema, so no request can move them."""
 
     name = "calibration-bins"
     is_total = True
@@ -78,7 +91,7 @@ class CalibrationBins(Judgement):
         learner, target = site.learner, site.learner.schema.target
         if learner.people("validation") < site.rule.least:
             return np.zeros((len(statistics.edges(target)) + 1, BIN_WIDTH))
-        return bin_sums(_held_out(self, learner), target, site.rule.least)
+        return statistics.bin_sums(self.held_out(learner), target, site.rule.least)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         return reply.sums[:, 0]
@@ -105,24 +118,21 @@ class SiteValidation(Judgement):
     def sums(self, site: SiteData) -> np.ndarray:
         learner, least = site.learner, site.rule.least
         target, figures = learner.schema.target, np.full(len(self.FIELDS), np.nan)
-        rows = _every_row(learner) if self.every_row else learner.rows("validation")
+        rows = learner.rows("validation")
+        if self.every_row and rows is not learner.rows("training"):
+            rows = join_rows([learner.rows("training"), rows])
         if (rows.people or len(rows)) < least:
             return np.zeros((2, len(figures)))
-        learner.require_stack(self.model[None])
-        outputs = (
-            _finite(learner.model.predictor(rows)(self.model[None]), learner)
-            if self.every_row
-            else _outputs(self, learner)
-        )
+        outputs = self.outputs(learner, rows if self.every_row else None)
         figures[0], task = len(rows), TASKS[target.task]
         if self.metric and self.metric in task.defined_metrics(rows.outcomes):
-            judged = judged_by(self.metric, outputs, target)
+            judged = judged_by(self.metric, outputs[None], target)
             parts = task.influences(self.metric, judged, rows.outcomes)[0]
             if rows.persons is not None:
                 parts = np.bincount(np.unique(rows.persons, return_inverse=True)[1], parts)
             figures[1] = task.score(self.metric, judged, rows.outcomes)[0]
             figures[2] = np.sqrt(parts @ parts * len(parts) / max(1, len(parts) - 1))
-        figures[3:] = _own_calibration(_pairs(self, outputs, rows, learner), least)
+        figures[3:] = _own_calibration(pairs(outputs, rows, target, self.baseline), least)
         return np.stack([np.nan_to_num(figures), np.isfinite(figures)])
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
@@ -135,43 +145,9 @@ class SiteValidation(Judgement):
 def _own_calibration(found: Pairs, min_count: int) -> np.ndarray:
     found = replace(found, predictions=found.predictions[:1], outcomes=found.outcomes[:1])
     if found.has_cases(min_count):
-        return np.asarray(statistics.estimate(found.sums, 1, found.logistic)[0])
+        return statistics.estimate(found.sums, 1, found.logistic)[0][0]
     # A line through so few cases would describe them.
     figures = np.full(len(ESTIMATE), np.nan)
     if found.outcomes.size:
         figures[:2] = found.mean(found.predictions).mean(), found.outcomes.mean()
     return figures
-
-
-def _held_out(request: Judgement, learner: Learner) -> Pairs:
-    return _pairs(request, _outputs(request, learner), learner.rows("validation"), learner)
-
-
-def _pairs(request: Judgement, outputs: np.ndarray, rows: Rows, learner: Learner) -> Pairs:
-    target = learner.schema.target
-    if target.time is not None:
-        return survival_pairs(outputs[0], rows, target.time, request.baseline)
-    return statistics.pairs(outputs[0], rows.targets, target, rows.persons)
-
-
-def _outputs(request: Judgement, learner: Learner) -> np.ndarray:
-    learner = learner.treated(request.treatment)
-    learner.require_stack(request.model[None])
-    outputs = learner.predict("validation", request.model[None])
-    if request.treatment is not None:
-        outputs = request.treatment.outputs(outputs, learner.rows("validation"), learner.schema)
-    return _finite(outputs, learner)
-
-
-def _every_row(learner: Learner) -> Rows:
-    training, validation = learner.rows("training"), learner.rows("validation")
-    return training if validation is training else join_rows([training, validation])
-
-
-def _finite(outputs: np.ndarray, learner: Learner) -> np.ndarray:
-    if not np.isfinite(outputs).all():
-        raise DivergedError(
-            f"The model's outputs at site {quoted(learner.name)} are not finite. Lower "
-            "--learning-rate or leave it out, and use a new --out."
-        )
-    return outputs

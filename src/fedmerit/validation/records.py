@@ -1,7 +1,4 @@
-"""What validating the finished model found, as the ledger holds it.
-
-How a study validates and delivers its model.
-"""
+"""How a study asks for its model to be validated, and what the ledger then holds."""
 
 from typing import Any, Literal
 
@@ -14,6 +11,7 @@ from fedmerit.models.training.records import Record, RoundRecord
 
 # Figures by name. One that the rows do not define is None.
 Figures = dict[str, float | None]
+Stage = Literal["leave-site-out", "refit"]
 
 
 class Calibration(Record):
@@ -21,9 +19,9 @@ class Calibration(Record):
 
     Attributes:
         absent: Why it was not measured. The other fields are then empty.
-        time: That by which a Cox model's risks are checked.
+        time: That by which a survival model's risks are checked.
         classes: Each class against the rest, where there are several.
-        edges, bins: Totals by predicted value, as `models.calibration.bin_sums` gives them.
+        edges, bins: Totals by predicted value, as `statistics.bin_sums` gives them.
     """
 
     kind: Literal["calibration"] = "calibration"
@@ -48,7 +46,7 @@ class FurtherRound(RoundRecord):
     """A round of a training after the run's own. The last holds the family's `summary`."""
 
     kind: Literal["further-round"] = "further-round"
-    stage: Literal["leave-site-out", "refit"]
+    stage: Stage
     is_last: bool
     summary: dict[str, Any] | None = None
 
@@ -57,8 +55,8 @@ class ValidationSettings(Frozen):
     # fmt: off
     threshold: float | None = option(
         None, "Validation", "P",
-        "Predict the positive class, or for cox the event by the horizon, above this probability. It is "
-        "stored with the model. Default: 0.5.",
+        "Predict the positive class, or with --time the event by the horizon, above this probability. It "
+        "is stored with the model. Default: 0.5.",
         gt=0, lt=1,
         needs=(Need.HORIZONTAL, Need.EXACT_SCORES, Need.TWO_CLASSES),
         rules_out={Need.OWN_THRESHOLDS: "fixes that"})

@@ -1,25 +1,27 @@
-"""Calibration, thresholds and external validation, in words and as the lines of their tables.
-
-The calibration plots and the decision curve.
-"""
+"""Calibration, thresholds and external validation: in words, as the lines of tables, and as charts."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from markupsafe import Markup
 from scipy.special import ndtri
 
 from fedmerit.core import figures
 from fedmerit.core.errors import listed
-from fedmerit.core.figures import GUIDE, OVERALL, Pen
+from fedmerit.core.figures import GUIDE, OVERALL, Pen, chart
 from fedmerit.core.text import Data, number, percent
 from fedmerit.models import wording
 from fedmerit.models.regression.coefficients import figure
-from fedmerit.validation.results import PREDICTED
+from fedmerit.validation.results import predicted
+from fedmerit.validation.statistics import Z
 
-_Z = 1.959964
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_MARKERS = {"solid": "o", "dashed": "s", "dotted": "^"}
+_MOST_POINTS = 500
 _SHOWN = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
 
@@ -34,12 +36,8 @@ class Effect:
 
 def sentences(results: Data) -> Iterator[str]:
     """For the terminal."""
-    yield from filter(None, (calibration_sentence(results), external_sentence(results)))
-    yield from filter(None, (wording.warned(results, "refit"),))
-
-
-def predicted(results: Data) -> str:
-    return PREDICTED.get(results["task"], "prediction")
+    found = calibration_sentence(results), external_sentence(results)
+    return filter(None, (*found, wording.warned(results, "refit")))
 
 
 def amount(results: Data, value: float | None) -> str:
@@ -54,7 +52,7 @@ def with_interval(found: Data, name: str) -> tuple[str, str]:
     if value is None:
         return "none", ""
     show = figure if error and not 0.005 < error < 5 else lambda v: number(v, 2)
-    return show(value), f"{show(value - _Z * error)} to {show(value + _Z * error)}" if error else ""
+    return show(value), f"{show(value - Z * error)} to {show(value + Z * error)}" if error else ""
 
 
 def calibration_sentence(results: Data) -> str:
@@ -66,29 +64,26 @@ def calibration_sentence(results: Data) -> str:
     slope, interval = with_interval(found, "slope")
     when = f" by time {found['time']:g}" if "time" in found else ""
     means = (
-        f"The mean {predicted(results)}{when} is {amount(results, found['mean_predicted'])}, where "
+        f"The mean {predicted(results['task'])}{when} is {amount(results, found['mean_predicted'])}, where "
         f"{amount(results, found['mean_observed'])} {observed}."
     )
     if found["mean_predicted"] is None:
         means = f"Too few rows are followed long enough to check the risks{when}; try another --horizon."
-    slope = "undefined" if found["slope"] is None else slope
-    return (
-        f"{means} The calibration slope is {slope}{f' ({interval})' * bool(interval)}; 1 is right."
-    )
+    if found["slope"] is None:
+        slope = "undefined"
+    return f"{means} The calibration slope is {slope}{interval and f' ({interval})'}; 1 is right."
 
 
 def sites_sentence(results: Data) -> str:
     """Errors at different sites can cancel in the total. Bonferroni's correction covers their number."""
     sites = {s: own for s, own in results["calibration"]["sites"].items() if own["intercept_se"]}
     reach = ndtri(1 - 0.025 / max(1, len(sites)))
-    sides = {
-        word: [
-            s for s, own in sites.items() if sign * own["intercept"] > reach * own["intercept_se"]
-        ]
-        for word, sign in (("low", 1), ("high", -1))
-    }
-    parts = [f"too {word} at {listed(names, 6)}" for word, names in sides.items() if names]
-    return f"Beyond chance, the {predicted(results)} is {', and '.join(parts)}." * bool(parts)
+    scores, parts = {s: own["intercept"] / own["intercept_se"] for s, own in sites.items()}, []
+    for word, sign in (("low", 1), ("high", -1)):
+        if names := [site for site in sites if sign * scores[site] > reach]:
+            parts.append(f"too {word} at {listed(names, 6)}")
+    what = predicted(results["task"])
+    return f"Beyond chance, the {what} is {', and '.join(parts)}." if parts else ""
 
 
 def threshold(results: Data) -> float:
@@ -158,76 +153,59 @@ def forest(results: Data, name: str, digits: int, null: float | None = None) -> 
     }
 
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-_MARKERS = {"solid": "o", "dashed": "s", "dotted": "^"}
-_MOST_POINTS = 500
-
-
 def charts(results: Data, pens: Mapping[str, Pen]) -> dict[str, list[dict[str, Any]]]:
-    found, what = results.get("calibration", {}), predicted(results)
+    found, what = results.get("calibration", {}), predicted(results["task"])
     observed = {"risk": "Observed rate", "confidence": "Share right"}.get(what, "Mean observed")
     labels, plots, curves = (f"Mean {what}", observed), [], []
     if found.get("curve"):
-        title = f"Rows grouped by {what}, with 95% intervals"
-        plots.append({"title": title, "svg": _curve(found["curve"], labels)})
-    sites = {
-        s: own for s, own in found.get("sites", {}).items() if own["mean_observed"] is not None
-    }
+        svg = chart("calibration", partial(_curve, found["curve"]), *labels)
+        plots.append({"title": f"Rows grouped by {what}, with 95% intervals", "svg": svg})
+    sites = {s: f for s, f in found.get("sites", {}).items() if f["mean_observed"] is not None}
     if len(sites) > 1:
-        plots.append({"title": "Each site's mean", "svg": _by_site(sites, pens, labels)})
-    if len(lines := results.get("thresholds", ())) > 2:
-        chosen = threshold(results)
-        curves.append({"title": "Decision curve", "svg": _decision_curve(lines, chosen)})
-        curves.append({"title": "Errors by threshold", "svg": _rates(lines, chosen)})
+        svg = chart("calibration-sites", partial(_by_site, sites, pens), *labels)
+        plots.append({"title": "Each site's mean", "svg": svg})
+    if len(results.get("thresholds", ())) > 2:
+        svg = chart("decision-curve", partial(_benefits, results), "Threshold", "Net benefit")
+        curves.append({"title": "Decision curve", "svg": svg})
+        svg = chart("threshold-rates", partial(_rates, results), "Threshold", "Share")
+        curves.append({"title": "Errors by threshold", "svg": svg})
     return {"calibration": plots, "thresholds": curves}
 
 
-def _curve(points: list[Data], labels: tuple[str, str]) -> Markup:
-    def draw(axes: "Axes") -> None:
-        xs, ys, lows, highs = _columns(points, "predicted", "observed", "low", "high")
-        axes.vlines(xs, lows, highs, color=figures.pen(0).colour, linewidth=1.2)
-        axes.plot(xs, ys, "o-", color=figures.pen(0).colour, markersize=4, linewidth=1)
-        _diagonal(axes)
-
-    return figures.chart("calibration", draw, *labels)
+def _curve(points: list[Data], axes: "Axes") -> None:
+    xs, ys, lows, highs = _columns(points, "predicted", "observed", "low", "high")
+    axes.vlines(xs, lows, highs, color=figures.pen(0).colour, linewidth=1.2)
+    axes.plot(xs, ys, "o-", color=figures.pen(0).colour, markersize=4, linewidth=1)
+    _diagonal(axes)
 
 
-def _by_site(sites: Data, pens: Mapping[str, Pen], labels: tuple[str, str]) -> Markup:
-    def draw(axes: "Axes") -> None:
-        rest = sorted((sites[s] for s in sites if s not in pens), key=lambda own: -own["rows"])
-        means = _columns(rest[:_MOST_POINTS], "mean_predicted", "mean_observed")
-        axes.plot(*means, ".", color=GUIDE.colour, alpha=0.5)
-        for site, pen in ((site, pen) for site, pen in pens.items() if site in sites):
-            point = sites[site]["mean_predicted"], sites[site]["mean_observed"]
-            axes.plot(*point, _MARKERS[pen.dash], color=pen.colour)
-        axes.margins(0.15)
-        _diagonal(axes)
-
-    return figures.chart("calibration-sites", draw, *labels)
+def _by_site(sites: Data, pens: Mapping[str, Pen], axes: "Axes") -> None:
+    rest = sorted((sites[s] for s in sites if s not in pens), key=lambda own: -own["rows"])
+    means = _columns(rest[:_MOST_POINTS], "mean_predicted", "mean_observed")
+    axes.plot(*means, ".", color=GUIDE.colour, alpha=0.5)
+    for site, pen in ((site, pen) for site, pen in pens.items() if site in sites):
+        point = sites[site]["mean_predicted"], sites[site]["mean_observed"]
+        axes.plot(*point, _MARKERS[pen.dash], color=pen.colour)
+    axes.margins(0.15)
+    _diagonal(axes)
 
 
-def _decision_curve(lines: list[Data], chosen: float) -> Markup:
-    def draw(axes: "Axes") -> None:
-        xs, model, everyone = _columns(lines, "threshold", "net_benefit", "net_benefit_all")
-        axes.plot(xs, model, ".-", color=figures.pen(0).colour, label="By the model")
-        axes.plot(xs, everyone, color=figures.pen(1).colour, linestyle="--", label="Act on all")
-        axes.axhline(0, color=OVERALL.colour, linewidth=1, label="Act on none")
-        top = max(model.max(), everyone.max(), 0.01)
-        axes.set_ylim(max(min(model.min(), 0), -top) - 0.12 * top, 1.1 * top)
-        _mark(axes, chosen)
-
-    return figures.chart("decision-curve", draw, "Threshold", "Net benefit")
+def _benefits(results: Data, axes: "Axes") -> None:
+    lines = results["thresholds"]
+    xs, model, everyone = _columns(lines, "threshold", "net_benefit", "net_benefit_all")
+    axes.plot(xs, model, ".-", color=figures.pen(0).colour, label="By the model")
+    axes.plot(xs, everyone, color=figures.pen(1).colour, linestyle="--", label="Act on all")
+    axes.axhline(0, color=OVERALL.colour, linewidth=1, label="Act on none")
+    top = max(model.max(), everyone.max(), 0.01)
+    axes.set_ylim(max(min(model.min(), 0), -top) - 0.12 * top, 1.1 * top)
+    _mark(axes, threshold(results))
 
 
-def _rates(lines: list[Data], chosen: float) -> Markup:
-    def draw(axes: "Axes") -> None:
-        for index, name in enumerate(("sensitivity", "specificity")):
-            colour = figures.pen(2 + index).colour
-            axes.plot(*_columns(lines, "threshold", name), ".-", color=colour, label=name.title())
-        _mark(axes, chosen)
-
-    return figures.chart("threshold-rates", draw, "Threshold", "Share")
+def _rates(results: Data, axes: "Axes") -> None:
+    for index, name in enumerate(("sensitivity", "specificity"), 2):
+        points = _columns(results["thresholds"], "threshold", name)
+        axes.plot(*points, ".-", color=figures.pen(index).colour, label=name.title())
+    _mark(axes, threshold(results))
 
 
 def _columns(rows: list[Data], *names: str) -> list[np.ndarray]:

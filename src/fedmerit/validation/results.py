@@ -1,75 +1,43 @@
-"""Random-effects meta-analysis of the sites' estimates (DerSimonian and Laird 1986).
-
-    Q = sum w (y - mean_w y)^2,  w = 1 / se^2
-    tau^2 = (Q - (k - 1)) / (sum w - sum w^2 / sum w),   I^2 = (Q - (k - 1)) / Q
-
-The prediction interval is that of Higgins, Thompson and Spiegelhalter 2009.
-
-The `calibration`, `thresholds`, `external`, `heterogeneity` and `refit` keys of the results.
-"""
+"""The `calibration`, `thresholds`, `external`, `heterogeneity` and `refit` keys of the results."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc, expit, logit, ndtri, stdtrit
+from scipy.special import chdtrc, expit, logit, stdtrit
 
 from fedmerit.core.errors import Notice, listed
-from fedmerit.models.training.records import Plan, Record
-from fedmerit.validation.calibration import wilson
+from fedmerit.models.registry import family_of
+from fedmerit.models.training.records import Plan, Record, of_kind
 from fedmerit.validation.records import Calibration, External, Figures, FurtherRound
+from fedmerit.validation.statistics import SHARES, Z, wilson
 
-
-def pool(
-    estimates: np.ndarray, errors: np.ndarray, back: Callable[[float], float] = float
-) -> dict[str, float | None]:
-    """Of two or more estimates. `back` returns the mean and the intervals to the original scale."""
-    count, weights = len(estimates), errors**-2.0
-    q = weights @ (estimates - np.average(estimates, weights=weights)) ** 2
-    excess = max(0.0, q - (count - 1))
-    tau_squared = excess / (weights.sum() - weights @ weights / weights.sum())
-    weights = 1 / (errors**2 + tau_squared)
-    mean, variance = np.average(estimates, weights=weights), 1 / weights.sum()
-    # Hartung and Knapp's interval, never narrower than their t with the usual error (Knapp and
-    # Hartung 2003): with few sites the normal one is far too narrow.
-    inflation = max(1.0, weights @ (estimates - mean) ** 2 / (count - 1))
-    reach = stdtrit(count - 1, 0.975) * np.sqrt(inflation * variance)
-    spread = stdtrit(count - 2, 0.975) * np.sqrt(tau_squared + variance) if count > 2 else None
-    return {
-        "sites": count,
-        "mean": float(back(mean)),
-        "low": float(back(mean - reach)),
-        "high": float(back(mean + reach)),
-        "tau_squared": float(tau_squared),
-        "i_squared": float(excess / q) if excess else 0.0,
-        "q": float(q),
-        "p": float(chdtrc(count - 1, q)),
-        "prediction_low": None if spread is None else float(back(mean - spread)),
-        "prediction_high": None if spread is None else float(back(mean + spread)),
-    }
-
-
-PREDICTED = {
-    "binary": "risk",
-    "survival": "risk",
-    "multiclass": "confidence",
-    "regression": "prediction",
+# Each rate of the threshold table: the rows that are right, and those that are wrong.
+RATES = {
+    "sensitivity": ("true_positives", "false_negatives"),
+    "specificity": ("true_negatives", "false_positives"),
+    "ppv": ("true_positives", "false_positives"),
+    "npv": ("true_negatives", "false_negatives"),
 }
-_Z = float(ndtri(0.975))
 _GROUPS, _ROWS_A_GROUP = 10, 30
 # A line of the threshold table is left out if merged bins could move this much of one of its margins.
 _MOST_MOVED = 0.1
 # Miscalibration is clear if the whole 95% interval lies beyond these. The shift is in log odds, or in
 # standard deviations of a numeric label.
 _SLOPES, _SHIFT = (0.9, 1.1), 0.1
-_BOUNDED = ("auroc", "accuracy", "concordance")
 _MOSTLY_BETWEEN_SITES, _SIGNIFICANT = 0.75, 0.05
 
 
 def last_refit(records: Sequence[Record]) -> FurtherRound | None:
-    rounds = (r for r in records if isinstance(r, FurtherRound) and r.stage == "refit")
-    return next((record for record in rounds if record.is_last), None)
+    rounds = of_kind(records, FurtherRound)
+    return next((own for own in rounds if own.stage == "refit" and own.is_last), None)
+
+
+def predicted(task: str | None) -> str:
+    """The word for what a model of that task gives."""
+    words = {"binary": "risk", "survival": "risk", "multiclass": "confidence"}
+    return words.get(task or "", "prediction")
 
 
 def add_validation(results: dict[str, Any], plan: Plan, records: Sequence[Record]) -> None:
@@ -95,120 +63,26 @@ def _add_calibration(results: dict[str, Any], plan: Plan, record: Calibration) -
         detail = f"Calibration was not measured: {record.absent}."
         yield Notice(kind="no-calibration", detail=detail, caution=False)
         return
-    bins, edges = np.array(record.bins), np.array(record.edges)
-    # A numeric label's edges lie evenly about its mean, one a quarter of its deviation from the next.
-    centre, unit = (0.0, 1.0) if plan.classes else (edges.mean(), 4 * (edges[1] - edges[0]))
-    results["calibration"] = found = {
-        **record.overall,
-        "rows": record.rows,
-        "curve": calibration_curve(bins, plan.task, centre),
-        "sites": {site: _counted(own) for site, own in record.sites.items()},
-    }
+    results["calibration"] = found = calibration_figures(record, plan.task)
+    found["rows"], found["sites"] = record.rows, {s: _counted(f) for s, f in record.sites.items()}
     if record.time:
         found["time"] = record.time
-    if record.classes:
-        found["classes"] = record.classes
     if plan.task == "binary":
         # Sites too small for any bin are in none.
-        whole = bins[:, 0].sum() >= (1 - _MOST_MOVED) * record.rows
-        results["thresholds"] = list(threshold_lines(record.edges, bins)) if whole else []
-    yield from _miscalibration(results, plan, record.overall, unit)
-
-
-def _counted(figures: Figures) -> dict[str, Any]:
-    return {**figures, "rows": round(figures["rows"] or 0)}
-
-
-def calibration_curve(bins: np.ndarray, task: str | None, centre: float) -> list[dict[str, float]]:
-    return [_point(group, task, centre) for group in _groups(bins)]
-
-
-def _groups(bins: np.ndarray) -> list[np.ndarray]:
-    """Neighbouring bins, joined into up to ten groups of about equal size."""
-    filled = bins[bins[:, 0] > 0]
-    total, rows = filled[:, 0].sum(), filled[:, 0]
-    count = min(_GROUPS, max(2, total // _ROWS_A_GROUP))
-    places = (rows.cumsum() - rows / 2) * count // total
-    return [filled[places == place].sum(axis=0) for place in np.unique(places)]
-
-
-def _point(group: np.ndarray, task: str | None, centre: float) -> dict[str, float]:
-    rows, predicted, observed, squares, _ = group.tolist()
-    mean = observed / rows
-    if task in ("binary", "multiclass"):
-        low, high = wilson(observed, rows)
-    else:
-        reach = _Z * math.sqrt(max(0, squares / rows - (mean - centre) ** 2) / max(1, rows - 1))
-        low, high = mean - reach, mean + reach
-        low = max(0, low) if task == "survival" else low
-    found = {"predicted": predicted / rows, "observed": mean, "low": low, "high": high}
-    return {"rows": round(rows), **found}
-
-
-def threshold_lines(edges: Sequence[float], bins: np.ndarray) -> Iterator[dict[str, Any]]:
-    """Net benefit is that of Vickers and Elkin 2006."""
-    counts = bins.round().astype(int)
-    rows, cases = int(counts[:, 0].sum()), int(counts[:, 2].sum())
-    for place, threshold in enumerate(edges):
-        flagged, caught = (int(counts[place + 1 :, column].sum()) for column in (0, 2))
-        moved, odds = int(counts[place, 4]), threshold / (1 - threshold)
-        if moved > _MOST_MOVED * min(flagged, rows - flagged, cases, rows - cases):
-            continue
-        alarms, missed = flagged - caught, cases - caught
-        cleared = rows - flagged - missed
-        yield {
-            "threshold": threshold,
-            "true_positives": caught,
-            "false_positives": alarms,
-            "false_negatives": missed,
-            "true_negatives": cleared,
-            "sensitivity": _share(caught, cases),
-            "specificity": _share(cleared, rows - cases),
-            "ppv": _share(caught, flagged),
-            "npv": _share(cleared, rows - flagged),
-            "net_benefit": (caught - odds * alarms) / rows,
-            "net_benefit_all": (cases - odds * (rows - cases)) / rows,
-            "rows_uncertain": moved,
-        }
-
-
-def _share(part: int, whole: int) -> float | None:
-    return part / whole if whole else None
-
-
-def calibration_faults(found: Mapping[str, Any], task: str, unit: float) -> list[str]:
-    """Those that are clear, in words."""
-    faults, slope, intercept = [], found["slope"], found["intercept"]
-    what = PREDICTED[task]
-    if intercept is not None and abs(intercept) - _Z * (found["intercept_se"] or 0) > _SHIFT * unit:
-        faults.append(
-            f"its mean {what} is {found['mean_predicted']:.4g} where {found['mean_observed']:.4g} "
-            "is observed"
-        )
-    if slope is not None:
-        reach = _Z * (found["slope_se"] or math.inf)
-        if slope + reach < _SLOPES[0] or slope - reach > _SLOPES[1]:
-            faults.append(
-                f"its predictions are too {'extreme' if slope < 1 else 'timid'} "
-                f"(calibration slope {slope:.2f}, where 1 is right)"
-            )
-    return faults
-
-
-def _miscalibration(
-    results: Mapping[str, Any], plan: Plan, found: Figures, unit: float
-) -> Iterator[Notice]:
-    faults, slope = calibration_faults(found, plan.task or "binary", unit), found["slope"]
-    if not faults:
+        whole = sum(own[0] for own in record.bins) >= (1 - _MOST_MOVED) * record.rows
+        results["thresholds"] = list(threshold_lines(record)) if whole else []
+    # A numeric label's edges are a quarter of its deviation apart.
+    unit = 1.0 if plan.classes else 4 * (record.edges[1] - record.edges[0])
+    if not (faults := calibration_faults(found, plan.task, unit)):
         return
     remedy = "Train for more --rounds, or try --model glm."
     if "mitigation" in results:
         remedy = "A mitigation moves scores on purpose."
     elif results["validation"] == "coordinator":
         remedy = "The validation file may differ from the sites' rows."
-    elif slope is not None and slope < _SLOPES[0]:
+    elif found["slope"] is not None and found["slope"] < _SLOPES[0]:
         remedy = "It may be overfitted: use fewer columns, or a simpler or penalised model."
-    elif "fit" in results or "trees" in results:
+    elif not family_of(results).by_sgd:
         remedy = "Check whether the model's form suits the data."
     detail = (
         f"The model is miscalibrated: {', and '.join(faults)}. Do not take its scores at face value. "
@@ -217,8 +91,82 @@ def _miscalibration(
     yield Notice(kind="miscalibrated", detail=detail)
 
 
+def _counted(figures: Figures) -> dict[str, Any]:
+    return {**figures, "rows": round(figures["rows"] or 0)}
+
+
+def calibration_figures(record: Calibration, task: str | None) -> dict[str, Any]:
+    """The curve joins neighbouring bins into up to ten groups of about equal size."""
+    bins = np.array(record.bins)
+    bins = bins[bins[:, 0] > 0]
+    total, rows = bins[:, 0].sum(), bins[:, 0]
+    places = (rows.cumsum() - rows / 2) * min(_GROUPS, max(2, total // _ROWS_A_GROUP)) // total
+    # A numeric label's edges lie evenly about its mean.
+    centre = float(np.mean(record.edges)) if task == "regression" else 0.0
+    curve = [_point(bins[places == place].sum(axis=0), task, centre) for place in np.unique(places)]
+    classes = {"classes": record.classes} if record.classes else {}
+    return {**record.overall, "curve": curve, **classes}
+
+
+def _point(group: np.ndarray, task: str | None, centre: float) -> dict[str, float]:
+    rows, predictions, observed, squares, _ = group.tolist()
+    mean = observed / rows
+    if task in ("binary", "multiclass"):
+        low, high = wilson(observed, rows)
+    else:
+        reach = Z * math.sqrt(max(0, squares / rows - (mean - centre) ** 2) / max(1, rows - 1))
+        low, high = mean - reach, mean + reach
+        low = max(0, low) if task == "survival" else low
+    found = {"predicted": predictions / rows, "observed": mean, "low": low, "high": high}
+    return {"rows": round(rows), **found}
+
+
+def threshold_lines(record: Calibration) -> Iterator[dict[str, Any]]:
+    """Net benefit is that of Vickers and Elkin 2006."""
+    counts = np.round(record.bins).astype(int)
+    rows, cases = int(counts[:, 0].sum()), int(counts[:, 2].sum())
+    for place, threshold in enumerate(record.edges):
+        flagged, caught = (int(counts[place + 1 :, column].sum()) for column in (0, 2))
+        moved, odds = int(counts[place, 4]), threshold / (1 - threshold)
+        if moved > _MOST_MOVED * min(flagged, rows - flagged, cases, rows - cases):
+            continue
+        line: dict[str, Any] = {
+            "threshold": threshold,
+            "true_positives": caught,
+            "false_positives": flagged - caught,
+            "false_negatives": cases - caught,
+            "true_negatives": rows - flagged - cases + caught,
+        }
+        for name, (right, wrong) in RATES.items():
+            whole = line[right] + line[wrong]
+            line[name] = line[right] / whole if whole else None
+        yield line | {
+            "net_benefit": (caught - odds * (flagged - caught)) / rows,
+            "net_benefit_all": (cases - odds * (rows - cases)) / rows,
+            "rows_uncertain": moved,
+        }
+
+
+def calibration_faults(found: Mapping[str, Any], task: str | None, unit: float) -> list[str]:
+    """Those that are clear, in words."""
+    faults, slope, intercept = [], found["slope"], found.get("intercept")
+    if intercept is not None and abs(intercept) - Z * (found["intercept_se"] or 0) > _SHIFT * unit:
+        faults.append(
+            f"its mean {predicted(task)} is {found['mean_predicted']:.4g} where "
+            f"{found['mean_observed']:.4g} is observed"
+        )
+    if slope is not None:
+        reach = Z * (found["slope_se"] or math.inf)
+        if slope + reach < _SLOPES[0] or slope - reach > _SLOPES[1]:
+            faults.append(
+                f"its predictions are too {'extreme' if slope < 1 else 'timid'} "
+                f"(calibration slope {slope:.2f}, where 1 is right)"
+            )
+    return faults
+
+
 def _add_external(results: dict[str, Any], plan: Plan, record: External) -> Iterator[Notice]:
-    sites, on_logits = dict[str, dict[str, Any]](), plan.utility in _BOUNDED
+    sites, on_logits = dict[str, dict[str, Any]](), plan.utility in SHARES
     for site, own in record.sites.items():
         sites[site] = found = {
             f"calibration_{name}" if name.startswith(("slope", "intercept")) else name: value
@@ -236,8 +184,8 @@ def _add_external(results: dict[str, Any], plan: Plan, record: External) -> Iter
             if bounded:
                 value, error = logit(value), error / (value * (1 - value))
             usable.append((value, error))
-            found[f"{name}_low"] = float(back(value - _Z * error))
-            found[f"{name}_high"] = float(back(value + _Z * error))
+            found[f"{name}_low"] = float(back(value - Z * error))
+            found[f"{name}_high"] = float(back(value + Z * error))
         if len(usable) > 1:
             estimates, errors = np.transpose(usable)
             scale = {"scale": "logit" if bounded else "identity"}
@@ -257,6 +205,42 @@ def _add_external(results: dict[str, Any], plan: Plan, record: External) -> Iter
             f"{spread['prediction_low']:.3f} to {spread['prediction_high']:.3f}. Validate it there first."
         )
         yield Notice(kind="heterogeneous", detail=detail)
+
+
+def pool(
+    estimates: np.ndarray, errors: np.ndarray, back: Callable[[float], float] = float
+) -> Figures:
+    """Random-effects meta-analysis of two or more estimates (DerSimonian and Laird 1986).
+
+        Q = sum w (y - mean_w y)^2,  w = 1 / se^2
+        tau^2 = (Q - (k - 1)) / (sum w - sum w^2 / sum w),   I^2 = (Q - (k - 1)) / Q
+
+    The prediction interval is that of Higgins, Thompson and Spiegelhalter 2009. `back` returns the mean and
+    the intervals to the original scale.
+    """
+    count, weights = len(estimates), errors**-2.0
+    q = weights @ (estimates - np.average(estimates, weights=weights)) ** 2
+    excess = max(0.0, q - (count - 1))
+    tau_squared = excess / (weights.sum() - weights @ weights / weights.sum())
+    weights = 1 / (errors**2 + tau_squared)
+    mean, variance = np.average(estimates, weights=weights), 1 / weights.sum()
+    # Hartung and Knapp's interval, never narrower than their t with the usual error (Knapp and
+    # Hartung 2003): with few sites the normal one is far too narrow.
+    inflation = max(1.0, weights @ (estimates - mean) ** 2 / (count - 1))
+    reach = stdtrit(count - 1, 0.975) * np.sqrt(inflation * variance)
+    spread = stdtrit(count - 2, 0.975) * np.sqrt(tau_squared + variance) if count > 2 else None
+    return {
+        "sites": count,
+        "mean": float(back(mean)),
+        "low": float(back(mean - reach)),
+        "high": float(back(mean + reach)),
+        "tau_squared": float(tau_squared),
+        "i_squared": float(excess / q) if excess else 0.0,
+        "q": float(q),
+        "p": float(chdtrc(count - 1, q)),
+        "prediction_low": None if spread is None else float(back(mean - spread)),
+        "prediction_high": None if spread is None else float(back(mean + spread)),
+    }
 
 
 def _add_refit(results: dict[str, Any], plan: Plan, last: FurtherRound) -> Iterator[Notice]:

@@ -3,25 +3,25 @@
 The slope is b in  link(E y) = a + b z,  with z the model's own output. The intercept is a in
 link(E y) = a + z.  Both follow by Newton's method from sums over rows, so they add up over sites.
 
-Calibration of a Cox model: its slope over all follow-up, and its risks by one time.
-
-The slope is the coefficient of the model's output in a Cox regression stratified by site. The
-intercept is the logarithm of the observed risk, by Kaplan and Meier, over the mean predicted one.
+For survival, the slope is the coefficient of z in the partial likelihood, stratified by site. The intercept
+is the logarithm of the observed risk by one time, after Kaplan and Meier, over the mean predicted one.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.special import expit, logit, ndtri
 
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import FollowUp, Target
 from fedmerit.data.scoring.risk_sets import PartialLikelihood, RiskSets
 from fedmerit.data.scoring.tasks import log_probabilities
+from fedmerit.validation.records import Calibration, Figures
 
-# The columns of `line_sums`. The first five are the same on every line.
-ROWS, UNITS, PREDICTED, OBSERVED, OBSERVED_SQUARE, LOSS = range(6)
+# The columns of `Pairs.sums`. The first five are the same on every line.
+_ROWS, _UNITS, _PREDICTED, _OBSERVED, _OBSERVED_SQUARE, _LOSS = range(6)
 _GRADIENT, _HESSIAN, _SCORES, WIDTH = slice(6, 8), slice(8, 11), slice(11, 14), 14
 # The fields of an estimate.
 ESTIMATE = ("mean_predicted", "mean_observed", "intercept", "intercept_se", "slope", "slope_se")
@@ -34,6 +34,13 @@ _MOST_STEPS, _LONGEST_STEP = 25, 4
 # Newton's method squares its error, so the point after such a step is right to about 1e-10.
 _SETTLED = 1e-5
 _SUREST = 1e-15
+_IN_LABEL_UNITS = ("mean_predicted", "mean_observed", "intercept", "intercept_se")
+
+Z = float(ndtri(0.975))
+# The metrics that lie between 0 and 1, and get their intervals as logits.
+SHARES = ("auroc", "accuracy", "concordance")
+# The `Pairs.sums` at these lines, over all the rows that are judged.
+SumsAt = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,71 @@ class Pairs:
         return not self.logistic or min(map(self.units, sides)) >= least
 
     def sums(self, lines: np.ndarray) -> np.ndarray:
-        return line_sums(self, lines)
+        """`[outcomes, 2, WIDTH]`: totals, and each line's loss, gradient, Hessian and squared scores."""
+        z, y = self.predictions[:, None], self.outcomes[:, None]
+        linear = lines[..., :1] + lines[..., 1:] * z
+        means = self.mean(linear)
+        errors, sums = means - y, np.zeros((len(lines), 2, WIDTH))
+        if self.logistic:
+            losses, weights = np.logaddexp(0, linear) - y * linear, means * (1 - means)
+        else:
+            losses, weights = errors**2 / 2, np.ones_like(errors)
+        sums[..., _ROWS] = sums[..., _UNITS] = z.shape[-1]
+        scores = errors, errors * z
+        terms = (self.mean(z), y, y * y, losses, *scores, weights, weights * z, weights * z * z)
+        for place, term in enumerate(terms, _PREDICTED):
+            sums[..., place] = term.sum(axis=-1)
+        if self.persons is not None and len(self.persons):
+            a, b = np.apply_along_axis(partial(np.bincount, self.persons), -1, np.array(scores))
+            sums[..., _UNITS] = a.shape[-1]
+            sums[..., _SCORES] = np.stack([a * a, a * b, b * b], axis=-1).sum(axis=-2)
+        return sums
+
+
+@dataclass(frozen=True, kw_only=True)
+class SurvivalPairs(Pairs):
+    """The pairs are the risk's log odds and `weighted_events`. They are empty if either is unknown.
+
+    `hazards` are the model's outputs. `strata` holds risk sets, each with its rows in their order.
+    """
+
+    hazards: np.ndarray
+    events: np.ndarray
+    strata: list[tuple[RiskSets, np.ndarray]]
+
+    def has_cases(self, least: int) -> bool:
+        return self.units(np.flatnonzero(self.events)) >= least
+
+    def sums(self, lines: np.ndarray) -> np.ndarray:
+        return np.array([[self._ratio_sums(lines[0, 0, 0]), self._slope_sums(lines[0, 1, 1])]])
+
+    def _ratio_sums(self, shift: float) -> list[float]:
+        """Those of a Poisson regression with the risk as its offset."""
+        risks, y = self.mean(self.predictions[0]), self.outcomes[0]
+        if not len(y):
+            return [0.0] * WIDTH
+        means = risks * np.exp(shift)
+        scores = means - y if self.persons is None else np.bincount(self.persons, means - y)
+        totals = len(y), len(scores), risks.sum(), y.sum(), y @ y, (means - shift * y).sum()
+        return [*totals, scores.sum(), 0, means.sum(), 0, 0, float(scores @ scores), 0, 0]
+
+    def _slope_sums(self, slope: float) -> list[float]:
+        """The baseline takes the place of a, which is held still by a made-up curvature."""
+        rows, events = len(self.hazards), int(self.events.sum())
+        loss = gradient = information = squares = 0.0
+        residuals = np.zeros(rows)
+        for sets, own in self.strata:
+            inputs = (self.hazards[own] - self.hazards[own[0]])[:, None]
+            fit = PartialLikelihood(sets, slope * inputs[:, 0])
+            loss += fit.losses.sum()
+            gradient += fit.gradient(inputs)[0]
+            information += fit.information(inputs, fit.means(inputs))[0, 0]
+            if self.persons is not None:
+                residuals[own] = fit.score_residuals(inputs)[:, 0]
+        if self.persons is not None:
+            squares = np.square(np.bincount(self.persons, residuals)).sum()
+        totals = rows, self.units(np.arange(rows)), 0, min(events, rows - 1), 0, loss
+        return [*totals, 0, gradient, events, 0, information, 0, 0, squares]
 
 
 def outcome_count(target: Target) -> int:
@@ -76,77 +147,100 @@ def edges(target: Target) -> np.ndarray:
     return np.array(sorted({*_RISKS, target.threshold or 0.5}))
 
 
+def checked_time(follow_up: FollowUp) -> float:
+    """The horizon, or else the middle of the grid. No request can move it."""
+    return follow_up.horizon or follow_up.grid[(len(follow_up.grid) - 1) // 2]
+
+
 def pairs(
-    outputs: np.ndarray, labels: np.ndarray, target: Target, persons: np.ndarray | None = None
+    outputs: np.ndarray,
+    rows: Rows,
+    target: Target,
+    baseline: float | None = None,
+    sites: np.ndarray | None = None,
 ) -> Pairs:
-    """From one model's `[rows, outputs]`."""
-    numbered = None if persons is None else np.unique(persons, return_inverse=True)[1]
-    if target.task != "multiclass":
-        return Pairs(
-            outputs.T.astype(float), labels[None].astype(float), bool(target.classes), numbered
+    """From one model's `[rows, outputs]`.
+
+    For survival, `baseline` is the cumulative hazard of an output of zero at the checked time, and `sites`
+    gives each row's stratum.
+    """
+    labels = rows.targets
+    persons = None if rows.persons is None else np.unique(rows.persons, return_inverse=True)[1]
+    if target.task == "multiclass":
+        logs = log_probabilities(outputs).T
+        hits = np.vstack(
+            [outputs.argmax(axis=1) == labels, labels == np.arange(len(logs))[:, None]]
         )
-    logs = log_probabilities(outputs).T
-    hits = labels == np.arange(len(logs))[:, None]
-    logs = np.vstack([logs.max(axis=0), logs]).clip(max=-_SUREST)
-    hits = np.vstack([outputs.argmax(axis=1) == labels, hits])
-    return Pairs(logs - np.log(-np.expm1(logs)), hits.astype(float), True, numbered)
+        logs = np.vstack([logs.max(axis=0), logs]).clip(max=-_SUREST)
+        return Pairs(logs - np.log(-np.expm1(logs)), hits.astype(float), True, persons)
+    z = outputs[:, 0].astype(float)
+    if target.time is None or rows.times is None:
+        return Pairs(z[None], labels[None].astype(float), bool(target.classes), persons)
+    events, known, strata = labels > 0, np.zeros((2, 0)), []
+    sites = np.zeros(len(rows)) if sites is None else sites
+    for own in (np.flatnonzero(sites == site) for site in np.unique(sites[events])):
+        sets = RiskSets(rows.times[own], events[own])
+        strata.append((sets, own[sets.order]))
+    weighted = weighted_events(rows.times, events, checked_time(target.time)) if baseline else None
+    if baseline and weighted is not None:
+        risks = -np.expm1(-baseline * np.exp(z.clip(max=100)))
+        known = np.array([logit(risks.clip(_SUREST, 1 - _SUREST)), weighted])
+    return SurvivalPairs(
+        known[:1], known[1:], True, persons, hazards=z, events=events, strata=strata
+    )
 
 
-def first_lines(outcomes: int) -> np.ndarray:
-    """`[outcomes, 2, 2]`: (a, b) of the intercept's line and of the slope's, at perfect calibration."""
-    return np.tile([0.0, 1.0], (outcomes, 2, 1))
+def calibration(sums_at: SumsAt, bins: np.ndarray, target: Target) -> Calibration:
+    """From sums over the same rows, wherever they are held."""
+    fits, rows = estimate(sums_at, outcome_count(target), bool(target.classes))
+    overall, *classes = (in_label_units(ESTIMATE, fit, target) for fit in fits)
+    bounds = edges(target)
+    if not target.classes:
+        # The squares are left about the label's mean, since raw ones would lose their digits.
+        bounds, scale = target.mean + target.scale * bounds, target.scale
+        bins = bins * [1, scale, scale, scale**2, 1] + bins[:, :1] * target.mean * [0, 1, 1, 0, 0]
+    return Calibration(
+        rows=rows,
+        overall=overall,
+        classes={found.name: own for found, own in zip(target.classes, classes, strict=False)},
+        edges=bounds.tolist(),
+        bins=bins.tolist(),
+    )
 
 
-def line_sums(found: Pairs, lines: np.ndarray) -> np.ndarray:
-    """`[outcomes, 2, WIDTH]`: totals, and each line's loss, gradient, Hessian and squared scores."""
-    z, y = found.predictions[:, None], found.outcomes[:, None]
-    linear = lines[..., :1] + lines[..., 1:] * z
-    means = found.mean(linear)
-    errors, sums = means - y, np.zeros((len(lines), 2, WIDTH))
-    if found.logistic:
-        losses, weights = np.logaddexp(0, linear) - y * linear, means * (1 - means)
-    else:
-        losses, weights = errors**2 / 2, np.ones_like(errors)
-    sums[..., ROWS] = sums[..., UNITS] = z.shape[-1]
-    scores = errors, errors * z
-    terms = (found.mean(z), y, y * y, losses, *scores, weights, weights * z, weights * z * z)
-    for place, term in enumerate(terms, PREDICTED):
-        sums[..., place] = term.sum(axis=-1)
-    if found.persons is not None and len(found.persons):
-        persons = found.persons
-        one, other = (np.apply_along_axis(lambda s: np.bincount(persons, s), -1, s) for s in scores)
-        sums[..., UNITS] = one.shape[-1]
-        sums[..., _SCORES] = np.stack([one * one, one * other, other * other], axis=-1).sum(axis=-2)
-    return sums
+def in_label_units(names: Sequence[str], values: np.ndarray, target: Target) -> Figures:
+    found = dict(zip(names, values, strict=True))
+    for name in () if target.classes else _IN_LABEL_UNITS:
+        found[name] = target.scale * found[name] + target.mean * name.startswith("mean")
+    return {name: float(value) if np.isfinite(value) else None for name, value in found.items()}
 
 
-def estimate(
-    sums_at: Callable[[np.ndarray], np.ndarray], outcomes: int, logistic: bool
-) -> np.ndarray:
-    """`[outcomes, ESTIMATE]`, with NaN for a line that no finite fit exists for."""
-    lines, settled = first_lines(outcomes), np.zeros((outcomes, 2), bool)
+def estimate(sums_at: SumsAt, outcomes: int, logistic: bool) -> tuple[np.ndarray, int]:
+    """`[outcomes, ESTIMATE]`, with NaN for a line that no finite fit exists for; and the number of rows."""
+    # The (a, b) of the intercept's line and of the slope's start at perfect calibration.
+    lines, settled = np.tile([0.0, 1.0], (outcomes, 2, 1)), np.zeros((outcomes, 2), bool)
     accepted, losses = lines, np.full((outcomes, 2), np.inf)
     for _ in range(_MOST_STEPS):
         sums = sums_at(lines)
         inverse = _inverse(sums, logistic)
         steps = np.einsum("olij,olj->oli", inverse, sums[..., _GRADIENT])
         hopeless, length = np.isnan(steps).any(axis=-1), np.abs(steps).max(axis=-1)
-        worse = sums[..., LOSS] > losses + 1e-9 * (1 + np.abs(losses))
+        worse = sums[..., _LOSS] > losses + 1e-9 * (1 + np.abs(losses))
         if logistic:
             # The root mean square of the change in the rows' log odds.
             gains = (steps * sums[..., _GRADIENT]).sum(axis=-1).clip(0)
             change = np.sqrt(gains / sums[..., _HESSIAN.start].clip(1e-300))
             steps = steps / np.maximum(1, change / _LONGEST_STEP)[..., None]
-        settled, losses = ~worse & (length < _SETTLED), np.where(worse, losses, sums[..., LOSS])
+        settled, losses = ~worse & (length < _SETTLED), np.where(worse, losses, sums[..., _LOSS])
         onward = np.where(worse[..., None], (lines + accepted) / 2, lines - np.nan_to_num(steps))
         accepted, lines = np.where(worse[..., None], accepted, lines), onward
         if (settled | (hopeless & ~worse)).all():
             break
     errors = np.sqrt(_variances(sums, inverse, logistic).clip(0))
     fits = np.where(settled[..., None], np.stack([lines[:, [0, 1], [0, 1]], errors], -1), np.nan)
-    rows = sums[:, 0, [ROWS]]
-    means = sums[:, 0, [PREDICTED, OBSERVED]] / np.where(rows > 0, rows, np.nan)
-    return np.column_stack([means, fits.reshape(outcomes, 4)])
+    rows = sums[:, 0, [_ROWS]]
+    means = sums[:, 0, [_PREDICTED, _OBSERVED]] / np.where(rows > 0, rows, np.nan)
+    return np.column_stack([means, fits.reshape(outcomes, 4)]), round(sums[0, 1, _ROWS])
 
 
 def bin_sums(found: Pairs, target: Target, min_count: int) -> np.ndarray:
@@ -191,7 +285,7 @@ def _inverse(sums: np.ndarray, logistic: bool) -> np.ndarray:
     determinant = aa * bb - ab**2
     usable = determinant > 1e-10 * aa * bb
     if logistic:
-        usable &= (sums[..., OBSERVED] > 0.5) & (sums[..., OBSERVED] < sums[..., ROWS] - 0.5)
+        usable &= (sums[..., _OBSERVED] > 0.5) & (sums[..., _OBSERVED] < sums[..., _ROWS] - 0.5)
     inverse = _symmetric(bb, -ab, aa) / np.where(usable, determinant, np.nan)[..., None, None]
     inverse[:, 0, 1, 1] = 0
     return inverse
@@ -199,89 +293,16 @@ def _inverse(sums: np.ndarray, logistic: bool) -> np.ndarray:
 
 def _variances(sums: np.ndarray, inverse: np.ndarray, logistic: bool) -> np.ndarray:
     """Of the first line's a and the second's b. Where scores were summed, it is the sandwich."""
-    rows, units, free = sums[..., ROWS], sums[..., UNITS], np.array([1, 2])
-    meat, own = (
-        _symmetric(*np.moveaxis(sums[..., _SCORES], -1, 0)),
-        np.s_[:, [0, 1], [0, 1], [0, 1]],
-    )
+    rows, units, free = sums[..., _ROWS], sums[..., _UNITS], np.array([1, 2])
+    meat = _symmetric(*np.moveaxis(sums[..., _SCORES], -1, 0))
+    own = np.s_[:, [0, 1], [0, 1], [0, 1]]
     robust = (inverse @ meat @ inverse)[own] * units / (units - 1).clip(1)
-    residual = 2 * sums[..., LOSS] / np.where(rows > free, rows - free, np.nan)
+    residual = 2 * sums[..., _LOSS] / np.where(rows > free, rows - free, np.nan)
     return np.where(meat.any(axis=(2, 3)), robust, inverse[own] * (1 if logistic else residual))
 
 
 def _symmetric(aa: np.ndarray, ab: np.ndarray, bb: np.ndarray) -> np.ndarray:
     return np.stack([aa, ab, ab, bb], axis=-1).reshape(*aa.shape, 2, 2)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SurvivalPairs(Pairs):
-    """The pairs are the risk's log odds and `weighted_events`. They are empty if either is unknown.
-
-    `hazards` are the model's outputs in the order of the risk `sets`, and `owners` those rows' people.
-    """
-
-    sets: RiskSets
-    hazards: np.ndarray
-    owners: np.ndarray | None
-
-    def sums(self, lines: np.ndarray) -> np.ndarray:
-        return np.array([[self._ratio_sums(lines[0, 0, 0]), self._slope_sums(lines[0, 1, 1])]])
-
-    def has_cases(self, least: int) -> bool:
-        events = self.sets.events
-        return len(events if self.owners is None else np.unique(self.owners[events])) >= least
-
-    def _ratio_sums(self, shift: float) -> list[float]:
-        """Those of a Poisson regression with the risk as its offset."""
-        risks, y = self.mean(self.predictions[0]), self.outcomes[0]
-        if not len(y):
-            return [0.0] * WIDTH
-        means = risks * np.exp(shift)
-        scores = means - y if self.persons is None else np.bincount(self.persons, means - y)
-        totals = len(y), len(scores), risks.sum(), y.sum(), y @ y, (means - shift * y).sum()
-        return [*totals, scores.sum(), 0, means.sum(), 0, 0, float(scores @ scores), 0, 0]
-
-    def _slope_sums(self, slope: float) -> list[float]:
-        """The baseline takes the place of a, which is held still by a made-up curvature."""
-        rows, events = len(self.hazards), len(self.sets.events)
-        units, squares = rows if self.owners is None else self.owners.max() + 1, 0.0
-        if not events:
-            return [rows, units, *[0.0] * (WIDTH - 2)]
-        inputs = (self.hazards - self.hazards[0])[:, None]
-        found = PartialLikelihood(self.sets, slope * inputs[:, 0])
-        information = found.information(inputs, found.means(inputs))[0, 0]
-        if self.owners is not None:
-            squares = np.square(np.bincount(self.owners, found.score_residuals(inputs)[:, 0])).sum()
-        totals = rows, units, 0, min(events, rows - 1), 0, found.losses.sum()
-        return [*totals, 0, found.gradient(inputs)[0], events, 0, information, 0, 0, squares]
-
-
-def checked_time(follow_up: FollowUp) -> float:
-    """The horizon, or else the middle of the grid. No request can move it."""
-    return follow_up.horizon or follow_up.grid[(len(follow_up.grid) - 1) // 2]
-
-
-def survival_pairs(
-    outputs: np.ndarray, rows: Rows, follow_up: FollowUp, baseline: float | None
-) -> SurvivalPairs:
-    """`baseline` is the cumulative hazard at the checked time, for an output of zero."""
-    assert rows.times is not None
-    sets, hazards = RiskSets(rows.times, rows.targets > 0), outputs[:, 0].astype(float)
-    persons = None if rows.persons is None else np.unique(rows.persons, return_inverse=True)[1]
-    events = weighted_events(rows.times, rows.targets > 0, checked_time(follow_up))
-    known = np.zeros((2, 0))
-    if baseline and events is not None:
-        risks = -np.expm1(-baseline * np.exp(hazards.clip(max=100)))
-        known = np.array([logit(risks.clip(_SUREST, 1 - _SUREST)), events])
-    return SurvivalPairs(
-        known[:1],
-        known[1:],
-        True,
-        persons,
-        sets=sets,
-        hazards=hazards[sets.order],
-        owners=None if persons is None else persons[sets.order],
-    )
 
 
 def weighted_events(times: np.ndarray, events: np.ndarray, until: float) -> np.ndarray | None:
@@ -299,3 +320,9 @@ def weighted_events(times: np.ndarray, events: np.ndarray, until: float) -> np.n
         return None
     weights = len(times) * np.append(1, survival[:-1]) / at_risk
     return np.asarray(weights[places] * (events & (times <= until)))
+
+
+def wilson(hits: float, rows: float) -> tuple[float, float]:
+    middle, scale = hits + Z**2 / 2, rows + Z**2
+    reach = Z * float(np.sqrt(max(0, hits * (rows - hits)) / rows + Z**2 / 4))
+    return max(0.0, (middle - reach) / scale), min(1.0, (middle + reach) / scale)

@@ -1,12 +1,4 @@
-"""FairFed (Ezzeldin et al. 2023): local reweighing, and site weights that follow the gaps.
-
-OmniFair (Zhang et al. 2021): double, then bisect, one multiplier for the two groups furthest apart.
-
-Fair synthetic rows, after Abusitta et al. 2019: add rows to the groups that lose, and train again.
-
-Levelling the labels' rates leaves the part of a gap that follows the other columns. So each further
-pass corrects the number of rows by the gap that the last one left.
-"""
+"""Mitigations that change how much each site, group or row counts, and train again."""
 
 from typing import NamedTuple
 
@@ -15,49 +7,54 @@ from scipy.special import logit
 
 from fedmerit.data.treatment import MOST_GROWTH, Treatment
 from fedmerit.fairness import gaps
-from fedmerit.fairness.gaps import result_key
-from fedmerit.fairness.mitigation.base import MitigatedModel, Mitigator, RoundResult
-from fedmerit.fairness.mitigation.methods import independence_weights
-from fedmerit.fairness.mitigation.problem import Evaluation, Problem, cost_terms, loss_terms
+from fedmerit.fairness.mitigation.base import (
+    Evaluation,
+    MitigatedModel,
+    Mitigator,
+    Problem,
+    RoundResult,
+    cost_terms,
+    loss_terms,
+)
+from fedmerit.fairness.mitigations import independence_weights
 from fedmerit.models.training.records import State
-from fedmerit.models.training.trainer import TrainingContext
+
+# OmniFair's first multiplier, and the most steps of its searches.
+_FIRST, _DOUBLINGS, _HALVINGS, _MOST_PAIRS = 0.25, 6, 5, 4
 
 
 class FairFed(Mitigator):
-    def rounds(self, context: TrainingContext) -> int:
-        return context.training.rounds
+    """Ezzeldin et al. 2023: local reweighing, and site weights that follow the gaps."""
+
+    passes = 1
 
     def start(self, problem: Problem) -> State:
         weights = np.array([problem.server.context.weights[site] for site in problem.sites])
-        return {"model": problem.server.initial, "weights": weights}
+        return {"model": problem.server.initial, "weights": weights, "sizes": problem.site_sizes()}
 
     def step(self, problem: Problem, state: State, number: int) -> RoundResult:
-        server, rounds = problem.server, self.rounds(problem.server.context)
-        treatments = {
+        server, sites, weights = problem.server, problem.sites, state["weights"]
+        own = {
             site: Treatment(terms=loss_terms(independence_weights(sizes, problem.view.compared)))
-            for site, sizes in problem.site_sizes.items()
+            for site, sizes in zip(sites, state["sizes"], strict=True)
         }
-        weights = state["weights"]
-        by_site = dict(zip(problem.sites, weights, strict=True))
-        model = server.train_round(
-            problem.sites, state["model"], number, rounds, treatments, by_site
-        )
-        outcomes = list(server.training_outcomes(model).values())
+        by_site = dict(zip(sites, weights, strict=True))
+        model = server.train_round(sites, state["model"], number, problem.rounds, own, by_site)
         tried = [problem.evaluate(model)]
-        if number == rounds:
+        if number == problem.rounds:
             return MitigatedModel(model), tried
-        distances = _distances(problem, outcomes)
+        distances = _distances(problem, list(server.training_outcomes(model).values()))
         change = problem.settings["beta"] * (distances - distances.mean())
-        return {"model": model, "weights": (weights / weights.sum() - change).clip(0)}, tried
-
-
-fairfed = FairFed()
+        return state | {
+            "model": model,
+            "weights": (weights / weights.sum() - change).clip(0),
+        }, tried
 
 
 def _distances(problem: Problem, outcomes: list[np.ndarray]) -> np.ndarray:
     """How far each site's gap is from the global one, or its accuracy where it has no gap."""
     local = [problem.view.compared_counts(own) for own in outcomes]
-    total, criterion = np.sum(local, axis=0), result_key(str(problem.server.fairness.fair))
+    total, criterion = np.sum(local, axis=0), gaps.result_key(str(problem.server.fairness.fair))
     pair = gaps.extremes(total, criterion)
     accuracy = np.sum(outcomes, axis=(0, 1)).trace() / max(1, np.sum(outcomes))
     distances = []
@@ -66,9 +63,6 @@ def _distances(problem: Problem, outcomes: list[np.ndarray]) -> np.ndarray:
         fallback = own.sum(axis=0).trace() / own.sum() - accuracy if own.any() else 0
         distances.append(abs(fallback if found is None or whole is None else found - whole))
     return np.array(distances)
-
-
-_FIRST, _DOUBLINGS, _HALVINGS, _MOST_PAIRS = 0.25, 6, 5, 4
 
 
 class _Candidate(NamedTuple):
@@ -89,18 +83,18 @@ class _Candidate(NamedTuple):
 
 
 class OmniFair(Mitigator):
-    """Each multiplier is tried for a whole schedule of rounds.
+    """Zhang et al. 2021: double, then bisect, one multiplier for the two groups furthest apart.
 
-    The state holds the `model` in training, the `bracket` around the multiplier, and three
-    candidates: the `origin` of this pair's search, the last that was `feasible`, and the `best`.
+    Each multiplier is tried for a whole pass. The state holds the `model` in training, the `bracket` around
+    the multiplier, and three candidates: the `origin` of this pair's search, the last that was `feasible`,
+    and the `best`.
     """
 
-    def rounds(self, context: TrainingContext) -> int:
-        return _MOST_PAIRS * (1 + _DOUBLINGS + _HALVINGS) * context.training.rounds
+    passes = _MOST_PAIRS * (1 + _DOUBLINGS + _HALVINGS)
 
     def start(self, problem: Problem) -> State | MitigatedModel:
         shared = _Candidate(0 * problem.rows, problem.shared, problem.baseline)
-        return _next_pair(problem, shared, shared, 0)
+        return _next_pair(problem, shared, shared, np.array([0]))
 
     def step(self, problem: Problem, state: State, number: int) -> RoundResult:
         server, origin = problem.server, _Candidate.load(problem, state, "origin")
@@ -116,23 +110,26 @@ class OmniFair(Mitigator):
         if place < rounds:
             return state | {"model": model}, []
         found = _Candidate(prices, model, problem.evaluate(model))
-        is_feasible = np.subtract(*found.evaluation.rates[event, pair]) <= problem.aim
-        return _narrow(problem, state, found, multiplier, is_feasible), [found.evaluation]
-
-
-omnifair = OmniFair()
+        halvings = state["halvings"] + (high < np.inf)
+        if np.subtract(*found.evaluation.rates[event, pair]) <= problem.aim:
+            state, high = state | found.saved("feasible"), multiplier
+        else:
+            low = multiplier
+        tried = [found.evaluation]
+        if halvings[0] < _HALVINGS and low < _FIRST * 2**_DOUBLINGS:
+            return state | {"bracket": np.array([low, high]), "halvings": halvings}, tried
+        chosen = _Candidate.load(problem, state, "feasible") if high < np.inf else found
+        best = _Candidate.load(problem, state, "best")
+        best = max(best, chosen, key=lambda own: own.evaluation.objective)
+        return _next_pair(problem, chosen, best, state["pairs"] + 1), tried
 
 
 def _next_pair(
-    problem: Problem, origin: _Candidate, best: _Candidate, pairs: int
+    problem: Problem, origin: _Candidate, best: _Candidate, pairs: np.ndarray
 ) -> State | MitigatedModel:
-    if origin.evaluation.gap <= problem.aim or pairs == _MOST_PAIRS:
+    if origin.evaluation.gap <= problem.aim or pairs[0] == _MOST_PAIRS:
         return MitigatedModel(best.model)
-    search = {
-        "bracket": np.array([0, np.inf]),
-        "halvings": np.array([0]),
-        "pairs": np.array([pairs]),
-    }
+    search = {"bracket": np.array([0, np.inf]), "halvings": np.array([0]), "pairs": pairs}
     return search | origin.saved("origin") | best.saved("best")
 
 
@@ -146,40 +143,22 @@ def _widest_pair(problem: Problem, evaluation: Evaluation) -> tuple[int, list[in
     return event, pair, direction
 
 
-def _narrow(
-    problem: Problem, state: State, found: _Candidate, multiplier: float, is_feasible: bool
-) -> State | MitigatedModel:
-    """Narrow the bracket by a trained candidate, and end the pair's search once it is spent."""
-    low, high = state["bracket"]
-    halvings = state["halvings"] + (high < np.inf)
-    if is_feasible:
-        state, high = state | found.saved("feasible"), multiplier
-    else:
-        low = multiplier
-    if halvings[0] < _HALVINGS and low < _FIRST * 2**_DOUBLINGS:
-        return state | {"bracket": np.array([low, high]), "halvings": halvings}
-    chosen = _Candidate.load(problem, state, "feasible") if high < np.inf else found
-    best = max(
-        _Candidate.load(problem, state, "best"), chosen, key=lambda own: own.evaluation.objective
-    )
-    return _next_pair(problem, chosen, best, int(state["pairs"][0]) + 1)
-
-
-_PASSES = 4
-
-
 class SyntheticRows(Mitigator):
-    """The state holds the logarithm of each cell's growth, and the last pass's with its shortfall."""
+    """After Abusitta et al. 2019: add rows to the groups that lose.
 
-    def rounds(self, context: TrainingContext) -> int:
-        return _PASSES * context.training.rounds
+    Levelling the labels' rates leaves the part of a gap that follows the other columns. So each further
+    pass corrects the number of rows by the gap that the last one left. The state holds the logarithm of
+    each cell's growth, and the last pass's with its shortfall.
+    """
+
+    passes = 4
 
     def start(self, problem: Problem) -> State:
-        favourable = problem.view.favourable
-        growth = levelling_growth(problem.sizes, problem.treated_cells, favourable)
+        growth = levelling_growth(problem.sizes, problem.treated_cells, problem.view.favourable)
         return {
             "model": problem.server.initial,
-            "logs": np.log1p(growth[:, favourable]),
+            "sizes": problem.site_sizes(),
+            "logs": np.log1p(growth),
             "last logs": np.zeros(len(growth)),
             "last shortfall": _shortfall(problem, problem.baseline),
             "best": problem.shared,
@@ -192,7 +171,7 @@ class SyntheticRows(Mitigator):
         growth *= problem.settings["amount"]
         rows = {
             site: sizes.sum() + (growth * sizes).round().sum()
-            for site, sizes in problem.site_sizes.items()
+            for site, sizes in zip(problem.sites, state["sizes"], strict=True)
         }
         place, treatment = (number - 1) % server.training.rounds + 1, Treatment(growth=growth)
         model = server.retrain_round(problem.sites, state["model"], place, treatment, rows)
@@ -203,13 +182,10 @@ class SyntheticRows(Mitigator):
             figures = np.array([found.objective, sum(rows.values()) - problem.sizes.sum()])
             state = state | {"best": model, "best figures": figures}
         is_fixed = problem.settings["amount"] < 1
-        if is_fixed or found.gap <= problem.aim or number == self.rounds(server.context):
+        if is_fixed or found.gap <= problem.aim or number == problem.rounds:
             added = {"synthetic_rows": float(state["best figures"][1])}
             return MitigatedModel(state["best"], figures=added), [found]
         return state | _corrected(problem, state, found) | {"model": server.initial}, [found]
-
-
-synthetic = SyntheticRows()
 
 
 def _shortfall(problem: Problem, evaluation: Evaluation) -> np.ndarray:
@@ -235,9 +211,7 @@ def _corrected(problem: Problem, state: State, found: Evaluation) -> State:
 
 
 def levelling_growth(sizes: np.ndarray, among: np.ndarray, favourable: int) -> np.ndarray:
-    """New favourable rows for each real one, so that every group has the best group's odds."""
+    """By cell, the new favourable rows for each real one, so that every group has the best group's odds."""
     good, other = sizes[:, favourable], sizes[:, 1 - favourable]
     wanted = (good / other.clip(1))[among].max() * other
-    growth = np.zeros_like(sizes)
-    growth[:, favourable] = among * (wanted / good.clip(1) - 1).clip(0, MOST_GROWTH)
-    return growth
+    return among * (wanted / good.clip(1) - 1).clip(0, MOST_GROWTH)

@@ -3,22 +3,21 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 from pydantic import ValidationError
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted
 from fedmerit.core.files import json_bytes, require_new_folder, write_files
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.options import Names
+from fedmerit.core.options import Names, flag
 from fedmerit.data.disagreements import file_notices
 from fedmerit.data.schema import LabelClass, Target, cell_count
 from fedmerit.data.spelling import FLAGS
 from fedmerit.data.summaries import Profile
-from fedmerit.fairness.audit_queries import Audit, AuditCensus, Auditing, AuditTotal
+from fedmerit.fairness.audit_queries import Audit, AuditCensus, Audited, Auditing, AuditTotal
 from fedmerit.fairness.findings import findings
 from fedmerit.fairness.outcomes import favourable_class
-from fedmerit.fairness.queries import TableCensus
-from fedmerit.fairness.records import Audited, Fairness, Outcomes, flat
+from fedmerit.fairness.records import Fairness, Outcomes, flat
+from fedmerit.fairness.small_cells import TableCensus
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.runs.agreement import schema
@@ -47,9 +46,7 @@ class _Decisions(Frozen):
 def audit(files: Any, options: Mapping[str, Any]) -> FairnessAudit:
     for name in ("fair", "mitigation", "stage_impact", "validation"):
         if options.get(name) is not None:
-            raise InputError(
-                f"An audit trains nothing. Remove --{name.replace('_', '-')}, or use run."
-            )
+            raise InputError(f"An audit trains nothing. Remove {flag(name)}, or use run.")
     files, given = with_study_file(files, options)
     try:
         decisions = _Decisions(**{n: given.pop(n) for n in _Decisions.model_fields if n in given})
@@ -102,7 +99,7 @@ def _count(inputs: Inputs, decisions: _Decisions) -> dict[str, Any]:
         asked = Auditing(
             **dict(decisions), target=target, groupings=groupings, drop=study.data.drop
         )
-        total, inexact = _total(federation, asked)
+        total, blurred, small = _total(federation, asked)
         request = Audit(**dict(asked), must_round=bool(total))
         replies = federation.ask(dict.fromkeys(federation.sites, request), Audited)
     for index, value in enumerate(decisions.predicted):
@@ -121,18 +118,16 @@ def _count(inputs: Inputs, decisions: _Decisions) -> dict[str, Any]:
         outcomes={site: flat(reply.outcomes) for site, reply in replies.items()} | total,
         consistency={s: r.consistency[0] for s, r in replies.items() if r.consistency[1]},
         rounded={site: reply.rounded_to for site, reply in replies.items() if reply.rounded_to}
-        | ({COORDINATOR: federation.rule.least} if inexact else {}),
-        blurred=inexact.get("blurred", ()),
-        small=inexact.get("small", ()),
+        | ({COORDINATOR: federation.rule.least} if blurred or small else {}),
+        blurred=blurred,
+        small=small,
     )
     return {
         "format": 1,
         "label": target and target.name,
         "positive": positive,
         **decisions.model_dump(mode="json"),
-        "sites": {
-            site: {"rows": found.rows, "sha256": found.sha256} for site, found in profiles.items()
-        },
+        "sites": {site: {"rows": own.rows, "sha256": own.sha256} for site, own in profiles.items()},
         **findings(record),
         "warnings": [n.model_dump() for n in (*notices, *_one_sided(replies, profiles, decisions))],
     }
@@ -140,22 +135,14 @@ def _count(inputs: Inputs, decisions: _Decisions) -> dict[str, Any]:
 
 def _total(
     federation: Federation, asked: Auditing
-) -> tuple[dict[str, Outcomes], dict[str, tuple[int, ...]]]:
-    """Where the sites must round their own tables: the total, and any cells in which it is not exact."""
-    if federation.rule.is_off:
-        return {}, {}
-    tables = federation.to_all(
-        AuditTotal(**dict(asked), shape=(1, cell_count(asked.groupings), 3, 2))
-    )
-    if not (census := TableCensus.of(federation, tables, AuditCensus)).must_round:
-        return {}, {}
-    cells = {
-        "blurred": tuple(np.flatnonzero(census.cover.groups).tolist()),
-        "small": census.cover.small,
-    }
-    return {COORDINATOR: flat(census.total(tables))}, {
-        name: own for name, own in cells.items() if own
-    }
+) -> tuple[dict[str, Outcomes], tuple[int, ...], tuple[int, ...]]:
+    """Where the sites must round their own tables: the total, and the cells that it blurs and leaves out."""
+    shape = 1, cell_count(asked.groupings), 3, 2
+    tables = federation.to_all(AuditTotal(**dict(asked), shape=shape))
+    census = None if federation.rule.is_off else TableCensus.of(federation, tables, AuditCensus)
+    if census is None or not census.must_round:
+        return {}, (), ()
+    return {COORDINATOR: flat(census.total(tables))}, census.cover.blurred, census.cover.small
 
 
 def _require_known_positive(
@@ -178,11 +165,10 @@ def _one_sided(
     for site, reply in replies.items():
         negative, positive = reply.outcomes.sum(axis=(0, 1))
         # The other decision may lie in withheld cells.
-        if negative + positive >= max(20, 0.9 * profiles[site].rows) and not (
-            negative and positive
-        ):
+        is_whole = negative + positive >= max(20, 0.9 * profiles[site].rows)
+        if is_whole and not (negative and positive):
             detail = (
-                f"At {quoted(site)}, {'nearly ' * bool(reply.rounded_to)}every value of "
+                f"At {quoted(site)}, {'nearly every' if reply.rounded_to else 'every'} value of "
                 f"{quoted(decisions.prediction)} is read as {'positive' if positive else 'negative'}. "
                 "Check its spelling or scale there."
             )

@@ -28,9 +28,14 @@ from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest
 from fedmerit.runs.ledger.model_files import ModelFiles
 from fedmerit.runs.ledger.sealed import REPORT
 from fedmerit.runs.registry import VERTICAL_PREDICTION
-from fedmerit.validation import calibration
-from fedmerit.validation.calibration import calibrate_new_rows, hazard_slope, risk_calibration
-from fedmerit.validation.results import calibration_curve, calibration_faults, threshold_lines
+from fedmerit.validation import statistics
+from fedmerit.validation.new_rows import hazard_slope, risk_calibration, scores
+from fedmerit.validation.results import (
+    RATES,
+    calibration_faults,
+    calibration_figures,
+    threshold_lines,
+)
 
 EVALUATION = "evaluation.json"
 # The usual least number of cases, and of others, for an external validation.
@@ -40,7 +45,7 @@ _MOST_SITES = 200
 
 @dataclass(frozen=True)
 class _Judged:
-    """The labelled rows with the model's outputs. `risks` are a Cox model's, by the `horizon`."""
+    """The labelled rows with the model's outputs. `risks` are a survival model's, by the `horizon`."""
 
     table: Table
     rows: Rows
@@ -72,7 +77,7 @@ def evaluate_model(
     else:
         judged = _vertical(files, source, options)
     rows, (names, sites) = judged.rows, _sites(judged)
-    metrics = calibration.scores(judged.outputs, rows, target)
+    metrics = scores(judged.outputs, rows, target)
     main = TASKS[target.task].metrics[0]
     found: dict[str, Any] = {
         "task": target.task,
@@ -89,7 +94,7 @@ def evaluate_model(
     }
     if target.task == "binary":
         found["model"]["threshold"] = target.threshold or 0.5
-    _add_calibration(found, judged, target, sites)
+    found |= _calibration(judged, target, sites)
     if 1 < len(names) <= _MOST_SITES:
         found["sites"] = {
             name: _of_site(judged, np.flatnonzero(sites == place), target, main)
@@ -97,8 +102,7 @@ def evaluate_model(
         }
     if run is not None:
         found["run"] = _of_run(run, target)
-    doubts = [*_repeated(judged, folder), *_cautions(found, judged, files, main), *judged.doubts]
-    return found | {"warnings": doubts}
+    return found | {"warnings": [*_cautions(found, judged, files, folder, main), *judged.doubts]}
 
 
 def write_evaluation(found: Mapping[str, Any], out: Path) -> None:
@@ -115,7 +119,7 @@ def _horizontal(predictor: Predictor, source: Any, options: Mapping[str, Any]) -
     judged = _Judged(table, applied.rows, applied.outputs, left_out, applied.doubts, column)
     if target.time is None:
         return judged
-    # A mitigation moves a Cox model's decisions, not its risks.
+    # A mitigation moves a survival model's decisions, not its risks.
     judged, horizon = replace(judged, outputs=applied.own), predictor.horizon
     if (horizon := target.time.horizon if horizon is None else horizon) is None:
         hint = "Give --horizon to compare the predicted risk by a time with the observed one."
@@ -125,16 +129,12 @@ def _horizontal(predictor: Predictor, source: Any, options: Mapping[str, Any]) -
 
 
 def _vertical(files: ModelFiles, sources: Any, options: Mapping[str, Any]) -> _Judged:
-    tables, target = (
-        load(VERTICAL_PREDICTION).read_parties(files, name_sites(sources), options),
-        files.target,
-    )
+    vertical, target = load(VERTICAL_PREDICTION), files.target
+    tables = vertical.read_parties(files, name_sites(sources), options)
     holder = next((n for n, own in tables.items() if target.key in own.columns), next(iter(tables)))
     whole = tables.pop(holder)
     table = _labelled(whole, target, files)
-    outputs, known, doubts = load(VERTICAL_PREDICTION).vertical_outputs(
-        files, {holder: table, **tables}
-    )
+    outputs, known, doubts = vertical.vertical_outputs(files, {holder: table, **tables})
     table = table.take(np.flatnonzero(known))
     no_inputs = np.zeros((len(table), 0))
     rows = Rows(no_inputs, no_inputs, encode_labels(table, target).astype(float))
@@ -164,42 +164,33 @@ def _sites(judged: _Judged) -> tuple[list[str], np.ndarray]:
     return column.cells.gather(column.codes[first]).to_list(), places
 
 
-def _add_calibration(
-    found: dict[str, Any], judged: _Judged, target: Target, sites: np.ndarray
-) -> None:
+def _calibration(judged: _Judged, target: Target, sites: np.ndarray) -> dict[str, Any]:
+    rows = judged.rows
     if target.time is not None:
-        found["calibration"] = dict(hazard_slope(judged.outputs, judged.rows, sites))
+        found: dict[str, Any] = hazard_slope(judged.outputs, rows, target, sites)
         if judged.risks is not None and judged.horizon is not None:
-            found["calibration"] |= risk_calibration(judged.risks, judged.rows, judged.horizon)
-        return
-    record = calibrate_new_rows(judged.outputs, judged.rows, target)
-    bins, centre = np.array(record.bins), 0.0 if target.classes else target.mean
-    curve = calibration_curve(bins, target.task, centre)
-    found["calibration"] = {**record.overall, "curve": curve}
-    if record.classes:
-        found["calibration"]["classes"] = record.classes
+            found |= risk_calibration(judged.risks, rows, judged.horizon)
+        return {"calibration": found}
+    pairs = statistics.pairs(judged.outputs, rows, target)
+    record = statistics.calibration(pairs.sums, statistics.bin_sums(pairs, target, 1), target)
+    found = {"calibration": calibration_figures(record, target.task)}
     if target.task == "binary":
-        lines = threshold_lines(record.edges, bins)
-        found["thresholds"] = [_with_intervals(line, judged.rows) for line in lines]
+        found["thresholds"] = [_with_intervals(line, rows) for line in threshold_lines(record)]
+    return found
 
 
 def _with_intervals(line: dict[str, Any], rows: Rows) -> dict[str, Any]:
     """Wilson's assume that rows are independent, so a person's several rows get none."""
     line.pop("rows_uncertain")
-    for name, right, wrong in (
-        ("sensitivity", "true_positives", "false_negatives"),
-        ("specificity", "true_negatives", "false_positives"),
-        ("ppv", "true_positives", "false_positives"),
-        ("npv", "true_negatives", "false_negatives"),
-    ):
-        whole = (line[right] + line[wrong]) * (rows.people in (None, len(rows)))
-        ends = calibration.wilson(line[right], whole) if whole else (None, None)
+    for name, (right, wrong) in RATES.items():
+        whole = line[right] + line[wrong] if rows.people in (None, len(rows)) else 0
+        ends = statistics.wilson(line[right], whole) if whole else (None, None)
         line[f"{name}_low"], line[f"{name}_high"] = ends
     return line
 
 
 def _of_site(judged: _Judged, places: np.ndarray, target: Target, main: str) -> dict[str, Any]:
-    metrics = calibration.scores(judged.outputs[places], judged.rows.take(places), target)
+    metrics = scores(judged.outputs[places], judged.rows.take(places), target)
     ends = {end: metrics.get(main, {}).get(end) for end in ("value", "low", "high")}
     return {"rows": len(places), "metric": main, **ends}
 
@@ -214,21 +205,13 @@ def _of_run(run: Mapping[str, Any], target: Target) -> dict[str, Any]:
     }
 
 
-def _repeated(judged: _Judged, folder: Path | None) -> Iterator[str]:
-    if folder is not None and (folder / MANIFEST).is_file():
-        for site, found in read_manifest(folder).inputs.items():
-            if site and found.sha256 == judged.table.sha256:
-                yield (
-                    "The model was trained on this very file. The scores are too good, and no external "
-                    "validation."
-                )
-                return
-
-
 def _cautions(
-    found: Mapping[str, Any], judged: _Judged, files: ModelFiles, main: str
+    found: Mapping[str, Any], judged: _Judged, files: ModelFiles, folder: Path | None, main: str
 ) -> Iterator[str]:
     target, own, rows = files.target, found["metrics"].get(main), judged.rows
+    inputs = read_manifest(folder).inputs if folder and (folder / MANIFEST).is_file() else {}
+    if any(site and file.sha256 == judged.table.sha256 for site, file in inputs.items()):
+        yield "The model was trained on this very file. The scores are too good, and no external validation."
     if own is None:
         yield f"The outcomes vary too little to give the {main}."
     elif own["low"] is not None and own["low"] <= own["chance"]:
@@ -242,7 +225,7 @@ def _cautions(
     if count < _ENOUGH:
         yield f"Only {count:,} {what}. With under {_ENOUGH}, the figures and their intervals are rough."
     fit, unit = found["calibration"], 1.0 if target.classes else target.scale
-    faults = calibration_faults({"intercept": None} | fit, target.task, unit)
+    faults = calibration_faults(fit, target.task, unit)
     if "time" in fit and fit["mean_observed"] is None:
         yield f"No row is followed up to {fit['time']:g}, so the risk by then is not observed."
     elif "time" in fit and not (

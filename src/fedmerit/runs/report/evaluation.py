@@ -1,7 +1,4 @@
-"""An evaluation as tables of text, which the terminal and the page both show.
-
-The page of `fedmerit evaluate`.
-"""
+"""An evaluation as tables of text, which the terminal and its page both show."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +9,7 @@ from fedmerit.core.text import Data, number, percent
 from fedmerit.models.wording import UTILITY_NAMES
 from fedmerit.validation import report
 from fedmerit.validation.report import threshold_lines, with_interval
+from fedmerit.validation.results import predicted
 
 _NAMES = UTILITY_NAMES | {"loss": "loss", "brier": "Brier score", "mae": "MAE", "rmse": "RMSE"}
 _RATES = {"sensitivity": "Sensitivity", "specificity": "Specificity", "ppv": "PPV", "npv": "NPV"}
@@ -43,9 +41,7 @@ def sections(found: Data) -> Iterator[Section]:
     if "thresholds" in found:
         yield _thresholds(found)
     if "sites" in found:
-        lines = [
-            (site, [(f"{own['rows']:,}", ""), _cell(own)]) for site, own in found["sites"].items()
-        ]
+        lines = [(s, [(f"{own['rows']:,}", ""), _cell(own)]) for s, own in found["sites"].items()]
         metric = _NAMES[next(iter(found["sites"].values()))["metric"]]
         yield Section("sites", "By site", ["Site", "Rows", metric], lines)
 
@@ -71,13 +67,13 @@ def _scores(found: Data) -> Section:
         )
     if run and run["refit"]:
         note += " The run's scores are of the fit before --refit."
-    header = ["Metric", "These rows", *["The run"] * bool(run), "Guessing"]
+    header = ["Metric", "These rows", *(["The run"] if run else []), "Guessing"]
     return Section("scores", "Is the model good on these rows?", header, lines, note.strip())
 
 
 def _calibration(found: Data) -> Section:
     own, run = found["calibration"], found.get("run", {}).get("calibration")
-    what = f"risk by {own['time']:g}" if "time" in own else report.predicted(found)
+    what = f"risk by {own['time']:g}" if "time" in own else predicted(found["task"])
     if run and run.get("time") != own.get("time"):
         run = {name: value for name, value in run.items() if name.startswith("slope")}
     titles = {
@@ -97,10 +93,11 @@ def _calibration(found: Data) -> Section:
         return report.amount(found, figures[name]), interval
 
     names = [name for name in titles if name in own]
-    parts = [("These rows", own), *[("The run", run)] * bool(run)]
+    parts = [("These rows", own), ("The run", run)] if run else [("These rows", own)]
     parts += [(f"Class {name}", figures) for name, figures in own.get("classes", {}).items()]
     note = "A slope under 1 means that the predictions are too extreme, and over 1 too timid."
-    note += " An intercept above 0 means that they are too low." * ("intercept" in own)
+    if "intercept" in own:
+        note += " An intercept above 0 means that they are too low."
     return Section(
         "calibration",
         "Can its predictions be taken at face value?",
@@ -111,20 +108,16 @@ def _calibration(found: Data) -> Section:
 
 
 def _thresholds(found: Data) -> Section:
-    def rate(line: Data, name: str) -> Cell:
-        ends = line[f"{name}_low"], line[f"{name}_high"]
-        return percent(
-            line[name]
-        ), "" if None in ends else f"{100 * ends[0]:.1f} to {100 * ends[1]:.1f}"
-
-    lines = [
-        (
-            f"{100 * line['threshold']:g}%"
-            + " (the model's)" * (line["threshold"] == report.threshold(found)),
-            [*(rate(line, name) for name in _RATES), (number(line["net_benefit"]), "")],
-        )
-        for line in threshold_lines(found)
-    ]
+    lines = []
+    for line in threshold_lines(found):
+        mark = " (the model's)" if line["threshold"] == report.threshold(found) else ""
+        cells = []
+        for name in _RATES:
+            low, high = line[f"{name}_low"], line[f"{name}_high"]
+            ends = "" if low is None else f"{100 * low:.1f} to {100 * high:.1f}"
+            cells.append((percent(line[name]), ends))
+        cells.append((number(line["net_benefit"]), ""))
+        lines.append((f"{100 * line['threshold']:g}%{mark}", cells))
     header = ["Risk above", *_RATES.values(), "Net benefit"]
     return Section("thresholds", "What each threshold would do", header, lines)
 

@@ -1,14 +1,9 @@
-"""A constraint on all sites' rows together, enforced by Lagrange multipliers.
+"""The usual ways to close a gap: during training, before it, and after it.
 
-Sites send sums by group, so the gap is exact even if each site holds one group only. A price is a
-group's multiplier over its share of the rows.
-
-Changing the rows, and training again from the start.
-
-Thresholds by group (Hardt et al. 2016), by linear programming on summed histograms of scores.
+Each fits on training rows, and leaves the held-out ones to judge it. Sites send sums by group, so the gap is
+exact even if each site holds one group only. A price is a group's Lagrange multiplier over its share of rows.
 """
 
-from abc import abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,12 +14,21 @@ from fedmerit.core import limits
 from fedmerit.core.errors import InputError, RunError
 from fedmerit.data.encoding import LOGIT_CUTS, VALUE_BINS, VALUE_CENTRES
 from fedmerit.data.treatment import Treatment
-from fedmerit.fairness.mitigation.base import MitigatedModel, Mitigator, PostProcessor, RoundResult
-from fedmerit.fairness.mitigation.problem import Evaluation, Problem, cost_terms, loss_terms
+from fedmerit.fairness.mitigation.base import (
+    MitigatedModel,
+    Mitigator,
+    PostProcessor,
+    Problem,
+    RoundResult,
+    cost_terms,
+    loss_terms,
+)
 from fedmerit.models.training.records import State
-from fedmerit.models.training.trainer import TrainingContext
 
 _HIGHEST_PRICE = 20
+# The two ends accept or refuse every row, so some lottery always meets the constraint.
+_CUTS = np.concatenate([[-1e4], LOGIT_CUTS, [1e4]])
+_USUAL, _POINTS_OF_TRADE_OFF = len(_CUTS) // 2, 8
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class GlobalConstraint(Mitigator):
     def ascent(self, problem: Problem) -> DualAscent:
         return DualAscent(1.0, 0.2, 4.0)
 
-    def terms(self, problem: Problem, prices: np.ndarray) -> np.ndarray:
+    def terms(self, prices: np.ndarray) -> np.ndarray:
         """The loss, given the price of a positive decision by cell and label."""
         return cost_terms(prices)
 
@@ -73,16 +77,14 @@ class GlobalConstraint(Mitigator):
         }
 
     def step(self, problem: Problem, state: State, number: int) -> RoundResult:
-        server, rounds = problem.server, self.rounds(problem.server.context)
         state = self.ascent(problem).update(state, state["rates"], problem.rows, problem.aim / 2)
         prices = problem.by_label(state["prices"], state["rates"])
-        treatment = Treatment(terms=self.terms(problem, prices))
-        model = server.train_round(problem.sites, state["model"], number, rounds, treatment)
+        model = problem.fine_tune(state["model"], number, Treatment(terms=self.terms(prices)))
         found = problem.evaluate(model)
         state = state | {"model": model, "rates": found.rates}
         if found.objective > state["best objective"][0]:
             state |= {"best": model, "best objective": np.array([found.objective])}
-        return (state if number < rounds else self.result(problem, state["best"])), [found]
+        return (state if number < problem.rounds else self.result(problem, state["best"])), [found]
 
 
 class FedFair(GlobalConstraint):
@@ -95,15 +97,12 @@ class FedFair(GlobalConstraint):
         beta = problem.settings["beta"]
         return DualAscent(beta, beta / 10, 2 * beta)
 
-    def terms(self, problem: Problem, prices: np.ndarray) -> np.ndarray:
+    def terms(self, prices: np.ndarray) -> np.ndarray:
         return loss_terms((1 + prices * [1, -1]).clip(0))
 
     def result(self, problem: Problem, model: np.ndarray) -> MitigatedModel:
         loss_gap = problem.spread(problem.means(model)["loss"])
         return MitigatedModel(model, figures={"loss_gap": loss_gap})
-
-
-constraint, fedfair = GlobalConstraint(), FedFair()
 
 
 def ascend(
@@ -133,40 +132,29 @@ def _ascend_event(
 
 
 class PreProcessor(Mitigator):
-    """The state holds the model, and the arrays of the treatment that is fitted at the start."""
+    """Trains again from the start. The state holds the model, and the arrays of the rows' treatment."""
 
-    @abstractmethod
-    def fit(self, problem: Problem) -> State:
-        """The treatment of the training rows, by its fields' names."""
-
-    def result(self, problem: Problem, model: np.ndarray, treatment: Treatment) -> MitigatedModel:
-        return MitigatedModel(model)
-
-    def rounds(self, context: TrainingContext) -> int:
-        return context.training.rounds
-
-    def start(self, problem: Problem) -> State:
-        return self.fit(problem) | {"model": problem.server.initial}
+    passes = 1
 
     def step(self, problem: Problem, state: State, number: int) -> RoundResult:
-        server = problem.server
         treatment = Treatment.model_validate({n: a for n, a in state.items() if n != "model"})
-        model = server.retrain_round(problem.sites, state["model"], number, treatment)
-        if number < self.rounds(server.context):
+        model = problem.server.retrain_round(problem.sites, state["model"], number, treatment)
+        if number < problem.rounds:
             return state | {"model": model}, []
-        found = self.result(problem, model, treatment)
-        return found, [problem.evaluate(model, found.treatment)]
+        kept = Treatment.from_tensors(treatment.tensors)
+        return MitigatedModel(model, kept), [problem.evaluate(model, kept)]
 
 
 class Reweighing(PreProcessor):
-    def fit(self, problem: Problem) -> State:
-        return {"terms": loss_terms(independence_weights(problem.sizes, problem.treated_cells))}
+    def start(self, problem: Problem) -> State:
+        weights = independence_weights(problem.sizes, problem.treated_cells)
+        return {"model": problem.server.initial, "terms": loss_terms(weights)}
 
 
 class QuantileRepair(PreProcessor):
     """Feldman et al. 2015. Prediction repairs its rows too."""
 
-    def fit(self, problem: Problem) -> State:
+    def start(self, problem: Problem) -> State:
         server, among = problem.server, problem.treated_cells
         cells, columns = server.cells, len(server.schema.numbers)
         if not 0 < cells * columns <= limits.REPAIRED_COLUMNS:
@@ -175,14 +163,12 @@ class QuantileRepair(PreProcessor):
                 f"here are {columns:,} in {cells:,} groups. Choose another --mitigation."
             )
         counts = server.total("values", problem.shared, (cells, columns, VALUE_BINS))
-        amount = float(problem.settings["amount"])
-        return {"repair": repair_table(counts, among), "repaired": amount * among}
-
-    def result(self, problem: Problem, model: np.ndarray, treatment: Treatment) -> MitigatedModel:
-        return MitigatedModel(model, treatment)
-
-
-reweighing, feldman = Reweighing(), QuantileRepair()
+        repaired = float(problem.settings["amount"]) * among
+        return {
+            "model": server.initial,
+            "repair": repair_table(counts, among),
+            "repaired": repaired,
+        }
 
 
 def independence_weights(sizes: np.ndarray, among: np.ndarray) -> np.ndarray:
@@ -206,16 +192,11 @@ def repair_table(counts: np.ndarray, among: np.ndarray) -> np.ndarray:
     return table
 
 
-# The two ends accept or refuse every row, so some lottery always meets the constraint.
-_CUTS = np.concatenate([[-1e4], LOGIT_CUTS, [1e4]])
-_USUAL, _POINTS_OF_TRADE_OFF = len(_CUTS) // 2, 8
-
-
 class GroupThresholds(PostProcessor):
-    def fit(self, problem: Problem) -> tuple[MitigatedModel, list[Evaluation]]:
+    """Hardt et al. 2016, by linear programming on summed histograms of scores."""
+
+    def fit(self, problem: Problem) -> RoundResult:
         server, shared, tried = problem.server, problem.shared, []
-        if problem.baseline.gap <= problem.aim:
-            return MitigatedModel(shared), []
         counts = server.total("histogram", shared, (server.cells, 2, len(LOGIT_CUTS) + 1))
         # By cell, label and cut: the rows above the cut.
         above = np.pad(counts[..., ::-1].cumsum(axis=2)[..., ::-1], ((0, 0), (0, 0), (0, 1)))
@@ -231,9 +212,6 @@ class GroupThresholds(PostProcessor):
         return MitigatedModel(shared, treatment, {"expected_gap": expected.gap}), tried
 
 
-hardt = GroupThresholds()
-
-
 def best_lotteries(
     above: np.ndarray, events: np.ndarray, rows: np.ndarray, gap: float
 ) -> np.ndarray:
@@ -241,25 +219,20 @@ def best_lotteries(
     cells = np.flatnonzero(rows.any(axis=0))
     # Among equally good cuts, the usual one wins.
     errors = above[cells, 0] - above[cells, 1] + 1e-6 * np.abs(np.arange(len(_CUTS)) - _USUAL)
+    # The unknowns are the cells' chances, and then each event's lowest rate.
     blocks = []
     for index, (labels, sizes) in enumerate(zip(events, rows[:, cells], strict=True)):
-        rates = sparse.block_diag(
-            (labels @ above[cells] / sizes.clip(1)[:, None])[:, None], format="csr"
-        )
+        rates = labels @ above[cells] / sizes.clip(1)[:, None]
         lowest = np.tile(-np.eye(len(events))[index], (len(cells), 1))
-        blocks.append(sparse.hstack([rates, lowest], format="csr")[np.flatnonzero(sizes)])
+        block = sparse.hstack([sparse.block_diag(rates[:, None], "csr"), lowest], format="csr")
+        blocks.append(block[np.flatnonzero(sizes)])
     excess = sparse.vstack(blocks)
-    totals = sparse.hstack(
-        [
-            sparse.kron(sparse.eye(len(cells)), np.ones((1, len(_CUTS)))),
-            np.zeros((len(cells), len(events))),
-        ]
-    )
+    totals = sparse.kron(sparse.eye(len(cells)), np.ones((1, len(_CUTS))))
     found = linprog(
         np.append(errors, np.zeros(len(events))),
         sparse.vstack([excess, -excess]),
         np.repeat([gap, 0], excess.shape[0]),
-        totals,
+        sparse.hstack([totals, np.zeros((len(cells), len(events)))]),
         np.ones(len(cells)),
     )
     if not found.success:
