@@ -37,7 +37,9 @@ def theirs(metric, held, labels, decisions):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("options", [{}, {"model": "trees", "secure_aggregation": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"model": "trees", "set": "trees=5", "secure_aggregation": True}]
+)
 def test_with_several_classes_a_gap_is_the_widest_of_any_class(options, tmp_path):
     found, held, predicted = study("multiclass", tmp_path, **options)
     for name, metric in (

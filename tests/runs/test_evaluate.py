@@ -1,5 +1,6 @@
 import json
 import shutil
+from unittest.mock import Mock
 
 import numpy as np
 import polars as pl
@@ -12,6 +13,7 @@ from statsmodels.stats.proportion import proportion_confint
 
 import fedmerit
 from fedmerit import InputError
+from fedmerit.validation.new_rows import scores
 
 STORED = ROOT / "tests" / "fixtures" / "format-1"
 QUICK = {"label": "outcome", "model": "glm", "measure": "none"}
@@ -83,12 +85,14 @@ def test_several_classes_and_numbers_are_judged_as_scikit_learn_does():
 
 
 @pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
-@pytest.mark.slow
-def test_the_intervals_cover_the_score_on_many_rows(task):
+def test_the_intervals_cover_the_score_on_many_rows(task, monkeypatch):
     run = fedmerit.run(sites(task=task), **QUICK)
     truth = values(fedmerit.evaluate(run, table(60_000, 1, task)))
-    rows = table(100 * 300, 2, task).with_columns(site=pl.int_range(100 * 300) % 100)
-    found = [fedmerit.evaluate(run, part)["metrics"] for part in rows.partition_by("site")]
+    # The rows are read and predicted once, and then scored in a hundred parts.
+    monkeypatch.setattr("fedmerit.runs.commands.evaluate.scores", watched := Mock(wraps=scores))
+    fedmerit.evaluate(run, table(100 * 300, 2, task))
+    outputs, rows, target = watched.call_args.args
+    found = [scores(outputs[i::100], rows.take(np.s_[i::100]), target) for i in range(100)]
     for name, value in truth.items():
         covered = sum(own[name]["low"] <= value <= own[name]["high"] for own in found)
         width = np.mean([own[name]["high"] - own[name]["low"] for own in found])

@@ -146,9 +146,8 @@ def test_both_resume_to_the_same_ledger(options, stops, tmp_path):
     options = options | {"leave_site_out": True}
     whole = fedmerit.run(SITES, **options, out=tmp_path / "whole")
     for stop in stops:
-        stopped_after(stop, SITES, **options, out=tmp_path / str(stop))
-        resumed = fedmerit.run(SITES, **options, out=tmp_path / str(stop), resume=True)
-        assert resumed.digest == whole.digest
+        stopped_after(stop, SITES, **options, out=tmp_path / "cut", resume=stop != stops[0])
+    assert fedmerit.run(SITES, **options, out=tmp_path / "cut", resume=True).digest == whole.digest
 
 
 def test_too_many_sites_are_refused_before_training(monkeypatch):

@@ -100,10 +100,9 @@ def test_any_model_is_calibrated_left_out_and_refitted(options, tmp_path):
     refitted = fedmerit.predict(tmp_path / "refit", new, **own)["score"].to_numpy()
     # Trees also gain the rows that told the first fit when to stop.
     assert np.corrcoef(refitted, scores)[0, 1] > (0.99 if own else 0.95)
-    first = fedmerit.run(
-        sites(), **options | {"refit": False, "leave_site_out": False, "out": None}
-    )
-    assert own or results["trees"]["trees"] == first["trees"]["trees"]
+    if not own:
+        first = fedmerit.run(sites(), **QUICK, model="trees", set=options["set"])
+        assert results["trees"]["trees"] == first["trees"]["trees"]
 
 
 def test_real_sites_give_the_same_and_log_it_as_scores(link):

@@ -1,4 +1,4 @@
-"""Fairness as an analysis of a horizontal run: which models are audited, saved and reported."""
+"""Fairness as an analysis of a run: after training it mitigates if asked, counts by group, and reports."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -43,10 +43,8 @@ class FairnessAnalysis(Analysis):
     def after_training(self, run: Session) -> None:
         asked, loop = run.options.topic(FairnessSettings), run.loop
         if asked.sensitive and not is_audited(loop):
-            server = FairnessServer(
-                run.trainer.context, asked, run.stored.table, run.model.initial()
-            )
-            stack = run.trainer.coalition_models(loop.state)
+            context, stack = run.trainer.context, run.trainer.coalition_models(loop.state)
+            server = FairnessServer(context, asked, run.stored.table, run.model.initial())
 
             def count_coalitions(chosen: Outcome) -> list[Outcomes]:
                 tables = replace(server, chosen=chosen).held_out_totals(stack) if stack else ()
@@ -99,17 +97,13 @@ def _moving_the_gap(view: View, plan: Plan, record: Fairness) -> dict[str, Any]:
     """By measure, criterion and site. No one at all decides alike for everyone: a gap of zero."""
     design, found = plan.designs["retraining"], dict[str, Any]()
     counts = [view.compared_counts(own) for own in record.coalitions]
-    worth = {
-        name: [0.0, *(gaps.gap(own, name) for own in counts)] for name in list(gaps.RATES_OF)[:3]
-    }
     for measure in (name for name in ("shapley", "loo") if name in design.estimators):
         weights = plan.split(design.players) @ coalition_weights(design, measure)
-        found[measure] = {
-            name: None
-            if None in values
-            else dict(zip(plan.sites, (weights @ np.array(values)).tolist(), strict=True))
-            for name, values in worth.items()
-        }
+        found[measure] = dict.fromkeys(list(gaps.RATES_OF)[:3])
+        for name in found[measure]:
+            if None not in (worth := [0.0, *(gaps.gap(own, name) for own in counts)]):
+                values = (weights @ np.array(worth)).tolist()
+                found[measure][name] = dict(zip(plan.sites, values, strict=True))
     return found
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -57,12 +58,10 @@ def mitigate_and_audit(
     stages = stage_retrainings(server, shared) if server.fairness.stage_impact else []
     for stage in stages:
         loop.run(stage, f"Retraining, for the impact of {stage.without}")
-
     loop.status("Counting outcomes by group.")
-    record = loop.attempt(
-        lambda: _count(server, loop.state, trained, rounds, stages, count_coalitions)
-    )
-    loop.commit(record, {n: a for n, a in loop.state.items() if not n.startswith(RETRAINED)})
+    count = partial(_count, server, loop.state, trained, rounds, stages, count_coalitions)
+    kept = {name: array for name, array in loop.state.items() if not name.startswith(RETRAINED)}
+    loop.commit(loop.attempt(count), kept)
 
 
 def _count(

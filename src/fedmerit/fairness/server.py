@@ -94,13 +94,13 @@ class FairnessServer:
         shape: tuple[int, ...],
         treatment: Treatment | None = None,
     ) -> dict[str, np.ndarray]:
-        """Over each site's training rows."""
+        """Over each site's training rows. A study that needs these refuses secure aggregation."""
+        assert not self.federation.totals
         request = self._request("training", kind, model[None], treatment, shape)
         # Any other sum by group shows how many rows each label has.
         sizes = self._request("training", "outcomes", self.initial[None])
-        census = self._census(
-            dict.fromkeys(self.plan.sites, request if kind == "outcomes" else sizes)
-        )
+        table = request if kind == "outcomes" else sizes
+        census = self._census(dict.fromkeys(self.plan.sites, table))
         request = request.model_copy(update={"must_round": bool(census and census.must_round)})
         replies = self.federation.ask(dict.fromkeys(self.plan.sites, request), Sums)
         return {site: reply.sums for site, reply in replies.items()}
@@ -183,12 +183,11 @@ class FairnessServer:
             holder: Score(models=model[None], metrics=tuple(defined), treatment=treatment)
             for holder, defined in self.plan.chance.items()
         }
-        scores = self.federation.ask(requests, Scores)
-        for holder, reply in scores.items():
+        found = {}
+        for holder, reply in self.federation.ask(requests, Scores).items():
             require_finite(holder, "the mitigation", reply.metrics.values())
-        return {
-            h: {m: float(v[0]) for m, v in reply.metrics.items()} for h, reply in scores.items()
-        }
+            found[holder] = {metric: float(own[0]) for metric, own in reply.metrics.items()}
+        return found
 
     def train_round(
         self,

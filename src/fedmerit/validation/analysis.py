@@ -33,6 +33,13 @@ from fedmerit.validation.statistics import BIN_WIDTH, ESTIMATE, WIDTH, checked_t
 
 _MOST_LEFT_OUT = 200
 _TITLES = {"leave-site-out": "Without each site", "refit": "Refit on every row"}
+_UNMEASURED: dict[str, Any] = {
+    "measures": (),
+    "evaluations": {},
+    "designs": {},
+    "owners": {},
+    "basis": None,
+}
 # The trainer's own records, as lines of JSON in the state. They would be noise in the ledger.
 _PAST = "past"
 
@@ -67,7 +74,8 @@ class FurtherRounds(Algorithm[FurtherRound]):
         own = own | {_PAST: np.frombuffer(b"\n".join([*lines, line]), np.uint8)}
         rest = {name: array for name, array in state.items() if not name.startswith(prefix)}
         # The checkpoint's memory layout, so that sums round alike with and without a resume.
-        return rest | {prefix + n: np.ascontiguousarray(a) for n, a in own.items()}, FurtherRound(
+        state = rest | {prefix + name: np.ascontiguousarray(array) for name, array in own.items()}
+        return state, FurtherRound(
             number=record.number, stage=self.stage, is_last=is_last, summary=record.summary
         )
 
@@ -111,14 +119,12 @@ def _calibration(run: Session) -> Calibration:
     # A secure sum is over all sites.
     holders = plan.sites if federation.totals and not federation.has_validator else plan.chance
     present = [holder for holder in holders if holder not in federation.lost]
-    if not federation.has_validator:
-        if federation.budget:
-            absent = (
-                "it needs exact sums, which --epsilon forbids. A --validation file would allow it"
-            )
-            return Calibration(absent=absent)
-        if any("score" in run.profiles[h].refuses for h in present if h in run.profiles):
-            return Calibration(absent="the policy of a site does not allow `score` requests")
+    if federation.budget and not federation.has_validator:
+        absent = "it needs exact sums, which --epsilon forbids. A --validation file would allow it"
+        return Calibration(absent=absent)
+    refuses = any("score" in run.profiles[h].refuses for h in present if h in run.profiles)
+    if refuses and not federation.has_validator:
+        return Calibration(absent="the policy of a site does not allow `score` requests")
     if plan.graph is not None or run.trainer.context.training.algorithm_entry.personal:
         stored = {name.split(".")[1] for name in tensors if name.startswith("peer.")}
         prefixes = {site: peer_prefix(plan, site) for site in present}
@@ -209,14 +215,7 @@ def _refitted(run: Session) -> Tensors:
 
 def _train(run: Session, stage: Stage, stored: StoredSchema, **changes: Any) -> FurtherRounds:
     """By the run's plan with these `changes`, and without its measures."""
-    changes = {
-        "measures": (),
-        "evaluations": {},
-        "designs": {},
-        "owners": {},
-        "basis": None,
-    } | changes
-    context = replace(run.trainer.context, plan=run.plan.model_copy(update=changes))
+    context = replace(run.trainer.context, plan=run.plan.model_copy(update=_UNMEASURED | changes))
     if stage == "refit":
         kept = run.trainer.refit_settings(run.loop.state)
         context = replace(context, settings={**context.settings, **kept})
