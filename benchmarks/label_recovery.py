@@ -9,7 +9,7 @@ from scipy.special import expit
 from tables import DATA
 
 import fedmerit
-from fedmerit.vertical.party.party import PartyContext
+from fedmerit.vertical.party.encrypted import LinearOperations
 
 OPTIONS = {"vertical": True, "id": "id", "label": "y"}
 EPSILONS = None, 3, 2, 1
@@ -28,7 +28,7 @@ def recovery(tables, **options):
     For the model of its columns alone, a gradient is X'(z + 2 - 4y) / 4n with its own scores z, up to
     a bias that barely moves. So each step gives linear equations in the labels.
     """
-    apply, equations, sides, labels = PartyContext.apply_linear_gradient, [], [], {}
+    apply, equations, sides, labels = LinearOperations.learn, [], [], {}
 
     def watched(context, gradient):
         party = context.party
@@ -36,17 +36,15 @@ def recovery(tables, **options):
             labels["true"] = party.rows["training"].targets
         else:
             (rows,) = context.batches(context.request.backward)
-            (alone,) = (
-                c for c in context.coalitions_of() if context.request.coalitions[c].sum() == 1
-            )
-            inputs, scores = context.linear_inputs(rows), context.linear_scores(rows)[:, alone]
+            (alone,) = np.flatnonzero(context.members() & (context.coalitions.sum(axis=1) == 1))
+            inputs, scores = context.inputs(rows), context.scores(rows)[:, alone]
             spread = np.zeros((inputs.shape[1], len(party.rows["training"])))
             spread[:, rows] = inputs.T
             equations.append(spread)
             sides.append(inputs.T @ scores / 4 - len(rows) * gradient[:, alone])
         apply(context, gradient)
 
-    with mock.patch.object(PartyContext, "apply_linear_gradient", watched):
+    with mock.patch.object(LinearOperations, "learn", watched):
         fedmerit.run(tables, **OPTIONS, **options)
     solved = np.linalg.lstsq(np.vstack(equations), np.concatenate(sides))[0]
     cut = solved.mean()

@@ -92,9 +92,9 @@ def trees():
 
     joined, start = {}, Party.__init__
 
-    def kept(party, name, *rest):
-        start(party, name, *rest)
-        joined[name] = party
+    def kept(party, *given):
+        start(party, *given)
+        joined[party.name] = party
 
     with matching_once(), mock.patch.object(Party, "__init__", kept):
         options, scores = OPTIONS | {"model": "trees", "measure": "none"}, []

@@ -1,5 +1,7 @@
 """Each algorithm at its limits, and on data where it should matter."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 import pytest
@@ -31,22 +33,21 @@ def bare(name, size, **settings):
         for key, found in ALGORITHMS[name].settings.items()
         if found.default is not None
     }
-    return load(ALGORITHMS[name].code)(
-        {"rate-scale": 1} | defaults | settings, 10, np.zeros(size), np.ones(size, bool)
-    )
+    return load(ALGORITHMS[name].code)(defaults | settings, 10, np.zeros(size), np.ones(size, bool))
 
 
 def returns(start, models, places=None, losses=None, members=None, rate=0.1):
     count = len(models)
     return ClientUpdates(
         1, rate, np.arange(count) if places is None else places, np.tile(start, (count, 1, 1)),
-        models[:, None],
-        losses, np.ones(count), np.ones(members or count),
+        models[:, None], None, losses, np.ones(count), np.ones(members or count),
     )  # fmt: skip
 
 
 ONE_STEP = {"epochs": 1, "batch_size": 256}
 EQUAL = {"weighting": "equal"}
+# By default a personal model takes longer steps than the shared one.
+OWN_RATE = {"learning_rate": 0.1}
 
 
 @pytest.mark.parametrize(
@@ -58,7 +59,7 @@ EQUAL = {"weighting": "equal"}
         ("qfedavg", "q=0", {}, {}),
         ("afl", "ascent=0,burn-in=1", ONE_STEP, EQUAL),
         ("trimmed-mean", "trim=0", {}, EQUAL),
-        ("fedper", "layers=0,rate-scale=1", {}, {}),
+        ("fedper", "layers=0", OWN_RATE, {}),
         ("apfl", "alpha=0,adaptive=0", {}, {}),
     ],
 )
@@ -71,14 +72,15 @@ def test_limits_that_are_fedavg(algorithm, setting, common, reference):
 @pytest.mark.parametrize(
     ("algorithm", "setting"),
     [
-        ("fedper", "layers=3,rate-scale=1"),
-        ("apfl", "alpha=1,adaptive=0,rate-scale=1"),
-        ("ditto", "lambda=0,rate-scale=1"),
+        ("fedper", "layers=3"),
+        ("apfl", "alpha=1,adaptive=0"),
+        ("ditto", "lambda=0"),
         ("fedamp", "attention=0,mu=0"),
     ],
 )
 def test_limits_that_are_training_alone(algorithm, setting):
-    assert scores(algorithm, set=setting) == close(scores(field="utility_alone"))
+    alone = scores(field="utility_alone", **OWN_RATE)
+    assert scores(algorithm, set=setting, **OWN_RATE) == close(alone)
 
 
 def test_dittos_shared_model_is_fedavgs_whatever_lambda(tmp_path):
@@ -127,6 +129,21 @@ def test_qfedavg_follows_the_articles_formula_and_survives_zero_losses():
             assert np.isfinite(found["models"]).all()
 
 
+def test_fedadam_takes_pytorchs_adam_steps_at_a_falling_rate():
+    torch = pytest.importorskip("torch")
+    algorithm, theirs = bare("fedadam", 3), torch.zeros(3, requires_grad=True)
+    memory = algorithm.start(np.zeros(3, np.float32), 1)
+    adam = torch.optim.Adam([theirs], 0.05, (0.9, 0.99), 0.001)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(adam, 10, 0.005)
+    for number, update in enumerate(np.random.default_rng(0).normal(size=(10, 3)), start=1):
+        done = returns(memory["models"], (memory["models"] + update)[None])
+        memory |= algorithm.aggregate(memory, replace(done, number=number))
+        theirs.grad = -torch.tensor(update).float()
+        adam.step()
+        schedule.step()
+    assert memory["models"] == close(theirs.detach().numpy())
+
+
 def test_apfl_takes_the_articles_step():
     algorithm, (w, v, gradient) = bare("apfl", 3), np.random.default_rng(1).normal(size=(3, 3))
     memory = {"models": w, "own.local": v[None], "own.alphas": np.array([0.4])}
@@ -137,7 +154,8 @@ def test_apfl_takes_the_articles_step():
         np.array([[w, job.start - job.rate_scale * 0.1 * gradient]]),
     )
     found = algorithm.aggregate(
-        memory, ClientUpdates(1, 0.1, np.array([0]), starts, ends, None, np.ones(1), np.ones(1))
+        memory,
+        ClientUpdates(1, 0.1, np.array([0]), starts, ends, None, None, np.ones(1), np.ones(1)),
     )
     assert found["own.local"][0] == close(v - 0.1 * 0.4 * gradient)
     assert found["own.alphas"][0] == close(0.4 - 0.1 * (v - w) @ gradient)

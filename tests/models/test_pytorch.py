@@ -213,7 +213,7 @@ def test_the_command_finds_a_module_in_the_working_folder(tmp_path):
 def test_the_core_runs_without_extras_and_names_the_missing_one(tmp_path):
     program = """
 import sys
-sys.modules.update(dict.fromkeys(["torch", "nvflare", "flwr", "pandas", "sklearn"]))
+sys.modules.update(dict.fromkeys(["torch", "nvflare", "flwr", "pandas", "sklearn", "gmpy2"]))
 import fedmerit
 options = {"label": "outcome", "rounds": 1}
 fedmerit.run(sys.argv[1:], out="run", **options)

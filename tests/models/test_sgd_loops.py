@@ -1,16 +1,17 @@
-"""The hand-written backpropagation, against JAX's derivatives and against finite differences."""
+"""The hand-written backpropagation, against PyTorch's derivatives and against finite differences."""
 
+import math
 from dataclasses import replace
 
-import jax
 import numpy as np
 import pytest
+import torch
+from torch.nn import functional
 
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import CategoryFeature, LabelClass, NumberFeature, Schema, Target
 from fedmerit.federation.model import LocalRound, ModelSpec, StepModifiers
-from fedmerit.models.network import kernels
-from fedmerit.models.network.model import Architecture, Network
+from fedmerit.models.network.model import Network
 
 ROWS = 37
 
@@ -21,7 +22,7 @@ def problem(task="binary", numbers=3, categories=(2, 7), **spec):
     schema = Schema(
         numbers=[NumberFeature(**common, is_date=False, mean=0, scale=1)] * numbers,
         categories=[
-            CategoryFeature(**common, categories=list("abcdefg"[:k]), has_rare=False)
+            CategoryFeature(**common, categories=list(map(str, range(k))), has_rare=False)
             for k in categories
         ],
         target=Target(
@@ -38,18 +39,39 @@ def problem(task="binary", numbers=3, categories=(2, 7), **spec):
         ),
     )
     model = Network(spec, schema)
-    return model, Architecture.of(spec, schema), rows, random.normal(0, 0.5, model.size).astype("f")
+    return model, spec, rows, random.normal(0, 0.5, model.size).astype("f")
 
 
-def by_jax(shape, rows, vector):
-    arrays = rows.numbers, rows.codes, rows.targets, np.full(len(rows), 1 / len(rows)), rows.terms
-    found = jax.jit(jax.value_and_grad(lambda v: kernels.summed_loss(shape, v, *arrays)))(vector)
-    return jax.tree.map(np.asarray, found)
+def loss_in_pytorch(model, spec, rows, vector, task="binary"):
+    shapes = {name: own.shape for name, own in model.tensors(model.initial()).items()}
+    parts = vector.split([math.prod(shape) for shape in shapes.values()])
+    tensors = {n: own.reshape(shapes[n]) for n, own in zip(shapes, parts, strict=True)}
+    values, targets = torch.tensor(rows.numbers).double(), torch.tensor(rows.targets).double()
+    embedded = [tensors[f"embedding.{i}"][codes] for i, codes in enumerate(rows.codes.T)]
+    values = torch.cat([values, *embedded], dim=1) if spec.hidden else values
+    for index in range(len(spec.hidden) + 1):
+        values = getattr(torch, spec.activation)(values) if index else values
+        values = values @ tensors[f"layer.{index}.weight"] + tensors[f"layer.{index}.bias"]
+    values = values if spec.hidden else values + sum(embedded)
+    if rows.terms is not None:
+        (scale, slope, tilt), z = torch.tensor(rows.terms).T, values[:, 0]
+        return (scale * functional.softplus(z) - slope * z + tilt * z.sigmoid()).mean()
+    if task == "multiclass":
+        return functional.cross_entropy(values, targets.long())
+    if task == "binary":
+        return functional.binary_cross_entropy_with_logits(values[:, 0], targets)
+    return functional.mse_loss(values[:, 0], targets)
 
 
-@pytest.mark.parametrize(
-    "form",
-    [
+def by_pytorch(model, spec, rows, vector, task="binary"):
+    vector = torch.tensor(vector, dtype=torch.float64, requires_grad=True)
+    loss = loss_in_pytorch(model, spec, rows, vector, task)
+    loss.backward()
+    return loss.item(), vector.grad.numpy()
+
+
+@pytest.fixture(
+    params=[
         {},
         {"hidden": (8, 5, 3)},
         {"task": "multiclass"},
@@ -59,15 +81,36 @@ def by_jax(shape, rows, vector):
         {"hidden": (4,), "terms": True},
         {"hidden": (32,)},
         {"hidden": (70, 33), "activation": "tanh"},
+        {"hidden": (5,), "categories": (300, 2)},
     ],
     ids=str,
 )
-def test_a_step_is_the_documented_one_on_jaxs_gradient(form):
-    model, shape, rows, vector = problem(**{n: v for n, v in form.items() if n != "terms"})
-    random = np.random.default_rng(1)
-    if "terms" in form:
-        rows = replace(rows, terms=random.normal(size=(ROWS, 3)).astype(np.float32))
-    loss, gradient = by_jax(shape, rows, vector)
+def form(request):
+    options = dict(request.param)
+    has_terms = options.pop("terms", False)
+    model, spec, rows, vector = problem(**options)
+    if has_terms:
+        rows = replace(rows, terms=np.random.default_rng(2).normal(size=(ROWS, 3)).astype("f"))
+    return model, spec, rows, vector, options.get("task", "binary")
+
+
+def test_the_hessians_products_are_pytorchs(form, monkeypatch):
+    model, spec, rows, vector, task = form
+    monkeypatch.setattr("fedmerit.models.network.model._CURVATURE_BATCH", 16)
+    stack = np.array([vector, -vector])
+    direction = np.random.default_rng(1).normal(size=model.size).astype(np.float32)
+    for own, found in zip(stack, model.gradients(rows, stack, direction), strict=True):
+        _, expected = torch.autograd.functional.vhp(
+            lambda weights: loss_in_pytorch(model, spec, rows, weights, task),
+            torch.tensor(own).double(),
+            torch.tensor(direction).double(),
+        )
+        assert np.abs(found).max() > 0.01 and found == pytest.approx(expected.numpy(), abs=1e-10)
+
+
+def test_a_step_is_the_documented_one_on_pytorchs_gradient(form):
+    (model, _, rows, vector, _), random = form, np.random.default_rng(1)
+    loss, gradient = by_pytorch(*form)
     assert model.gradients(rows, vector[None], None)[0] == pytest.approx(gradient, abs=2e-5)
     anchor, correction = random.normal(size=(2, 1, model.size)).astype(np.float32)
     modifiers = StepModifiers(
@@ -112,9 +155,11 @@ def test_nothing_carries_over_between_batches_or_models(hidden):
 
 
 def test_each_rows_gradient_is_clipped_alone():
-    model, shape, rows, vector = problem(hidden=(5,))
+    model, spec, rows, vector = problem(hidden=(5,))
     rows = rows.take(np.arange(4))
-    each = np.array([by_jax(shape, rows.take(np.array([i])), vector)[1] for i in range(4)])
+    each = np.array(
+        [by_pytorch(model, spec, rows.take(np.array([i])), vector)[1] for i in range(4)]
+    )
     lengths = np.linalg.norm(each, axis=1, keepdims=True)
     clip = float(np.median(lengths))
     expected = (each * clip / lengths.clip(clip)).sum(axis=0)

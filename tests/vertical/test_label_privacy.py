@@ -10,6 +10,7 @@ import fedmerit
 from fedmerit.data.schema import LabelClass, Target
 from fedmerit.deploy.site.policy import TEMPLATE
 from fedmerit.vertical.party import party
+from fedmerit.vertical.party.encrypted import LinearOperations
 from fedmerit.vertical.party.party import private_labels
 from fedmerit.vertical.queries import Join
 
@@ -53,7 +54,7 @@ def test_a_second_party_with_labels_keeps_them():
 
 @pytest.mark.parametrize("protocol", ["secureml", pytest.param("paillier", marks=pytest.mark.slow)])
 def test_true_labels_reach_other_parties_only_through_the_randomised_ones(protocol, monkeypatch):
-    seen, apply = [], party.PartyContext.apply_linear_gradient
+    seen, apply = [], LinearOperations.learn
 
     def watched(context, gradient):
         if context.party.name == "shop":
@@ -61,7 +62,7 @@ def test_true_labels_reach_other_parties_only_through_the_randomised_ones(protoc
             assert not any(found.rows for found in context.party.schema.target.classes)
         apply(context, gradient)
 
-    monkeypatch.setattr(party.PartyContext, "apply_linear_gradient", watched)
+    monkeypatch.setattr(LinearOperations, "learn", watched)
     monkeypatch.setattr(party, "private_labels", lambda labels, *_: np.arange(len(labels)) % 2.0)
     tables = parties(80)
     others = tables["bank"].with_columns(outcome=pl.Series(["yes", "no", "no", "no"] * 20))

@@ -8,8 +8,12 @@ from helpers import already_read, command, parties, people, real_data, stopped_a
 from sklearn.linear_model import LogisticRegression
 
 import fedmerit
+from fedmerit.data.encoding import Rows
+from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.federation.messages import Step
+from fedmerit.federation.model import ModelSpec
 from fedmerit.federation.release import Release
-from fedmerit.vertical.party.party import Party
+from fedmerit.vertical import split_network
 from fedmerit.vertical.queries import PartyOperation
 
 pytestmark = pytest.mark.slow
@@ -18,19 +22,6 @@ FRAMES = parties(400)
 PARTIES = already_read(FRAMES)
 OPTIONS = {"vertical": True, "id": "id", "label": "outcome"}
 QUICK = OPTIONS | {"rounds": 3}
-
-
-@pytest.fixture
-def joined(monkeypatch):
-    """The simulated parties, so that a test can pool what they never do."""
-    found, start = {}, Party.__init__
-
-    def kept(party, name, *rest):
-        start(party, name, *rest)
-        found[name] = party
-
-    monkeypatch.setattr(Party, "__init__", kept)
-    return found
 
 
 def pooled(joined):
@@ -102,7 +93,7 @@ def test_without_delay_it_is_sgd_and_a_delay_stays_within_its_bound(
 @pytest.mark.parametrize("task", ["binary", "regression"])
 def test_encrypted_training_equals_plain_training_on_its_loss(protocol, task, joined, tmp_path):
     frames = parties(46, task=task)
-    # Negative, zero and large values: the gap is a zero, and the first row lies far out.
+    # Negative, zero and large values: the missing one is a zero, and the first row lies far out.
     dose = pl.Series([1e7, None, *(-1e6 * frames["shop"]["dose"][2:])], strict=False)
     tables = {"bank": frames["bank"], "shop": frames["shop"].with_columns(dose=dose)}
     steps = 100 if task == "binary" else 10
@@ -149,6 +140,34 @@ def test_the_split_mlp_is_the_pooled_one(task, activation, joined, tmp_path):
         (layer[:, 0] - torch.tensor(labels)).square().mean().backward()
     assert first.grad.abs().max() > 1e-3
     assert after == pytest.approx((first - 0.3 * first.grad).detach().numpy(), abs=1e-6)
+
+
+@pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
+def test_the_top_layers_take_pytorchs_adam_steps_whatever_else_is_in_the_stack(task):
+    torch, random = pytest.importorskip("torch"), np.random.default_rng(0)
+    spec, outputs = ModelSpec(name="mlp", hidden=(6, 4)), 3 if task == "multiclass" else 1
+    summed = random.normal(size=(3, 50, 6)).astype(np.float32)
+    rows = Rows(summed[0], summed[0], random.integers(max(2, outputs), size=50).astype(np.float32))
+    shapes = {n: own.shape for n, own in split_network.top_layers(spec, np.zeros(outputs)).items()}
+    stack = {n: random.normal(size=(3, *own)).astype(np.float32) for n, own in shapes.items()}
+    stack["steps"] = np.zeros(3, int)
+    alone = {name: own[2:] for name, own in stack.items()}
+    theirs = {name: torch.tensor(stack[name][2], requires_grad=True) for name in shapes}
+    adam = torch.optim.Adam(theirs.values(), 0.05, (0.9, 0.99), 1e-6)
+    step = Step(round=1, learning_rate=0.05, epochs=1, batch_size=50, clip=None)
+    for _ in range(5):
+        for state, own in ((stack, summed), (alone, summed[2:])):
+            gradients = split_network.top_gradients(spec, task, state, own, rows)[1]
+            split_network.apply_gradients(state, gradients, "adam", step)
+        layer = torch.tensor(summed[2]) + theirs["bias.0"]
+        for index in (1, 2):
+            layer = layer.relu() @ theirs[f"weight.{index}"] + theirs[f"bias.{index}"]
+        adam.zero_grad()
+        TASKS[task].torch_loss(layer, torch.tensor(rows.targets)).backward()
+        adam.step()
+    for name, own in theirs.items():
+        assert alone[name].dtype == np.float32 and np.array_equal(alone[name][0], stack[name][2])
+        assert alone[name][0] == pytest.approx(own.detach().numpy(), abs=1e-5)
 
 
 def test_divergence_is_an_error():

@@ -9,24 +9,11 @@ from sklearn.metrics import roc_auc_score
 
 import fedmerit
 from fedmerit.federation.release import Release
-from fedmerit.vertical.party.alignment import Mailbox
-from fedmerit.vertical.party.party import Party
+from fedmerit.vertical.mail import Mailbox
 from fedmerit.vertical.queries import PartyOperation
 
 OPTIONS = {"vertical": True, "id": "id", "label": "outcome", "model": "trees", "rounds": 2}
 NEW = parties(200, 5)
-
-
-@pytest.fixture
-def joined(monkeypatch):
-    found, start = {}, Party.__init__
-
-    def kept(party, name, *rest):
-        start(party, name, *rest)
-        found[name] = party
-
-    monkeypatch.setattr(Party, "__init__", kept)
-    return found
 
 
 def pooled(joined, part):
@@ -58,10 +45,10 @@ def test_the_encrypted_form_equals_the_plain_one_and_sends_no_gradient(task, tmp
     tables, options = already_read(parties(150, task=task)), OPTIONS | {"set": "trees=2,depth=2"}
     plain, sent, write = fedmerit.run(tables, **options, out=tmp_path / "plain"), [], Mailbox.write
 
-    def noted(box, topic, recipients, arrays):
-        if topic == "gradients" and recipients != ["bank"]:
-            sent.extend(a.shape[-1] for name, a in arrays.items() if name.startswith("lane "))
-        write(box, topic, recipients, arrays)
+    def noted(box, topic, *recipients, **arrays):
+        if topic == "gradients" and recipients != ("bank",):
+            sent.extend(own.shape[-1] for own in arrays["values"])
+        write(box, topic, *recipients, **arrays)
 
     monkeypatch.setattr(Mailbox, "write", noted)
     hidden = fedmerit.run(tables, **options, protocol="secureboost", out=tmp_path / "hidden")

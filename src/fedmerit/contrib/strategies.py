@@ -1,34 +1,24 @@
-"""Agnostic federated learning (Mohri et al. 2019). A site's local update stands for its gradient.
-
-q-FedAvg (Li et al. 2020b), with the article's sums divided through by L and by the largest loss.
-
-Adaptive personalised federated learning (Deng et al. 2020): site i uses m = alpha v + (1 - alpha) w.
-
-With w held for a round, the step v <- v - rate alpha grad F(m) is plain SGD on m at alpha squared
-times the rate. So the shared loop trains m, and v and alpha are read off its movement.
-
-Ditto (Li et al. 2021): FedAvg, and beside it a model for each site that a proximal term keeps
-near the shared one.
-
-FedAMP and HeurFedAMP (Huang et al. 2021). The shared model is the average of the sites' own.
-
-FedPer (Arivazhagan et al. 2019). The shared model's last layers are the average of the sites' own.
-"""
+"""The less used strategies: those that even out the sites' losses, and those with personal models."""
 
 import numpy as np
 
-from fedmerit.models.sgd.strategies import (
-    ClientUpdates,
-    FedAvg,
-    Job,
-    ServerState,
-    average,
-    with_rows,
-)
+from fedmerit.models.sgd.strategies import ClientUpdates, FedAvg, Job, ServerState, average
+
+# Below this, APFL's mixture would move too little to show its gradient, and alpha could never grow again.
+_LEAST_ALPHA = 0.05
+
+
+def with_rows(array: np.ndarray, places: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    changed = array.copy()
+    changed[places] = rows
+    return changed
 
 
 class Agnostic(FedAvg):
-    """The sites train "iterate"; the shared model is its running average."""
+    """Mohri et al. 2019. A site's local update stands for its gradient.
+
+    The sites train "iterate"; the shared model is its running average.
+    """
 
     needs_start_losses = True
 
@@ -62,6 +52,8 @@ def onto_simplex(point: np.ndarray) -> np.ndarray:
 
 
 class QFedAvg(FedAvg):
+    """Li et al. 2020b, with the article's sums divided through by L and by the largest loss."""
+
     needs_start_losses = True
 
     def aggregate(self, state: ServerState, done: ClientUpdates) -> ServerState:
@@ -75,40 +67,29 @@ class QFedAvg(FedAvg):
         return {"models": state["models"] + step / damping}
 
 
-# Below this, m would move too little to show its gradient, and alpha could never grow again.
-_LEAST_ALPHA = 0.05
-
-
 class Apfl(FedAvg):
+    """Deng et al. 2020: each site uses the mixture m = alpha v + (1 - alpha) w.
+
+    With w held for a round, the step v <- v - rate alpha grad F(m) is plain SGD on m at alpha squared
+    times the rate. So the shared loop trains m, and v and alpha are read off its movement.
+    """
+
     def start(self, initial: np.ndarray, members: int) -> ServerState:
-        alphas = np.full(members, self.settings["alpha"])
-        return {
-            "models": initial,
-            "own.local": np.tile(initial, (members, 1)),
-            "own.alphas": alphas,
-        }
+        local, alphas = np.tile(initial, (members, 1)), np.full(members, self.settings["alpha"])
+        return {"models": initial, "own.local": local, "own.alphas": alphas}
 
     def jobs(self, state: ServerState, places: np.ndarray) -> list[list[Job]]:
-        mixtures, rate_scales = (
-            self.personal(state)[places],
-            self.settings["rate-scale"] * _rate_scales(state["own.alphas"][places]),
-        )
-        return [
-            [Job(state["models"]), Job(m, rate_scale=rate_scale)]
-            for m, rate_scale in zip(mixtures, rate_scales, strict=True)
-        ]
+        mixtures = self.personal(state)
+        scales = self.rate_scale * state["own.alphas"].clip(_LEAST_ALPHA) ** 2
+        return [[Job(state["models"]), Job(mixtures[i], rate_scale=scales[i])] for i in places]
 
     def aggregate(self, state: ServerState, done: ClientUpdates) -> ServerState:
         local, alphas = state["own.local"][done.places], state["own.alphas"][done.places]
-        descent = (
-            np.subtract(done.models[:, 1], done.starts[:, 1], dtype=float)
-            / _rate_scales(alphas)[:, None]
-        )
-        toward_own = ((local - state["models"]) * descent)[:, self.trainable].sum(
-            axis=1
-        ) / done.steps
+        moved = np.subtract(done.models[:, 1], done.starts[:, 1], dtype=float)
+        descent = moved / alphas.clip(_LEAST_ALPHA)[:, None] ** 2
+        toward_own = ((local - state["models"]) * descent)[:, self.trainable].sum(axis=1)
         local = np.where(self.trainable, local + alphas[:, None] * descent, done.models[:, 1])
-        alphas = (alphas + self.settings["adaptive"] * toward_own).clip(0, 1)
+        alphas = (alphas + self.settings["adaptive"] * toward_own / done.steps).clip(0, 1)
         return super().aggregate(state, done) | {
             "own.local": with_rows(state["own.local"], done.places, local),
             "own.alphas": with_rows(state["own.alphas"], done.places, alphas),
@@ -119,20 +100,15 @@ class Apfl(FedAvg):
         return (alphas * state["own.local"] + (1 - alphas) * state["models"]).astype(np.float32)
 
 
-def _rate_scales(alphas: np.ndarray) -> np.ndarray:
-    return alphas.clip(_LEAST_ALPHA) ** 2
-
-
 class Ditto(FedAvg):
+    """Li et al. 2021: beside FedAvg's model, one for each site that a proximal term keeps near it."""
+
     def start(self, initial: np.ndarray, members: int) -> ServerState:
         return {"models": initial, "own.models": np.tile(initial, (members, 1))}
 
     def jobs(self, state: ServerState, places: np.ndarray) -> list[list[Job]]:
-        shared, proximal = state["models"], self.settings["lambda"]
-        return [
-            [Job(shared), Job(own, shared, proximal, rate_scale=self.settings["rate-scale"])]
-            for own in state["own.models"][places]
-        ]
+        shared, proximal, own = state["models"], self.settings["lambda"], state["own.models"]
+        return [[Job(shared), Job(own[i], shared, proximal, None, self.rate_scale)] for i in places]
 
     def aggregate(self, state: ServerState, done: ClientUpdates) -> ServerState:
         own = with_rows(state["own.models"], done.places, done.models[:, 1])
@@ -140,15 +116,15 @@ class Ditto(FedAvg):
 
 
 class FedAmp(FedAvg):
+    """Huang et al. 2021, as is `HeurFedAmp`. The shared model is the average of the sites' own."""
+
     def start(self, initial: np.ndarray, members: int) -> ServerState:
         return {"models": initial, "own.models": np.tile(initial, (members, 1))}
 
     def jobs(self, state: ServerState, places: np.ndarray) -> list[list[Job]]:
         own = state["own.models"].astype(float)
         mixtures = self.mixing(own[:, self.trainable])[places] @ own if len(own) > 1 else own
-        return [
-            [Job(mixture, mixture, self.settings["mu"])] for mixture in mixtures.astype(np.float32)
-        ]
+        return [[Job(m, m, self.settings["mu"])] for m in mixtures.astype(np.float32)]
 
     def aggregate(self, state: ServerState, done: ClientUpdates) -> ServerState:
         own = with_rows(state["own.models"], done.places, done.models[:, 0])
@@ -158,18 +134,18 @@ class FedAmp(FedAvg):
         """Row i weighs each model in the mixture that site i starts from."""
         distances = _squared_distances(models)
         nearness = np.exp(-distances / self.settings.get("sigma", _scale(distances)))
-        weights = nearness * min(
-            self.settings.get("attention", 1), 1 / (1 + nearness.sum(axis=1).max())
-        )
+        most = 1 / (1 + nearness.sum(axis=1).max())
+        weights = nearness * min(self.settings.get("attention", 1), most)
         return weights + np.diag(1 - weights.sum(axis=1))
 
 
 class HeurFedAmp(FedAmp):
     def mixing(self, models: np.ndarray) -> np.ndarray:
         directions = models / np.linalg.norm(models, axis=1, keepdims=True).clip(1e-30)
-        gaps = _squared_distances(directions) / 2  # One less the cosine.
-        excess = np.nan_to_num(gaps - gaps.min(axis=1, keepdims=True), posinf=0)
-        others = np.exp(-self.settings.get("sigma", 1 / _scale(gaps)) * excess) * np.isfinite(gaps)
+        distances = _squared_distances(directions) / 2  # One less the cosine.
+        excess = np.nan_to_num(distances - distances.min(axis=1, keepdims=True), posinf=0)
+        sigma = self.settings.get("sigma", 1 / _scale(distances))
+        others = np.exp(-sigma * excess) * np.isfinite(distances)
         keep = self.settings["keep"]
         return keep * np.eye(len(models)) + (1 - keep) * others / others.sum(axis=1, keepdims=True)
 
@@ -188,12 +164,13 @@ def _scale(distances: np.ndarray) -> float:
 
 
 class FedPer(FedAvg):
+    """Arivazhagan et al. 2019. The shared model's last layers are the average of the sites' own."""
+
     def start(self, initial: np.ndarray, members: int) -> ServerState:
         return {"models": initial, "own.heads": np.tile(initial[self._is_head], (members, 1))}
 
     def jobs(self, state: ServerState, places: np.ndarray) -> list[list[Job]]:
-        scale = self.settings["rate-scale"]
-        return [[Job(model, rate_scale=scale)] for model in self.personal(state)[places]]
+        return [[Job(model, rate_scale=self.rate_scale)] for model in self.personal(state)[places]]
 
     def aggregate(self, state: ServerState, done: ClientUpdates) -> ServerState:
         heads = with_rows(state["own.heads"], done.places, done.models[:, 0, self._is_head])

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -22,9 +23,6 @@ from fedmerit.runs.study.vertical import ENCRYPTED
 from fedmerit.vertical.queries import PartyOperation
 from fedmerit.vertical.rounds import VerticalRounds
 
-# Where the first release's checkpoints hold the audited model, mitigated or not.
-_FINAL = "final"
-
 
 @dataclass(frozen=True)
 class VerticalFairnessServer(FairnessServer):
@@ -38,15 +36,12 @@ class VerticalFairnessServer(FairnessServer):
 
     @classmethod
     def of(cls, trainer: VerticalRounds, fairness: FairnessSettings) -> "VerticalFairnessServer":
-        schema, initial = (
-            trainer.stored_schema.parties[trainer.stored_schema.roles.label_holder],
-            trainer.start()[0],
-        )
-        return cls(trainer.context, fairness, schema, packed(initial), trainer)
+        schema = trainer.stored.parties[trainer.roles.label_holder]
+        return cls(trainer.context, fairness, schema, packed(trainer.start()[0]), trainer)
 
     @property
     def sensitive_inputs(self) -> tuple[str, ...]:
-        stored = self.trainer.stored_schema
+        stored = self.trainer.stored
         return tuple(
             grouping.name
             for party, grouping in stored.groupings
@@ -54,7 +49,7 @@ class VerticalFairnessServer(FairnessServer):
         )
 
     def reporters(self, sites: Sequence[str]) -> Sequence[str]:
-        return [self.trainer.stored_schema.roles.label_holder]
+        return [self.trainer.roles.label_holder]
 
     def by_site(
         self,
@@ -66,7 +61,7 @@ class VerticalFairnessServer(FairnessServer):
         request = Count(kind=kind, models=np.zeros(1, int), rows="training", shape=shape)
         if self._halves:
             request = request.model_copy(update={"rows": "validation", "half": 0})
-        return {self.trainer.stored_schema.roles.label_holder: self._count(model, request)}
+        return {self.trainer.roles.label_holder: self._count(model, request)}
 
     def held_out(
         self, kind: CountKind, models: ModelStack, treatment: Treatment | None = None
@@ -81,22 +76,19 @@ class VerticalFairnessServer(FairnessServer):
         return list(map(flat, self._held_out_sums("outcomes", model, len(self.plan.trained_masks))))
 
     def _held_out_sums(self, kind: CountKind, model: np.ndarray, coalitions: int) -> np.ndarray:
-        shape = self.shape(kind, coalitions)
-        return self._count(
-            model,
-            Count(
-                kind=kind,
-                models=np.arange(coalitions),
-                rows="validation",
-                shape=shape,
-                outcome=self.outcome.value,
-                half=1 if self._halves else None,
-            ),
+        request = Count(
+            kind=kind,
+            models=np.arange(coalitions),
+            rows="validation",
+            shape=self.shape(kind, coalitions),
+            outcome=self.outcome.value,
+            half=1 if self._halves else None,
         )
+        return self._count(model, request)
 
     @property
     def _halves(self) -> bool:
-        return bool(self.fairness.fair) and self.trainer.stored_schema.roles.protocol in ENCRYPTED
+        return bool(self.fairness.fair) and self.trainer.roles.protocol in ENCRYPTED
 
     def metrics(self, model: np.ndarray, treatment: Treatment) -> dict[str, dict[Metric, float]]:
         self.trainer.router.state = unpacked(model)
@@ -113,15 +105,14 @@ class VerticalFairnessServer(FairnessServer):
     ) -> np.ndarray:
         assert isinstance(treatment, Treatment)
         self.trainer.router.state = unpacked(model)
-        self.trainer.train(self.trainer.masks[:1], number, rounds, treatment)
+        base = PartyOperation(coalitions=self.trainer.masks[:1], treatment=treatment)
+        self.trainer.train(base, number, rounds)
         return packed(self.trainer.router.state)
 
     def _count(self, model: np.ndarray, count: Count) -> np.ndarray:
         self.trainer.router.state = unpacked(model)
-        request = PartyOperation(
-            operation="count", coalitions=self.trainer.masks[: len(count.models)], count=count
-        )
-        reply = self.trainer.ask_label_holder(request)
+        masks = self.trainer.masks[: len(count.models)]
+        reply = self.trainer.judge(PartyOperation(operation="count", coalitions=masks, count=count))
         if count.rows == "validation" and "rounded_to" in reply.arrays:
             self._note_rounding(COORDINATOR, int(reply.numbers("rounded_to", 1)[0]))
         return reply.numbers("sums", *count.shape)
@@ -131,20 +122,17 @@ def with_fairness(loop: Loop, trainer: VerticalRounds, fairness: FairnessSetting
     """Do what the ledger lacks of the mitigation and audit, and return the parties' weights to save."""
     if not is_audited(loop):
         server, model = VerticalFairnessServer.of(trainer, fairness), packed(loop.state)
-        mitigate_and_audit(
-            loop,
-            server,
-            ModelStack(model[None]),
-            lambda chosen: replace(server, chosen=chosen).coalition_outcomes(model),
-        )
-    final = loop.state.get(MITIGATED, loop.state.get(_FINAL))
-    return loop.state if final is None else unpacked(final)
+
+        def outcomes(chosen: Any) -> list[Outcomes]:
+            return replace(server, chosen=chosen).coalition_outcomes(model)
+
+        mitigate_and_audit(loop, server, ModelStack(model[None]), outcomes)
+    return unpacked(loop.state[MITIGATED]) if MITIGATED in loop.state else loop.state
 
 
 def packed(state: State) -> np.ndarray:
-    return np.frombuffer(
-        safetensors.numpy.save({n: a for n, a in state.items() if n.startswith("party.")}), np.uint8
-    )
+    weights = {name: array for name, array in state.items() if name.startswith("party.")}
+    return np.frombuffer(safetensors.numpy.save(weights), np.uint8)
 
 
 def unpacked(model: np.ndarray) -> State:

@@ -1,10 +1,6 @@
-"""Applying a vertical run's model to the parties' new files, once they are in one place.
-
-Applying a vertical model at real sites, each to its own file of new people.
-"""
+"""Applying a vertical model to new people: with the parties' files in one place, or at real sites."""
 
 from collections.abc import Mapping
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,11 +17,8 @@ from fedmerit.runs.commands.predict import reading_dialect, table_warnings, with
 from fedmerit.runs.connect import Scope, connect
 from fedmerit.runs.inputs import gather, name_sites
 from fedmerit.runs.ledger.model_files import ModelFiles
-from fedmerit.vertical import columns, setup, split_trees
-from fedmerit.vertical.party.evaluation import PREDICTIONS
-from fedmerit.vertical.queries import Predict
-from fedmerit.vertical.setup import require_one_style
-from fedmerit.vertical.split_trees import party_part
+from fedmerit.vertical.queries import PREDICTIONS, Predict, combined, party_part
+from fedmerit.vertical.setup import Parties, describe, require_one_style
 
 
 def predict_vertical(
@@ -33,21 +26,16 @@ def predict_vertical(
 ) -> tuple[pl.DataFrame, list[str]]:
     """A row for each of the first file's. It is empty if another file lacks that person."""
     named = name_sites(sources)
-    tables = whole = read_parties(files, named, options, every_row=True)
+    whole = read_parties(files, named, options, every_row=True)
     try:
-        outputs, known, doubts = vertical_outputs(files, tables)
+        outputs, known, doubts = vertical_outputs(files, whole)
     except ContentError:
         # Last rows that look like totals and cannot be read are no people.
-        tables = read_parties(files, named, options)
-        outputs, known, doubts = vertical_outputs(files, tables)
-    stored_schema = files.stored
-    assert isinstance(stored_schema, VerticalSchema)
-    first, table = next(iter(whole.items()))
-    found = predictions(outputs, stored_schema.target).select(
-        pl.when(pl.Series(known)).then(pl.all())
-    )
+        outputs, known, doubts = vertical_outputs(files, read_parties(files, named, options))
+    stored, (first, table) = _stored(files), next(iter(whole.items()))
+    found = predictions(outputs, stored.target).select(pl.when(pl.Series(known)).then(pl.all()))
     found = pl.concat([found, found.clear(len(table) - len(found))])
-    column = table.require(_id_column(stored_schema, first, table), "--id")
+    column = table.require(_id_column(stored, first, table), "--id")
     found = with_ids(found, table, id_column, named[first])
     if "id" not in found.columns:
         found = found.with_columns(id=column.cells.gather(column.codes))
@@ -57,88 +45,69 @@ def predict_vertical(
 def read_parties(
     files: ModelFiles, named: Mapping[str, Any], options: Mapping[str, Any], every_row: bool = False
 ) -> dict[str, Table]:
-    stored_schema = files.stored
-    assert isinstance(stored_schema, VerticalSchema)
-    return {
-        name: read_table(
-            source,
-            reading_dialect(files.usage, options, name),
-            expected=[stored_schema.id_column(name)],
-            every_row=every_row,
-        )
-        for name, source in named.items()
-    }
+    tables = {}
+    for name, source in named.items():
+        dialect, ids = reading_dialect(files.usage, options, name), _stored(files).id_column(name)
+        tables[name] = read_table(source, dialect, expected=[ids], every_row=every_row)
+    return tables
 
 
 def vertical_outputs(
     files: ModelFiles, tables: Mapping[str, Table]
 ) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """The outputs for the first table's rows, which of them every table has, and warnings."""
-    stored_schema = files.stored
-    assert isinstance(stored_schema, VerticalSchema)
-    tensors, spec = files.tensors, stored_schema.model
-    first = next(iter(tables))
-    id_columns = {name: _id_column(stored_schema, name, table) for name, table in tables.items()}
+    stored, first = _stored(files), next(iter(tables))
     ids = {
-        name: read_ids(t, id_columns[name], stored_schema.as_numbers, name != first)
-        for name, t in tables.items()
+        name: read_ids(table, _id_column(stored, name, table), stored.as_numbers, name != first)
+        for name, table in tables.items()
     }
     if files.usage.id_match is None:
-        require_one_style(stored_schema.id, {name: id_style(own) for name, own in ids.items()})
+        require_one_style(stored.id, {name: id_style(own) for name, own in ids.items()})
     parts, known, doubts = [], np.ones(len(ids[first]), bool), list(files.doubts)
-    for party, name in _files_of_parties(stored_schema, tables).items():
-        schema = stored_schema.parties[party].model_copy(update={"groupings": ()})
-        rows, places = (
-            encode(tables[name], schema, labelled=False),
-            {key: i for i, key in enumerate(ids[name])},
-        )
-        order = (
-            np.arange(len(rows))
-            if name == first
-            else np.array([places.get(key, -1) for key in ids[first]])
-        )
-        weights = tensors[f"party.{list(stored_schema.parties).index(party)}"]
-        parts.append(party_part(spec, schema, rows, weights)[order])
+    for party, name in _files_of_parties(stored, tables).items():
+        table, order = tables[name], np.arange(len(known))
+        schema = stored.parties[party].model_copy(update={"groupings": ()})
+        if name != first:
+            places = {key: place for place, key in enumerate(ids[name])}
+            order = np.array([places.get(key, -1) for key in ids[first]])
+        rows, index = encode(table, schema, labelled=False), list(stored.parties).index(party)
+        parts.append(party_part(stored.model, schema, rows, files.tensors[f"party.{index}"])[order])
         known &= order >= 0
-        doubts += [
-            f"{tables[name].where}: {doubt}" for doubt in table_warnings(tables[name], schema, rows)
-        ]
+        doubts += [f"{table.where}: {doubt}" for doubt in table_warnings(table, schema, rows)]
     if not known.any():
         raise InputError(
-            f"No id in column {quoted(stored_schema.id)} is in every file. Check how the ids are written."
+            f"No id in column {quoted(stored.id)} is in every file. Check how the ids are written."
         )
     if not known.all():
         doubts.append(f"{(~known).sum():,} people are not in every file, and get no prediction.")
-    return split_trees.combined(spec, tensors, reduce(np.add, parts)), known, doubts
+    return combined(stored.model, files.tensors, parts), known, doubts
 
 
-def _id_column(stored_schema: VerticalSchema, name: str, table: Table) -> str:
+def _stored(files: ModelFiles) -> VerticalSchema:
+    if not isinstance(files.stored, VerticalSchema):
+        raise InputError(
+            "Only a vertical model needs several sites to predict. Give a file, and leave out --kit."
+        )
+    return files.stored
+
+
+def _id_column(stored: VerticalSchema, name: str, table: Table) -> str:
     """A file need not be named after its party, so any party's name for the column will do."""
-    names = (stored_schema.id_column(name), stored_schema.id, *stored_schema.other_ids.values())
+    names = (stored.id_column(name), stored.id, *stored.other_ids.values())
     return next((own for own in names if name_key(own) in table.columns), names[0])
 
 
-def _files_of_parties(stored_schema: VerticalSchema, tables: Mapping[str, Table]) -> dict[str, str]:
+def _files_of_parties(stored: VerticalSchema, tables: Mapping[str, Table]) -> dict[str, str]:
     """A file belongs to the party of its name, or else to the one whose columns only it has."""
-    keys = {
-        party: {f.key for f in s.features}
-        for party, s in stored_schema.parties.items()
-        if s.features
-    }
+    keys = {p: {f.key for f in own.features} for p, own in stored.parties.items() if own.features}
     files = {party: party for party in keys if party in tables}
     while unsettled := [party for party in keys if party not in files]:
-        # One joined file can serve several parties, unless they use the same name for a column.
-        fitting = {
-            party: [
-                name
-                for name, table in tables.items()
-                if keys[party] <= table.columns.keys()
-                and not any(
-                    keys[party] & keys[other] for other, taken in files.items() if taken == name
-                )
-            ]
-            for party in unsettled
-        }
+        fitting = {}
+        for party in unsettled:
+            # One joined file can serve several parties, unless they use the same name for a column.
+            taken = {name for other, name in files.items() if keys[party] & keys[other]}
+            complete = (name for name, own in tables.items() if keys[party] <= own.columns.keys())
+            fitting[party] = [name for name in complete if name not in taken]
         party = min(fitting, key=lambda party: (len(fitting[party]) != 1, -len(keys[party])))
         if len(fitting[party]) != 1:
             raise InputError(
@@ -147,19 +116,16 @@ def _files_of_parties(stored_schema: VerticalSchema, tables: Mapping[str, Table]
             )
         files[party] = fitting[party][0]
     for party, name in files.items():
-        for feature in stored_schema.parties[party].features:
+        for feature in stored.parties[party].features:
             tables[name].require(feature.name, f"the model of {quoted(party)}")
     return files
 
 
 def predict_at_sites(files: ModelFiles, options: Mapping[str, Any]) -> pl.DataFrame:
     """One row: the label holder, how many people got a prediction, and the file in its kit."""
-    stored = files.stored
-    if not isinstance(stored, VerticalSchema):
-        raise InputError(
-            "Only a vertical model needs several sites to predict. Give a file, and leave out --kit."
-        )
-    roles, scope = stored.roles, Scope("predict", inputs=_input_names(stored))
+    stored = _stored(files)
+    roles, holder = stored.roles, stored.roles.label_holder
+    names = dict.fromkeys(f.name for own in stored.parties.values() for f in own.features)
     reading = files.usage.model_dump(include={"missing", "not_missing", "century", "id_match"})
     given = {name: value for name, value in reading.items() if value} | {
         "engine": "flare",
@@ -171,40 +137,25 @@ def predict_at_sites(files: ModelFiles, options: Mapping[str, Any]) -> pl.DataFr
         "id": [f"{party}={stored.id_column(party)}" for party in roles.parties],
     }
     inputs = gather(None, given | dict(options), trains=False)
-    with connect(inputs, scope=scope) as federation:
+    with connect(inputs, scope=Scope("predict", inputs=tuple(names))) as federation:
         if absent := set(roles.parties) - set(federation.sites):
             raise InputError(f"The model needs every party, and lacks {listed(sorted(absent))}.")
-        profiles = columns.describe(federation, inputs.study)
-        matched = setup.match_ids(federation, inputs.study, profiles, roles.label_holder)
-        top = {n: array for n, array in files.tensors.items() if not n.startswith("party.")}
-
-        def request(party: str, operation: Any, weights: dict[str, np.ndarray]) -> Predict:
-            return Predict(
-                operation=operation,
-                roles=matched.router.roles,
+        matched = Parties(federation, inputs.study, describe(federation, inputs.study), holder)
+        requests = {
+            party: Predict(
+                operation="send_part",
+                roles=matched.roles,
                 id=stored.id_column(party),
                 as_numbers=stored.as_numbers,
-                agreed=stored.parties[party].model_copy(update={"groupings": ()}),
+                agreed=schema.model_copy(update={"groupings": ()}),
                 model=stored.model,
-                weights=weights,
+                weights={"own": files.tensors[f"party.{index}"]},
             )
-
-        matched.router.call(
-            {
-                party: (
-                    request(party, "send_part", {"own": files.tensors[f"party.{i}"]}),
-                    ["common"],
-                )
-                for i, party in enumerate(stored.parties)
-            }
-        )
-        holder = roles.label_holder
-        reply = matched.router.call(
-            {holder: (request(holder, "combine", top), ["common", "parts"])}
-        )
-    file = f"{PREDICTIONS}/{reply[holder].numbers('file', 1)[0]:.0f}.csv"
+            for index, (party, schema) in enumerate(stored.parties.items())
+        }
+        matched.router.ask_each(requests, "common")
+        top = {name: own for name, own in files.tensors.items() if not name.startswith("party.")}
+        request = requests[holder].to("combine", weights=top)
+        reply = matched.router.ask_holder(request, "common", "parts")
+    file = f"{PREDICTIONS}/{reply.numbers('file', 1)[0]:.0f}.csv"
     return pl.DataFrame({"site": [holder], "people": [matched.people], "file": [file]})
-
-
-def _input_names(stored: VerticalSchema) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(f.name for own in stored.parties.values() for f in own.features))

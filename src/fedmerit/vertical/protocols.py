@@ -1,249 +1,180 @@
-"""The coordinator's part between parties: it carries envelopes that it cannot open.
+"""The order in which the coordinator asks for the parties' operations, under each protocol."""
 
-The order of operations in a round, for each protocol.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
-from fedmerit.core.errors import RunError, quoted
-from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.messages import Mail, Routed
-from fedmerit.models.stored import Roles
+from fedmerit.core.registry import setting_name
 from fedmerit.models.training.records import State
-from fedmerit.vertical.crypto import secret_sharing
-from fedmerit.vertical.queries import Align, PartyOperation, Predict
+from fedmerit.vertical.crypto import paillier, secret_sharing
+from fedmerit.vertical.mail import Arrays, PartyReply
+from fedmerit.vertical.party.operations import Growth, Span
+from fedmerit.vertical.queries import PartyOperation
+from fedmerit.vertical.rounds import VerticalRounds
+from fedmerit.vertical.split_network import precision_of, top_layers
+
+# Adam's step, over that of the horizontal schedule.
+_RATE_SCALE = 0.3
+# Under encryption every bin of every node costs a decryption.
+_USUAL_BINS = 32
 
 
-class Router:
-    """It keeps the latest envelope on each topic from each sender."""
+class SplitRounds(VerticalRounds):
+    """Split training and VFB2. The encrypted protocols change only how the steps are taken."""
 
-    def __init__(self, federation: Federation, roles: Roles) -> None:
-        self.federation, self.roles = federation, roles
-        self._boxes: dict[str, Mail] = {party: defaultdict(dict) for party in roles.parties}
+    def train(self, base: PartyOperation, number: int, rounds: int) -> None:
+        step = self.context.step(number, rounds)
+        if self.context.training.learning_rate is None:
+            step = step.model_copy(update={"learning_rate": _RATE_SCALE * step.learning_rate})
+        form = self.context.settings.get("gradient", "sgd")
+        passes = [(step, None if form == "sgd" else form)]
+        if form == "svrg":
+            passes.insert(0, (step.model_copy(update={"epochs": 1}), "snapshot"))
+        for own, reduction in passes:
+            steps, length = own.steps(self.people), (self._staleness + 1) // 2 or 1
+            spans = [(start, min(start + length, steps)) for start in range(0, steps, length)]
+            request = base.model_copy(update={"step": own, "variance_reduction": reduction})
+            self.take_steps(request, [None, *spans, None])
 
-    def mail(self, party: str, *topics: str) -> Mail:
-        return {topic: dict(self._boxes[party][topic]) for topic in topics}
+    def take_steps(self, base: PartyOperation, spans: list[Span]) -> None:
+        """With staleness, the label holder works on one span while the others learn from the last.
 
-    def call(
-        self, requests: Mapping[str, tuple[Align | PartyOperation | Predict, Iterable[str]]]
-    ) -> dict[str, "PartyReply"]:
-        """Send each party its request with its mail on those topics, in one exchange."""
-        addressed = {
-            party: request.model_copy(update={"mail": self.mail(party, *topics)})
-            for party, (request, topics) in requests.items()
-        }
-        for party in addressed.keys() - {self.roles.label_holder}:
-            # A mitigation's prices are by group and label, which only the label holder may know of.
-            if isinstance(addressed[party], PartyOperation):
-                addressed[party] = addressed[party].model_copy(update={"treatment": None})
-        replies = self.federation.ask(addressed, Routed)
-        for sender, reply in replies.items():
-            for topic, envelopes in reply.mail.items():
-                if not envelopes.keys() <= self._boxes.keys():
-                    raise PartyReply(sender, {}).malformed()
-                for recipient, envelope in envelopes.items():
-                    self._boxes[recipient][topic][sender] = envelope
-        return {party: PartyReply(party, reply.clear) for party, reply in replies.items()}
+        They also embed the next, so an embedding misses at most two spans of updates, less one. The
+        schedule is fixed, not a race, so that the result can be repeated.
+        """
+        if self._staleness:
+            padded = [None, *spans, None]
+            for done, current, coming in zip(padded, padded[1:], padded[2:], strict=False):
+                self._exchange(base, done, current, coming)
+            return
+        for done, coming in pairwise(spans):
+            self._exchange(base, done, None, coming)
+            if coming:
+                self._exchange(base, None, coming, None)
 
-    def broadcast(
-        self, parties: Iterable[str], request: Align | PartyOperation, *topics: str
-    ) -> dict[str, "PartyReply"]:
-        return self.call(dict.fromkeys(parties, (request, topics)))
+    def judge(self, request: PartyOperation) -> PartyReply:
+        rows = request.count.rows if request.count else "validation"
+        self.router.ask_all(request.to("send embeddings", count=None, rows=rows), "state")
+        return self.router.ask_holder(request, "state", "embeddings to score")
+
+    def tensors(self, state: State) -> Arrays:
+        clear, stored, holder = self.exported(state), self.stored, self.roles.label_holder
+        top = top_layers(stored.model, np.zeros(stored.target.outputs))
+        tensors = {name: clear[holder].numbers(name, *like.shape) for name, like in top.items()}
+        for index, (party, inputs) in enumerate(stored.inputs.items()):
+            tensors[f"party.{index}"] = clear[party].numbers("first", inputs, len(top["bias.0"]))
+        return {name: own.astype(precision_of(stored.model)) for name, own in tensors.items()}
 
     @property
-    def state(self) -> State:
-        """Each party's weights, as it sealed them for itself."""
-        return {f"party.{i}": self._boxes[p]["state"][p] for i, p in enumerate(self.roles.parties)}
+    def people(self) -> int:
+        """Those trained on."""
+        return self.plan.sites[self.roles.label_holder].rows_train
 
-    @state.setter
-    def state(self, state: Mapping[str, Any]) -> None:
-        for index, party in enumerate(self.roles.parties):
-            self._boxes[party]["state"] = {party: state[f"party.{index}"]}
+    @property
+    def _staleness(self) -> int:
+        return self.context.options.option("staleness")
 
-
-class PartyReply:
-    """What a party said to the coordinator itself."""
-
-    def __init__(self, party: str, arrays: dict[str, np.ndarray]) -> None:
-        self._party, self.arrays = party, arrays
-
-    def numbers(self, name: str, *shape: int) -> np.ndarray:
-        found = self.arrays.get(name)
-        if found is None or found.shape != shape or not np.isfinite(found).all():
-            raise self.malformed()
-        return found
-
-    def malformed(self) -> RunError:
-        return RunError(
-            f"Site {quoted(self._party)} sent a malformed reply. Check that it runs the same "
-            "version of fedmerit, then --resume."
-        )
+    def _exchange(self, base: PartyOperation, done: Span, current: Span, coming: Span) -> None:
+        router, holder, requests = self.router, self.roles.label_holder, {}
+        if done or coming:
+            request = base.to("passive step", backward=done, forward=coming)
+            topics = ("state", "gradients") if done else ("state",)
+            requests = {p: router.addressed(p, request, *topics) for p in self.roles.passive}
+        if current:
+            request = base.to("active step", backward=current)
+            requests[holder] = router.addressed(holder, request, "state", "embeddings", "mask sum")
+        router.exchange(requests)
+        if coming and self.roles.masked:
+            router.ask(self.roles.passive[:1], base.to("sum masks", forward=coming), "masks")
 
 
-Span = tuple[int, int] | None
-
-
-class ProtocolDriver:
-    """
-    Args:
-        inputs: How many each party has.
-        rows: Of training.
-    """
-
-    def __init__(
-        self, router: Router, inputs: dict[str, int], rows: int, is_binary: bool, staleness: int
-    ) -> None:
-        self._router, self._roles, self._inputs = router, router.roles, inputs
-        self._rows, self._is_binary, self._staleness = rows, is_binary, staleness
-
-    def round(self, base: PartyOperation) -> None:
-        """`base` holds the round's step, coalitions and treatment."""
-        assert base.step is not None
-        batches = -(-self._rows // base.step.batch_size)
-        steps, length = batches * base.step.epochs, (self._staleness + 1) // 2 or 1
-        spans = [
-            None,
-            *((start, min(start + length, steps)) for start in range(0, steps, length)),
-            None,
-        ]
-        if self._roles.protocol == "paillier":
-            self._paillier(base, spans)
-        elif self._roles.protocol == "secureml":
-            self._secureml(base, spans, batches)
-        elif self._staleness:
-            self._pipelined(base, spans)
-        else:
-            self._synchronous(base, spans)
-
-    def _synchronous(self, base: PartyOperation, spans: list[Span]) -> None:
-        for done, coming in pairwise(spans):
-            self._router.call(self._passive_steps(base, done, coming))
-            if coming:
-                self._sum_masks(base, coming)
-                self._router.call(self._active_step(base, coming))
-
-    def _pipelined(self, base: PartyOperation, spans: list[Span]) -> None:
-        """While the label holder works on one span, the others learn from the last and embed the next.
-
-        An embedding thus misses at most two spans of updates, less one. The schedule is fixed, not a
-        race, so that the result can be repeated.
-        """
-        padded = [None, *spans, None]
-        for done, current, coming in zip(padded, padded[1:], padded[2:], strict=False):
-            passive = self._passive_steps(base, done, coming) if done or coming else {}
-            self._router.call(passive | (self._active_step(base, current) if current else {}))
-            if coming:
-                self._sum_masks(base, coming)
-
-    def _passive_steps(self, base: PartyOperation, done: Span, coming: Span) -> dict[str, Any]:
-        request = _request(base, "passive step", backward=done, forward=coming)
-        return dict.fromkeys(self._roles.passive, (request, ["state", *["gradients"] * bool(done)]))
-
-    def _active_step(self, base: PartyOperation, span: Span) -> dict[str, Any]:
-        return {
-            self._roles.label_holder: (
-                _request(base, "active step", backward=span),
-                ("state", "embeddings", "mask sum"),
-            )
-        }
-
-    def _sum_masks(self, base: PartyOperation, span: Span) -> None:
-        if self._roles.masked:
-            self._router.broadcast(
-                self._roles.passive[:1],
-                _request(base, "sum masks", forward=span),
-                "masks",
-            )
-
+class PaillierRounds(SplitRounds):
     @cached_property
-    def _key_holder(self) -> Any:
-        from fedmerit.vertical.crypto.paillier import KeyHolder
+    def _key(self) -> paillier.KeyHolder:
+        return paillier.KeyHolder()
 
-        return KeyHolder()
-
-    def _paillier(self, base: PartyOperation, spans: list[Span]) -> None:
-        router, parties, key = (
-            self._router,
-            self._roles.parties,
-            {"key": self._key_holder.public_key},
-        )
-        decrypted: dict[str, Any] = {party: {} for party in parties}
+    def take_steps(self, base: PartyOperation, spans: list[Span]) -> None:
+        router, key = self.router, {"key": self._key.public_key}
+        arrays = dict.fromkeys(self.roles.parties, key)
         for done, coming in pairwise(spans):
-            router.call(
-                {
-                    party: (
-                        _request(
-                            base,
-                            "update and encrypt",
-                            backward=done,
-                            forward=coming,
-                            arrays=key | own,
-                        ),
-                        ("state", "masks"),
-                    )
-                    for party, own in decrypted.items()
-                }
-            )
+            update = partial(base.to, "update and encrypt", backward=done, forward=coming)
+            router.ask_each({p: update(arrays=own) for p, own in arrays.items()}, "state", "masks")
             if coming:
-                router.broadcast(
-                    [self._roles.label_holder],
-                    _request(base, "sum residuals", arrays=key),
-                    "scores",
-                )
-                clear = router.broadcast(
-                    parties,
-                    _request(base, "encrypted gradient", backward=coming, arrays=key),
-                    "residuals",
-                )
-                decrypted = {
-                    party: self._decrypted(party, found, len(base.coalitions))
-                    for party, found in clear.items()
-                }
+                router.ask_holder(base.to("sum residuals", arrays=key), "scores")
+                request = base.to("encrypted gradient", backward=coming, arrays=key)
+                for party, clear in router.ask_all(request, "residuals").items():
+                    arrays[party] = key | {"masked": self._decrypted(clear, len(base.coalitions))}
 
-    def _decrypted(self, party: str, clear: PartyReply, coalitions: int) -> dict[str, Any]:
-        from fedmerit.vertical.crypto.paillier import shape_as_bytes
-
-        columns = self._inputs[party] + (party == self._roles.label_holder)
-        masked = clear.arrays.get("masked")
-        if (
-            masked is None
-            or masked.dtype != "u1"
-            or masked.shape != shape_as_bytes(columns, coalitions)
-        ):
+    def _decrypted(self, clear: PartyReply, coalitions: int) -> np.ndarray:
+        columns = self.stored.inputs[clear.party] + (clear.party == self.roles.label_holder)
+        masked = clear.numbers("masked", *paillier.shape_as_bytes(columns, coalitions))
+        if masked.dtype != np.uint8:
             raise clear.malformed()
-        return {"masked": self._key_holder.decrypt(masked)}
+        return self._key.decrypt(masked)
 
-    def _secureml(self, base: PartyOperation, spans: list[Span], batches: int) -> None:
+
+class SecureMlRounds(SplitRounds):
+    def take_steps(self, base: PartyOperation, spans: list[Span]) -> None:
+        batches = -(-self.people // self.context.training.batch_size)
         for done, coming in pairwise(spans):
-            request = _request(base, "update and share", backward=done, forward=coming)
-            self._router.broadcast(self._roles.parties, request, "state", "gradients")
+            request = base.to("update and share", backward=done, forward=coming)
+            self.router.ask_all(request, "state", "gradients")
             if coming:
-                rows = self._rows // batches + (coming[0] % batches < self._rows % batches)
-                while not self._secureml_step(base, rows):
+                rows = self.people // batches + (coming[0] % batches < self.people % batches)
+                while not self._serve(base, rows):
                     pass
 
-    def _secureml_step(self, base: PartyOperation, rows: int) -> bool:
+    def _serve(self, base: PartyOperation, rows: int) -> bool:
         """False if a server was restarted on the way. Its triples are then never used again."""
-        servers, columns = self._roles.servers, sum(self._inputs.values()) + 1
-        dealt = secret_sharing.deal(rows, columns, len(base.coalitions), self._is_binary)
-        self._router.call(
-            {
-                s: (_request(base, "server step", arrays=own), ["shares"])
-                for s, own in zip(servers, dealt, strict=True)
-            }
-        )
-        for _ in range(secret_sharing.openings(self._is_binary)):
-            clear = self._router.broadcast(servers, _request(base, "server step"), "opening")
+        servers, is_binary = self.roles.servers, self.plan.task == "binary"
+        columns = sum(self.stored.inputs.values()) + 1
+        dealt = secret_sharing.deal(rows, columns, len(base.coalitions), is_binary)
+        requests = (base.to("server step", arrays=own) for own in dealt)
+        self.router.ask_each(dict(zip(servers, requests, strict=True)), "shares")
+        for _ in range(secret_sharing.openings(is_binary)):
+            clear = self.router.ask(servers, base.to("server step"), "opening")
             if any("restarted" in found.arrays for found in clear.values()):
                 return False
         return True
 
 
-def _request(base: PartyOperation, operation: str, **fields: Any) -> PartyOperation:
-    return base.model_copy(update={"operation": operation, **fields})
+class BoostingRounds(VerticalRounds):
+    """In the clear or under SecureBoost."""
+
+    def train(self, base: PartyOperation, number: int, rounds: int) -> None:
+        settings = {name: self.context.settings[setting_name(name)] for name in Growth.model_fields}
+        if "bins" not in map(setting_name, self.context.training.set):
+            settings["bins"] = _USUAL_BINS
+        base, trees = base.to("start tree", growth=Growth(**settings)), self.stored.model.trees
+        for _ in range(-(-trees * (number - 1) // rounds), -(-trees * number // rounds)):
+            started = self.router.ask_holder(base, "state")
+            if not started.numbers("growing", len(base.coalitions)).any():
+                break
+            self._grow(base)
+
+    def _grow(self, base: PartyOperation) -> None:
+        router, sides, choices = self.router, list[str](), []
+        for level in range(self.stored.model.depth):
+            choices.append(f"choices {level}")
+            router.ask_all(base.to("offer splits", level=level), "gradients", "public key", *sides)
+            topics = "own gradients", "private key", "offers", *sides
+            router.ask_holder(base.to("choose splits", level=level), *topics)
+            router.ask_all(base.to("apply splits", level=level), choices[-1], *sides)
+            sides.append(f"sides {level}")
+        router.ask_all(base.to("finish tree"), "state", "own gradients", "idle", *sides, *choices)
+
+    def judge(self, request: PartyOperation) -> PartyReply:
+        return self.router.ask_holder(request, "state")
+
+    def tensors(self, state: State) -> Arrays:
+        clear, stored = self.exported(state), self.stored
+        holder, outputs = clear[self.roles.label_holder], stored.target.outputs
+        kept, leaves = len(holder.arrays.get("leaves", ())), 2**stored.model.depth
+        shape = len(holder.arrays.get("splits", ())), outputs, leaves - 1, 2
+        splits = (clear[party].numbers("splits", *shape)[:kept] for party in stored.parties)
+        return {
+            "bias.0": holder.numbers("bias.0", outputs),
+            "leaves": holder.numbers("leaves", kept, outputs, leaves),
+            **{f"party.{index}": own for index, own in enumerate(splits)},
+        }

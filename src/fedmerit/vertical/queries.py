@@ -1,27 +1,60 @@
-"""Vertical studies. Their parties exchange values about each person, sealed from the analyst."""
+"""What a party can be asked. Parties exchange values about each person, sealed from the analyst."""
+
+from abc import abstractmethod
+from functools import reduce
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedmerit.core.errors import RunError, quoted
+from fedmerit.core.files import csv_bytes, write_atomically
+from fedmerit.core.registry import load
+from fedmerit.core.runtime import require_extra
+from fedmerit.data.encoding import Rows, encode
+from fedmerit.data.schema import Schema
+from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.fairness.queries import Hiding, behind_counts
 from fedmerit.fairness.records import Counting
 from fedmerit.fairness.small_cells import SmallCells
 from fedmerit.federation.messages import Prepared, Routed
+from fedmerit.federation.model import ModelSpec
 from fedmerit.federation.query import NOBODY, Query, are_envelopes, registered
 from fedmerit.federation.site.site_data import SiteData
-from fedmerit.vertical.messages import Joining, Matching, Operation, Predicting
-from fedmerit.vertical.party.alignment import Alignment, Mailbox
-from fedmerit.vertical.party.evaluation import predict
-from fedmerit.vertical.party.operations import run_operation
-from fedmerit.vertical.party.party import Party
+from fedmerit.models.network.backprop import design_matrix
+from fedmerit.runs.study.vertical import BY_PAILLIER, SPLIT_FAMILIES
+from fedmerit.vertical.mail import Arrays, Mailbox, WithMail
+from fedmerit.vertical.party import encrypted, split, trees
+from fedmerit.vertical.party.alignment import Alignment, Matching, unpack_ids
+from fedmerit.vertical.party.operations import Operation, Operations, unknown_operation
+from fedmerit.vertical.party.party import Joining, OwnColumns, Party
+from fedmerit.vertical.split_network import precision_of
 
+PREDICTIONS = "predictions"
+# By protocol, and by whether the model is boosted.
+_OPERATIONS: dict[tuple[str, bool], type[Operations]] = {
+    ("split", False): split.SplitOperations,
+    ("vfb2", False): split.SplitOperations,
+    ("paillier", False): encrypted.PaillierOperations,
+    ("secureml", False): encrypted.SecureMlOperations,
+    ("split", True): trees.TreeOperations,
+    ("secureboost", True): encrypted.SecureBoostOperations,
+}
 _SEALED = (
     "What goes to other parties is about single people. The analyst's counts are of all who match."
 )
 
 
-class _Routing(Query):
+class _Routing(WithMail, Query):
     reply = Routed
+
+    @abstractmethod
+    def run(self, site: SiteData, box: Mailbox) -> Arrays | None:
+        """Write to other parties, and return what is for the analyst."""
+
+    def compute(self, site: SiteData) -> Routed:
+        clear = self.run(site, box := self.mailbox(site))
+        return Routed(mail=box.sent, clear=clear or {})
 
     def people(self, reply: Routed, site: SiteData) -> ArrayLike:
         return NOBODY
@@ -39,9 +72,8 @@ class Align(Matching, _Routing):
     )
     behind = _SEALED
 
-    def compute(self, site: SiteData) -> Routed:
-        box = Mailbox(site.name, site.post, self.mail)
-        return box.reply(getattr(Alignment(site.name, site.table(), self, box), self.operation)())
+    def run(self, site: SiteData, box: Mailbox) -> Arrays | None:
+        return getattr(Alignment(site.table(), self, box), self.operation)()
 
 
 @registered
@@ -56,8 +88,7 @@ class Join(Joining, Query):
     behind = "Enough people are held out, and enough train."
 
     def compute(self, site: SiteData) -> Prepared:
-        mailbox = Mailbox(site.name, site.post, self.mail)
-        party = site.make(Party, site.name, site.table(), self, mailbox, site.rule, site.folder)
+        party = site.make(Party, site, self)
         site.drop_table()
         return site.take_role(party).ready()
 
@@ -80,8 +111,14 @@ class PartyOperation(Operation, _Routing):
         "people, and small counts are hidden."
     )
 
-    def compute(self, site: SiteData) -> Routed:
-        return run_operation(site.role(Party), self, Mailbox(site.name, site.post, self.mail))
+    def run(self, site: SiteData, box: Mailbox) -> Arrays | None:
+        party = site.role(Party)
+        protocol, family = party.roles.protocol, SPLIT_FAMILIES.get(party.setup.model.name)
+        if family is None or (protocol, family.is_boosted) not in _OPERATIONS:
+            raise unknown_operation(party)
+        if protocol in BY_PAILLIER:
+            require_extra("paillier", f"--protocol {protocol}")
+        return _OPERATIONS[protocol, family.is_boosted](party, self, box).run()
 
     def suppress(self, reply: Routed, site: SiteData) -> Routed:
         if self.count is None or "sums" not in reply.clear:
@@ -92,9 +129,7 @@ class PartyOperation(Operation, _Routing):
 
         hiding = Hiding(SmallCells(site.rule, site.role(Party).secret), count)
         sums, step = hiding.sums(self.count, reply.clear["sums"])
-        return reply.model_copy(
-            update={"clear": {"sums": sums, "rounded_to": np.array([step], float)}}
-        )
+        return Routed(mail=reply.mail, clear={"sums": sums, "rounded_to": np.array([step], float)})
 
     def people(self, reply: Routed, site: SiteData) -> ArrayLike:
         if self.count is None or "sums" not in reply.clear:
@@ -103,14 +138,49 @@ class PartyOperation(Operation, _Routing):
 
 
 @registered
-class Predict(Predicting, _Routing):
+class Predict(OwnColumns, _Routing):
+    """Send the label holder your part of a finished model's output or, as that holder, add the parts."""
+
     name = permission = "predict"
     leaves = (
         "To the label holder: this party's part of a finished model's output for each matched person. The "
         "label holder keeps the predictions. To the analyst: how many."
     )
     behind = _SEALED
+    operation: Literal["send_part", "combine"]
+    weights: dict[str, np.ndarray]
 
-    def compute(self, site: SiteData) -> Routed:
-        box = Mailbox(site.name, site.post, self.mail)
-        return box.reply(predict(site.name, site.table(), self, box, site.folder))
+    def run(self, site: SiteData, box: Mailbox) -> Arrays | None:
+        holder, schema = self.roles.label_holder, self.agreed
+        table = self.table_of(site, unpack_ids(box.read("common", holder)))
+        if self.operation == "send_part":
+            for feature in schema.features:
+                table.require(feature.name, "the model")
+            rows, weights = encode(table, schema, labelled=False), self.weights["own"]
+            box.write("parts", holder, values=party_part(self.model, schema, rows, weights))
+            return None
+        if site.name != holder or site.folder is None:
+            raise RunError(
+                f"Site {quoted(site.name)} is no real site with the label, and keeps no predictions."
+            )
+        shape, ids = box.read("parts")["values"].shape, table.require(self.id, "--id")
+        parts = [box.array("parts", party, *shape) for party in self.roles.parties]
+        outputs = combined(self.model, self.weights, parts)
+        columns = TASKS[schema.target.task].predictions(outputs, schema.target)
+        cells = ids.cells.gather(ids.codes), *(own.tolist() for own in columns.values())
+        (folder := site.folder / PREDICTIONS).mkdir(exist_ok=True)
+        number = 1 + max((int(p.stem) for p in folder.glob("*.csv") if p.stem.isdigit()), default=0)
+        content = csv_bytes(("id", *columns), zip(*cells, strict=True))
+        write_atomically(folder / f"{number}.csv", content)
+        return {"file": np.array([number], float)}
+
+
+def party_part(spec: ModelSpec, schema: Schema, rows: Rows, weights: np.ndarray) -> np.ndarray:
+    """`[rows, width]`: what one party adds to a finished model's prediction."""
+    inputs = design_matrix(rows, schema, precision_of(spec))
+    return load(SPLIT_FAMILIES[spec.name].code).party_part(inputs, weights)
+
+
+def combined(spec: ModelSpec, tensors: Arrays, parts: list[np.ndarray]) -> np.ndarray:
+    """`[rows, outputs]`."""
+    return load(SPLIT_FAMILIES[spec.name].code).combined(spec, tensors, reduce(np.add, parts))

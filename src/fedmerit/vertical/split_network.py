@@ -1,37 +1,26 @@
 """The split network. Each party holds its own rows of the first layer, and the label holder the rest.
 
-Summing the parties' embeddings gives exactly the first layer of the pooled model. Every array has a
-leading axis of coalitions; a party's "first" has one for those that it belongs to.
-
-Inputs may be sparse, so the first layer's products are NumPy's or SciPy's. The rest is JAX's, which
-is imported on first use, since the command's help imports this module.
+Summing the parties' embeddings gives exactly the first layer of the pooled model. In training every
+array has a leading axis of coalitions; a party's "first" has one for those that it belongs to.
 """
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
-from scipy import sparse, special
 
 from fedmerit.core.randomness import stream
 from fedmerit.data.encoding import Rows, input_count
 from fedmerit.data.schema import Schema, Target, TaskName
-from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.federation.messages import Step
 from fedmerit.federation.model import ModelSpec
+from fedmerit.models.network import backprop
+from fedmerit.models.sgd.strategies import adam
 
 Weights = dict[str, np.ndarray]
 Optimizer = Literal["adam", "sgd"]
-_WIDEST_DENSE = 256
-
-
-def design_matrix(rows: Rows, schema: Schema, precision: type) -> Any:
-    """The numbers and the one-hot categories; sparse if they are many."""
-    parts = [sparse.csr_array(rows.numbers)]
-    for codes, feature in zip(rows.codes.T, schema.categories, strict=True):
-        ones = np.ones(len(rows)), codes, np.arange(len(rows) + 1)
-        parts.append(sparse.csr_array(ones, (len(rows), feature.codes)))
-    matrix = sparse.hstack(parts, format="csr", dtype=precision)
-    return matrix if input_count(schema) > _WIDEST_DENSE else matrix.toarray()
+_ADAM_EPSILON = 1e-6
 
 
 def precision_of(spec: ModelSpec) -> type:
@@ -50,9 +39,8 @@ def top_layers(spec: ModelSpec, baseline: np.ndarray) -> Weights:
     widths, random = (*spec.hidden, len(baseline)), stream(spec.seed, "top layers")
     weights = {f"bias.{index}": np.zeros(width) for index, width in enumerate(widths)}
     for index, shape in enumerate(pairwise(widths), start=1):
-        weights[f"weight.{index}"] = random.normal(0, (2 / shape[0]) ** 0.5, shape) * (
-            index < len(spec.hidden)
-        )
+        spread = (2 / shape[0]) ** 0.5 if index < len(spec.hidden) else 0
+        weights[f"weight.{index}"] = random.normal(0, spread, shape)
     weights[f"bias.{len(spec.hidden)}"] += baseline
     return weights
 
@@ -61,89 +49,51 @@ def baseline_output(target: Target, labels: np.ndarray) -> np.ndarray:
     """The outputs that ignore every column. The shared people may differ from the label holder's file."""
     if target.task == "regression":
         return np.array([labels.mean()], np.float32)
-    counts = np.bincount(labels.astype(int), minlength=len(target.classes)).clip(1)
-    classes = (
-        c.model_copy(update={"rows": n}) for c, n in zip(target.classes, counts, strict=True)
-    )
-    return TASKS[target.task].chance_outputs(target.model_copy(update={"classes": tuple(classes)}))
+    logs = np.log(np.bincount(labels.astype(int), minlength=len(target.classes)).clip(1))
+    return (np.diff(logs) if target.task == "binary" else logs - logs.mean()).astype(np.float32)
 
 
-def embed(inputs: Any, first: np.ndarray) -> np.ndarray:
-    """`[coalitions, rows, width]`. One product for each, so that none depends on the others."""
-    return np.stack([inputs @ weights for weights in first])
+def products(inputs: Any, stack: np.ndarray) -> np.ndarray:
+    """One for each coalition, so that none depends on the others. `inputs` may be sparse."""
+    return np.stack([inputs @ own for own in stack])
 
 
-def first_layer_gradient(inputs: Any, embedding_gradients: np.ndarray) -> np.ndarray:
-    """`[coalitions, inputs, width]`, from the gradients that the label holder returned."""
-    return embed(inputs.T, embedding_gradients)
+def party_part(inputs: Any, first: np.ndarray) -> np.ndarray:
+    """Of a finished model: a party's `[rows, width]` embeddings."""
+    return (inputs @ first).astype(float)
 
 
-def top_outputs(spec: ModelSpec, weights: Weights, summed: np.ndarray) -> np.ndarray:
-    """`[coalitions, rows, outputs]`, from the summed embeddings and in their precision."""
-    values = summed + weights["bias.0"][:, None]
-    if not spec.hidden:
-        return values
-    from fedmerit.vertical import split_kernels
-
-    return split_kernels.outputs(spec.activation, _top(spec, weights), values)
+def combined(spec: ModelSpec, weights: Mapping[str, np.ndarray], summed: np.ndarray) -> np.ndarray:
+    """`[..., rows, outputs]`, from the parties' summed embeddings."""
+    first = summed + weights["bias.0"][..., None, :]
+    return backprop.forward(_later(spec, weights), spec.activation, first)[-1]
 
 
 def top_gradients(
-    spec: ModelSpec,
-    task: TaskName,
-    weights: Weights,
-    summed: np.ndarray,
-    targets: np.ndarray,
-    terms: np.ndarray | None,
+    spec: ModelSpec, task: TaskName, weights: Weights, summed: np.ndarray, rows: Rows
 ) -> tuple[np.ndarray, Weights, np.ndarray]:
     """The outputs, and the mean loss's gradients by the top layers and by the summed embeddings."""
-    from fedmerit.vertical import split_kernels
-
-    outputs, gradients, by_embedding = split_kernels.gradients(
-        spec.activation, task, _top(spec, weights), summed, targets, terms
-    )
-    if spec.hidden and terms is None and not weights["steps"][0]:
-        gradients[f"bias.{len(spec.hidden)}"] = _first_bias_gradient(task, outputs, targets)
+    later, first = _later(spec, weights), summed + weights["bias.0"][:, None]
+    *inputs, outputs = backprop.forward(later, spec.activation, first)
+    slopes = backprop.loss_slopes(task, outputs, rows) / len(rows)
+    by_embedding, by_later = backprop.backward(later, spec.activation, inputs, slopes)
+    gradients = {"bias.0": by_embedding.sum(axis=1)}
+    for index, (by_weight, by_bias) in enumerate(by_later, start=1):
+        gradients |= {f"weight.{index}": by_weight, f"bias.{index}": by_bias}
     return outputs, gradients, by_embedding
 
 
-def apply_gradients(
-    state: Weights, gradients: Weights, optimizer: Optimizer, rate: float, decay: float
-) -> None:
-    """One step. Both optimizers work entry by entry, so each party can update its own part.
-
-    Checkpoints hold Adam's state under the names used here.
-    """
-    from fedmerit.vertical import split_kernels
-
-    prefixes = ("", "moment.1.", "moment.2.") if optimizer == "adam" else ("",)
-    zeros = {name: np.zeros_like(state[name]) for name in gradients}
-    decayed = [g + decay * (not n.startswith("bias")) * state[n] for n, g in gradients.items()]
-    before = [[state.get(prefix + name, zeros[name]) for name in gradients] for prefix in prefixes]
-    after = split_kernels.update(optimizer, rate, int(state["steps"][0]), decayed, before)
-    for prefix, arrays in zip(prefixes, after, strict=True):
-        state.update(zip((prefix + name for name in gradients), arrays, strict=True))
+def apply_gradients(state: Weights, gradients: Weights, optimizer: Optimizer, step: Step) -> None:
+    """Both optimizers work entry by entry, so each party can update its own part."""
     state["steps"] = state["steps"] + 1
+    for name, own in gradients.items():
+        direction = own if name.startswith("bias") else own + step.decay * state[name]
+        if optimizer == "adam":
+            mu, nu, number = f"mu.{name}", f"nu.{name}", int(state["steps"][0])
+            moments = state.get(mu, 0), state.get(nu, 0)
+            direction, state[mu], state[nu] = adam(direction, *moments, number, _ADAM_EPSILON)
+        state[name] = (state[name] - step.learning_rate * direction).astype(state[name].dtype)
 
 
-def _first_bias_gradient(task: TaskName, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """The output bias's gradient at the first step, rounded as the first release rounded it.
-
-    That bias starts at its optimum, so over a full batch this is float32 rounding error alone, which
-    Adam scales up to a real step. JAX's rounding would move a seeded study's shares by 0.1 points.
-    """
-    if task == "multiclass":
-        errors = (
-            special.softmax(outputs, axis=2)
-            - np.eye(outputs.shape[2], dtype=bool)[targets.astype(int)]
-        )
-    elif task == "binary":
-        errors = special.expit(outputs) - targets[:, None]
-    else:
-        errors = 2 * (outputs - targets[:, None])
-    return (errors / len(targets)).astype(outputs.dtype).sum(axis=1)
-
-
-def _top(spec: ModelSpec, weights: Weights) -> Weights:
-    later = (f"{kind}.{i + 1}" for i in range(len(spec.hidden)) for kind in ("weight", "bias"))
-    return {name: weights[name] for name in ("bias.0", *later)}
+def _later(spec: ModelSpec, weights: Mapping[str, np.ndarray]) -> backprop.Later:
+    return [(weights[f"weight.{i}"], weights[f"bias.{i}"]) for i in range(1, len(spec.hidden) + 1)]

@@ -2,8 +2,6 @@
 
 A tree is complete: node k of a level has the children 2k and 2k + 1, and where nobody splits, all rows
 go left. A party's splits are `[trees, outputs, nodes, 2]`: an input of its own, or -1, and a threshold.
-
-Applying a finished vertical model: each party computes a part, and the parts add up.
 """
 
 from collections.abc import Mapping
@@ -16,7 +14,6 @@ from scipy import sparse, special
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import Schema, TaskName
 from fedmerit.federation.model import ModelSpec
-from fedmerit.vertical import split_network
 
 # Gradients are whole numbers of this unit, so that encrypted sums equal plain ones exactly.
 UNIT, _LARGEST = 2.0**-20, 1000
@@ -97,44 +94,33 @@ def gains(right: np.ndarray, whole: np.ndarray, penalty: float) -> np.ndarray:
     return score(right) + score(whole[..., None] - right) - score(whole)[:, None]
 
 
-def directions(inputs: Any, splits: np.ndarray) -> np.ndarray:
-    """For each row, a bit for each node: whether a split of this party sends it right."""
+def dense(inputs: Any) -> np.ndarray:
+    return inputs.toarray() if sparse.issparse(inputs) else inputs
+
+
+def party_part(inputs: Any, splits: np.ndarray) -> np.ndarray:
+    """Of a finished model: for each row and node, a bit for whether this party's split sends it right."""
     columns, thresholds = splits.reshape(-1, 2).T
     own, parts = np.flatnonzero(columns >= 0), []
     for start in range(0, inputs.shape[0], _ROWS_AT_ONCE):
         values = inputs[start : start + _ROWS_AT_ONCE][:, columns[own].astype(int)]
         bits = np.zeros((values.shape[0], len(columns)), bool)
-        bits[:, own] = (values.toarray() if sparse.issparse(values) else values) > thresholds[own]
+        bits[:, own] = dense(values) > thresholds[own]
         parts.append(np.packbits(bits, axis=1))
     return np.concatenate(parts)
 
 
-def outputs(bits: np.ndarray, leaves: np.ndarray, bias: np.ndarray) -> np.ndarray:
-    """`[rows, outputs]`, from all parties' `directions` added up, and `[trees, outputs, leaves]`."""
-    (trees, classes, count), parts = leaves.shape, []
-    lanes = np.arange(trees * classes)
+def combined(spec: ModelSpec, tensors: Mapping[str, np.ndarray], bits: np.ndarray) -> np.ndarray:
+    """`[rows, outputs]`, from the sum of the parties' parts. Leaves are `[trees, outputs, leaves]`."""
+    leaves, bias, parts = tensors["leaves"], tensors["bias.0"], []
+    trees, classes, count = leaves.shape
+    each = np.arange(trees * classes)
     for start in range(0, len(bits), _ROWS_AT_ONCE):
         right = np.unpackbits(bits[start : start + _ROWS_AT_ONCE], axis=1)
-        nodes = np.zeros((len(right), len(lanes)), int)
-        for level in range(count.bit_length() - 1):
-            places = lanes * (count - 1) + 2**level - 1 + nodes
+        nodes = np.zeros((len(right), len(each)), int)
+        for level in range(spec.depth):
+            places = each * (count - 1) + 2**level - 1 + nodes
             nodes = 2 * nodes + np.take_along_axis(right, places, axis=1)
-        values = leaves.reshape(-1, count)[lanes, nodes]
+        values = leaves.reshape(-1, count)[each, nodes]
         parts.append(bias + values.reshape(len(right), trees, classes).sum(axis=1))
     return np.concatenate(parts)
-
-
-def party_part(spec: ModelSpec, schema: Schema, rows: Rows, weights: np.ndarray) -> np.ndarray:
-    """`[rows, width]`: an embedding or, for trees, the directions at the party's own splits."""
-    inputs = split_network.design_matrix(rows, schema, split_network.precision_of(spec))
-    if spec.name == "trees":
-        return directions(inputs, weights)
-    return (inputs @ weights).astype(float)
-
-
-def combined(spec: ModelSpec, tensors: Mapping[str, np.ndarray], summed: np.ndarray) -> np.ndarray:
-    """`[rows, outputs]`."""
-    if spec.name == "trees":
-        return outputs(summed, tensors["leaves"], tensors["bias.0"])
-    top = {name: array[None] for name, array in tensors.items()}
-    return split_network.top_outputs(spec, top, summed[None])[0]

@@ -1,13 +1,11 @@
-"""32 float32 numbers held in registers, for compiled loops over short rows.
-
-A loop that the compiler vectorises by itself spends longer starting than adding one such row. LLVM
-splits these vectors to fit any processor. `load` and `store` touch all 32 places, so an array needs
-that much slack after the last place that they are given.
-
-The categories' part in a network's first layer, compiled.
+"""The categories' part in a network's first layer, compiled on explicit SIMD vectors.
 
 A batch repeats few categories many times. So each category in it is multiplied by the layer's
-weights once, and rows only add up those products. Models and gradients need `LANES` of slack.
+weights once, and rows only add up those products.
+
+A loop that the compiler vectorises by itself spends longer starting than adding one such short row.
+So these loops work on vectors of `WIDTH` float32 numbers, which LLVM splits to fit any processor.
+`load` and `store` touch a whole vector, so models and gradients need that much slack at their end.
 """
 
 from collections.abc import Callable
@@ -20,23 +18,24 @@ from numba.extending import intrinsic, models, register_model
 
 from fedmerit.core.compiling import vectorised
 
-LANES = 32
-_VECTOR, _INDEX = ir.VectorType(ir.FloatType(), LANES), ir.IntType(32)
+WIDTH = 32
+_VECTOR, _INDEX = ir.VectorType(ir.FloatType(), WIDTH), ir.IntType(32)
 _ZEROS = ir.Constant(_VECTOR, None)
+_at = np.uint64
 Typed = tuple[Any, Callable[..., Any]]
 
 
-class _Lanes(types.Type):
+class _SimdType(types.Type):
     pass
 
 
-_LANES = _Lanes("Lanes")
-register_model(_Lanes)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+_SIMD = _SimdType("Simd")
+register_model(_SimdType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 
 
 @intrinsic
 def zeros(_: Any) -> Typed:
-    return _LANES(), lambda *_: _ZEROS
+    return _SIMD(), lambda *_: _ZEROS
 
 
 @intrinsic
@@ -44,40 +43,40 @@ def load(_: Any, flat: Any, start: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.load(_address(context, builder, signature, values), align=4)
 
-    return _LANES(flat, types.intp), emit
+    return _SIMD(flat, types.intp), emit
 
 
 @intrinsic
-def store(_: Any, flat: Any, start: Any, lanes: Any) -> Typed:
+def store(_: Any, flat: Any, start: Any, vector: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.store(values[2], _address(context, builder, signature, values), align=4)
 
-    return types.void(flat, types.intp, _LANES), emit
+    return types.void(flat, types.intp, _SIMD), emit
 
 
 @intrinsic
 def spliced(_: Any, head: Any, count: Any, tail: Any) -> Typed:
-    """The first `count` lanes of `head`, and the rest of `tail`."""
+    """The first `count` numbers of `head`, and the rest of `tail`."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        is_head = builder.icmp_signed("<", _indices(*range(LANES)), _spread(builder, values[1]))
+        is_head = builder.icmp_signed("<", _indices(*range(WIDTH)), _spread(builder, values[1]))
         return builder.select(is_head, values[0], values[2])
 
-    return _LANES(_LANES, types.int32, _LANES), emit
+    return _SIMD(_SIMD, types.int32, _SIMD), emit
 
 
 @intrinsic
 def plus(_: Any, one: Any, other: Any) -> Typed:
-    return _LANES(_LANES, _LANES), lambda _, builder, __, values: builder.fadd(*values)
+    return _SIMD(_SIMD, _SIMD), lambda _, builder, __, values: builder.fadd(*values)
 
 
 @intrinsic
-def plus_scaled(_: Any, total: Any, factor: Any, lanes: Any) -> Typed:
+def plus_scaled(_: Any, total: Any, factor: Any, vector: Any) -> Typed:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         product = builder.fmul(_spread(builder, values[1]), values[2], flags=["contract"])
         return builder.fadd(values[0], product, flags=["contract"])
 
-    return _LANES(_LANES, types.float32, _LANES), emit
+    return _SIMD(_SIMD, types.float32, _SIMD), emit
 
 
 @intrinsic
@@ -89,7 +88,7 @@ def inner(_: Any, one: Any, other: Any) -> Typed:
             terms = builder.fadd(*(builder.shuffle_vector(terms, terms, i) for i in (low, high)))
         return builder.extract_element(terms, _INDEX(0))
 
-    return types.float32(_LANES, _LANES), emit
+    return types.float32(_SIMD, _SIMD), emit
 
 
 def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -102,12 +101,9 @@ def _indices(*numbers: int) -> Any:
 
 
 def _spread(builder: Any, value: Any) -> Any:
-    empty = ir.Constant(ir.VectorType(value.type, LANES), None)
+    empty = ir.Constant(ir.VectorType(value.type, WIDTH), None)
     first = builder.insert_element(empty, value, _INDEX(0))
-    return builder.shuffle_vector(first, empty, _indices(*[0] * LANES))
-
-
-_at = np.uint64
+    return builder.shuffle_vector(first, empty, _indices(*[0] * WIDTH))
 
 
 class Seen(NamedTuple):
@@ -118,7 +114,7 @@ class Seen(NamedTuple):
         places: Where each slot's embedding lies in a model.
         starts: Each column's first slot, and then their number.
         slot_at: The reverse of `places`, with stale entries.
-        table: Scratch space, `LANES` for each slot.
+        table: Scratch space, `WIDTH` for each slot.
     """
 
     slots: np.ndarray
@@ -131,8 +127,8 @@ class Seen(NamedTuple):
 @vectorised
 def aligned(size: int) -> np.ndarray:
     """Zeros that start on a cache line, with slack."""
-    whole = np.zeros(size + 2 * LANES, np.float32)
-    return whole[(64 - np.int64(whole.ctypes.data % 64)) // 4 :][: size + LANES]
+    whole = np.zeros(size + 2 * WIDTH, np.float32)
+    return whole[(64 - np.int64(whole.ctypes.data % 64)) // 4 :][: size + WIDTH]
 
 
 @vectorised
@@ -144,7 +140,7 @@ def room_for(rows: int, columns: int, size: int) -> Seen:
         np.zeros(most, np.uint32),
         np.zeros(columns + 1, np.uint32),
         np.zeros(size, np.uint32),
-        aligned(most * LANES),
+        aligned(most * WIDTH),
     )
 
 
@@ -176,7 +172,7 @@ def add_products(
 ) -> None:
     """To the flat `[rows, units]`. The embedded inputs' weights start at `model[weights]`."""
     slots, places, starts, _, table = seen
-    for unit in range(0, units, LANES):
+    for unit in range(0, units, WIDTH):
         first = weights + unit
         for column in range(len(embeddings)):
             width = embeddings[column, 1]
@@ -185,12 +181,12 @@ def add_products(
                 for entry in range(width):
                     own = load(model, first + entry * units)
                     total = plus_scaled(total, model[_at(place + entry)], own)
-                store(table, slot * LANES, spliced(total, units - unit, zeros()))
+                store(table, slot * WIDTH, spliced(total, units - unit, zeros()))
             first += width * units
         for row in range(rows):
             total = zeros()
             for column in range(len(embeddings)):
-                total = plus(total, load(table, slots[row, column] * LANES))
+                total = plus(total, load(table, slots[row, column] * WIDTH))
             store(out, row * units + unit, plus(total, load(out, row * units + unit)))
 
 
@@ -207,20 +203,20 @@ def add_gradients(
 ) -> None:
     """Of `add_products`. The weights' part is overwritten, and the embeddings' is added to."""
     slots, places, starts, _, table = seen
-    for unit in range(0, units, LANES):
+    for unit in range(0, units, WIDTH):
         for slot in range(starts[-1]):
-            store(table, slot * LANES, zeros())
+            store(table, slot * WIDTH, zeros())
         for row in range(rows):
             own = spliced(load(slopes, row * units + unit), units - unit, zeros())
             for column in range(len(embeddings)):
-                start = slots[row, column] * LANES
+                start = slots[row, column] * WIDTH
                 store(table, start, plus(load(table, start), own))
         first = weights + unit
         for column in range(len(embeddings)):
             for entry in range(embeddings[column, 1]):
                 total, own = zeros(), spliced(load(model, first), units - unit, zeros())
                 for slot in range(starts[column], starts[column + 1]):
-                    place, summed = _at(places[slot] + entry), load(table, slot * LANES)
+                    place, summed = _at(places[slot] + entry), load(table, slot * WIDTH)
                     total = plus_scaled(total, model[place], summed)
                     gradient[place] += inner(own, summed)
                 store(gradient, first, spliced(total, units - unit, load(gradient, first)))

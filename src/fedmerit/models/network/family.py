@@ -1,14 +1,12 @@
 """The built-in networks, with and without hidden layers, and the user's own PyTorch module."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.needs import Need, needing
 from fedmerit.data.schema import Schema
 from fedmerit.federation.model import Model, ModelSpec
-from fedmerit.models.export.portable import Affine, Layers
+from fedmerit.models.export.portable import Layers
 from fedmerit.models.family import Factory, Setup
 from fedmerit.models.network.model import Network
 from fedmerit.models.sgd.family import SgdFamily
@@ -22,11 +20,8 @@ class NetworkFamily(SgdFamily):
         return Network(spec, schema)
 
     def plan(self, setup: Setup, plan: Plan) -> Plan:
-        plan, given = (
-            super().plan(setup, plan),
-            map(setup.options.option, ("learning_rate", "epsilon")),
-        )
-        if not setup.stored.model.hidden or any(given):
+        plan, option = super().plan(setup, plan), setup.options.option
+        if not setup.stored.model.hidden or option("learning_rate") or option("epsilon"):
             return plan
         sizes = [rows.rows_train for rows in plan.sites.values()]
         return plan.model_copy(update={"decay": default_decay(sizes)})
@@ -34,8 +29,7 @@ class NetworkFamily(SgdFamily):
     def portable(
         self, model: Network, vector: np.ndarray, stored: StoredSchema, site: str | None
     ) -> Layers:
-        tensors = {name: own.astype(float) for name, own in model.tensors(vector).items()}
-        return _of_network(tensors, stored.model, stored.table)
+        return model.folded(vector.astype(float))
 
 
 class OwnFamily(SgdFamily):
@@ -62,16 +56,3 @@ OWN = OwnFamily(
     "Your own model", "A PyTorch module, trained by SGD.", "",
     needs=needing(Need.HORIZONTAL, Need.HELD_OUT_ROWS), rules_out={Need.LINEAR_MODEL: "is your own"})
 # fmt: on
-
-
-def _of_network(tensors: Mapping[str, np.ndarray], spec: ModelSpec, schema: Schema) -> Layers:
-    count = sum(name.endswith(".bias") for name in tensors)
-    (weight, bias), *later = (
-        (tensors[f"layer.{index}.weight"], tensors[f"layer.{index}.bias"]) for index in range(count)
-    )
-    tables, start = [], schema.numeric_inputs
-    for index in range(len(schema.categories)):
-        table = tensors[f"embedding.{index}"]
-        tables.append(table @ weight[start : start + table.shape[1]] if later else table)
-        start += table.shape[1]
-    return Layers(Affine(bias, weight[: schema.numeric_inputs], tables), later, spec.activation)

@@ -1,115 +1,74 @@
-"""The shapes of the built-in network, and where each tensor lies in its flat vector.
+"""The built-in linear model and MLP, as one flat vector.
 
-The built-in linear model and MLP.
+An MLP embeds a column of k categories in ceil(k/2) dimensions (Berdoz et al. 2021). A linear model
+instead adds one weight a category straight to each output, which keeps it convex.
 """
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
 from fedmerit.core.randomness import stream
 from fedmerit.data.encoding import Rows
-from fedmerit.data.schema import Schema, TaskName
+from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.federation.model import LocalRound, LocalTrainer, ModelSpec, SgdModel, StepModifiers
+from fedmerit.models.export.portable import Affine, Layers
 from fedmerit.models.network import sgd_loops
 
 _WIDEST_EMBEDDING = 32
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """Hashable, so that every site with the same model shares one compilation.
-
-    An MLP embeds a column of k categories in ceil(k/2) dimensions (Berdoz et al. 2021). A linear
-    model instead adds one weight a category straight to each output, which keeps it convex.
-    """
-
-    task: TaskName
-    numbers: int
-    embeddings: tuple[tuple[int, int], ...]
-    widths: tuple[int, ...]
-    activation: str
-    dropout: float
-
-    @classmethod
-    def of(cls, spec: ModelSpec, schema: Schema) -> "Architecture":
-        hidden, outputs = spec.hidden if spec.name == "mlp" else (), schema.target.outputs
-        embeddings = tuple(
-            (f.codes, min(_WIDEST_EMBEDDING, math.ceil(f.codes_seen / 2)) if hidden else outputs)
-            for f in schema.categories
-        )
-        inputs = schema.numeric_inputs + sum(width for _, width in embeddings if hidden)
-        return cls(
-            task=schema.target.task,
-            numbers=schema.numeric_inputs,
-            embeddings=embeddings,
-            widths=(inputs, *hidden, outputs),
-            activation=spec.activation,
-            dropout=spec.dropout,
-        )
-
-    @property
-    def is_linear(self) -> bool:
-        return len(self.widths) == 2
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        shapes: dict[str, tuple[int, ...]] = {
-            f"embedding.{index}": shape for index, shape in enumerate(self.embeddings)
-        }
-        for index, (inputs, outputs) in enumerate(pairwise(self.widths)):
-            shapes[f"layer.{index}.weight"] = (inputs, outputs)
-            shapes[f"layer.{index}.bias"] = (outputs,)
-        return shapes
-
-    @property
-    def size(self) -> int:
-        return sum(math.prod(shape) for shape in self.shapes.values())
-
-    def split(self, vector: Any) -> dict[str, Any]:
-        """Views of a NumPy or JAX vector, by name."""
-        tensors, start = {}, 0
-        for name, shape in self.shapes.items():
-            tensors[name] = vector[start : start + math.prod(shape)].reshape(shape)
-            start += math.prod(shape)
-        return tensors
-
-
 _PRODUCTS_A_STEP = 4_000 * 32
-_GRADIENT_BATCH = 256
+_GRADIENT_BATCH, _CURVATURE_BATCH = 256, 2048
+# No difference is taken, so the step can be too short for anything but the derivative to show.
+_COMPLEX_STEP = 1e-20
+Layer = tuple[np.ndarray, np.ndarray]
 
 
 class Network(SgdModel):
     def __init__(self, spec: ModelSpec, schema: Schema) -> None:
-        self._spec, self._schema = spec, schema
-        self._shape = Architecture.of(spec, schema)
-        self._layout = _layout(self._shape)
-        self.size, self.has_statistics = self._shape.size, False
+        self._spec, self._schema, outputs = spec, schema, schema.target.outputs
+        self._hidden = hidden = spec.hidden if spec.name == "mlp" else ()
+        self._embedded = [
+            min(_WIDEST_EMBEDDING, math.ceil(feature.codes_seen / 2)) if hidden else outputs
+            for feature in schema.categories
+        ]
+        self._shapes: dict[str, tuple[int, ...]] = {
+            f"embedding.{index}": (schema.categories[index].codes, width)
+            for index, width in enumerate(self._embedded)
+        }
+        inputs = schema.numeric_inputs + (sum(self._embedded) if hidden else 0)
+        for index, shape in enumerate(pairwise((inputs, *hidden, outputs))):
+            self._shapes |= {f"layer.{index}.weight": shape, f"layer.{index}.bias": shape[1:]}
+        self._starts = np.cumsum([0, *map(math.prod, self._shapes.values())])
+        self.size = int(self._starts[-1])
+        weights, biases = self._starts[len(self._embedded) : -1].reshape(-1, 2).T
+        layers = weights, (schema.numeric_inputs, *hidden), (*hidden, outputs), biases
+        self._layout = sgd_loops.Layout(
+            np.array([self._starts[: len(self._embedded)], self._embedded], np.int64).T.copy(),
+            np.array(layers, np.int64).T.copy(),
+            ("binary", "multiclass", "regression").index(schema.target.task),
+            spec.activation == "relu",
+        )
 
     def step_cost(self, batch_size: int) -> float:
         return max(1, self.size * batch_size / _PRODUCTS_A_STEP)
 
     def initial(self) -> np.ndarray:
         random, vector = stream(self._spec.seed, "initial model"), np.zeros(self.size, np.float32)
-        tensors, last = self.tensors(vector), len(self._shape.widths) - 2
+        (embeddings, layers), target = self._parts(vector), self._schema.target
         kaiming = self._spec.init == "kaiming"
-        for index, feature in enumerate(() if self._shape.is_linear else self._schema.categories):
-            # Gaps and unseen categories start at zero, and so stay neutral if never trained.
-            named = tensors[f"embedding.{index}"][: len(feature.categories)]
+        for index, feature in enumerate(self._schema.categories if self._hidden else ()):
+            # Missing and unseen categories start at zero, and so stay neutral if never trained.
+            named = embeddings[index][: len(feature.categories)]
             named[:] = random.normal(0, 1 if kaiming else named.shape[1] ** -0.5, named.shape)
-        for index in range(last + kaiming):
-            weight = tensors[f"layer.{index}.weight"]
-            gain = 2 if kaiming or self._spec.activation == "relu" else 1
+        gain = 2 if kaiming or self._spec.activation == "relu" else 1
+        for weight, _ in layers if kaiming else layers[:-1]:
             weight[:] = random.normal(0, math.sqrt(gain / max(len(weight), 1)), weight.shape)
         if not kaiming:
-            tensors[f"layer.{last}.bias"][:] = TASKS[self._schema.target.task].chance_outputs(
-                self._schema.target
-            )
+            vector[-target.outputs :] = TASKS[target.task].chance_outputs(target)
         return vector
 
     def trainable(self) -> np.ndarray:
@@ -117,18 +76,14 @@ class Network(SgdModel):
 
     def trainer(self, rows: Rows, work: LocalRound) -> LocalTrainer:
         batches = _batches(rows, work.batches)
-        if self._shape.dropout:
+        if dropout := float(self._spec.dropout):
             # Drawn once for the whole stack, which is much cheaper than inside each step.
-            units = (*work.batches.shape, sum(self._shape.widths[1:-1]))
-            draws = np.random.default_rng(work.noise_seed).integers(
-                2**16, size=units, dtype=np.uint16
-            )
-            kept = draws >= round(self._shape.dropout * (2**16 - 1))
-            batches = batches._replace(kept=kept, dropout=float(self._shape.dropout))
+            random = np.random.default_rng(work.noise_seed)
+            units = (*work.batches.shape, sum(self._hidden))
+            kept = random.integers(2**16, size=units, dtype=np.uint16) >= round(dropout * 0xFFFF)
+            batches = batches._replace(kept=kept, dropout=dropout)
 
-        def train(
-            models: np.ndarray, modifiers: StepModifiers | None
-        ) -> tuple[np.ndarray, np.ndarray]:
+        def train(models: np.ndarray, modifiers: StepModifiers | None) -> tuple[Any, Any]:
             trained = np.array(models, np.float32, order="C")
             steps = _steps(work, modifiers, len(models))
             return trained, sgd_loops.train(self._layout, trained, batches, steps)
@@ -141,36 +96,63 @@ class Network(SgdModel):
 
     def gradients(self, rows: Rows, models: np.ndarray, direction: np.ndarray | None) -> np.ndarray:
         if direction is None:
-            return sgd_loops.gradient_sums(
-                self._layout, _plain(models), _in_order(rows, _GRADIENT_BATCH), np.inf
-            ) / len(rows)
-        from fedmerit.models.network import kernels
-
-        return kernels.curvatures(self._shape, rows, models, direction)
+            batches = _in_order(rows, _GRADIENT_BATCH)
+            sums = sgd_loops.gradient_sums(self._layout, _plain(models), batches, np.inf)
+            return sums / len(rows)
+        # The complex step: the gradient at w + ihv has the imaginary part h Hv.
+        nudged, sums = models + 1j * _COMPLEX_STEP * direction.astype(float), np.zeros(models.shape)
+        for start in range(0, len(rows), _CURVATURE_BATCH):
+            batch = rows.take(slice(start, start + _CURVATURE_BATCH))
+            sums += [self._gradient_sum(batch, vector).imag for vector in nudged]
+        return sums / _COMPLEX_STEP / len(rows)
 
     def clipped_gradient(self, rows: Rows, vector: np.ndarray, clip: float) -> np.ndarray:
-        return sgd_loops.gradient_sums(
-            self._layout, _plain(vector[None]), _in_order(rows, 1), float(clip)
-        )[0]
+        models = _plain(vector[None])
+        return sgd_loops.gradient_sums(self._layout, models, _in_order(rows, 1), float(clip))[0]
 
     def tensors(self, vector: np.ndarray) -> dict[str, np.ndarray]:
-        return self._shape.split(vector)
+        places = zip(self._shapes.items(), pairwise(self._starts), strict=True)
+        return {name: vector[start:end].reshape(shape) for (name, shape), (start, end) in places}
 
     def vector(self, tensors: dict[str, np.ndarray]) -> np.ndarray:
-        return np.concatenate([tensors[name].ravel() for name in self._shape.shapes])
+        return np.concatenate([tensors[name].ravel() for name in self._shapes])
 
+    def folded(self, vector: np.ndarray) -> Layers:
+        """The same function, with each embedding multiplied into the first layer."""
+        tables, ((weight, bias), *later) = self._parts(vector)
+        by_numbers, *blocks = self._by_column(weight, self._embedded)
+        if later:
+            tables = list(map(np.matmul, tables, blocks))
+        return Layers(Affine(bias, by_numbers, tables), later, self._spec.activation)
 
-def _layout(shape: Architecture) -> sgd_loops.Layout:
-    starts = np.cumsum([0, *map(math.prod, shape.shapes.values())])
-    embeddings = [(starts[column], width) for column, (_, width) in enumerate(shape.embeddings)]
-    weights, biases = starts[len(embeddings) : -1].reshape(-1, 2).T
-    layers = weights, (shape.numbers, *shape.widths[1:-1]), shape.widths[1:], biases
-    return sgd_loops.Layout(
-        np.array(embeddings, np.int64).reshape(-1, 2),
-        np.array(layers, np.int64).T.copy(),
-        ("binary", "multiclass", "regression").index(shape.task),
-        shape.activation == "relu",
-    )
+    def _parts(self, vector: np.ndarray) -> tuple[list[np.ndarray], list[Layer]]:
+        """Views of the embeddings, and of each layer's weights and biases."""
+        tensors, count = list(self.tensors(vector).values()), len(self._embedded)
+        return tensors[:count], list(zip(tensors[count::2], tensors[count + 1 :: 2], strict=True))
+
+    def _by_column(self, matrix: np.ndarray, heights: list[int]) -> list[np.ndarray]:
+        """The numbers' rows, and then those of each column of categories."""
+        return np.split(matrix, np.cumsum([self._schema.numeric_inputs, *heights])[:-1])
+
+    def _gradient_sum(self, rows: Rows, vector: np.ndarray) -> np.ndarray:
+        """Slower than the compiled loops, but it takes a complex vector."""
+        from fedmerit.models.network import backprop
+
+        model, design = self.folded(vector), backprop.design_matrix(rows, self._schema, float)
+        first = design @ np.vstack([model.first.numbers, *model.first.categories])
+        first += model.first.intercept
+        *inputs, outputs = backprop.forward(model.later, model.activation, first)
+        slopes = backprop.loss_slopes(self._schema.target.task, outputs, rows)
+        slopes, by_later = backprop.backward(model.later, model.activation, inputs, slopes)
+        embeddings, ((weight, _), *_) = self._parts(vector)
+        by_weight, *by_tables = self._by_column(design.T @ slopes, list(map(len, embeddings)))
+        if model.later:
+            blocks = self._by_column(weight, self._embedded)[1:]
+            by_blocks = [table.T @ own for table, own in zip(embeddings, by_tables, strict=True)]
+            by_weight = np.vstack([by_weight, *by_blocks])
+            by_tables = [own @ block.T for own, block in zip(by_tables, blocks, strict=True)]
+        parts = *by_tables, by_weight, slopes.sum(axis=0), *chain(*by_later)
+        return np.concatenate([part.ravel() for part in parts])
 
 
 def _plain(array: np.ndarray, dtype: type = np.float32) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import grad
 from torch.nn import functional
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.flop_counter import FlopCounterMode
@@ -18,7 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedmerit.core.errors import FedmeritError, InputError, RunError, quoted
 from fedmerit.core.randomness import stream
 from fedmerit.core.torch_seeding import seeded
-from fedmerit.data.encoding import Rows
+from fedmerit.data.encoding import Rows, input_count
 from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.federation.model import LocalRound, LocalTrainer, ModelSpec, SgdModel, StepModifiers
@@ -40,16 +41,17 @@ def _ties(module: torch.nn.Module) -> list[tuple[slice, slice]]:
     return ties
 
 
+def _in_batches(rows: Rows) -> Iterator[Rows]:
+    return map(rows.take, np.array_split(np.arange(len(rows)), -(-len(rows) // _SCORING_BATCH)))
+
+
 class TorchModel(SgdModel):
     def __init__(self, spec: ModelSpec, schema: Schema, factory: Factory) -> None:
         self._name, self._schema = spec.name, schema
-        shape = schema.example_shape or (
-            schema.numeric_inputs + sum(f.codes for f in schema.categories),
-        )
+        shape = schema.example_shape or (input_count(schema),)
         seed = int(stream(spec.seed, "initial model").integers(2**32))
-        with self._users_code(
-            seed, InputError, f"being built and tried on inputs of shape {shape}"
-        ):
+        doing = f"being built and tried on inputs of shape {shape}"
+        with self._users_code(seed, InputError, doing):
             self._module = factory(shape[0] if len(shape) == 1 else shape, schema.target.outputs)
             if not isinstance(self._module, torch.nn.Module):
                 raise TypeError("the factory must return a torch.nn.Module")
@@ -57,20 +59,19 @@ class TorchModel(SgdModel):
             if not trainable:
                 raise TypeError("it has no parameter to train")
             self._device, self._dtype = trainable[0].device, trainable[0].dtype
-            trial = torch.zeros(
-                (2, *shape), dtype=torch.long if schema.example_is_integer else torch.float
-            )
+            kind = torch.long if schema.example_is_integer else torch.float
+            trial = torch.zeros((2, *shape), dtype=kind)
             # This also gives lazy layers their weights.
             with torch.no_grad(), FlopCounterMode(display=False) as counter:
                 self._module.eval()
                 self._forward(trial)
             self._flops = counter.get_total_flops() / len(trial)
-            self._start = {
-                name: t.detach().cpu().clone() for name, t in self._module.state_dict().items()
-            }
+            state = self._module.state_dict()
+            self._start = {name: tensor.detach().cpu().clone() for name, tensor in state.items()}
             self._ties = _ties(self._module)
             if any(tensor.is_complex() for tensor in self._start.values()):
                 raise TypeError("complex parameters are not supported")
+        self._free = {n: p for n, p in self._module.named_parameters() if p.requires_grad}
         self.size = sum(tensor.numel() for tensor in self._start.values())
         self.has_statistics = any(name.endswith("running_var") for name in self._start)
         self._normalises = any(isinstance(part, _BatchNorm) for part in self._module.modules())
@@ -101,20 +102,14 @@ class TorchModel(SgdModel):
             else:
                 batches.append(batch)
 
-        def train_one(
-            vector: np.ndarray, modifiers: StepModifiers | None
-        ) -> tuple[np.ndarray, float]:
-            with self._users_code(work.noise_seed, RunError, "training"):
-                self._module.load_state_dict(self._state(vector))
-                self._module.train()
-                rate = work.learning_rate * (float(modifiers.rate_scales[0]) if modifiers else 1)
-                drift = self._drift(modifiers, rate)
+        def train_one(vector: np.ndarray, own: StepModifiers | None) -> tuple[np.ndarray, float]:
+            with self._loaded(vector, "training", work.noise_seed):
+                rate = work.learning_rate * (float(own.rate_scales[0]) if own else 1)
+                drift = self._drift(own, rate)
                 losses = [self._step(rows.take(batch), rate, work.clip, drift) for batch in batches]
                 return self._flatten(self._module.state_dict()), float(np.mean(losses))
 
-        def train(
-            models: np.ndarray, modifiers: StepModifiers | None
-        ) -> tuple[np.ndarray, np.ndarray]:
+        def train(models: np.ndarray, modifiers: StepModifiers | None) -> tuple[Any, Any]:
             own = (modifiers and modifiers.part(slice(row, row + 1)) for row in range(len(models)))
             trained, losses = zip(*map(train_one, models, own), strict=True)
             return np.stack(trained), np.array(losses)
@@ -122,13 +117,9 @@ class TorchModel(SgdModel):
         return train
 
     def predictor(self, rows: Rows) -> Callable[[np.ndarray], np.ndarray]:
-        batches = np.array_split(np.arange(len(rows)), -(-len(rows) // _SCORING_BATCH))
-
         def predict_one(vector: np.ndarray) -> np.ndarray:
-            with self._users_code(0, RunError, "predicting"), torch.no_grad():
-                self._module.load_state_dict(self._state(vector))
-                self._module.eval()
-                outputs = [self._forward(self._inputs(rows.take(batch))) for batch in batches]
+            with self._loaded(vector, "predicting"), torch.no_grad():
+                outputs = [self._forward(self._inputs(batch)) for batch in _in_batches(rows)]
                 return torch.cat(outputs).cpu().numpy()
 
         return lambda models: np.stack([predict_one(vector) for vector in models])
@@ -137,23 +128,17 @@ class TorchModel(SgdModel):
         return np.array([self._gradient(rows, vector, direction) for vector in models])
 
     def _gradient(self, rows: Rows, vector: np.ndarray, direction: np.ndarray | None) -> np.ndarray:
-        with self._users_code(0, RunError, "differentiating"):
-            self._module.load_state_dict(self._state(vector))
-            self._module.eval()
+        with self._loaded(vector, "differentiating"):
             self._module.zero_grad()
-            free = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
-            for batch in np.array_split(np.arange(len(rows)), -(-len(rows) // _SCORING_BATCH)):
-                target = self._loss(rows.take(batch)) * len(batch) / len(rows)
-                if direction is not None:
-                    slopes = torch.autograd.grad(
-                        target, list(free.values()), create_graph=True, materialize_grads=True
-                    )
-                    along = [self._state(direction)[name].to(self._device) for name in free]
-                    target = torch.stack(
-                        [(s * a).sum() for s, a in zip(slopes, along, strict=True)]
-                    ).sum()
+            free, along = list(self._free.values()), self._free_parts(direction)
+            for batch in _in_batches(rows):
+                target = self._loss(batch) * len(batch) / len(rows)
+                if along:
+                    slopes = grad(target, free, create_graph=True, materialize_grads=True)
+                    products = [(s * a).sum() for s, a in zip(slopes, along, strict=True)]
+                    target = torch.stack(products).sum()
                 target.backward()
-            moved = {name: p.grad for name, p in free.items() if p.grad is not None}
+            moved = {name: p.grad for name, p in self._free.items() if p.grad is not None}
             return self._flatten(self._state(np.zeros(self.size, np.float32)) | moved)
 
     def clipped_gradient(self, rows: Rows, vector: np.ndarray, clip: float) -> np.ndarray:
@@ -182,37 +167,35 @@ class TorchModel(SgdModel):
 
     def _loss(self, batch: Rows) -> torch.Tensor:
         outputs = self._forward(self._inputs(batch))
-        targets = torch.as_tensor(batch.targets, device=self._device)
-        if batch.terms is not None:
-            logits, (scale, slope, tilt) = (
-                outputs[:, 0],
-                torch.as_tensor(batch.terms, device=self._device).T,
-            )
-            return (
-                scale * functional.softplus(logits) - slope * logits + tilt * logits.sigmoid()
-            ).mean()
-        return TASKS[self._schema.target.task].torch_loss(outputs, targets)
+        if batch.terms is None:
+            targets = torch.as_tensor(batch.targets, device=self._device)
+            return TASKS[self._schema.target.task].torch_loss(outputs, targets)
+        scale, slope, tilt = torch.as_tensor(batch.terms, device=self._device).T
+        logits = outputs[:, 0]
+        losses = scale * functional.softplus(logits) - slope * logits + tilt * logits.sigmoid()
+        return losses.mean()
 
     def _drift(self, modifiers: StepModifiers | None, rate: float) -> Callable[[], None]:
         """The part of one model's step that does not depend on the batch."""
         if modifiers is None:
             return lambda: None
-        free = {name: p for name, p in self._module.named_parameters() if p.requires_grad}
-        anchor, correction = (
-            {}
-            if stack is None
-            else {n: t.to(self._device) for n, t in self._state(stack[0]).items()}
-            for stack in (modifiers.anchors, modifiers.corrections)
-        )
+        anchors, corrections = map(self._free_parts, (modifiers.anchors, modifiers.corrections))
 
         def drift() -> None:
-            for name, parameter in free.items():
-                if anchor:
-                    parameter.lerp_(anchor[name], rate * float(modifiers.proximal_weights[0]))
-                if correction:
-                    parameter.sub_(correction[name], alpha=rate)
+            for place, parameter in enumerate(self._free.values()):
+                if anchors:
+                    parameter.lerp_(anchors[place], rate * float(modifiers.proximal_weights[0]))
+                if corrections:
+                    parameter.sub_(corrections[place], alpha=rate)
 
         return drift
+
+    def _free_parts(self, vector: np.ndarray | None) -> list[torch.Tensor]:
+        """Of one vector, for each parameter that is trained."""
+        if vector is None:
+            return []
+        state = self._state(vector.ravel())
+        return [state[name].to(self._device) for name in self._free]
 
     def _step(
         self, batch: Rows, rate: float, clip: float | None, drift: Callable[[], None]
@@ -246,12 +229,10 @@ class TorchModel(SgdModel):
         return outputs
 
     def _flatten(self, state: dict[str, Any]) -> np.ndarray:
-        parts = [
-            state[name].cpu()
-            if start.is_floating_point()
-            else state[name].cpu().long() - start.long()
-            for name, start in self._start.items()
-        ]
+        parts = []
+        for name, start in self._start.items():
+            own = state[name].cpu()
+            parts.append(own if start.is_floating_point() else own.long() - start.long())
         return torch.cat([part.float().flatten() for part in parts]).numpy()
 
     def _state(self, vector: np.ndarray) -> dict[str, torch.Tensor]:
@@ -262,6 +243,13 @@ class TorchModel(SgdModel):
             value = shaped if start.is_floating_point() else start.long() + shaped.round().long()
             state[name] = value.to(start.dtype)
         return state
+
+    @contextmanager
+    def _loaded(self, vector: np.ndarray, doing: str, seed: int = 0) -> Iterator[None]:
+        with self._users_code(seed, RunError, doing):
+            self._module.load_state_dict(self._state(vector))
+            self._module.train(doing == "training")
+            yield
 
     @contextmanager
     def _users_code(self, seed: int, failure: type[FedmeritError], doing: str) -> Iterator[None]:

@@ -1,8 +1,8 @@
 """Local SGD and prediction for the built-in network, as compiled loops around BLAS products.
 
 A step on 32 rows is dozens of tiny operations, and dispatching those from a framework costs more than
-their arithmetic. The tests hold these gradients to JAX's. Models are looped over, so a model's result
-cannot depend on its neighbours in the stack.
+their arithmetic. The tests hold these gradients to PyTorch's. Models are looped over, so a model's
+result cannot depend on its neighbours in the stack.
 """
 
 import math
@@ -12,16 +12,7 @@ import numpy as np
 
 from fedmerit.core.compiling import vectorised
 from fedmerit.models.network import embedding_loops
-from fedmerit.models.network.embedding_loops import (
-    LANES,
-    Seen,
-    aligned,
-    load,
-    plus,
-    spliced,
-    store,
-    zeros,
-)
+from fedmerit.models.network.embedding_loops import WIDTH, Seen, load, plus, spliced, store
 
 BINARY, MULTICLASS, REGRESSION = range(3)
 _SCORING_ROWS, _MODELS_IN_CACHE = 128, 8
@@ -149,8 +140,8 @@ def _room(layout: Layout, rows: int, numbers: int) -> _Room:
 @vectorised
 def _padded(rows: int, size: int, origin: int) -> np.ndarray:
     """Rows of zeros with slack, whose place `origin` starts a cache line."""
-    width = (size // LANES + 2) * LANES
-    return _matrix(aligned(rows * width), -origin % LANES, rows, width)
+    width = (size // WIDTH + 2) * WIDTH
+    return _matrix(embedding_loops.aligned(rows * width), -origin % WIDTH, rows, width)
 
 
 @vectorised
@@ -173,9 +164,9 @@ def _differentiate(
     gradient: np.ndarray,
 ) -> float:
     """One batch's mean loss. Its gradient is written to `gradient`."""
-    kept, outputs = batches.kept[step if batches.dropout else 0], layout.layers[-1, 2]
+    kept = batches.kept[step if batches.dropout else 0]
     _forward(layout, model, len(rows), room, kept, batches.dropout)
-    loss = _loss(layout.task, room.values[-1], outputs, batches, rows, room.slopes[0])
+    loss = _loss(layout, batches, rows, room)
     _backward(layout, model, len(rows), room, kept, batches.dropout, gradient)
     return loss
 
@@ -224,11 +215,8 @@ def _forward(
         start, inputs, outputs, biases = layers[layer]
         out, bias = _matrix(values[layer + 1], 0, count, outputs), model[biases:]
         if inputs:
-            np.dot(
-                _matrix(values[layer], 0, count, inputs),
-                _matrix(model, start, inputs, outputs),
-                out,
-            )
+            before = _matrix(values[layer], 0, count, inputs)
+            np.dot(before, _matrix(model, start, inputs, outputs), out)
         else:
             out[:] = 0
         if layer == 0 and len(layers) > 1:
@@ -259,22 +247,16 @@ def _forward(
 
 
 @vectorised
-def _loss(
-    task: int,
-    outputs: np.ndarray,
-    width: int,
-    batches: Batches,
-    rows: np.ndarray,
-    slopes: np.ndarray,
-) -> float:
-    """The batch's mean loss. Its derivatives by the outputs go to `slopes`."""
+def _loss(layout: Layout, batches: Batches, rows: np.ndarray, room: _Room) -> float:
+    """The batch's mean loss. Its derivatives by the outputs go to `room.slopes`."""
+    outputs, slopes, width = room.values[-1], room.slopes[0], layout.layers[-1, 2]
     total, share, one = 0.0, _single(1 / len(rows)), _single(1)
     for row in range(len(rows)):
         target, value = batches.targets[rows[row]], outputs[row]
-        if task == REGRESSION:
+        if layout.task == REGRESSION:
             total += (value - target) ** 2
             slopes[row] = _single(2) * (value - target) * share
-        elif task == BINARY:
+        elif layout.task == BINARY:
             scale, slope, tilt = one, target, _single(0)
             if len(batches.terms):
                 scale, slope, tilt = batches.terms[rows[row]]
@@ -311,10 +293,8 @@ def _backward(
     unit, retained = kept.shape[1], _single(1 - dropout)
     for layer in range(len(layers) - 1, -1, -1):
         start, inputs, outputs, biases = layers[layer]
-        after, before = (
-            _matrix(slopes[side], 0, count, outputs),
-            _matrix(values[layer], 0, count, inputs),
-        )
+        before = _matrix(values[layer], 0, count, inputs)
+        after = _matrix(slopes[side], 0, count, outputs)
         if inputs:
             np.dot(before.T, after, _matrix(gradient, start, inputs, outputs))
         _add_rows(slopes[side], count, outputs, gradient[biases:])
@@ -337,15 +317,9 @@ def _backward(
     start, inputs, outputs, _ = layers[0]
     gradient[:start], first = 0, slopes[side]
     if len(layers) > 1:
+        weights = start + inputs * outputs
         embedding_loops.add_gradients(
-            layout.embeddings,
-            model,
-            start + inputs * outputs,
-            seen,
-            count,
-            outputs,
-            first,
-            gradient,
+            layout.embeddings, model, weights, seen, count, outputs, first, gradient
         )
     for output in range(_at(outputs if len(layers) == 1 else 0)):
         for row in range(_at(count)):
@@ -356,8 +330,8 @@ def _backward(
 
 @vectorised
 def _add_rows(flat: np.ndarray, rows: int, columns: int, sums: np.ndarray) -> None:
-    for start in range(0, columns, LANES):
-        total = zeros()
+    for start in range(0, columns, WIDTH):
+        total = embedding_loops.zeros()
         for row in range(rows):
             total = plus(total, load(flat, row * columns + start))
         store(sums, start, spliced(total, columns - start, load(sums, start)))

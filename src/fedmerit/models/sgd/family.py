@@ -7,8 +7,7 @@ from fedmerit.core.needs import Need
 from fedmerit.core.registry import load
 from fedmerit.federation.model import SgdModel, layer_numbers
 from fedmerit.models.family import Family, Setup
-from fedmerit.models.sgd.rounds import StarRounds
-from fedmerit.models.sgd.secure import SecureRounds
+from fedmerit.models.sgd.rounds import SecureRounds, StarRounds
 from fedmerit.models.training.algorithms import PEER_ROUNDS
 from fedmerit.models.training.records import Plan
 from fedmerit.models.training.settings import TrainingSettings, default_epochs

@@ -26,7 +26,7 @@ def train_jobs(
         site: Train(
             models=np.stack([job.start for job in own]),
             step=step,
-            modifiers=_modifiers(own),
+            modifiers=step_modifiers(own),
             with_start_losses=with_start_losses,
         )
         for site, own in jobs.items()
@@ -40,7 +40,7 @@ def train_jobs(
     return replies
 
 
-def _modifiers(jobs: Sequence[Job]) -> StepModifiers | None:
+def step_modifiers(jobs: Sequence[Job]) -> StepModifiers | None:
     def stack(vectors: list[np.ndarray | None]) -> np.ndarray | None:
         if all(vector is None for vector in vectors):
             return None

@@ -1,12 +1,10 @@
-"""Every coalition's memory as a few arrays, which is how a run's state holds it.
-
-A round around one coordinator: train every tracked coalition by the strategy, then measure.
-"""
+"""Rounds of SGD around one coordinator: train every tracked coalition by the strategy, then measure."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from itertools import compress
 from threading import Event
+from typing import Any
 
 import numpy as np
 
@@ -14,10 +12,11 @@ from fedmerit.core import limits
 from fedmerit.core.needs import Need
 from fedmerit.core.registry import load
 from fedmerit.federation.averaging import LocalModels, coefficients
+from fedmerit.federation.coordinator.secure_aggregation import Totals
 from fedmerit.federation.messages import POOLED, Step, Trained
-from fedmerit.federation.model import SgdModel, layer_numbers
+from fedmerit.federation.model import Model, SgdModel, layer_numbers
 from fedmerit.federation.queries.learning import Train
-from fedmerit.models.sgd.local_jobs import train_jobs
+from fedmerit.models.sgd.local_jobs import step_modifiers, train_jobs
 from fedmerit.models.sgd.strategies import ClientUpdates, Job, ServerState
 from fedmerit.models.stored import own_tensors
 from fedmerit.models.training.records import Alone, Round, State
@@ -27,52 +26,16 @@ from fedmerit.models.training.trainer import REWARDED, Trainer, TrainingContext
 _OWN = "own."
 
 
-def pack(memories: Sequence[ServerState], like: ServerState) -> State:
-    """`like` gives the entries and their types."""
-    return {
-        name: (np.concatenate if name.startswith(_OWN) else np.stack)(
-            [m[name] for m in memories], dtype=array.dtype
-        )
-        for name, array in like.items()
-    }
-
-
-def unpack(state: State, like: ServerState, members: np.ndarray) -> list[ServerState]:
-    """`members` counts each coalition's sites."""
-    parts = {
-        name: np.split(state[name], members.cumsum()[:-1])
-        if name.startswith(_OWN)
-        else list(state[name])
-        for name in like
-    }
-    return [{name: rows[index] for name, rows in parts.items()} for index in range(len(members))]
-
-
-@dataclass
-class _Seen:
-    """By site: its version of the whole federation's model, its loss, and its models trained."""
-
-    local: dict[str, np.ndarray] = field(default_factory=dict)
-    losses: dict[str, float] = field(default_factory=dict)
-    counts: Counter[str] = field(default_factory=Counter)
-
-
 class StarRounds(Trainer):
-    """The state holds the strategy's server state for each trained coalition, everyone's first."""
+    """The state joins the strategy's server states of all trained coalitions, everyone's first."""
 
     def __init__(self, context: TrainingContext, model: SgdModel) -> None:
-        plan, training = context.plan, context.training
-        self.context, self._federation, self._plan = context, context.federation, plan
-        self._training, self._model, self._initial = training, model, model.initial()
-        self._sites, self._masks = list(plan.sites), plan.trained_masks
-        self._members = [[self._sites[i] for i in np.flatnonzero(mask)] for mask in self._masks]
-        self._weights = context.weights
-        self._strategy = load(training.algorithm_entry.code)(
-            {"rate-scale": context.personal_rate_scale, **context.settings},
-            training.rounds,
-            layer_numbers(model),
-            model.trainable(),
-        )
+        self.context, self._plan = context, context.plan
+        self._entry = entry = context.training.algorithm_entry
+        self._model, self._initial, self._sites = model, model.initial(), list(context.plan.sites)
+        self._members = [list(compress(self._sites, mask)) for mask in self._plan.trained_masks]
+        shape = context.training.rounds, layer_numbers(model), model.trainable()
+        self._strategy = load(entry.code)(context.settings, *shape, context.personal_rate_scale)
         self._like = self._strategy.start(self._initial, 1)
         layers = [tensor.size for tensor in model.tensors(self._initial).values()]
         self._observer = context.observer(context, layers)
@@ -80,54 +43,54 @@ class StarRounds(Trainer):
     def start(self) -> tuple[State, Round]:
         state, metrics = self._observer.start(self._initial)
         first = [self._strategy.start(self._initial, len(sites)) for sites in self._members]
-        return state | pack(first, self._like), Round(number=0, model=metrics)
+        return state | self._joined(first), Round(number=0, model=metrics)
 
     def train_round(
         self, state: State, past: Sequence[Round], sites: Sequence[str]
     ) -> tuple[State, Round]:
-        number, training, seen = len(past), self._training, _Seen()
-        present, step = set(sites), self.context.step(number)
-        before, after = self._server_states(state), list[ServerState]()
-        for part in limits.chunks(
-            len(before), self._initial.nbytes * max(1, len(present)) * training.algorithm_entry.jobs
-        ):
-            after += self._train(before, part, present, step, seen)
-        trained = pack(after, self._like)
-        updates = LocalModels(
-            number,
-            state["models"][0],
-            seen.local,
-            self._weights,
-            self._plan.owners,
-            self.context.normalisation(step),
-        )
+        context, number, shared = self.context, len(past), state["models"][0]
+        step, present, servers = context.step(number), set(sites), self._server_states(state)
+        local, losses, counts = {}, {}, Counter[str]()
+        size = self._initial.nbytes * max(1, len(present)) * self._entry.jobs
+        for part in limits.chunks(len(servers), size):
+            for index, done in self._train(servers, part, present, step):
+                attending = [self._members[index][place] for place in done.places]
+                servers[index] |= self._strategy.aggregate(servers[index], done)
+                counts.update(dict.fromkeys(attending, done.models.shape[1]))
+                for row, site in enumerate(attending if index == 0 else ()):
+                    # The site's version of the whole federation's model.
+                    start, end = done.starts[row, 0], done.models[row, 0]
+                    local[site] = end if np.array_equal(start, shared) else shared + (end - start)
+                    losses[site] = float(done.losses[row])
+        trained = self._joined(servers)
+        owners, normalisation = self._plan.owners, context.normalisation(step)
+        updates = LocalModels(number, shared, local, context.weights, owners, normalisation)
         state, measured = self._observer.measure(
-            state, self.model_stack(trained), updates, seen.losses, past, number == self.rounds
+            state, self._model_stack(trained), updates, losses, past, number == self.rounds
         )
         return state | trained, Round(
             number=number,
-            attended=tuple(seen.local),
+            attended=tuple(local),
             unchanged=updates.unchanged,
-            models_trained=dict(seen.counts),
+            models_trained=dict(sorted(counts.items())),
             **measured,
         )
 
     def alone(self, state: State) -> Alone:
-        federation, training, own = self._federation, self._training, {}
+        federation, training, own = self.context.federation, self.context.training, {}
         plan, rewarded = self._plan.without(federation.lost), REWARDED in state
         # Only under plain averaging is a coalition of one the same as training alone.
-        if training.participation == 1 and Need.FEDAVG not in training.algorithm_entry.rules_out:
-            own = {
-                sites[0]: state["models"][row]
-                for row, sites in enumerate(self._members)
-                if len(sites) == 1
-            }
-        wanted = [
-            site
-            for site in self._sites
-            if (rewarded or plan.scorer_of(site) in plan.scorers) and site not in federation.lost
-        ]
-        own |= train_alone(self.context, self._initial, [s for s in wanted if s not in own])
+        if training.participation == 1 and Need.FEDAVG not in self._entry.rules_out:
+            coalitions = zip(self._members, state["models"], strict=True)
+            own = {sites[0]: model for sites, model in coalitions if len(sites) == 1}
+        present = (site for site in self._sites if site not in federation.lost)
+        wanted = [site for site in present if rewarded or plan.scorer_of(site) in plan.scorers]
+        fresh = {site: self._initial for site in wanted if site not in own}
+        for step in map(self.context.step, range(1, training.rounds + 1)):
+            jobs = {site: [Job(model)] for site, model in fresh.items()}
+            replies = train_jobs(federation, self._plan, jobs, step, " of training alone")
+            fresh = {site: reply.models[0] for site, reply in replies.items()}
+        own |= fresh
         alone, together = {site: own[site] for site in wanted}, self._own_models(state)
         scoring = self._observer.scoring
         record = scoring.alone(alone, state["models"][0], together)
@@ -143,103 +106,96 @@ class StarRounds(Trainer):
         return train_pooled(self.context, self._initial, abandoned)
 
     def coalition_models(self, state: State) -> ModelStack | None:
-        return self.model_stack(state) if "retraining" in self._plan.designs else None
+        return self._model_stack(state) if "retraining" in self._plan.designs else None
+
+    def _joined(self, servers: Sequence[ServerState]) -> State:
+        state = {}
+        for name, like in self._like.items():
+            join: Any = np.concatenate if name.startswith(_OWN) else np.stack
+            state[name] = join([server[name] for server in servers], dtype=like.dtype)
+        return state
 
     def _server_states(self, state: State) -> list[ServerState]:
-        return unpack(state, self._like, self._masks.sum(axis=1))
+        """An "own.*" entry has a row for each member of each coalition, and any other one for each."""
+        ends = np.cumsum(list(map(len, self._members)))[:-1]
+        parts = [np.split(state[n], ends) if n.startswith(_OWN) else state[n] for n in self._like]
+        return [dict(zip(self._like, own, strict=True)) for own in zip(*parts, strict=True)]
 
     def _own_models(self, state: State) -> dict[str, np.ndarray]:
-        own = (
-            state[REWARDED]
-            if REWARDED in state
-            else self._strategy.personal(self._server_states(state)[0])
-        )
+        own = state.get(REWARDED)
+        if own is None:
+            own = self._strategy.personal(self._server_states(state)[0])
         return {} if own is None else dict(zip(self._sites, own, strict=True))
 
-    def model_stack(self, state: State) -> ModelStack:
-        """The models of every trained coalition."""
-        if not self._training.algorithm_entry.personal:
+    def _model_stack(self, state: State) -> ModelStack:
+        if not self._entry.personal:
             return ModelStack(state["models"])
-        own = (np.asarray(self._strategy.personal(server)) for server in self._server_states(state))
-        return ModelStack(
-            state["models"],
-            [
-                dict(zip(sites, models, strict=True))
-                for sites, models in zip(self._members, own, strict=True)
-            ],
-        )
+        models = map(self._strategy.personal, self._server_states(state))
+        own = zip(self._members, models, strict=True)
+        return ModelStack(state["models"], [dict(zip(*pair, strict=True)) for pair in own])
 
     def _train(
-        self, before: list[ServerState], part: slice, present: set[str], step: Step, seen: _Seen
-    ) -> list[ServerState]:
-        jobs: dict[str, list[Job]] = defaultdict(list)
-        # For each coalition: its attending members, and where their jobs stand in each site's stack.
-        placements: list[dict[str, tuple[int, slice]]] = []
-        for server, sites in zip(before[part], self._members[part], strict=True):
-            places = np.array([place for place, site in enumerate(sites) if site in present], int)
-            placements.append({})
-            for place, own in zip(
-                places, self._strategy.jobs(server, places) if len(places) else (), strict=True
-            ):
-                stack = jobs[sites[place]]
-                placements[-1][sites[place]] = place, slice(len(stack), len(stack) + len(own))
-                stack += own
-        replies = train_jobs(
-            self._federation,
-            self._plan,
-            dict(sorted(jobs.items())),
-            step,
-            "",
-            self._strategy.needs_start_losses,
-        )
-        seen.counts.update({site: len(own) for site, own in sorted(jobs.items())})
-        for site in placements[0] if part.start == 0 else ():
-            shared, start, model = before[0]["models"], jobs[site][0].start, replies[site].models[0]
-            seen.local[site] = (
-                model.copy() if np.array_equal(start, shared) else shared + (model - start)
-            )
-            seen.losses[site] = float(replies[site].losses[0])
-        after, normalisation = [], self.context.normalisation(step)
-        for server, sites, placed in zip(
-            before[part], self._members[part], placements, strict=True
-        ):
-            if not placed:
-                after.append(server)
+        self, servers: list[ServerState], part: slice, present: set[str], step: Step
+    ) -> Iterator[tuple[int, ClientUpdates]]:
+        """In one exchange, the work of each of those coalitions that has an attending member."""
+        context, stacks, placements = self.context, defaultdict[str, list[Job]](list), []
+        for index, sites in list(enumerate(self._members))[part]:
+            if not len(places := np.flatnonzero([site in present for site in sites])):
                 continue
-            losses = [
-                (replies[site].start_losses, rows.start) for site, (_, rows) in placed.items()
-            ]
-            factors = coefficients({site: self._weights[site] for site in placed}, normalisation)
+            jobs, rows = self._strategy.jobs(servers[index], places), {}
+            for place, own in zip(places, jobs, strict=True):
+                stack = stacks[sites[place]]
+                rows[sites[place]] = slice(len(stack), len(stack) + len(own))
+                stack += own
+            placements.append((index, places, jobs, rows))
+        by_site, with_losses = dict(sorted(stacks.items())), self._strategy.needs_start_losses
+        replies = train_jobs(context.federation, self._plan, by_site, step, "", with_losses)
+        normalisation = context.normalisation(step)
+        for index, places, jobs, rows in placements:
+            factors = coefficients({site: context.weights[site] for site in rows}, normalisation)
+            found: list[tuple[Any, slice]] = [(replies[site], own) for site, own in rows.items()]
             done = ClientUpdates(
                 number=step.round,
                 rate=step.learning_rate,
-                places=np.array([place for place, _ in placed.values()]),
-                starts=np.array(
-                    [[job.start for job in jobs[s][rows]] for s, (_, rows) in placed.items()]
+                places=places,
+                starts=np.array([[job.start for job in own] for own in jobs]),
+                models=np.array([reply.models[own] for reply, own in found]),
+                losses=np.array([reply.losses[own.start] for reply, own in found]),
+                start_losses=np.array(
+                    [r.start_losses[own.start] for r, own in found if with_losses]
                 ),
-                models=np.array([replies[site].models[rows] for site, (_, rows) in placed.items()]),
-                start_losses=np.array([found[row] for found, row in losses if found is not None]),
-                steps=np.array([step.steps(self._plan.sites[site].rows_train) for site in placed]),
-                member_weights=np.array([self._weights[site] for site in sites]),
+                steps=np.array([step.steps(self._plan.sites[site].rows_train) for site in rows]),
+                member_weights=np.array([context.weights[site] for site in self._members[index]]),
                 normalised=None if normalisation is None else np.array(list(factors.values())),
             )
-            after.append(server | self._strategy.aggregate(server, done))
-        return after
+            yield index, done
 
 
-def train_alone(
-    context: TrainingContext, initial: np.ndarray, sites: Collection[str]
-) -> dict[str, np.ndarray]:
-    federation, plan, training = context.federation, context.plan, context.training
-    own = dict.fromkeys(sites, initial)
-    for number in range(1, training.rounds + 1):
-        jobs, step = (
-            {site: [Job(model)] for site, model in own.items()},
-            context.step(number),
-        )
-        replies = train_jobs(federation, plan, jobs, step, " of training alone")
-        own = {site: reply.models[0] for site, reply in replies.items()}
-    return own
+class SecureRounds(Trainer):
+    """Under secure aggregation, where only the total of the updates is seen."""
+
+    def __init__(self, context: TrainingContext, totals: Totals, model: Model) -> None:
+        self.context, self._totals, self._model = context, totals, model
+        self._observer = context.observer(context, [model.size])
+
+    def start(self) -> tuple[State, Round]:
+        initial = self._model.initial()
+        return {"models": initial[None]}, Round(number=0, model=self._observer.start(initial)[1])
+
+    def train_round(
+        self, state: State, past: Sequence[Round], sites: Sequence[str]
+    ) -> tuple[State, Round]:
+        context, start, number = self.context, state["models"], len(past)
+        modifiers = step_modifiers([Job(start[0], start[0], context.settings.get("mu", 0))])
+        request = Train(models=start, step=context.step(number), modifiers=modifiers)
+        normalisation = context.normalisation(request.step)
+        step, shares = self._totals.mean_update(request, context.weights, normalisation)
+        models = (start + step).astype(np.float32)
+        fields = self._observer.measure_total(start[0], step, shares, number == self.rounds)
+        return {"models": models}, Round(number=number, attended=tuple(shares), **fields)
+
+    def tensors(self, state: State) -> dict[str, np.ndarray]:
+        return self._model.tensors(state["models"][0])
 
 
 def train_pooled(

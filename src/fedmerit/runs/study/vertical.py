@@ -1,9 +1,6 @@
-"""The vertical protocols.
+"""The options of a vertical study: how its parties are matched, and which protocol trains which model."""
 
-How the parties of a vertical study are matched and train.
-"""
-
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.needs import Need, needing
@@ -11,6 +8,27 @@ from fedmerit.core.options import Several, by_site, option
 from fedmerit.core.registry import Method, setting
 from fedmerit.models.stored import Protocol
 
+
+class SplitFamily(NamedTuple):
+    """How parties share a family's model. The module `code` has its `party_part` and `combined`."""
+
+    code: str
+    prior_precision: float = 0
+    is_boosted: bool = False
+
+
+SPLIT_FAMILIES = {
+    "linear": SplitFamily("fedmerit.vertical.split_network", prior_precision=1),
+    "mlp": SplitFamily("fedmerit.vertical.split_network", prior_precision=20),
+    "trees": SplitFamily("fedmerit.vertical.split_trees", is_boosted=True),
+}
+# Those in which no party sees a training row's score or error, and those that need Paillier's extra.
+ENCRYPTED, BY_PAILLIER = ("paillier", "secureml"), ("paillier", "secureboost")
+_GRADIENT = setting(
+    "sgd",
+    "sgd, or svrg or saga, which remove the batches' noise and so reach the exact optimum.",
+    kind=Literal["sgd", "svrg", "saga"],
+)
 # Every step costs exchanges, so batches are large.
 PROTOCOLS = {
     "split": Method(
@@ -25,13 +43,7 @@ PROTOCOLS = {
         "Partial scores of two or more other parties are summed under masks, and no party waits for "
         "the label holder's gradients. Those gradients reveal the labels.",
         "Zhang, Gu et al. 2021",
-        {
-            "gradient": setting(
-                "sgd",
-                "sgd, or svrg or saga, which remove the batches' noise and so reach the exact optimum.",
-                kind=Literal["sgd", "svrg", "saga"],
-            )
-        },
+        {"gradient": _GRADIENT},
         needs=needing(Need.LINEAR_MODEL),
         defaults={"model": "linear", "batch_size": 256, "staleness": 3},
     ),
@@ -87,6 +99,3 @@ class VerticalSettings(Frozen):
     def id_column(self, party: str) -> str:
         given = dict(by_site(self.id))
         return given.get(party, given.get(None, ""))
-
-
-ENCRYPTED = ("paillier", "secureml")

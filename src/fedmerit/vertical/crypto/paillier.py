@@ -4,25 +4,29 @@ A ciphertext is (1 + m n) h^a modulo n², for a public n-th power h and a fresh 
 It carries a number for each of several coalitions, in slots, so valuing a few parties costs no more
 than training. Arrays are `[rows, ciphertexts]`, and travel with a last axis of bytes.
 
-Sums of Paillier-encrypted pairs of whole numbers, as SecureBoost needs them.
-
-A pair shares one plaintext, and several sums share one ciphertext on their way back, since decrypting
-is the dearest step.
+SecureBoost instead sums pairs of whole numbers. A pair shares one plaintext, and several sums share one
+ciphertext on their way back, since decrypting is the dearest step.
 """
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-import gmpy2
 import numpy as np
+
+with suppress(ImportError):  # An extra, which the analyst and each party require before any use.
+    import gmpy2
 
 KEY_BITS, SCORE_BITS, INPUT_BITS = 2048, 24, 16
 _SLOT_BITS, _SLOTS = 80, 24
 # A mask is 80 bits longer than anything that it hides, and still below the modulus.
 _MASK_BITS = _SLOT_BITS * _SLOTS + 80
 _WIDTH, _NOISE_BYTES = KEY_BITS // 4, KEY_BITS // 16
+_PAIR_BITS, _PAIRS = 56, 18
+# It keeps a plaintext of packed pairs positive, and below the modulus.
+_OFFSET = 1 << (2 * _PAIR_BITS * _PAIRS + 8)
 
 
 class KeyHolder:
@@ -38,6 +42,11 @@ class KeyHolder:
 
     def decrypt(self, content: np.ndarray) -> np.ndarray:
         return as_bytes(np.frompyfunc(self._decrypted, 1, 1)(integers(content)))
+
+    def decrypt_pairs(self, content: np.ndarray, count: int) -> np.ndarray:
+        """`[2, count]`."""
+        slots = list(_slots(integers(self.decrypt(content)), _PAIR_BITS, 2 * _PAIRS))
+        return np.array(slots, float).T.reshape(-1, 2)[:count].T
 
     def _decrypted(self, ciphertext: int) -> Any:
         """Modulo each prime, and then joined by the Chinese remainder theorem (Paillier 1999)."""
@@ -78,8 +87,27 @@ class Arithmetic:
     def add(self, one: Any, other: Any) -> Any:
         return one * other % self._square
 
-    def shifted(self, ciphertext: Any, bits: int) -> Any:
-        return gmpy2.powmod(ciphertext, 1 << bits, self._square)
+    def encrypt_pairs(self, pairs: np.ndarray) -> np.ndarray:
+        """From `[2, rows]`."""
+        first, second = pairs.astype(np.int64).astype(object)
+        return as_bytes(self.encrypt(first + (second << _PAIR_BITS)))
+
+    def sums_by_place(self, encrypted: np.ndarray, places: np.ndarray, size: int) -> np.ndarray:
+        """Each row is added to every one of its `places`."""
+        sums = np.full(size, gmpy2.mpz(1), object)
+        for row, own in zip(map(gmpy2.mpz, integers(encrypted)), places, strict=True):
+            sums[own] = self.add(sums[own], np.array([row], object))
+        return sums
+
+    def packed_pairs(self, sums: np.ndarray) -> np.ndarray:
+        """Each gets a fresh encryption, or the key's holder could tell which rows it is a product of."""
+        found = []
+        for start in range(0, len(sums), _PAIRS):
+            total = gmpy2.mpz(1)
+            for own in sums[start : start + _PAIRS][::-1]:
+                total = self.add(gmpy2.powmod(total, 1 << 2 * _PAIR_BITS, self._square), own)
+            found.append(self.add(total, self._encrypted(_OFFSET)))
+        return as_bytes(np.array(found, object))
 
     def transposed_times(
         self, inputs: np.ndarray, encrypted: np.ndarray, masks: np.ndarray
@@ -110,9 +138,7 @@ class Arithmetic:
         return total
 
 
-@lru_cache(2)
-def arithmetic(public_key: bytes) -> Arithmetic:
-    return Arithmetic(public_key)
+arithmetic = lru_cache(2)(Arithmetic)
 
 
 def pack(values: np.ndarray) -> np.ndarray:
@@ -126,11 +152,7 @@ def pack(values: np.ndarray) -> np.ndarray:
 
 def unpack(plain: np.ndarray, coalitions: int) -> np.ndarray:
     """The inverse of `pack`, for its products with inputs."""
-    half, slots = 1 << (_SLOT_BITS - 1), []
-    for packed in plain.T:
-        for _ in range(_SLOTS):
-            slots.append((packed + half) % (2 * half) - half)
-            packed = (packed - slots[-1]) >> _SLOT_BITS
+    slots = [slot for packed in plain.T for slot in _slots(packed, _SLOT_BITS, _SLOTS)]
     return np.column_stack(slots[:coalitions]).astype(float) / 2.0 ** (SCORE_BITS + INPUT_BITS)
 
 
@@ -157,52 +179,17 @@ def integers(content: np.ndarray) -> np.ndarray:
     return values.reshape(content.shape[:-1])
 
 
+def _slots(packed: np.ndarray, bits: int, count: int) -> Iterator[np.ndarray]:
+    """The signed numbers in each of these integers, the lowest first."""
+    half = 1 << (bits - 1)
+    for _ in range(count):
+        yield (slot := (packed + half) % (2 * half) - half)
+        packed = (packed - slot) >> bits
+
+
 def _prime() -> Any:
     """3 modulo 4, as the noise requires. The two top bits give a product its full length."""
     bits = KEY_BITS // 2
     while not gmpy2.is_prime(candidate := secrets.randbits(bits) | 3 << bits - 2 | 3):
         pass
     return gmpy2.mpz(candidate)
-
-
-_BITS, _PAIRS = 56, 18
-# It keeps a packed plaintext positive, and below the modulus.
-_OFFSET = 1 << (2 * _BITS * _PAIRS + 8)
-
-
-def encrypt_pairs(arithmetic: Arithmetic, pairs: np.ndarray) -> np.ndarray:
-    """From `[2, rows]`."""
-    first, second = pairs.astype(np.int64).astype(object)
-    return as_bytes(arithmetic.encrypt(first + (second << _BITS)))
-
-
-def sums_by_place(
-    arithmetic: Arithmetic, encrypted: np.ndarray, places: np.ndarray, size: int
-) -> np.ndarray:
-    """Each row is added to every one of its `places`."""
-    sums = np.full(size, gmpy2.mpz(1), object)
-    for row, own in zip(map(gmpy2.mpz, integers(encrypted)), places, strict=True):
-        sums[own] = arithmetic.add(sums[own], np.array([row], object))
-    return sums
-
-
-def packed(arithmetic: Arithmetic, sums: Sequence[Any]) -> np.ndarray:
-    """Each gets a fresh encryption, or the key's holder could tell which rows it is a product of."""
-    found = []
-    for start in range(0, len(sums), _PAIRS):
-        total = gmpy2.mpz(1)
-        for own in reversed(sums[start : start + _PAIRS]):
-            total = arithmetic.add(arithmetic.shifted(total, 2 * _BITS), own)
-        found.append(total)
-    fresh = arithmetic.encrypt(np.full(len(found), _OFFSET, object))
-    return as_bytes(arithmetic.add(np.array(found, object), fresh))
-
-
-def decrypt_pairs(key: KeyHolder, content: np.ndarray, count: int) -> np.ndarray:
-    """`[2, count]`."""
-    half, found = 1 << (_BITS - 1), []
-    for plain in integers(key.decrypt(content)):
-        for _ in range(2 * _PAIRS):
-            found.append((plain + half) % (2 * half) - half)
-            plain = (plain - found[-1]) >> _BITS
-    return np.array(found[: 2 * count], float).reshape(count, 2).T

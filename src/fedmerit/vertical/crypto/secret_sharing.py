@@ -9,12 +9,8 @@ from collections.abc import Generator, Mapping
 
 import numpy as np
 
-from fedmerit.federation.crypto.fixed_point import (
-    additive_shares,
-    bitwise_shares,
-    encode,
-    random_words,
-)
+from fedmerit.federation.crypto import fixed_point
+from fedmerit.federation.crypto.fixed_point import additive_shares, bitwise_shares, random_words
 
 BITS = 16
 _SPANS = (1, 2, 4, 8, 16, 32)
@@ -39,6 +35,11 @@ def deal(
         one, two = (random_words(len(_SPANS), count, *mask.shape) for count in (1, 2))
         added |= {"mask": mask, "flip": flip, "flipped mask": flip * mask}
         bitwise = {"mask bits": mask, "flip bit": flip, "one": one, "two": two, "both": one & two}
+    return shared(added, bitwise)
+
+
+def shared(added: Material, bitwise: Material) -> list[dict[str, np.ndarray]]:
+    """Each server's shares: some to be added up, and some to be joined bit by bit."""
     shares = {name: additive_shares(words) for name, words in added.items()}
     shares |= {name: bitwise_shares(words) for name, words in bitwise.items()}
     return [{name: pair[server] for name, pair in shares.items()} for server in (0, 1)]
@@ -49,7 +50,7 @@ def gradients(
 ) -> Conversation:
     """A share of inputs' (activation(scores) - labels), with twice the fractional bits."""
     if "mask" in dealt:
-        half = encode(np.array([0.5, -0.5]), BITS)[:, None, None]
+        half = fixed_point.encode(np.array([0.5, -0.5]), BITS)[:, None, None]
         above, beyond = yield from _rectified(is_first, scores + half * is_first, dealt)
         scores = above - beyond
     own = np.hstack([inputs - dealt["left"], scores - labels - dealt["right"]])

@@ -1,203 +1,235 @@
-"""VFB2's SVRG and SAGA forms (Zhang, Gu et al. 2021).
+"""A party's operations on the split network, and its training in the clear (Hu et al. 2019).
 
-In a linear model a row's gradient is its inputs times one derivative. The label holder stores each
-row's last derivative and sends the change, and each party keeps the mean gradient of the stored ones.
+Under VFB2 (Zhang, Gu et al. 2021), masked scores go straight to the label holder, while the masks are
+summed at another party. With those two trees, no one sees both parts of any party's score.
 
-A party's operations in split training (Hu et al. 2019) and VFB2 (Zhang, Gu et al. 2021).
-
-Under VFB2, masked scores go straight to the label holder, while the masks are summed at another party. With
-those two trees, no one sees both parts of any party's score.
-
-A party's operations under secret sharing. The label holder and the first other party are the two servers.
-
-Scores are quartered before the activation, which makes it the tangent of the sigmoid at zero.
+VFB2's SVRG and SAGA forms use that in a linear model a row's gradient is its inputs times one derivative.
+The label holder stores each row's last derivative and sends the change, and each party keeps the mean
+gradient of the stored ones.
 """
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from fedmerit.core.errors import DivergedError, quoted
 from fedmerit.federation.crypto import fixed_point
 from fedmerit.vertical import split_network
-from fedmerit.vertical.crypto import secret_sharing
-from fedmerit.vertical.crypto.secret_sharing import BITS
-from fedmerit.vertical.party.alignment import Arrays
-from fedmerit.vertical.party.party import PartyContext
-from fedmerit.vertical.split_network import Weights
+from fedmerit.vertical.mail import Arrays
+from fedmerit.vertical.party.operations import Operations, Span
+from fedmerit.vertical.split_network import products
+from fedmerit.vertical.split_trees import dense
+
+_TO_SCORE = "embeddings to score"
+_MASKED_BITS = 30
+_LARGEST_OUTPUT = 1e6
 
 
-def changes(context: PartyContext, rows: np.ndarray, derivatives: np.ndarray) -> np.ndarray:
-    """The label holder's part. `derivatives` are `[coalitions, rows, outputs]`, of a batch's mean loss."""
-    coalitions, _, outputs = derivatives.shape
-    shape = coalitions, len(context.party.rows["training"]), outputs
-    stored = context.state.setdefault("stored derivatives", np.zeros(shape))
-    found = derivatives - stored[:, rows] / len(rows)
-    if context.request.variance_reduction != "svrg":
-        stored[:, rows] = derivatives * len(rows)
-    return found
+class NetworkOperations(Operations):
+    """All but training. To score, parties embed all the rows, and the label holder tells only scores."""
 
+    common = (*Operations.common, "send embeddings")
 
-def apply(context: PartyContext, rows: np.ndarray, gradients: Weights) -> None:
-    """One step on a batch's gradients or, with variance reduction, on their changes."""
-    form, state = context.request.variance_reduction, context.state
-    if form is None:
-        context.apply_gradients(gradients)
-        return
-    means = {name: state.get(f"mean.{name}", 0 * own) for name, own in gradients.items()}
-    if form != "snapshot":
-        context.apply_gradients({name: own + means[name] for name, own in gradients.items()})
-    if form != "svrg":
-        share = len(rows) / len(context.party.rows["training"])
-        state.update({f"mean.{n}": means[n] + share * own for n, own in gradients.items()})
+    @cached_property
+    def state(self) -> Arrays:
+        """A request may ask for the first coalitions only."""
+        own, count = self.members().sum(), len(self.coalitions)
+        stored = self.box.read("state").items()
+        return {name: array[: own if name.endswith("first") else count] for name, array in stored}
 
-
-_BITS = 30
-
-
-def passive_step(context: PartyContext) -> None:
-    """Apply the label holder's gradients for one span of steps, and then embed another."""
-    party, request, roles = context.party, context.request, context.party.roles
-    if batches := list(context.batches(request.backward)):
-        shape = (
-            len(context.coalitions_of()),
-            sum(map(len, batches)),
-            context.state["first"].shape[2],
-        )
-        by_embedding = context.mailbox.array("gradients", roles.label_holder, "values", shape)
-        for rows, own in zip(batches, _by_batch(by_embedding, batches), strict=True):
-            first = split_network.first_layer_gradient(party.inputs["training"][rows], own)
-            apply(context, rows, {"first": first})
-        context.save()
-    if batches := list(context.batches(request.forward)):
-        embeddings = context.embed(np.concatenate(batches))
-        if roles.masked:
-            masks = fixed_point.random_words(*embeddings.shape)
-            embeddings = (
-                fixed_point.encode(
-                    context.require_finite(embeddings, 2**31 / len(roles.parties)), _BITS
-                )
-                + masks
-            )
-            context.mailbox.write("masks", roles.passive[:1], {"values": masks})
-        context.mailbox.write("embeddings", [roles.label_holder], {"values": embeddings})
-
-
-def sum_masks(context: PartyContext) -> None:
-    rows = sum(map(len, context.batches(context.request.forward)))
-    total = _sum_of_others(context, "masks", rows, context.party.schema.target.outputs)
-    context.mailbox.write("mask sum", [context.party.roles.label_holder], {"values": total})
-
-
-def active_step(context: PartyContext) -> None:
-    """Take a span of steps on the others' embeddings, and send back each row's gradient."""
-    party, state, spec = context.party, context.state, context.party.setup.model
-    batches, training, sent = (
-        list(context.batches(context.request.backward)),
-        party.rows["training"],
-        [],
-    )
-    others = _sum_of_others(context, "embeddings", sum(map(len, batches)), state["first"].shape[2])
-    if party.roles.masked:
-        masks = context.mailbox.array("mask sum", party.roles.passive[0], "values", others.shape)
-        others = fixed_point.decode(others - masks, _BITS)
-    table = context.request.treatment.terms if context.request.treatment else None
-    for rows, theirs in zip(batches, _by_batch(others, batches), strict=True):
-        summed = theirs + context.pad_coalitions(context.embed(rows))
-        targets = training.targets[rows]
-        terms = None if table is None else table[training.cells[rows], targets.astype(int)]
-        outputs, gradients, by_embedding = split_network.top_gradients(
-            spec, party.schema.target.task, state, summed, targets, terms
-        )
-        context.require_finite(outputs, 1e6)
-        if context.request.variance_reduction:
-            by_embedding = changes(context, rows, by_embedding)
-            gradients = {"bias.0": by_embedding.sum(axis=1)}
-        own = split_network.first_layer_gradient(
-            party.inputs["training"][rows], by_embedding[context.coalitions_of()]
-        )
-        apply(context, rows, gradients | {"first": own})
-        sent.append(by_embedding)
-    by_embedding = np.concatenate(sent, axis=1)
-    for other in party.roles.passive:
-        context.mailbox.write(
-            "gradients", [other], {"values": by_embedding[context.coalitions_of(other)]}
-        )
-    context.save()
-
-
-def _sum_of_others(context: PartyContext, topic: str, rows: int, width: int) -> np.ndarray:
-    precision = np.uint64 if context.party.roles.masked else context.party.precision
-    total: np.ndarray = np.zeros((len(context.request.coalitions), rows, width), precision)
-    for other in context.party.roles.passive:
-        places = context.coalitions_of(other)
-        total[places] += context.mailbox.array(topic, other, "values", (len(places), rows, width))
-    return total
-
-
-def _by_batch(values: np.ndarray, batches: list[np.ndarray]) -> list[np.ndarray]:
-    return np.split(values, np.cumsum([len(rows) for rows in batches])[:-1], axis=1)
-
-
-def update_and_share(context: PartyContext) -> None:
-    """Reconstruct and apply one step's gradient, and then share the rows of the next."""
-    party, is_binary = context.party, context.party.schema.target.task == "binary"
-    for rows in context.batches(context.request.backward):
-        shape = (
-            party.inputs["training"].shape[1] + party.is_label_holder,
-            len(context.request.coalitions),
-        )
-        one, other = (
-            context.mailbox.array("gradients", s, "values", shape) for s in party.roles.servers
-        )
-        context.apply_linear_gradient(
-            fixed_point.decode(one + other, 2 * BITS) / len(rows) * (2 - is_binary)
-        )
-    for rows in context.batches(context.request.forward):
-        parts = {
-            "inputs": context.linear_inputs(rows),
-            "scores": context.linear_scores(rows) / (4 if is_binary else 1),
-        }
+    def initialize(self) -> None:
+        party, spec = self.party, self.spec.model_copy(update={"seed": self.request.seed})
+        first = split_network.first_layer(spec, party.schema, party.name, party.setup.all_inputs)
+        state = {"first": [first] * self.members().sum(), "previous": [first]}
         if party.is_label_holder:
-            parts["labels"] = context.linear_labels(rows)
-            context.require_finite(
-                np.linalg.norm(parts["labels"], axis=0), fixed_point.LONGEST_SCORES
+            top = split_network.top_layers(spec, party.first_output)
+            state |= {name: [array] * len(self.coalitions) for name, array in top.items()}
+        stacks = {name: np.array(copies, party.precision) for name, copies in state.items()}
+        self.box.write("state", party.name, **stacks, steps=np.zeros(1, int))
+
+    def export_weights(self) -> Arrays:
+        kept = ("first", "bias", "weight")
+        return {n: array[0].astype(float) for n, array in self.state.items() if n.startswith(kept)}
+
+    def send_embeddings(self) -> None:
+        """For the vertical measures, also the embeddings of the last round and of the median row."""
+        inputs, state = self.party.inputs[self.request.rows], self.state
+        embeddings = {"values": self.embed(inputs)}
+        if "verfedsv" in self.request.arrays:
+            embeddings["before"] = inputs @ state["previous"][0]
+            state["previous"] = state["first"][:1]
+            self.save()
+        if "group-shapley" in self.request.arrays:
+            embeddings["typical"] = self._typical_row()[None] @ state["first"][0]
+        self.box.write(_TO_SCORE, self.holder, **embeddings)
+
+    def outputs(self, part: str) -> np.ndarray:
+        rows, precision = len(self.party.rows[part]), self.party.precision
+        summed = self.summed(_TO_SCORE, self.roles.parties, rows, precision)
+        return self.finite(split_network.combined(self.spec, self.state, summed), _LARGEST_OUTPUT)
+
+    def idle(self) -> np.ndarray:
+        return (~np.ptp(self._of_everyone, axis=1).any(axis=1)).astype(float)
+
+    def score(self) -> Arrays:
+        clear, arrays = super().score(), self.request.arrays
+        if "verfedsv" in arrays:
+            rows = len(self.party.rows["validation"])
+            clear["verfedsv"] = self.utilities(self._mixed(arrays["verfedsv"], "before", rows))
+        if "group-shapley" in arrays:
+            mixed = self._mixed(arrays["group-shapley"], "typical")
+            clear["group-shapley"] = abs(np.tensordot(arrays["weights"], mixed, 1)).mean(
+                axis=(1, 2)
             )
-        shares = {
-            n: fixed_point.additive_shares(fixed_point.encode(v, BITS)) for n, v in parts.items()
-        }
-        for index, server in enumerate(party.roles.servers):
-            context.mailbox.write(
-                "shares", [server], {name: pair[index] for name, pair in shares.items()}
+        return clear
+
+    def batches(self, span: Span) -> list[np.ndarray]:
+        step = self.request.step
+        return self.party.batches(step)[slice(*span)] if span and step else []
+
+    def embed(self, inputs: Any) -> np.ndarray:
+        """`[own coalitions, rows, width]`."""
+        return self.finite(products(inputs, self.state["first"]))
+
+    def own_part(self, rows: np.ndarray) -> np.ndarray:
+        """Its embeddings of those training rows, with zeros for the coalitions that it is not in."""
+        own = self.embed(self.party.inputs["training"][rows])
+        padded = np.zeros((len(self.coalitions), *own.shape[1:]), own.dtype)
+        padded[self.members()] = own
+        return padded
+
+    def summed(self, topic: str, senders: Sequence[str], rows: int, precision: type) -> np.ndarray:
+        """`[coalitions, rows, width]`, over each coalition's members among the senders."""
+        width = (*self.spec.hidden, self.target.outputs)[0]
+        total: np.ndarray = np.zeros((len(self.coalitions), rows, width), precision)
+        for sender in senders:
+            members = self.members(sender)
+            total[members] += self.box.array(topic, sender, members.sum(), rows, width)
+        return total
+
+    def apply_gradients(self, gradients: Arrays) -> None:
+        if step := self.request.step:
+            split_network.apply_gradients(self.state, gradients, self.party.setup.optimizer, step)
+
+    def save(self) -> None:
+        checked = {name: self.finite(array) for name, array in self.state.items()}
+        self.box.write("state", self.party.name, **checked)
+
+    def finite(self, values: np.ndarray, largest: float = 1e9) -> np.ndarray:
+        if not np.abs(values).max(initial=0) < largest:
+            raise DivergedError(
+                f"The model diverged at site {quoted(self.party.name)}. Lower --learning-rate or leave it "
+                "out, check that site's file for extreme values, and use a new --out."
             )
+        return values
+
+    @cached_property
+    def _of_everyone(self) -> np.ndarray:
+        """`[parties, rows, width]`: the embeddings in the whole federation's model."""
+        sent = (self.box.read(_TO_SCORE, party) for party in self.roles.parties)
+        return np.array([own["values"][0] for own in sent])
+
+    def _mixed(self, masks: np.ndarray, name: str, rows: int = 1) -> np.ndarray:
+        """The whole federation's outputs, with the embeddings of that `name` for all outside a mask."""
+        now, top = self._of_everyone, {key: array[:1] for key, array in self.state.items()}
+        shape = rows, now.shape[2]
+        others = [self.box.array(_TO_SCORE, own, *shape, name=name) for own in self.roles.parties]
+        sums = (np.where(mask[:, None, None], now, others).sum(axis=0) for mask in masks)
+        return np.concatenate([split_network.combined(self.spec, top, one) for one in sums])
+
+    def _typical_row(self) -> np.ndarray:
+        """Each number's median, and each column's commonest category."""
+        party, schema = self.party, self.party.schema
+        typical = [np.median(dense(party.inputs["training"][:, : schema.numeric_inputs]), axis=0)]
+        for codes, feature in zip(party.rows["training"].codes.T, schema.categories, strict=True):
+            typical.append(np.arange(feature.codes) == np.bincount(codes).argmax())
+        return np.concatenate(typical)
 
 
-def server_step(context: PartyContext) -> Arrays | None:
-    """Send the other server the next opening. A request with triples starts a new step."""
-    party, roles, mailbox = context.party, context.party.roles, context.mailbox
-    (other,) = set(roles.servers) - {party.name}
-    if context.request.arrays:
-        shares = {owner: mailbox.read("shares", owner) for owner in roles.parties}
-        computation = secret_sharing.gradients(
-            party.is_label_holder,
-            np.hstack([own["inputs"] for own in shares.values()]),
-            np.sum([own["scores"] for own in shares.values()], axis=0),
-            shares[roles.label_holder]["labels"],
-            context.request.arrays,
-        )
-        widths, opening = [own["inputs"].shape[1] for own in shares.values()], next(computation)
-    elif party.pending_step is None:
-        return {"restarted": np.ones(1)}
-    else:
-        (computation, widths, opening), party.pending_step = party.pending_step, None
-        try:
-            opening = computation.send(mailbox.array("opening", other, "values", opening.shape))
-        except StopIteration as end:
-            for owner, part in zip(
-                roles.parties, np.split(end.value, np.cumsum(widths)[:-1]), strict=True
-            ):
-                kept = context.request.coalitions[:, roles.parties.index(owner)] | (
-                    owner == roles.label_holder
-                )
-                mailbox.write("gradients", [owner], {"values": part * kept})
-            return None
-    party.pending_step = computation, widths, opening
-    mailbox.write("opening", [other], {"values": opening})
-    return None
+class SplitOperations(NetworkOperations):
+    active = (*NetworkOperations.active, "active step")
+    passive = ("passive step", "sum masks")
+
+    def passive_step(self) -> None:
+        """Apply the label holder's gradients for one span of steps, and then embed another."""
+        if batches := self.batches(self.request.backward):
+            coalitions, _, width = self.state["first"].shape
+            sent = self.box.array("gradients", self.holder, coalitions, _rows(batches), width)
+            for rows, by_embedding in zip(batches, _by_batch(batches, sent), strict=True):
+                self._learn(rows, by_embedding, {})
+            self.save()
+        if batches := self.batches(self.request.forward):
+            values = self.embed(self.party.inputs["training"][np.concatenate(batches)])
+            if self.roles.masked:
+                masks = fixed_point.random_words(*values.shape)
+                self.finite(values, 2**31 / len(self.roles.parties))
+                values = fixed_point.encode(values, _MASKED_BITS) + masks
+                self.box.write("masks", self.roles.passive[0], values=masks)
+            self.box.write("embeddings", self.holder, values=values)
+
+    def sum_masks(self) -> None:
+        rows = _rows(self.batches(self.request.forward))
+        total = self.summed("masks", self.roles.passive, rows, np.uint64)
+        self.box.write("mask sum", self.holder, values=total)
+
+    def active_step(self) -> None:
+        """Take a span of steps on the others' embeddings, and send back each row's gradient."""
+        roles, treatment = self.roles, self.request.treatment
+        batches, sent = self.batches(self.request.backward), []
+        precision = np.uint64 if roles.masked else self.party.precision
+        others = self.summed("embeddings", roles.passive, _rows(batches), precision)
+        if roles.masked:
+            masks = self.box.array("mask sum", roles.passive[0], *others.shape)
+            others = fixed_point.decode(others - masks, _MASKED_BITS)
+        for rows, theirs in zip(batches, _by_batch(batches, others), strict=True):
+            batch = self.party.rows["training"].take(rows)
+            if treatment and treatment.terms is not None:
+                terms = treatment.terms[batch.cells, batch.targets.astype(int)]
+                batch = replace(batch, terms=terms)
+            outputs, gradients, by_embedding = split_network.top_gradients(
+                self.spec, self.target.task, self.state, theirs + self.own_part(rows), batch
+            )
+            self.finite(outputs, _LARGEST_OUTPUT)
+            if self.request.variance_reduction:
+                by_embedding = self._changes(rows, by_embedding)
+                gradients = {"bias.0": by_embedding.sum(axis=1)}
+            self._learn(rows, by_embedding[self.members()], gradients)
+            sent.append(by_embedding)
+        by_embedding = np.concatenate(sent, axis=1)
+        for other in roles.passive:
+            self.box.write("gradients", other, values=by_embedding[self.members(other)])
+        self.save()
+
+    def _changes(self, rows: np.ndarray, derivatives: np.ndarray) -> np.ndarray:
+        """Since they were stored. `derivatives` are `[coalitions, rows, outputs]`, of a batch's mean loss."""
+        shape = len(derivatives), len(self.party.training_labels), self.target.outputs
+        stored = self.state.setdefault("stored derivatives", np.zeros(shape))
+        found = derivatives - stored[:, rows] / len(rows)
+        if self.request.variance_reduction != "svrg":
+            stored[:, rows] = derivatives * len(rows)
+        return found
+
+    def _learn(self, rows: np.ndarray, by_embedding: np.ndarray, by_top: Arrays) -> None:
+        """One step on a batch's gradients or, with variance reduction, on their changes."""
+        inputs, form = self.party.inputs["training"][rows], self.request.variance_reduction
+        gradients = by_top | {"first": products(inputs.T, by_embedding)}
+        if form is None:
+            self.apply_gradients(gradients)
+            return
+        means = {name: self.state.get(f"mean.{name}", 0) for name in gradients}
+        if form != "snapshot":
+            self.apply_gradients({name: own + means[name] for name, own in gradients.items()})
+        if form != "svrg":
+            share = len(rows) / len(self.party.training_labels)
+            self.state.update({f"mean.{n}": means[n] + share * own for n, own in gradients.items()})
+
+
+def _rows(batches: list[np.ndarray]) -> int:
+    return sum(map(len, batches))
+
+
+def _by_batch(batches: list[np.ndarray], values: np.ndarray) -> list[np.ndarray]:
+    return np.split(values, np.cumsum(list(map(len, batches)))[:-1], axis=1)

@@ -1,284 +1,215 @@
-"""The gradients and their sums on the way between parties: plain, or encrypted under `secureboost`.
+"""A party's operations in growing one tree for each coalition and output (Cheng et al. 2021).
 
-A party's operations in growing one tree for each coalition and output (Cheng et al. 2021).
-
-Such a pair is a lane. In each level the parties offer the sums of the gradients for their own splits,
-the label holder chooses, and the owners tell everyone which rows go right. Under `secureboost` the
-other parties add up gradients that they cannot read.
+In each level the parties offer the sums of the gradients for their own splits, the label holder chooses,
+and the owners tell everyone which rows go right. Arrays have a leading axis of the trees being grown.
 """
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
+from fedmerit.core.randomness import stream
 from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.vertical import split_trees
-from fedmerit.vertical.messages import Growth
-from fedmerit.vertical.party import evaluation
-from fedmerit.vertical.party.alignment import Arrays
-from fedmerit.vertical.party.party import PartyContext
-from fedmerit.vertical.split_trees import Candidates
-
-
-def send_gradients(context: PartyContext, gradients: np.ndarray, growing: np.ndarray) -> None:
-    """`[lanes, 2, rows]`. A party gets those of its own lanes that still grow."""
-    party, own, common = context.party, {"values": gradients}, {}
-    wanted = {
-        name: np.flatnonzero(growing & context.lanes_of(name)).tolist()
-        for name in party.roles.parties
-    }
-    plain = sent = dict(enumerate(gradients))
-    if party.roles.protocol == "secureboost":
-        from fedmerit.vertical.crypto import paillier
-        from fedmerit.vertical.crypto.paillier import encrypt_pairs
-
-        key = party.paillier_key
-        own["primes"], common["key"] = (
-            paillier.as_bytes(np.array(key.primes, object)),
-            key.public_key,
-        )
-        arithmetic = paillier.arithmetic(key.public_key.tobytes())
-        lanes = {lane for name in party.roles.passive for lane in wanted[name]}
-        sent = {lane: encrypt_pairs(arithmetic, gradients[lane]) for lane in lanes}
-    context.mailbox.write("own gradients", [party.name], own)
-    for name, places in wanted.items():
-        values = plain if name == party.name else sent
-        message = common | {f"lane {lane}": values[lane] for lane in places}
-        context.mailbox.write("gradients", [name], message | {"lanes": np.array(places, int)})
-
-
-def send_offers(context: PartyContext, growth: Growth, nodes: np.ndarray) -> None:
-    """A split that would leave a side too small is not offered."""
-    party, count = context.party, 2**growth.level
-    candidates, fitted = party.candidates(growth.bins), party.fitted_rows(growth.stop_share)
-    message, least = context.mailbox.read("gradients", party.roles.label_holder), growth.min_leaf
-    offers = {"lanes": message["lanes"]}
-    for lane in message["lanes"]:
-        own, values = nodes[lane, fitted], message[f"lane {lane}"]
-        (right,) = candidates.right_sums(fitted, own, count, np.ones(len(own)))
-        smaller = np.minimum(right, np.bincount(own, minlength=count)[:, None] - right)
-        allowed = smaller >= max(least, party.smallest_side)
-        if _is_encrypted(context, party.name):
-            sums = _encrypted_sums(message, values, candidates, fitted, own, allowed)
-        else:
-            sums = candidates.right_sums(fitted, own, count, *values)[:, allowed]
-        offers |= {f"allowed {lane}": allowed, f"sums {lane}": sums}
-    context.mailbox.write("offers", [party.roles.label_holder], offers)
-
-
-def read_offers(
-    context: PartyContext, party: str, growth: Growth
-) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-    """By lane: `[2, nodes, splits]` sums, and which of those splits are offered."""
-    message, found = context.mailbox.read("offers", party), {}
-    for lane in message["lanes"].tolist():
-        allowed, values = message[f"allowed {lane}"], message[f"sums {lane}"]
-        if _is_encrypted(context, party):
-            from fedmerit.vertical.crypto import paillier
-            from fedmerit.vertical.crypto.paillier import (
-                decrypt_pairs,
-            )
-
-            # From the envelope, since this process may have been restarted within the tree.
-            key = paillier.KeyHolder(context.mailbox.read("own gradients")["primes"])
-            values = decrypt_pairs(key, values, int(allowed.sum()))
-        if len(allowed) != 2**growth.level or values.shape != (2, allowed.sum()):
-            raise context.mailbox.malformed(party)
-        sums = np.zeros((2, *allowed.shape))
-        sums[:, allowed] = values
-        found[lane] = sums, allowed
-    return found
-
-
-def _is_encrypted(context: PartyContext, party: str) -> bool:
-    roles = context.party.roles
-    return roles.protocol == "secureboost" and party != roles.label_holder
-
-
-def _encrypted_sums(
-    message: Arrays,
-    values: np.ndarray,
-    candidates: Candidates,
-    rows: np.ndarray,
-    nodes: np.ndarray,
-    allowed: np.ndarray,
-) -> np.ndarray:
-    from fedmerit.vertical.crypto import paillier
-    from fedmerit.vertical.crypto.paillier import packed, sums_by_place
-
-    arithmetic = paillier.arithmetic(message["key"].tobytes())
-    places = nodes[:, None] * allowed.shape[1] + candidates.bins[rows]
-    sums = sums_by_place(arithmetic, values, places, allowed.size)
-    sums = sums.reshape(allowed.shape)
-    for run in candidates.runs:
-        for place in reversed(range(run.start, run.stop - 1)):
-            sums[:, place] = arithmetic.add(sums[:, place], sums[:, place + 1])
-    return packed(arithmetic, list(sums[allowed]))
-
+from fedmerit.vertical.mail import Arrays
+from fedmerit.vertical.party.operations import Growth, Operations
+from fedmerit.vertical.split_trees import UNIT, Candidates, dense
 
 _LEAST_GAIN = 1e-6
 
 
-def initialize(context: PartyContext) -> None:
-    party, coalitions = context.party, len(context.request.coalitions)
-    outputs, leaves = party.schema.target.outputs, 2**party.setup.model.depth
-    state = {"splits": np.zeros((0, outputs, leaves - 1, 2))}
-    if party.is_label_holder:
-        margins = np.tile(party.first_output.astype(float), (coalitions, party.people, 1))
-        state |= {
-            "leaves": np.zeros((0, outputs, leaves)),
-            "margins": margins,
-            "best margins": margins,
-            "best losses": np.full(coalitions, np.inf),
-            "best trees": np.zeros(coalitions, int),
-            "growing": np.ones(coalitions, bool),
-            "idle": np.zeros(len(party.roles.parties)),
-        }
-    context.mailbox.write("state", [party.name], state)
+class TreeOperations(Operations):
+    common = (*Operations.common, "offer splits", "apply splits", "finish tree")
+    active = (*Operations.active, "start tree", "choose splits")
 
+    def initialize(self) -> None:
+        party, coalitions, outputs = self.party, len(self.coalitions), self.target.outputs
+        state = {"splits": np.zeros((0, outputs, 2**self.spec.depth - 1, 2))}
+        if party.is_label_holder:
+            margins = np.tile(party.first_output.astype(float), (coalitions, self._people, 1))
+            state |= {
+                "leaves": np.zeros((0, outputs, 2**self.spec.depth)),
+                "margins": margins,
+                "best margins": margins,
+                "best losses": np.full(coalitions, np.inf),
+                "best trees": np.zeros(coalitions, int),
+                "growing": np.ones(coalitions, bool),
+                "idle": np.zeros(len(self.roles.parties)),
+            }
+        self.box.write("state", party.name, **state)
 
-def start_tree(context: PartyContext) -> Arrays:
-    party, state = context.party, context.mailbox.read("state")
-    fitted, target = party.fitted_rows(_growth(context).stop_share), party.schema.target
-    if state["growing"].any():
-        margins, labels = state["margins"][:, fitted], party.training_labels[fitted]
-        found = split_trees.gradients(target.task, margins, labels).reshape(-1, 2, len(fitted))
-        send_gradients(context, found, np.repeat(state["growing"], target.outputs))
-    return {"growing": state["growing"].astype(float)}
+    def start_tree(self) -> Arrays:
+        """Each party gets the gradients of its own coalitions' trees that still grow."""
+        growing, fitted = self.state["growing"], self.fitted
+        if growing.any():
+            margins, labels = self.state["margins"][:, fitted], self.party.training_labels[fitted]
+            plain = split_trees.gradients(self.target.task, margins, labels)
+            plain = plain.reshape(-1, 2, len(fitted))
+            self.box.write("own gradients", self.holder, values=plain)
+            others = np.any([self.members(party) for party in self.roles.passive], axis=0)
+            shared = self._trees_of(growing & others)
+            sent = dict(zip(shared, self.for_others(plain[shared]), strict=True))
+            for party in self.roles.parties:
+                trees = self._trees_of(growing & self.members(party))
+                values = [(plain if party == self.holder else sent)[tree] for tree in trees]
+                self.box.write("gradients", party, trees=trees, values=np.array(values))
+        return {"growing": growing.astype(float)}
 
+    def offer_splits(self) -> None:
+        """A split that would leave a side too small is not offered."""
+        message, count = self.box.read("gradients", self.holder), 2**self.request.level
+        nodes, offers = self._nodes(self.request.level), {"trees": message["trees"]}
+        for tree, gradients in zip(message["trees"], message["values"], strict=True):
+            own = nodes[tree, self.fitted]
+            (right,) = self.candidates.right_sums(self.fitted, own, count, np.ones(len(own)))
+            smaller = np.minimum(right, np.bincount(own, minlength=count)[:, None] - right)
+            allowed = smaller >= max(self.growth.min_leaf, self.party.smallest_side)
+            offers[f"allowed {tree}"] = allowed
+            offers[f"sums {tree}"] = self.sums(gradients, own, allowed)
+        self.box.write("offers", self.holder, **offers)
 
-def offer_splits(context: PartyContext) -> None:
-    growth = _growth(context)
-    send_offers(context, growth, _nodes(context, growth.level))
+    def choose_splits(self) -> None:
+        level, parties = self.request.level, self.roles.parties
+        totals = self._totals(level)
+        best, idle = np.full((len(totals), 2**level), _LEAST_GAIN), np.ones(len(parties))
+        owners, choices = np.full(best.shape, -1), np.zeros(best.shape, int)
+        for place, party in enumerate(parties):
+            for tree, sums, allowed in self._offers(party):
+                gains = split_trees.gains(sums, totals[tree], self.growth.penalty) * allowed
+                wins = gains.max(axis=1) > best[tree]
+                best[tree, wins], owners[tree, wins] = gains.max(axis=1)[wins], place
+                choices[tree, wins], idle[place] = gains.argmax(axis=1)[wins], 0
+        for place, party in enumerate(parties):
+            self.box.write(f"choices {level}", party, values=np.where(owners == place, choices, -1))
+        if not level:
+            self.box.write("idle", self.holder, values=idle)
 
+    def apply_splits(self) -> None:
+        level = self.request.level
+        splits, nodes = self._own_splits(level), self._nodes(level)
+        right = np.zeros(nodes.shape, bool)
+        for tree, node in np.argwhere(splits[..., 0] >= 0):
+            column, threshold = splits[tree, node]
+            values = np.vstack([dense(own[:, [int(column)]]) for own in self.party.inputs.values()])
+            right[tree] |= (nodes[tree] == node) & (values[:, 0] > threshold)
+        for other in self.roles.parties:
+            shown = right * np.repeat(self.shown_to(other), self.target.outputs)[:, None]
+            self.box.write(f"sides {level}", other, values=np.packbits(shown, axis=1))
 
-def choose_splits(context: PartyContext) -> None:
-    growth, parties = _growth(context), context.party.roles.parties
-    totals = _totals(context, growth.level)
-    best = np.full((len(totals), 2**growth.level), _LEAST_GAIN)
-    owners, choices, idle = np.full(best.shape, -1), np.zeros(best.shape, int), []
-    for place, party in enumerate(parties):
-        offers = read_offers(context, party, growth)
-        idle.append(not any(allowed.any() for _, allowed in offers.values()))
-        for lane, (sums, allowed) in offers.items():
+    def finish_tree(self) -> None:
+        """Only the whole federation's trees are stored. The others' outputs are enough to score them."""
+        splits = np.hstack([self._own_splits(level) for level in range(self.spec.depth)])
+        changes = self._boosted() if self.party.is_label_holder else {}
+        changes["splits"] = np.vstack([self.state["splits"], splits[None, : self.target.outputs]])
+        self.box.write("state", self.party.name, **self.state | changes)
+
+    def export_weights(self) -> Arrays:
+        own = {"splits": self.state["splits"]}
+        if self.party.is_label_holder:
+            own["leaves"] = self.state["leaves"][: self.state["best trees"][0]]
+            own["bias.0"] = self.party.first_output.astype(float)
+        return own
+
+    def outputs(self, part: str) -> np.ndarray:
+        margins = self.state["best margins"][: len(self.coalitions)]
+        training, validation = np.split(margins, [len(self.party.training_labels)], axis=1)
+        return training if part == "training" else validation
+
+    def idle(self) -> np.ndarray:
+        return self.state["idle"]
+
+    def for_others(self, gradients: np.ndarray) -> Sequence[np.ndarray]:
+        """Each tree's `[2, rows]` gradients, as they leave the label holder."""
+        return list(gradients)
+
+    def sums(self, gradients: np.ndarray, nodes: np.ndarray, allowed: np.ndarray) -> np.ndarray:
+        """Of one tree's gradients as they arrived, for each allowed split of each node."""
+        return self.candidates.right_sums(self.fitted, nodes, len(allowed), *gradients)[:, allowed]
+
+    def opened(self, sums: np.ndarray, count: int) -> np.ndarray:
+        """Another party's `sums`, as `[2, count]` plain numbers."""
+        return sums
+
+    @property
+    def growth(self) -> Growth:
+        if self.request.growth is None or self.request.level >= self.spec.depth:
+            raise self.box.malformed()
+        return self.request.growth
+
+    @property
+    def candidates(self) -> Candidates:
+        return self.party.candidates(self.growth.bins)
+
+    @cached_property
+    def fitted(self) -> np.ndarray:
+        """The training rows that trees are fitted to. The others tell when to stop."""
+        draws = stream(self.spec.seed, "stopping").random(len(self.party.training_labels))
+        return np.flatnonzero(draws >= self.growth.stop_share)
+
+    @property
+    def _people(self) -> int:
+        return sum(map(len, self.party.rows.values()))
+
+    @property
+    def _trees(self) -> int:
+        return len(self.coalitions) * self.target.outputs
+
+    def _trees_of(self, coalitions: np.ndarray) -> np.ndarray:
+        return np.flatnonzero(np.repeat(coalitions, self.target.outputs))
+
+    def _offers(self, party: str) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Each tree for which it has any, `[2, nodes, splits]` sums, and which of those are offered."""
+        message = self.box.read("offers", party)
+        for tree in message["trees"].tolist():
+            allowed, values = message[f"allowed {tree}"], message[f"sums {tree}"]
+            if party != self.holder:
+                values = self.opened(values, int(allowed.sum()))
+            if len(allowed) != 2**self.request.level or values.shape != (2, allowed.sum()):
+                raise self.box.malformed(party)
             if allowed.any():
-                gains = split_trees.gains(sums, totals[lane], growth.penalty) * allowed
-                wins = gains.max(axis=1) > best[lane]
-                best[lane, wins], owners[lane, wins] = gains.max(axis=1)[wins], place
-                choices[lane, wins] = gains.argmax(axis=1)[wins]
-    for place, party in enumerate(parties):
-        own = {"splits": np.where(owners == place, choices, -1)}
-        context.mailbox.write(f"choices {growth.level}", [party], own)
-    if not growth.level:
-        context.mailbox.write("idle", [context.party.name], {"parties": np.array(idle, float)})
+                sums = np.zeros((2, *allowed.shape))
+                sums[:, allowed] = values
+                yield tree, sums, allowed
 
+    def _boosted(self) -> Arrays:
+        state, growth, depth = self.state, self.growth, self.spec.depth
+        labels, outputs = self.party.training_labels, self.target.outputs
+        first, second = np.moveaxis(self._totals(depth), 1, 0) * UNIT
+        leaves = -growth.shrinkage * first / (second + growth.penalty + UNIT)
+        steps = np.take_along_axis(leaves, self._nodes(depth), axis=1)
+        steps = steps.reshape(len(self.coalitions), outputs, -1).swapaxes(1, 2)
+        margins = state["margins"] + steps * state["growing"][:, None, None]
+        grown, unseen = len(state["leaves"]) + 1, np.setdiff1d(np.arange(len(labels)), self.fitted)
+        losses = np.full(len(margins), -float(grown))
+        if len(unseen):
+            losses = TASKS[self.target.task].score("loss", margins[:, unseen], labels[unseen])
+        better = state["growing"] & (losses < state["best losses"])
+        best = np.where(better, grown, state["best trees"])
+        return {
+            "leaves": np.concatenate([state["leaves"], leaves[None, :outputs]]),
+            "margins": margins,
+            "best margins": np.where(better[:, None, None], margins, state["best margins"]),
+            "best losses": np.where(better, losses, state["best losses"]),
+            "best trees": best,
+            "growing": state["growing"] & (grown - best < growth.patience),
+            "idle": self.box.read("idle")["values"] if grown == 1 else state["idle"],
+        }
 
-def apply_splits(context: PartyContext) -> None:
-    party, level = context.party, _growth(context).level
-    splits, nodes = _own_splits(context, level), _nodes(context, level)
-    right = np.zeros(nodes.shape, bool)
-    for lane, node in np.argwhere(splits[..., 0] >= 0):
-        column, threshold = splits[lane, node]
-        right[lane] |= (nodes[lane] == node) & (party.input_column(int(column)) > threshold)
-    for other in party.roles.parties:
-        shown = right * context.lanes_of(other, with_label_holder=True)[:, None]
-        context.mailbox.write(f"sides {level}", [other], {"right": np.packbits(shown, axis=1)})
+    def _nodes(self, level: int) -> np.ndarray:
+        """`[trees, people]`: each one's node in that level. The training rows come first."""
+        nodes, width = np.zeros((self._trees, self._people), int), -(-self._people // 8)
+        for topic in (f"sides {earlier}" for earlier in range(level)):
+            bits = [self.box.array(topic, own, len(nodes), width) for own in self.roles.parties]
+            nodes = 2 * nodes + np.unpackbits(np.bitwise_or.reduce(bits), 1, self._people)
+        return nodes
 
+    def _totals(self, level: int) -> np.ndarray:
+        """`[trees, 2, nodes]`: the sums of both derivatives."""
+        nodes = self._nodes(level)[:, self.fitted]
+        trees = zip(nodes, self.box.read("own gradients")["values"], strict=True)
+        return np.array([[np.bincount(own, w, 2**level) for w in pair] for own, pair in trees])
 
-def finish_tree(context: PartyContext) -> None:
-    """Only the whole federation's trees are stored. The others' outputs are enough to score them."""
-    party, state = context.party, context.mailbox.read("state")
-    depth, outputs = party.setup.model.depth, party.schema.target.outputs
-    splits = np.concatenate([_own_splits(context, level) for level in range(depth)], axis=1)
-    state["splits"] = np.concatenate([state["splits"], splits[None, :outputs]])
-    if party.is_label_holder:
-        state |= _boosted(context, state)
-    context.mailbox.write("state", [party.name], state)
-
-
-def score(context: PartyContext) -> Arrays:
-    constant = context.mailbox.read("state")["idle"]
-    return evaluation.scores_of(context, _outputs(context, "validation"), constant)
-
-
-def count(context: PartyContext) -> Arrays:
-    return evaluation.count(context, _outputs)
-
-
-def export_weights(context: PartyContext) -> Arrays:
-    party, state = context.party, context.mailbox.read("state")
-    if not party.is_label_holder:
-        return {"splits": state["splits"]}
-    leaves = state["leaves"][: state["best trees"][0]]
-    return {"splits": state["splits"], "leaves": leaves, "bias.0": party.first_output.astype(float)}
-
-
-def _boosted(context: PartyContext, state: Arrays) -> Arrays:
-    party, growth, margins = context.party, _growth(context), state["margins"]
-    depth, outputs = party.setup.model.depth, margins.shape[2]
-    first, second = np.moveaxis(_totals(context, depth), 1, 0) * split_trees.UNIT
-    leaves = -growth.shrinkage * first / (second + growth.penalty + split_trees.UNIT)
-    steps = np.take_along_axis(leaves, _nodes(context, depth), axis=1)
-    steps = steps.reshape(len(margins), outputs, -1).swapaxes(1, 2)
-    margins, grown = margins + steps * state["growing"][:, None, None], len(state["leaves"]) + 1
-    unseen = np.setdiff1d(
-        np.arange(len(party.training_labels)), party.fitted_rows(growth.stop_share)
-    )
-    losses = np.full(len(margins), -float(grown))
-    if len(unseen):
-        task = TASKS[party.schema.target.task]
-        losses = task.score("loss", margins[:, unseen], party.training_labels[unseen])
-    better = state["growing"] & (losses < state["best losses"])
-    best = np.where(better, grown, state["best trees"])
-    return {
-        "leaves": np.concatenate([state["leaves"], leaves[None, :outputs]]),
-        "margins": margins,
-        "best margins": np.where(better[:, None, None], margins, state["best margins"]),
-        "best losses": np.where(better, losses, state["best losses"]),
-        "best trees": best,
-        "growing": state["growing"] & (grown - best < growth.patience),
-        "idle": context.mailbox.read("idle")["parties"] if grown == 1 else state["idle"],
-    }
-
-
-def _outputs(context: PartyContext, part: str) -> np.ndarray:
-    margins = context.mailbox.read("state")["best margins"][: len(context.request.coalitions)]
-    training, validation = np.split(margins, [len(context.party.rows["training"])], axis=1)
-    return training if part == "training" else validation
-
-
-def _growth(context: PartyContext) -> Growth:
-    growth = context.request.growth
-    if growth is None or growth.level >= context.party.setup.model.depth:
-        raise context.mailbox.malformed(context.party.name)
-    return growth
-
-
-def _nodes(context: PartyContext, level: int) -> np.ndarray:
-    """`[lanes, people]`: each one's node in that level. The training rows come first."""
-    people, lanes = context.party.people, len(context.lanes_of(context.party.name))
-    nodes = np.zeros((lanes, people), int)
-    for earlier in range(level):
-        bits = [
-            context.mailbox.array(f"sides {earlier}", party, "right", (lanes, -(-people // 8)))
-            for party in context.party.roles.parties
-        ]
-        nodes = 2 * nodes + np.unpackbits(np.bitwise_or.reduce(bits), axis=1, count=people)
-    return nodes
-
-
-def _totals(context: PartyContext, level: int) -> np.ndarray:
-    """`[lanes, 2, nodes]`: the sums of both derivatives."""
-    fitted = context.party.fitted_rows(_growth(context).stop_share)
-    gradients, nodes = context.mailbox.read("own gradients")["values"], _nodes(context, level)
-    return np.array(
-        [
-            [np.bincount(own[fitted], weights, 2**level) for weights in pair]
-            for own, pair in zip(nodes, gradients, strict=True)
-        ]
-    )
-
-
-def _own_splits(context: PartyContext, level: int) -> np.ndarray:
-    party, shape = context.party, (len(context.lanes_of(context.party.name)), 2**level)
-    chosen = context.mailbox.array(f"choices {level}", party.roles.label_holder, "splits", shape)
-    splits = party.candidates(_growth(context).bins).splits
-    return np.vstack([splits, [-1, 0]])[chosen]
+    def _own_splits(self, level: int) -> np.ndarray:
+        chosen = self.box.array(f"choices {level}", self.holder, self._trees, 2**level)
+        return np.vstack([self.candidates.splits, [-1, 0]])[chosen]
