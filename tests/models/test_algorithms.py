@@ -308,7 +308,7 @@ def test_the_gap_to_pooled_training_vanishes_for_one_full_step_a_round():
         ({"algorithm": "rffl"}, "Use --reward rffl"),
         ({"set": "mu=1"}, "'mu' is no setting of this study's methods"),
         ({"algorithm": "fedprox", "set": "q=1"}, "'q' is no setting of fedprox"),
-        ({"algorithm": "fedprox", "set": "mu=nan"}, "takes a number from 0"),
+        ({"algorithm": "fedprox", "set": "mu=nan"}, "--set mu: .*not 'nan'"),
         ({"algorithm": "fedprox", "set": "mu=50"}, "overshoots"),
         (
             {"algorithm": "ditto", "measure": "shapley-round"},

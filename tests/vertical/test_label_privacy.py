@@ -14,6 +14,8 @@ from fedmerit.vertical.party.encrypted import LinearOperations
 from fedmerit.vertical.party.party import private_labels
 from fedmerit.vertical.queries import Join
 
+pytestmark = pytest.mark.usefixtures("reused_matching")
+
 OPTIONS = {"vertical": True, "id": "id", "label": "outcome", "rounds": 2, "epochs": 1}
 OPTIONS |= {"protocol": "secureml", "measure": "none"}
 CLASSES = tuple(LabelClass(name=name, keys=(name,), rows=0) for name in ("no", "yes"))

@@ -16,7 +16,7 @@ from fedmerit.federation.release import Release
 from fedmerit.vertical import split_network
 from fedmerit.vertical.queries import PartyOperation
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("reused_matching")]
 
 FRAMES = parties(400)
 PARTIES = already_read(FRAMES)
@@ -177,7 +177,6 @@ def test_divergence_is_an_error():
         )
 
 
-@pytest.mark.usefixtures("reused_matching")
 def test_noise_earns_nothing_copies_earn_alike_and_a_free_rider_is_not_paid():
     frames, random = parties(4000), np.random.default_rng(0)
     noise = frames["shop"].select("id", a=random.normal(size=4000), b=random.normal(size=4000))
@@ -237,7 +236,6 @@ def test_a_run_measured_by_verfedsv_can_be_paid_again(first, tmp_path):
 
 @pytest.mark.parametrize("way", [{}, {"staleness": 3}, {"protocol": "vfb2"}])
 @pytest.mark.parametrize("method", ["fedfair", "constraint"])
-@pytest.mark.usefixtures("reused_matching")
 def test_fair_training_halves_the_gap_with_the_groups_at_another_party(way, method):
     rows = people(4000, 0, lead=1).with_row_index("id")
     tables = {
@@ -323,6 +321,7 @@ def test_the_commands_check_run_and_predict(tmp_path):
 
 
 def test_the_credit_files_run_as_they_are():
+    """Slow, since it matches 30,000 ids. It alone holds the documented score."""
     files = [real_data(f"credit/default_credit_hetero_{party}.csv") for party in ("guest", "host")]
     results = fedmerit.run(files, vertical=True, id="id", label="y")
     assert (
@@ -353,7 +352,6 @@ def test_svrg_and_saga_reach_the_optimum_where_plain_sgd_keeps_its_noise(joined,
 @pytest.mark.parametrize(
     ("protocol", "rows", "rounds"), [("secureml", 8000, 8), ("paillier", 700, 4)]
 )
-@pytest.mark.usefixtures("reused_matching")
 def test_fair_training_under_encryption_keeps_its_prices_from_the_other_party(
     protocol, rows, rounds, monkeypatch
 ):

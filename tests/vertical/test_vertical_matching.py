@@ -35,6 +35,7 @@ def test_order_and_strangers_change_nothing_and_equal_names_stay_apart():
     assert "little-overlap" in [warning["kind"] for warning in partly["warnings"]]
 
 
+@pytest.mark.usefixtures("reused_matching")
 def test_several_parties_may_hold_the_label():
     labels = FRAMES["bank"]["outcome"]
     tables = {
@@ -89,6 +90,7 @@ PADDED = with_ids("shop", pl.col("id").cast(str).str.zfill(3))
         (PARTIES, {"vertical": False}, "--id needs --vertical"),
     ],
 )
+@pytest.mark.usefixtures("reused_matching")
 def test_bad_input_is_named_and_leaves_nothing(tables, options, message, tmp_path):
     with pytest.raises(fedmerit.InputError, match=message):
         fedmerit.run(tables, **QUICK | options, out=tmp_path / "run")

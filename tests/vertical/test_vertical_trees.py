@@ -12,6 +12,8 @@ from fedmerit.federation.release import Release
 from fedmerit.vertical.mail import Mailbox
 from fedmerit.vertical.queries import PartyOperation
 
+pytestmark = pytest.mark.usefixtures("reused_matching")
+
 OPTIONS = {"vertical": True, "id": "id", "label": "outcome", "model": "trees", "rounds": 2}
 NEW = parties(200, 5)
 

@@ -13,7 +13,8 @@ from safetensors import SafetensorError
 from fedmerit.core.errors import RunError, quoted
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.crypto.envelopes import Channel
-from fedmerit.federation.messages import Mail, Request, Routed
+from fedmerit.federation.messages import Mail, Routed
+from fedmerit.federation.query import Query
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.stored import Roles
 from fedmerit.models.training.records import State
@@ -59,7 +60,7 @@ class Mailbox:
         )
 
 
-class WithMail(Request):
+class WithMail(Query):
     mail: Mail = Field(default_factory=dict)
 
     def mailbox(self, site: SiteData) -> Mailbox:

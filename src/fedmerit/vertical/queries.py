@@ -19,7 +19,7 @@ from fedmerit.fairness.records import Counting
 from fedmerit.fairness.small_cells import SmallCells
 from fedmerit.federation.messages import Prepared, Routed
 from fedmerit.federation.model import ModelSpec
-from fedmerit.federation.query import NOBODY, Query, are_envelopes, registered
+from fedmerit.federation.query import NOBODY, are_envelopes, registered
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.network.backprop import design_matrix
 from fedmerit.runs.study.vertical import BY_PAILLIER, SPLIT_FAMILIES
@@ -45,7 +45,7 @@ _SEALED = (
 )
 
 
-class _Routing(WithMail, Query):
+class _Routing(WithMail):
     reply = Routed
 
     @abstractmethod
@@ -77,7 +77,7 @@ class Align(Matching, _Routing):
 
 
 @registered
-class Join(Joining, Query):
+class Join(Joining):
     name = permission = "join"
     prepares = True
     reply = Prepared

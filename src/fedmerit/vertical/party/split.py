@@ -47,7 +47,7 @@ class NetworkOperations(Operations):
         if party.is_label_holder:
             top = split_network.top_layers(spec, party.first_output)
             state |= {name: [array] * len(self.coalitions) for name, array in top.items()}
-        stacks = {name: np.array(copies, party.precision) for name, copies in state.items()}
+        stacks: Arrays = {name: np.array(copies, party.precision) for name, copies in state.items()}
         self.box.write("state", party.name, **stacks, steps=np.zeros(1, int))
 
     def export_weights(self) -> Arrays:
