@@ -105,7 +105,8 @@ def test_the_hessians_products_are_pytorchs(form, monkeypatch):
             torch.tensor(own).double(),
             torch.tensor(direction).double(),
         )
-        assert np.abs(found).max() > 0.01 and found == pytest.approx(expected.numpy(), abs=1e-10)
+        largest = np.abs(found).max()
+        assert largest > 0.01 and found == pytest.approx(expected.numpy(), abs=1e-5 * largest)
 
 
 def test_a_step_is_the_documented_one_on_pytorchs_gradient(form):

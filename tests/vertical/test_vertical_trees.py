@@ -45,6 +45,8 @@ def test_the_trees_are_xgboosts_on_the_pooled_columns(task, joined):
 @pytest.mark.slow
 def test_the_encrypted_form_equals_the_plain_one_and_sends_no_gradient(task, tmp_path, monkeypatch):
     tables, options = already_read(parties(150, task=task)), OPTIONS | {"set": "trees=2,depth=2"}
+    if task == "multiclass":  # Each class of each coalition costs an encryption a row.
+        del tables["telco"]
     plain, sent, write = fedmerit.run(tables, **options, out=tmp_path / "plain"), [], Mailbox.write
 
     def noted(box, topic, *recipients, **arrays):

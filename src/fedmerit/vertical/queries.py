@@ -24,21 +24,20 @@ from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.network.backprop import design_matrix
 from fedmerit.runs.study.vertical import BY_PAILLIER, SPLIT_FAMILIES
 from fedmerit.vertical.mail import Arrays, Mailbox, WithMail
-from fedmerit.vertical.party import encrypted, split, trees
 from fedmerit.vertical.party.alignment import Alignment, Matching, unpack_ids
-from fedmerit.vertical.party.operations import Operation, Operations, unknown_operation
+from fedmerit.vertical.party.operations import Operation, unknown_operation
 from fedmerit.vertical.party.party import Joining, OwnColumns, Party
 from fedmerit.vertical.split_network import precision_of
 
 PREDICTIONS = "predictions"
-# By protocol, and by whether the model is boosted.
-_OPERATIONS: dict[tuple[str, bool], type[Operations]] = {
-    ("split", False): split.SplitOperations,
-    ("vfb2", False): split.SplitOperations,
-    ("paillier", False): encrypted.PaillierOperations,
-    ("secureml", False): encrypted.SecureMlOperations,
-    ("split", True): trees.TreeOperations,
-    ("secureboost", True): encrypted.SecureBoostOperations,
+# By protocol, and by whether the model is boosted. Named, so that only a party imports them.
+_OPERATIONS = {
+    ("split", False): "fedmerit.vertical.party.split:SplitOperations",
+    ("vfb2", False): "fedmerit.vertical.party.split:SplitOperations",
+    ("paillier", False): "fedmerit.vertical.party.encrypted:PaillierOperations",
+    ("secureml", False): "fedmerit.vertical.party.encrypted:SecureMlOperations",
+    ("split", True): "fedmerit.vertical.party.trees:TreeOperations",
+    ("secureboost", True): "fedmerit.vertical.party.encrypted:SecureBoostOperations",
 }
 _SEALED = (
     "What goes to other parties is about single people. The analyst's counts are of all who match."
@@ -118,7 +117,7 @@ class PartyOperation(Operation, _Routing):
             raise unknown_operation(party)
         if protocol in BY_PAILLIER:
             require_extra("paillier", f"--protocol {protocol}")
-        return _OPERATIONS[protocol, family.is_boosted](party, self, box).run()
+        return load(_OPERATIONS[protocol, family.is_boosted])(party, self, box).run()
 
     def suppress(self, reply: Routed, site: SiteData) -> Routed:
         if self.count is None or "sums" not in reply.clear:

@@ -23,7 +23,7 @@ _WIDEST_EMBEDDING = 32
 _PRODUCTS_A_STEP = 4_000 * 32
 _GRADIENT_BATCH, _CURVATURE_BATCH = 256, 2048
 # No difference is taken, so the step can be too short for anything but the derivative to show.
-_COMPLEX_STEP = 1e-20
+_COMPLEX_STEP = 2.0**-32
 Layer = tuple[np.ndarray, np.ndarray]
 
 
@@ -100,7 +100,8 @@ class Network(SgdModel):
             sums = sgd_loops.gradient_sums(self._layout, _plain(models), batches, np.inf)
             return sums / len(rows)
         # The complex step: the gradient at w + ihv has the imaginary part h Hv.
-        nudged, sums = models + 1j * _COMPLEX_STEP * direction.astype(float), np.zeros(models.shape)
+        nudged = (models + 1j * _COMPLEX_STEP * direction).astype(np.complex64)
+        sums = np.zeros(models.shape)
         for start in range(0, len(rows), _CURVATURE_BATCH):
             batch = rows.take(slice(start, start + _CURVATURE_BATCH))
             sums += [self._gradient_sum(batch, vector).imag for vector in nudged]
@@ -135,17 +136,17 @@ class Network(SgdModel):
         return np.split(matrix, np.cumsum([self._schema.numeric_inputs, *heights])[:-1])
 
     def _gradient_sum(self, rows: Rows, vector: np.ndarray) -> np.ndarray:
-        """Slower than the compiled loops, but it takes a complex vector."""
+        """At a complex64 vector, which the compiled loops do not take."""
         from fedmerit.models.network import backprop
 
-        model, design = self.folded(vector), backprop.design_matrix(rows, self._schema, float)
-        first = design @ np.vstack([model.first.numbers, *model.first.categories])
+        model, design = self.folded(vector), backprop.design_matrix(rows, self._schema, np.float32)
+        first = _times(design, np.vstack([model.first.numbers, *model.first.categories]))
         first += model.first.intercept
         *inputs, outputs = backprop.forward(model.later, model.activation, first)
         slopes = backprop.loss_slopes(self._schema.target.task, outputs, rows)
         slopes, by_later = backprop.backward(model.later, model.activation, inputs, slopes)
         embeddings, ((weight, _), *_) = self._parts(vector)
-        by_weight, *by_tables = self._by_column(design.T @ slopes, list(map(len, embeddings)))
+        by_weight, *by_tables = self._by_column(_times(design.T, slopes), [*map(len, embeddings)])
         if model.later:
             blocks = self._by_column(weight, self._embedded)[1:]
             by_blocks = [table.T @ own for table, own in zip(embeddings, by_tables, strict=True)]
@@ -153,6 +154,11 @@ class Network(SgdModel):
             by_tables = [own @ block.T for own, block in zip(by_tables, blocks, strict=True)]
         parts = *by_tables, by_weight, slopes.sum(axis=0), *chain(*by_later)
         return np.concatenate([part.ravel() for part in parts])
+
+
+def _times(real: Any, matrix: np.ndarray) -> np.ndarray:
+    """With a complex matrix, at half the cost of making both complex."""
+    return (real @ matrix.view(np.float32)).view(np.complex64)
 
 
 def _plain(array: np.ndarray, dtype: type = np.float32) -> np.ndarray:

@@ -53,14 +53,14 @@ class TreeOperations(Operations):
             for party in self.roles.parties:
                 trees = self._trees_of(growing & self.members(party))
                 values = [(plain if party == self.holder else sent)[tree] for tree in trees]
-                self.box.write("gradients", party, trees=trees, values=np.array(values))
+                self.box.write("gradients", party, places=trees, values=np.array(values))
         return {"growing": growing.astype(float)}
 
     def offer_splits(self) -> None:
         """A split that would leave a side too small is not offered."""
         message, count = self.box.read("gradients", self.holder), 2**self.request.level
-        nodes, offers = self._nodes(self.request.level), {"trees": message["trees"]}
-        for tree, gradients in zip(message["trees"], message["values"], strict=True):
+        nodes, offers = self._nodes(self.request.level), {"places": message["places"]}
+        for tree, gradients in zip(message["places"], message["values"], strict=True):
             own = nodes[tree, self.fitted]
             (right,) = self.candidates.right_sums(self.fitted, own, count, np.ones(len(own)))
             smaller = np.minimum(right, np.bincount(own, minlength=count)[:, None] - right)
@@ -161,7 +161,7 @@ class TreeOperations(Operations):
     def _offers(self, party: str) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Each tree for which it has any, `[2, nodes, splits]` sums, and which of those are offered."""
         message = self.box.read("offers", party)
-        for tree in message["trees"].tolist():
+        for tree in message["places"].tolist():
             allowed, values = message[f"allowed {tree}"], message[f"sums {tree}"]
             if party != self.holder:
                 values = self.opened(values, int(allowed.sum()))
