@@ -58,7 +58,7 @@ def test_repeat_visits_are_noticed_and_earn_nothing_once_named():
         ("placeholder-date", ["admitted=1900-01-01", "admitted=9999-12-31"], [18992.1, 18992.1]),
     ],
 )
-def test_a_stand_in_is_named_with_the_option_that_makes_it_a_gap(case, missing, means):
+def test_a_stand_in_is_named_with_the_option_that_makes_it_missing(case, missing, means):
     before, after = check(case), check(case, missing=missing)
     for entry, expected in zip(missing, means, strict=True):
         assert said(before, f"--missing {entry}")
@@ -225,15 +225,17 @@ def test_stata_spss_and_sas(kind):
     assert found["columns"]["weight"]["gaps"] and mean(found, "weight") == 79.508
 
 
-@pytest.mark.parametrize("encoding", ["cp1250", "cp1251", "shift-jis", "gb18030"])
-def test_legacy_encodings_match_or_are_named(encoding):
-    found = check("legacy-encodings", f"*-{encoding}.csv")
-    # An accent or a lone letter tells a detector nothing, but the other site's spelling does.
-    if encoding.startswith("cp"):
-        assert said(found, "'sex'", f"--encoding north-{encoding}={encoding}")
-        found = check(
-            "legacy-encodings", f"*-{encoding}.csv", encoding=f"north-{encoding}={encoding}"
-        )
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("cp1250", "cp1250"), ("cp1251", None), ("shift-jis", "cp932"), ("gb18030", "gb18030")],
+)
+def test_legacy_encodings_match_or_are_named(name, encoding):
+    found = check("legacy-encodings", f"*-{name}.csv")
+    assert said(found, "encoding was guessed")
+    # A word or two among digits tell a detector little, but the other site's spelling does.
+    if encoding:
+        assert said(found, "'sex'", f"--encoding north-{name}={encoding}")
+        found = check("legacy-encodings", f"*-{name}.csv", encoding=f"north-{name}={encoding}")
     assert len(found["columns"]["sex"]["categories"]) == 2
 
 

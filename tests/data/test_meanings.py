@@ -153,7 +153,7 @@ def test_value_labels_are_used_where_they_cover_the_column(tmp_path):
 
 
 @pytest.mark.parametrize(("first", "rows"), [("years,kg,", 20), ("unknown,refused,icu", 21)])
-def test_a_row_of_units_is_skipped_but_not_a_patient_with_gaps(first, rows, tmp_path):
+def test_a_row_of_units_is_skipped_but_not_a_patient_with_missing_values(first, rows, tmp_path):
     (tmp_path / "f.csv").write_text(f"age,weight,ward\n{first}\n" + "50,70.5,icu\n" * 20)
     assert len(read_table(tmp_path / "f.csv", Dialect(missing=["refused"]))) == rows
 

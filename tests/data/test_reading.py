@@ -44,7 +44,7 @@ def saved(columns, random):
     def pick(*choices):
         return choices[random.integers(len(choices))]
 
-    decimal, gap = pick(".", ","), pick("", "?", "NA", "n/a", "NULL", "#N/A", "NaN")
+    decimal, empty = pick(".", ","), pick("", "?", "NA", "n/a", "NULL", "#N/A", "NaN")
     thousands = pick("", "\u00a0", "'", "," if decimal == "." else ".")
     case, pad = pick(str, str.upper, str.lower), pick("{}", " {} ")
     whole, words = (
@@ -64,7 +64,7 @@ def saved(columns, random):
     space, order = pick(" ", "_", "  ", "-"), random.permutation(5)
     rows = [[pad.format(case(NAMES[i].replace(" ", space))) for i in order]]
     for row in zip(*columns, strict=True):
-        rows.append([gap if row[i] is None else writers[i](row[i]) for i in order])
+        rows.append([empty if row[i] is None else writers[i](row[i]) for i in order])
         rows += [pick([], [""] * 5)] * (random.random() < 0.05)
     titles = pick([], [["Ward export"], []], [["Made", "2024-01-01"], ["By", "records"], [""] * 5])
     text = io.StringIO()
@@ -219,7 +219,7 @@ def test_a_scale_in_doubt_is_refused(read, text, message):
         numbers(read(text))
 
 
-def test_a_coded_gap_matches_by_value(read):
+def test_a_missing_code_matches_by_value(read):
     assert np.isnan(
         numbers(read("x,y\n-999.000,a\n-9.99e2,a\n0.5,b\n", missing=["-999"]))
     ).tolist() == [True, True, False]

@@ -58,7 +58,7 @@ def test_categories_are_united_and_a_sites_own_are_reported():
     assert warnings_of(found, "own-categories")[0]["site"] == "c"
 
 
-def test_a_column_absent_at_one_site_counts_as_gaps():
+def test_a_column_absent_at_one_site_counts_as_missing():
     tables = sites()
     tables["b"] = tables["b"].drop("dose", "ward")
     results = fedmerit.run(tables, label="outcome", rounds=2)
@@ -80,10 +80,10 @@ def test_identifiers_and_free_text_are_left_out_unless_kept():
     assert "line" in check(tables, numeric="line")["columns"]
 
 
-@pytest.mark.parametrize("gap", [None, "?", "unknown"])
-def test_rows_without_a_label_are_counted_and_left_out(gap):
+@pytest.mark.parametrize("word", [None, "?", "unknown"])
+def test_rows_without_a_label_are_counted_and_left_out(word):
     found = check(
-        changed("a", outcome=pl.when(pl.int_range(200) < 7).then(pl.lit(gap)).otherwise("outcome"))
+        changed("a", outcome=pl.when(pl.int_range(200) < 7).then(pl.lit(word)).otherwise("outcome"))
     )
     assert (found["sites"]["a"]["rows"], found["sites"]["a"]["rows_unlabelled"]) == (193, 7)
     assert warnings_of(found, "unlabelled-rows")[0]["site"] == "a"
@@ -162,7 +162,7 @@ def test_yes_and_no_match_even_beside_a_stray_word():
     assert list(found["classes"]) == ["0|pending", "1"]
 
 
-def test_a_class_that_the_file_also_uses_as_a_gap_is_refused():
+def test_a_class_that_the_file_also_uses_for_missing_is_refused():
     tables = changed("a", pl.col("outcome").replace("low", "None"), task="multiclass")
     tables["a"] = tables["a"].with_columns(
         dose=pl.when(pl.int_range(200) < 3).then(pl.lit("None")).otherwise("dose")

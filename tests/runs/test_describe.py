@@ -11,8 +11,7 @@ from helpers import command, sites, write
 
 import fedmerit
 from fedmerit.deploy.site.policy import TEMPLATE
-from fedmerit.runs.describe.queries import pooled_quartiles, spread
-from fedmerit.runs.describe.suppression import suppress
+from fedmerit.runs.describe.queries import pooled_quartiles, spread, suppress
 
 TABLES = sites((400, 250, 120))
 FIGURES = ("mean", "sd", "q1", "median", "q3")
@@ -28,8 +27,8 @@ def figures(values):
 
 
 def test_figures_equal_those_of_the_rows():
-    gappy = pl.when(pl.col("age") < 80).then("dose")
-    tables = {site: table.with_columns(gappy) for site, table in TABLES.items()}
+    incomplete = pl.when(pl.col("age") < 80).then("dose")
+    tables = {site: table.with_columns(incomplete) for site, table in TABLES.items()}
     found = fedmerit.describe(tables)
     for site, table in {**tables, None: pl.concat(tables.values())}.items():
         for column in ("age", "dose"):
@@ -59,14 +58,14 @@ def test_pooled_quartiles_are_close_in_rank_and_no_group_is_small(seed):
 
 
 def published(counts, least=5):
-    """A site names only the levels that reach the smallest count. The last cell is of gaps."""
-    *levels, gaps = counts
+    """A site names only the levels that reach the smallest count. The last cell is of missing values."""
+    *levels, missing = counts
     rare = any(0 < count < least for count in levels)
     named = {i: None if rare and count < least else count for i, count in enumerate(levels)}
     cells = suppress(
-        named | {"other": None if rare else 0, "gaps": gaps}, sum(counts), least, "other"
+        named | {"other": None if rare else 0, "missing": missing}, sum(counts), least, "other"
     )
-    return tuple(cells[key] for key in (*range(len(levels)), "gaps"))
+    return tuple(cells[key] for key in (*range(len(levels)), "missing"))
 
 
 @pytest.mark.parametrize(("cells", "most"), [(2, 40), (3, 30), (4, 24)])

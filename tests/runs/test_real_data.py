@@ -8,6 +8,7 @@ from fedmerit.demo import adult, site_tables
 pytestmark = pytest.mark.slow
 
 EQUAL = dict.fromkeys("abcd", 0.25)
+MODEL_ONLY = {"measure": "none", "skip_pooled": True}
 
 
 def test_adult_learns_with_the_defaults():
@@ -27,16 +28,16 @@ def test_wrong_labels_come_last_on_adult():
 
 def test_raw_adult_files_need_only_columns_and_label():
     files = [real_data("adult/adult.data"), real_data("adult/adult.test")]
-    results = fedmerit.run(files, columns=adult().columns, label="income", rounds=1)
+    results = fedmerit.run(files, columns=adult().columns, label="income", rounds=1, **MODEL_ONLY)
     rows = {site: s["rows_train"] + s["rows_validation"] for site, s in results["sites"].items()}
     assert rows == {"adult.data": 32_561, "adult.test": 16_281}
     assert results["classes"] == ["<=50K", ">50K"]
 
 
 def test_the_heart_hospitals_run_as_they_are():
-    files, model_only = list(real_data("heart").iterdir()), {"measure": "none", "skip_pooled": True}
+    files = list(real_data("heart").iterdir())
     runs = [fedmerit.run(files, **HEART)]
-    runs += [fedmerit.run(files, seed=seed, **HEART, **model_only) for seed in range(1, 5)]
+    runs += [fedmerit.run(files, seed=seed, **HEART, **MODEL_ONLY) for seed in range(1, 5)]
     assert np.mean([results["model"]["utility"] for results in runs]) > 0.80
     (constant,) = warnings_of(runs[0], "constant-column")
     assert (constant["site"], constant["column"]) == ("processed.switzerland", "chol")

@@ -1,7 +1,4 @@
-"""The failures a user can meet. Each message says where, what, and how to fix it.
-
-Findings that a user should read, but that stop nothing.
-"""
+"""Failures and notices that a user can meet. Each message says where, what, and how to fix it."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -49,6 +46,16 @@ class ContentError(InputError):
         self.redacted = f"{before}(see the site's own log){after}"
 
 
+class Notice(Frozen):
+    """Something the user should know. A `caution` may change what they do with the result."""
+
+    kind: str
+    detail: str
+    site: str | None = None
+    column: str | None = None
+    caution: bool = True
+
+
 def quoted(text: str, limit: int = 60) -> str:
     """Users' text, shortened and with control characters escaped."""
     return repr(text if len(text) <= limit else text[:limit] + "...")
@@ -79,16 +86,6 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     known = list(known)
     nearest = get_close_matches(name, known, n=1)
     return f"Did you mean {quoted(nearest[0])}?" if nearest else f"Choose from {listed(known, 30)}."
-
-
-class Notice(Frozen):
-    """Something the user should know. A `caution` may change what they do with the result."""
-
-    kind: str
-    detail: str
-    site: str | None = None
-    column: str | None = None
-    caution: bool = True
 
 
 def either(names: Sequence[str]) -> str:

@@ -50,14 +50,12 @@ def line_chart(
 ) -> Markup:
     def draw(axes: "Axes") -> None:
         for style, xs, ys in lines:
-            axes.plot(
-                xs,
-                [float("nan") if y is None else y for y in ys],
-                color=style.colour,
-                linestyle=style.dash,
-                linewidth=style.width,
-                marker="o" if len(xs) == 1 else None,
-            )
+            look: dict[str, Any] = {
+                "color": style.colour,
+                "linestyle": style.dash,
+                "linewidth": style.width,
+            }
+            axes.plot(xs, np.array(ys, float), marker="o" if len(xs) == 1 else None, **look)
         if x_label == "Round":
             axes.locator_params("x", nbins=6, steps=None, integer=True, min_n_ticks=1)
 
@@ -74,12 +72,10 @@ def point_chart(
         spans, labels = np.ptp(places, axis=0).clip(1e-9), dict[int, list[str]]()
         for index, (mark, style, x, y) in enumerate(points):
             axes.plot(x, y, "o", color=style.colour)
-            near = (
-                i
-                for i in labels
-                if (np.abs(places[i] - places[index]) < (0.05, 0.07) * spans).all()
-            )
-            labels.setdefault(next(near, index), []).extend([mark] * bool(mark))
+            is_near = (np.abs(places - places[index]) < (0.05, 0.07) * spans).all(axis=1)
+            shared = labels.setdefault(next((i for i in labels if is_near[i]), index), [])
+            if mark:
+                shared.append(mark)
         for index, marks in labels.items():
             axes.annotate(
                 ", ".join(marks), places[index], (0, 6), textcoords="offset points", ha="center"

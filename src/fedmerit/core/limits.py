@@ -1,7 +1,4 @@
-"""Sizes beyond which input is refused at once, before it can exhaust memory or time.
-
-Cutting a stack of models into parts that fit in memory and in one request.
-"""
+"""Sizes beyond which input is refused at once, or work is cut into parts, to bound memory and time."""
 
 import os
 from collections.abc import Iterator
@@ -24,27 +21,21 @@ EPOCHS = 10_000
 MAGNITUDE = 1e100
 GROUP_CELLS = 2_000
 REPAIRED_COLUMNS = 8_192
+_CHUNK_BYTES = 2**27
 
 
-def adjustable(name: str) -> int:
+def require_within(name: str, found: int, where: str, remedy: str) -> None:
     text = os.environ.get(f"FEDMERIT_MAX_{name}", str(_ADJUSTABLE[name]))
     if not text.isdecimal():
         raise InputError(
             f"FEDMERIT_MAX_{name} must be a whole number, in digits alone. Correct it."
         )
-    return int(text)
-
-
-def require_within(name: str, found: int, where: str, remedy: str) -> None:
-    if found > (most := adjustable(name)):
+    if found > (most := int(text)):
         unit = name.lower().removeprefix("sheet_")
         raise InputError(
             f"{where}: it has at least {found:,} {unit}, and the limit is {most:,}. {remedy} With "
             f"enough memory, raise FEDMERIT_MAX_{name} in the environment."
         )
-
-
-_CHUNK_BYTES = 2**27
 
 
 def chunks(count: int, bytes_each: int) -> Iterator[slice]:

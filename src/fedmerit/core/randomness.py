@@ -2,6 +2,9 @@
 
 import hashlib
 import json
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -10,6 +13,7 @@ _ROUNDS = [
     (np.uint64(shift), np.uint64(factor))
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
 ]
+_TURN = threading.RLock()
 
 
 def stream(seed: int, *labels: str | int) -> np.random.Generator:
@@ -31,3 +35,16 @@ def keyed_uniform(key: bytes, purpose: str, count: int) -> np.ndarray:
     """Draws from [0, 1) that repeat for the same key and purpose, and that no one else can foresee."""
     stream = hashlib.shake_256(key + purpose.encode(errors="backslashreplace")).digest(8 * count)
     return (np.frombuffer(stream, "<u8") >> np.uint64(11)) / 2.0**53
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Repeatable use of PyTorch's one global generator, from which dropout and augmentation draw.
+
+    Threads take turns, and the user's own stream is left as it was.
+    """
+    import torch
+
+    with _TURN, torch.random.fork_rng():
+        torch.manual_seed(seed)
+        yield

@@ -1,28 +1,13 @@
-"""What this machine offers.
-
-The garbage collector's settings, for processes that are ours alone.
-
-Optional dependencies, which are imported only on use.
-"""
+"""What this process runs on: cores, the garbage collector, the compiler of loops, and extras."""
 
 import atexit
 import gc
 import os
+from collections.abc import Callable
 from importlib.util import find_spec
+from typing import Any
 
 from fedmerit.core.errors import InputError
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-def collect_rarely() -> None:
-    # Rows and sites make millions of objects and almost no cycles, which the default scans too often.
-    gc.set_threshold(200_000)
-    # The last scan, of every loaded library, would delay the exit by over half a second.
-    atexit.register(gc.freeze)
-
 
 _MODULES = {
     "torch": "torch",
@@ -35,6 +20,30 @@ _MODULES = {
     "paillier": "gmpy2",
     "web": "waitress",
 }
+
+
+def available_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def collect_rarely() -> None:
+    """For a process that is ours alone."""
+    # Rows and sites make millions of objects and almost no cycles, which the default scans too often.
+    gc.set_threshold(200_000)
+    # The last scan, of every loaded library, would delay the exit by over half a second.
+    atexit.register(gc.freeze)
+
+
+def compiled(loop: Callable[..., Any], **options: Any) -> Any:
+    """The loop releases the interpreter's lock, and its code is cached on disk."""
+    from numba import njit
+
+    return njit(loop, nogil=True, cache=True, error_model="numpy", **options)
+
+
+def vectorised(loop: Callable[..., Any]) -> Any:
+    """Its sums may be reordered, so that they vectorise. NaN and infinity keep their meaning."""
+    return compiled(loop, fastmath={"reassoc", "contract"})
 
 
 def has_extra(extra: str) -> bool:

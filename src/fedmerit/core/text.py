@@ -1,4 +1,4 @@
-"""Printing users' text as text: no markup is read in it, and no control code passes."""
+"""Numbers in words, and printing users' text as text: no markup is read, and no control code passes."""
 
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,6 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+Data = Mapping[str, Any]
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -45,9 +47,6 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[str]], text_column
     for row in rows:
         table.add_row(*map(plain, row))
     console().print(table)
-
-
-Data = Mapping[str, Any]
 
 
 def number(value: float | None, digits: int = 3, signed: bool = False) -> str:

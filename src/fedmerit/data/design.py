@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, cast
+from itertools import compress
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -17,13 +18,14 @@ if TYPE_CHECKING:
 MISSING, RARE = "(missing)", "(rare)"
 # What the sites' intercepts are called without --site-column. A column may have the first name.
 SITE, SITE_IF_TAKEN = "site", "(site)"
+Kind = Literal["intercept", "site", "category", "number", "indicator"]
 
 
 @dataclass(frozen=True)
 class Block:
     """The design's columns that come from one of the table's. `levels` names them, if several."""
 
-    kind: Literal["intercept", "site", "category", "number", "indicator"]
+    kind: Kind
     key: str
     name: str
     start: int
@@ -49,19 +51,15 @@ class DesignMatrix:
     def blocks(self) -> list[Block]:
         blocks = [Block("intercept", "", "intercept", 0)]
 
-        def add(kind: str, key: str, name: str, levels: tuple[str, ...] = ("",)) -> None:
-            blocks.append(Block(cast(Any, kind), key, name, blocks[-1].columns.stop, levels))
+        def add(kind: Kind, key: str, name: str, levels: tuple[str, ...] = ("",)) -> None:
+            blocks.append(Block(kind, key, name, blocks[-1].columns.stop, levels))
 
         if self.sites:
             add("site", "", SITE, self.sites)
         for category in self.schema.categories:
             names = (*(category.spellings or category.categories), MISSING, RARE)
-            add(
-                "category",
-                category.key,
-                category.name,
-                tuple(names[c] for c in level_codes(category)),
-            )
+            levels = tuple(names[code] for code in level_codes(category))
+            add("category", category.key, category.name, levels)
         for number in self.schema.numbers:
             add("number", number.key, number.name)
         for number in (number for number in self.schema.numbers if number.has_missing):
@@ -105,10 +103,8 @@ class DesignMatrix:
     @cached_property
     def _lookup(self) -> tuple[np.ndarray, np.ndarray]:
         """Where each code lies, and where each column's codes start. Those never seen lie past the end."""
-        lookups, pairs = (
-            [np.zeros(0, int)],
-            zip(self.schema.categories, self.commonest_levels, strict=True),
-        )
+        lookups = [np.zeros(0, int)]
+        pairs = zip(self.schema.categories, self.commonest_levels, strict=True)
         for category, (block, commonest) in pairs:
             lookups.append(np.full(category.codes, commonest if category.merges else self.width))
             lookups[-1][level_codes(category)] = block.columns
@@ -147,4 +143,7 @@ def level_codes(category: CategoryFeature) -> list[int]:
     named = list(range(len(category.categories)))
     if all(re.fullmatch(r"-?\d+(\.\d+)?", text) for text in category.categories):
         named.sort(key=lambda code: float(category.categories[code]))
-    return named + [len(named)] * category.has_missing + [len(named) + 1] * category.has_rare
+    return [
+        *named,
+        *compress([len(named), len(named) + 1], [category.has_missing, category.has_rare]),
+    ]

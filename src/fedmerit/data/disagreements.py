@@ -1,7 +1,4 @@
-"""Where the sites' summaries suggest that their columns do not mean the same thing.
-
-What to tell the user of the odd cells that sites found: one notice for each column and kind.
-"""
+"""Notices of files, columns and cells that may not mean the same thing at every site."""
 
 import math
 from collections import Counter, defaultdict
@@ -10,29 +7,41 @@ from contextlib import suppress
 
 from fedmerit.core.errors import Notice, listed, quoted, suggestion, typed
 from fedmerit.core.options import by_site
-from fedmerit.data.kinds import column_names
+from fedmerit.data.kinds import about, column_names, matched_codes, only
 from fedmerit.data.reading.delimited import ENCODINGS
-from fedmerit.data.schema import CategoryFeature, NumberFeature
+from fedmerit.data.schema import CategoryFeature, Input, NumberFeature
 from fedmerit.data.spelling import category_key, name_key
-from fedmerit.data.summaries import Categories, Moments, Oddity, Profile, Summary, at_most
+from fedmerit.data.summaries import (
+    Categories,
+    Moments,
+    Oddity,
+    Profiles,
+    Summary,
+    at_most,
+    categories_of,
+    holders,
+    moments_of,
+)
 
 _ENOUGH_ROWS = 20
+_ORDINARY_DEVIATIONS, _MOST_SHOWN = 4, 3
+# With fewer values, a site that does not name a far cell is not taken at its word.
+_FEWEST_TO_JUDGE = 100
+Spreads = Mapping[str, tuple[float, float]]
 
 
-def file_notices(profiles: Mapping[str, Profile], one_file: bool) -> Iterator[Notice]:
+def file_notices(profiles: Profiles, one_file: bool) -> Iterator[Notice]:
     for index, (site, profile) in enumerate(profiles.items()):
         for doubt in () if one_file and index else profile.doubts:
             detail = f"File {quoted(profile.file)}: {doubt}"
             yield Notice(kind="reading", site=None if one_file else site, detail=detail)
     if unlabelled := {site: p.unlabelled for site, p in profiles.items() if p.unlabelled}:
-        detail = (
-            f"Rows without a label are left out: {at_most(unlabelled, profiles)} "
-            f"at {listed(unlabelled)}."
-        )
-        yield Notice(kind="unlabelled-rows", site=_only(list(unlabelled)), detail=detail)
+        count = at_most(unlabelled, profiles)
+        detail = f"Rows without a label are left out: {count} at {listed(unlabelled)}."
+        yield Notice(kind="unlabelled-rows", site=only(unlabelled), detail=detail)
 
 
-def missing_notices(missing: Iterable[str], profiles: Mapping[str, Profile]) -> Iterator[Notice]:
+def missing_notices(missing: Iterable[str], profiles: Profiles) -> Iterator[Notice]:
     """A mistyped column in --missing would leave its code in the data."""
     names = column_names(profiles)
     for column, text in by_site(missing):
@@ -44,15 +53,38 @@ def missing_notices(missing: Iterable[str], profiles: Mapping[str, Profile]) -> 
             yield Notice(kind="unused-option", detail=detail)
 
 
-def twin_notices(summaries: Mapping[str, Summary]) -> Iterator[Notice]:
+def column_notices(
+    features: Sequence[Input], summaries: Mapping[str, Summary], profiles: Profiles, min_count: int
+) -> Iterator[Notice]:
+    """All that comparing each site's own, exact summaries can show."""
+    yield from _twin_notices(summaries)
+    for feature in features:
+        if isinstance(feature, CategoryFeature):
+            counts = categories_of(feature.key, summaries)
+            yield from _encoding_notices(feature.name, counts, profiles)
+            yield from _category_notices(feature, matched_codes(counts))
+            continue
+        yield from number_notices(feature, moments_of(feature.key, summaries))
+        held = holders(feature.key, profiles).values()
+        if feature.mean > 1e6 and all(c.whole and c.distinct == c.filled for c in held):
+            remedy = "If it is an identifier, leave it out with --drop."
+            yield about(
+                feature.name, "identifier", f"holds large whole numbers that never repeat. {remedy}"
+            )
+    if names := [f.name for f in features if isinstance(f, CategoryFeature) and f.has_rare]:
+        detail = (
+            f"Sites withheld categories with under {min_count} people in {listed(names)}. "
+            "Those that no site names are pooled as one."
+        )
+        yield Notice(kind="rare-categories", detail=detail, caution=False)
+
+
+def _twin_notices(summaries: Mapping[str, Summary]) -> Iterator[Notice]:
     """Equal summaries reveal a copy even in another format or row order."""
     first_with: dict[str, str] = {}
     for site, summary in summaries.items():
-        moments = [
-            f"{m.count} {m.mean:.9g} {m.variance:.9g}"
-            for m in summary.moments.values()
-            if m.variance
-        ]
+        varying = (own for own in summary.moments.values() if own.variance)
+        moments = [f"{own.count} {own.mean:.9g} {own.variance:.9g}" for own in varying]
         counts = [found.counts for found in summary.categories.values() if len(found.counts) > 1]
         twin = first_with.setdefault(repr((moments, counts)), site)
         if twin != site and len(moments) + len(counts) > 1:
@@ -60,27 +92,10 @@ def twin_notices(summaries: Mapping[str, Summary]) -> Iterator[Notice]:
             yield Notice(kind="identical-files", site=site, detail=detail)
 
 
-def identifier_notices(feature: NumberFeature, profiles: Mapping[str, Profile]) -> Iterator[Notice]:
-    held = [
-        profile.columns[feature.key]
-        for profile in profiles.values()
-        if feature.key in profile.columns
-    ]
-    if feature.mean > 1e6 and all(
-        column.whole and column.distinct == column.filled for column in held
-    ):
-        detail = (
-            f"Column {quoted(feature.name)} holds large whole numbers that never repeat. "
-            "If it is an identifier, leave it out with --drop."
-        )
-        yield Notice(kind="identifier", column=feature.name, detail=detail)
-
-
 def number_notices(feature: NumberFeature, by_site: Mapping[str, Moments]) -> Iterator[Notice]:
     name = feature.name
     if empty := [site for site, moments in by_site.items() if not moments.count]:
-        detail = f"Column {quoted(name)} has no values at {listed(empty)}."
-        yield Notice(kind="empty-column", column=name, site=_only(empty), detail=detail)
+        yield about(name, "empty-column", f"has no values at {listed(empty)}.", empty)
     known = {
         site: (moments.mean, math.sqrt(moments.variance or 0))
         for site, moments in by_site.items()
@@ -89,43 +104,38 @@ def number_notices(feature: NumberFeature, by_site: Mapping[str, Moments]) -> It
     varying = {site: found for site, found in known.items() if found[1] > 0}
     if varying and (constant := [site for site in known if site not in varying]):
         value = "" if feature.is_date or len(constant) > 1 else f" ({known[constant[0]][0]:g})"
-        detail = (
-            f"Column {quoted(name)} is constant{value} at {listed(constant)}, but varies "
-            "elsewhere. If that value stands for 'not measured', empty those cells, or give "
-            "--missing COLUMN=VALUE."
+        text = (
+            f"is constant{value} at {listed(constant)}, but varies elsewhere. If that value stands "
+            "for 'not measured', empty those cells, or give --missing COLUMN=VALUE."
         )
-        yield Notice(kind="constant-column", column=name, site=_only(constant), detail=detail)
-    if not feature.is_date:
-        yield from unit_notices(name, varying)
-        yield from _coding_notices(name, varying)
-
-
-def _coding_notices(name: str, spreads: Mapping[str, tuple[float, float]]) -> Iterator[Notice]:
-    """Only a column of two neighbouring whole numbers has the variance p(1 - p)."""
+        yield about(name, "constant-column", text, constant)
+    if feature.is_date:
+        return
+    yield from unit_notices(name, varying)
+    # Only a column of two neighbouring whole numbers has the variance p(1 - p).
     lower = {
         math.floor(mean): site
-        for site, (mean, deviation) in spreads.items()
+        for site, (mean, deviation) in varying.items()
         if math.isclose(deviation**2, mean % 1 * (1 - mean % 1), rel_tol=1e-9)
     }
     if len(lower) > 1:
         codes = " and ".join(f"{low}/{low + 1} at {quoted(site)}" for low, site in lower.items())
-        detail = f"Column {quoted(name)} is coded {codes}. If these mean the same, recode one file."
-        yield Notice(kind="coding", column=name, detail=detail)
+        yield about(name, "coding", f"is coded {codes}. If these mean the same, recode one file.")
 
 
-def unit_notices(name: str, spreads: Mapping[str, tuple[float, float]]) -> Iterator[Notice]:
+def unit_notices(name: str, spreads: Spreads) -> Iterator[Notice]:
     """Compare each site's mean and standard deviation with those of the middle site."""
     if len(spreads) < 2:
         return
     typical = sorted(spreads, key=lambda site: spreads[site][0])[(len(spreads) - 1) // 2]
     for site, own in spreads.items():
-        if in_other_units(own, spreads[typical]):
-            detail = (
-                f"Column {quoted(name)} may be in different units: its mean is {own[0]:.4g} at "
-                f"{quoted(site)} and {spreads[typical][0]:.4g} at {quoted(typical)} (standard "
-                f"deviations {own[1]:.3g} and {spreads[typical][1]:.3g}). If so, convert one file."
+        if in_other_units(own, usual := spreads[typical]):
+            text = (
+                f"may be in different units: its mean is {own[0]:.4g} at {quoted(site)} and "
+                f"{usual[0]:.4g} at {quoted(typical)} (standard deviations {own[1]:.3g} and "
+                f"{usual[1]:.3g}). If so, convert one file."
             )
-            yield Notice(kind="units", column=name, site=site, detail=detail)
+            yield about(name, "units", text, [site])
 
 
 def in_other_units(one: tuple[float, float], other: tuple[float, float]) -> bool:
@@ -135,69 +145,71 @@ def in_other_units(one: tuple[float, float], other: tuple[float, float]) -> bool
     if large <= 0.5 and stretch < 8 and 0 < small_mean < 1 and 0 < large_mean < 1:
         return False
     in_proportion = small_mean != 0 and 0.7 < large_mean / small_mean / stretch < 1.4
-    return (
-        shift > 4 * large
-        or stretch > 30
-        or (stretch > 1.7 and in_proportion and shift > 1.5 * small)
-    )
+    is_scaled = stretch > 1.7 and in_proportion and shift > 1.5 * small
+    return shift > 4 * large or stretch > 30 or is_scaled
 
 
-def category_notices(
+def _category_notices(
     feature: CategoryFeature, by_site: Mapping[str, Categories]
 ) -> Iterator[Notice]:
     name = feature.name
     named = {site: found.counts for site, found in by_site.items() if found.counts}
     if empty := [site for site, found in by_site.items() if not found.counts and not found.rare]:
-        detail = f"Column {quoted(name)} has no values at {listed(empty)}."
-        yield Notice(kind="empty-column", column=name, site=_only(empty), detail=detail)
+        yield about(name, "empty-column", f"has no values at {listed(empty)}.", empty)
     if merging := [site for site, found in by_site.items() if found.merges_case]:
-        detail = (
-            f"Column {quoted(name)} has common values at {listed(merging)} that differ only in case. "
+        text = (
+            f"has common values at {listed(merging)} that differ only in case. "
             "They are read as one; if they differ in meaning, recode them."
         )
-        yield Notice(kind="merged-case", column=name, site=_only(merging), detail=detail)
-    holders = Counter(category for counts in named.values() for category in counts)
+        yield about(name, "merged-case", text, merging)
+    namers = Counter(category for counts in named.values() for category in counts)
     for site, counts in named.items() if len(named) > 1 else ():
-        own = [category for category in counts if holders[category] == 1]
-        if sum(counts[category] for category in own) >= max(
-            _ENOUGH_ROWS, sum(counts.values()) / 10
-        ):
-            detail = (
-                f"Column {quoted(name)} has categories that are common only at {quoted(site)}: "
-                f"{listed(own, 6)}. They are kept; if others spell them differently, recode them."
+        own = {category: rows for category, rows in counts.items() if namers[category] == 1}
+        if sum(own.values()) >= max(_ENOUGH_ROWS, sum(counts.values()) / 10):
+            text = (
+                f"has categories that are common only at {quoted(site)}: {listed(own, 6)}. "
+                "They are kept; if others spell them differently, recode them."
             )
-            yield Notice(kind="own-categories", column=name, site=site, detail=detail)
-    constant = [
-        site
-        for site, counts in named.items()
-        if len(counts) == 1 and not by_site[site].rare and sum(counts.values()) >= _ENOUGH_ROWS
-    ]
+            yield about(name, "own-categories", text, [site])
+    uniform = (
+        site for site, counts in named.items() if len(counts) == 1 and not by_site[site].rare
+    )
+    constant = [site for site in uniform if sum(named[site].values()) >= _ENOUGH_ROWS]
     if constant and len(feature.categories) > 1:
-        detail = f"Column {quoted(name)} is constant at {listed(constant)}, but not over all sites."
-        yield Notice(kind="constant-column", column=name, site=_only(constant), detail=detail)
+        text = f"is constant at {listed(constant)}, but not over all sites."
+        yield about(name, "constant-column", text, constant)
 
 
-def rarity_notices(features: Iterable[CategoryFeature], min_count: int) -> Iterator[Notice]:
-    if names := [feature.name for feature in features if feature.has_rare]:
-        detail = (
-            f"Sites withheld categories with under {min_count} people in {listed(names)}. "
-            "Those that no site names are pooled as one."
-        )
-        yield Notice(kind="rare-categories", detail=detail, caution=False)
-
-
-def _only(sites: list[str]) -> str | None:
-    return sites[0] if len(sites) == 1 else None
-
-
-_ORDINARY_DEVIATIONS, _MOST_SHOWN = 4, 3
-# With fewer values, a site that withholds a far cell is not taken at its word.
-_FEWEST_TO_JUDGE = 100
-
-
-def oddity_notices(
-    features: Sequence[NumberFeature | CategoryFeature], summaries: Mapping[str, Summary]
+def _encoding_notices(
+    name: str, by_site: Mapping[str, Categories], profiles: Profiles
 ) -> Iterator[Notice]:
+    """Where a site's categories would be the others' if its file were decoded in another way."""
+    for site, own in by_site.items():
+        used = profiles[site].reading.get("encoding", "") if site in profiles else ""
+        if used not in ENCODINGS:
+            continue
+        others = [found for other, found in by_site.items() if other != site]
+        named = {key for found in others for key in found.counts}
+        lone = [
+            text for key, text in own.spellings.items() if not text.isascii() and key not in named
+        ]
+        theirs = {
+            text for found in others for text in found.spellings.values() if not text.isascii()
+        }
+        forms = {form for text in theirs for form in (text, text.lower(), text.upper())}
+        for encoding in ENCODINGS if lone else ():
+            misread = (form.encode(encoding, "replace").decode(used, "replace") for form in forms)
+            if set(map(category_key, lone)).intersection(map(category_key, misread)):
+                text = (
+                    f"has {listed(lone, 3)} at {quoted(site)}, which would match the other sites in "
+                    f"another encoding. Give {typed('--encoding', site, encoding)}."
+                )
+                yield about(name, "encoding", text, [site])
+                break
+
+
+def oddity_notices(features: Iterable[Input], summaries: Mapping[str, Summary]) -> Iterator[Notice]:
+    """One for each column and kind of odd cell."""
     for feature in features:
         by_kind: dict[str, list[tuple[str, Oddity]]] = defaultdict(list)
         for site, summary in summaries.items():
@@ -205,24 +217,13 @@ def oddity_notices(
                 if not _is_ordinary(own, feature, summary):
                     by_kind[own.kind].append((site, own))
         for kind, found in by_kind.items():
-            sites = {site for site, _ in found}
-            detail = f"Column {quoted(feature.name)} {_sentence(kind, feature, found)}"
-            yield Notice(
-                kind=kind,
-                column=feature.name,
-                site=found[0][0] if len(sites) == 1 else None,
-                detail=detail,
-            )
+            yield about(feature.name, kind, _sentence(kind, feature, found), dict(found))
 
 
-def _is_ordinary(own: Oddity, feature: NumberFeature | CategoryFeature, summary: Summary) -> bool:
+def _is_ordinary(own: Oddity, feature: Input, summary: Summary) -> bool:
     """Among many small sites, a few will have a value that is far only from their own."""
-    if (
-        own.kind != "wild"
-        or own.rows > 1
-        or isinstance(feature, CategoryFeature)
-        or feature.has_wild
-    ):
+    is_lone = own.kind == "wild" and own.rows == 1
+    if not is_lone or isinstance(feature, CategoryFeature) or feature.has_wild:
         return False
     if not own.cell and (moments := summary.moments.get(feature.key)):
         return moments.count < _FEWEST_TO_JUDGE
@@ -231,12 +232,10 @@ def _is_ordinary(own: Oddity, feature: NumberFeature | CategoryFeature, summary:
     return False
 
 
-def _sentence(
-    kind: str, feature: NumberFeature | CategoryFeature, found: list[tuple[str, Oddity]]
-) -> str:
+def _sentence(kind: str, feature: Input, found: list[tuple[str, Oddity]]) -> str:
     cells = sorted({own.cell for _, own in found} - {""})
     places = [f"{quoted(site)}, line {own.line}" for site, own in found]
-    more = f"; {len(places) - _MOST_SHOWN:,} more" * (len(places) > _MOST_SHOWN)
+    more = f"; {len(places) - _MOST_SHOWN:,} more" if len(places) > _MOST_SHOWN else ""
     held = f"holds {listed(cells, 4) or 'a value'} (at {'; '.join(places[:_MOST_SHOWN])}{more})"
     missing = " ".join(typed("--missing", feature.name, cell) for cell in cells[:4] or ["VALUE"])
     effect = "It is used as it is."
@@ -253,36 +252,3 @@ def _sentence(
         "real-value": f"{held}, read as missing among codes like it. If it is one of them, give "
         f"{missing.replace('--missing', '--not-missing')}.",
     }[kind]
-
-
-def encoding_notices(
-    name: str, by_site: Mapping[str, Categories], profiles: Mapping[str, Profile]
-) -> Iterator[Notice]:
-    """Where a site's categories would be the others' if its file were decoded in another way."""
-    for site, own in by_site.items():
-        used = profiles[site].reading.get("encoding") if site in profiles else None
-        if used not in ENCODINGS:
-            continue
-        others = {key for other, found in by_site.items() if other != site for key in found.counts}
-        lone = [
-            text for key, text in own.spellings.items() if not text.isascii() and key not in others
-        ]
-        keys, theirs = set(map(category_key, lone)), _spellings(site, by_site) if lone else ()
-        for encoding in ENCODINGS:
-            if any(_as_read(text, encoding, str(used)) & keys for text in theirs):
-                detail = (
-                    f"Column {quoted(name)} has {listed(lone, 3)} at {quoted(site)}, which would match the "
-                    f"other sites in another encoding. Give {typed('--encoding', site, encoding)}."
-                )
-                yield Notice(kind="encoding", column=name, site=site, detail=detail)
-                break
-
-
-def _spellings(site: str, by_site: Mapping[str, Categories]) -> set[str]:
-    others = (found for other, found in by_site.items() if other != site)
-    return {text for found in others for text in found.spellings.values() if not text.isascii()}
-
-
-def _as_read(text: str, written: str, read: str) -> set[str]:
-    forms = {text, text.lower(), text.upper()}
-    return {category_key(form.encode(written, "replace").decode(read, "replace")) for form in forms}

@@ -1,14 +1,8 @@
-"""Putting each row in a cell: one combination of the sensitive columns' values.
-
-Applying the schema to a table.
-
-Telling copies of a row from honest repeats, such as any table of few categories has.
-
-Functions of a row's inputs that mitigations are built from.
-"""
+"""Applying the schema to a table, and what follows from the encoded rows alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,36 +10,11 @@ import numpy as np
 from fedmerit.core.errors import quoted
 from fedmerit.core.limits import chunks
 from fedmerit.core.randomness import mixed
-from fedmerit.data.follow_up import read_times
-from fedmerit.data.reading.columns import places_among
 from fedmerit.data.reading.examples import Examples, join_examples
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import CategoryFeature, Grouping, Schema, Target
 from fedmerit.data.spelling import FLAGS
-from fedmerit.data.summarising import label_keys
-
-
-def group_cells(table: Table, groupings: Sequence[Grouping]) -> np.ndarray:
-    codes = [_codes(table, grouping) for grouping in groupings]
-    return np.asarray(np.ravel_multi_index(codes, [len(g.names) for g in groupings]))
-
-
-def _codes(table: Table, grouping: Grouping) -> np.ndarray:
-    rare, missing = len(grouping.values), len(grouping.values) + 1
-    if (column := table.columns.get(grouping.key)) is None:
-        return np.full(len(table), missing)
-    if grouping.cuts:
-        values = table.values(column, implied=True)
-        return np.where(np.isnan(values), missing, np.searchsorted(grouping.cuts, values, "right"))
-    known = {value: code for code, value in enumerate(grouping.values)}
-    places = places_among(column, grouping.values)
-    if all(value in FLAGS for value in known):
-        meant = {FLAGS[value]: code for value, code in known.items()}
-        known = {word: meant[FLAGS[word]] for word in FLAGS if FLAGS[word] in meant} | known
-        places = np.array([known.get(key, -1) for key in column.keys], int)
-    otherwise = np.where(column.missing | column.missing_word, missing, rare)
-    return np.where(places < 0, otherwise, places)[column.codes]
-
+from fedmerit.data.summarising import label_keys, read_times
 
 OTHER_REMEDIES = "; or give the column to --categorical or --drop"
 FARTHEST = 1e6
@@ -53,6 +22,16 @@ _UNKNOWN_CLASS = (
     "is a class that no site has or, with --epsilon, one that is too rare to name or not in the "
     "--validation file. Correct or remove the row, or give a validation file that has the class."
 )
+# Columns go together, so rows repeat more often than their values' frequencies suggest.
+_DEPENDENCE, _NEIGHBOURS = 30, 10
+# Among many rows with hardly a repeat, all are taken as distinctive.
+_MANY, _NEGLIGIBLE = 1000, 0.005
+_FEWEST_DISTINCT, _NEARLY_ALL, _MOST_ENTRIES = 12, 0.9, 1000
+# Bins of a standardised number: fine near the mean, and coarser out to 74 deviations.
+VALUE_BINS, _REACH = 1001, 5.0
+VALUE_CENTRES = np.sinh(np.linspace(-_REACH, _REACH, VALUE_BINS))
+# The logits at which a score may be cut. Zero, the usual threshold, is among them.
+LOGIT_CUTS = np.sinh(np.arange(-200, 201) / 60)
 
 
 @dataclass(frozen=True)
@@ -60,7 +39,7 @@ class Rows:
     """Model inputs.
 
     Attributes:
-        numbers: The standardised features, then their gap indicators.
+        numbers: The standardised features, then the indicators of their missing values.
         groups: Each row's cell of the sensitive columns.
         terms: Replaces a binary task's loss by a softplus(z) - b z + c sigmoid(z), `[rows, 3]`.
         folds: Each row's fold of a cross-validation.
@@ -104,17 +83,14 @@ class Rows:
 
 
 def join_rows(parts: Sequence[Rows]) -> Rows:
+    def joined(name: str) -> Any:
+        arrays = [own for part in parts if (own := getattr(part, name)) is not None]
+        return np.concatenate(arrays) if arrays else None
+
     examples = [part.examples for part in parts if part.examples]
-    persons = [part.persons for part in parts if part.persons is not None]
-    times = [part.times for part in parts if part.times is not None]
+    arrays = {name: joined(name) for name in ("numbers", "codes", "targets", "persons", "times")}
     return Rows(
-        np.concatenate([part.numbers for part in parts]),
-        np.concatenate([part.codes for part in parts]),
-        np.concatenate([part.targets for part in parts]),
-        join_examples(examples) if examples else None,
-        np.concatenate([part.cells for part in parts]),
-        persons=np.concatenate(persons) if persons else None,
-        times=np.concatenate(times) if times else None,
+        **arrays, examples=join_examples(examples) if examples else None, groups=joined("cells")
     )
 
 
@@ -123,8 +99,7 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
     indicator = len(schema.numbers)
     for index, feature in enumerate(schema.numbers):
         values, cells = np.array([np.nan]), np.zeros(len(table), np.int32)
-        if feature.key in table.columns:
-            column = table.columns[feature.key]
+        if column := table.columns.get(feature.key):
             if feature.unit and column.unit not in ("", feature.unit):
                 problem = (
                     f"is not in {quoted(feature.unit)}, as the training files are. Convert it."
@@ -139,29 +114,44 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
             indicator += 1
     codes = np.zeros((len(table), len(schema.categories)), np.int32)
     for index, category in enumerate(schema.categories):
-        codes[:, index] = _codes_encoding(table, category)
+        codes[:, index] = _category_codes(table, category)
     targets = encode_labels(table, schema.target) if labelled else np.zeros(len(table))
     groups = group_cells(table, schema.groupings) if schema.groupings else None
     times = read_times(table, schema.target.time.name) if labelled and schema.target.time else None
-    return Rows(
-        np.ascontiguousarray(numbers.T),
-        codes,
-        targets.astype(dtype),
-        table.examples,
-        groups,
-        persons=table.persons,
-        times=times,
-    )
+    numbers, targets = np.ascontiguousarray(numbers.T), targets.astype(dtype)
+    return Rows(numbers, codes, targets, table.examples, groups, persons=table.persons, times=times)
 
 
-def _codes_encoding(table: Table, feature: CategoryFeature) -> np.ndarray | int:
-    gap, other = len(feature.categories), len(feature.categories) + 1
-    if feature.key not in table.columns:
-        return gap
-    column = table.columns[feature.key]
+def _category_codes(table: Table, feature: CategoryFeature) -> np.ndarray | int:
+    missing, other = len(feature.categories), len(feature.categories) + 1
+    if (column := table.columns.get(feature.key)) is None:
+        return missing
     table.require_sound(column)
-    codes = places_among(column, feature.categories)
-    return np.where(codes < 0, np.where(column.blank, gap, other), codes)[column.codes]
+    codes = column.places_among(feature.categories)
+    return np.where(codes < 0, np.where(column.blank, missing, other), codes)[column.codes]
+
+
+def group_cells(table: Table, groupings: Sequence[Grouping]) -> np.ndarray:
+    """Each row's cell: one combination of the sensitive columns' values."""
+    codes = [_group_codes(table, grouping) for grouping in groupings]
+    return np.asarray(np.ravel_multi_index(codes, [len(g.names) for g in groupings]))
+
+
+def _group_codes(table: Table, grouping: Grouping) -> np.ndarray:
+    rare, missing = len(grouping.values), len(grouping.values) + 1
+    if (column := table.columns.get(grouping.key)) is None:
+        return np.full(len(table), missing)
+    if grouping.cuts:
+        values = table.values(column, implied=True)
+        return np.where(np.isnan(values), missing, np.searchsorted(grouping.cuts, values, "right"))
+    known = {value: code for code, value in enumerate(grouping.values)}
+    places = column.places_among(grouping.values)
+    if all(value in FLAGS for value in known):
+        meant = {FLAGS[value]: code for value, code in known.items()}
+        known = {word: meant[FLAGS[word]] for word in FLAGS if FLAGS[word] in meant} | known
+        places = np.array([known.get(key, -1) for key in column.keys], int)
+    otherwise = np.where(column.missing | column.missing_word, missing, rare)
+    return np.where(places < 0, otherwise, places)[column.codes]
 
 
 def encode_labels(table: Table, target: Target) -> np.ndarray:
@@ -177,16 +167,9 @@ def encode_labels(table: Table, target: Target) -> np.ndarray:
     return targets
 
 
-# Columns go together, so rows repeat more often than their values' frequencies suggest.
-_DEPENDENCE, _NEIGHBOURS = 30, 10
-# Among many rows with hardly a repeat, all are taken as distinctive.
-_MANY, _NEGLIGIBLE = 1000, 0.005
-_FEWEST_DISTINCT, _NEARLY_ALL, _MOST_ENTRIES = 12, 0.9, 1000
-
-
 @dataclass(frozen=True)
 class Originals:
-    """The rows that count.
+    """The rows that count: not copies, but honest repeats, such as any table of few categories has.
 
     Attributes:
         places: Where they lie in the table.
@@ -202,9 +185,7 @@ class Originals:
 def find_originals(rows: Rows) -> Originals:
     columns = [*_bits(rows.numbers).T, *rows.codes.T, _bits(rows.targets)]
     columns += [] if rows.times is None else [_bits(rows.times)]
-    hashes = np.zeros(len(rows), np.uint64)
-    for column in columns:
-        hashes = mixed(hashes, column)
+    hashes = reduce(mixed, columns, np.zeros(len(rows), np.uint64))
     order = np.argsort(hashes, stable=True)
     _, starts, counts = np.unique(hashes[order], return_index=True, return_counts=True)
     entered = -(-counts // _times_entered(counts))
@@ -254,13 +235,6 @@ def _bits(values: np.ndarray) -> np.ndarray:
     return (values.astype(np.float32) + np.float32(0)).view(np.uint32)
 
 
-# Bins of a standardised number: fine near the mean, and coarser out to 74 deviations.
-VALUE_BINS, _REACH = 1001, 5.0
-VALUE_CENTRES = np.sinh(np.linspace(-_REACH, _REACH, VALUE_BINS))
-# The logits at which a score may be cut. Zero, the usual threshold, is among them.
-LOGIT_CUTS = np.sinh(np.arange(-200, 201) / 60)
-
-
 def input_count(schema: Schema) -> int:
     return schema.numeric_inputs + sum(feature.codes for feature in schema.categories)
 
@@ -291,11 +265,8 @@ def is_complete(rows: Rows, schema: Schema) -> np.ndarray:
 def kernels(rows: Rows, schema: Schema, centres: np.ndarray, width: float) -> np.ndarray:
     """`[rows, kernels]`, for centres in the columns of `[inputs, kernels]`."""
     lengths = np.square(rows.numbers).sum(axis=1) + len(schema.categories)
-    distances = (
-        lengths[:, None]
-        - 2 * _times(rows, schema, centres)
-        + np.square(centres).sum(axis=0, dtype=np.float32)
-    )
+    of_centres = np.square(centres).sum(axis=0, dtype=np.float32)
+    distances = lengths[:, None] - 2 * _times(rows, schema, centres) + of_centres
     return np.exp(-distances / (2 * width), dtype=float)
 
 
@@ -311,12 +282,7 @@ def lot(rows: Rows, together: int = 1) -> np.ndarray:
     Identical rows step on evenly from there, that many `together`, or a table of few distinct rows
     could not be split.
     """
-    state = np.zeros(len(rows), np.uint64)
-    for column in (
-        *(rows.numbers.astype(np.float32) + np.float32(0)).view(np.uint32).T,
-        *rows.codes.T,
-    ):
-        state = mixed(state, column)
+    state = reduce(mixed, [*_bits(rows.numbers).T, *rows.codes.T], np.zeros(len(rows), np.uint64))
     order, repeats = np.argsort(state, stable=True), np.zeros(len(rows))
     repeats[order] = np.arange(len(rows)) - state[order].searchsorted(state[order])
     return ((state >> np.uint64(11)) / 2.0**53 + repeats // together * (5**0.5 - 1) / 2) % 1

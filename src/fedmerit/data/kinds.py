@@ -1,19 +1,23 @@
-"""Agreeing, from the sites' profiles, which columns to use and how to read each."""
+"""Agreeing the inputs: which columns to use, how to read each, and their pooled summaries."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
-from fedmerit.data.spelling import looks_like_identifier, name_key
-from fedmerit.data.summaries import ColumnProfile, Profile
+from fedmerit.data.schema import CategoryFeature, NumberFeature
+from fedmerit.data.spelling import category_key, code_key, looks_like_identifier, name_key
+from fedmerit.data.summaries import Categories, ColumnProfile, Moments, Profiles, holders
 
 Kind = Literal["number", "date", "category"]
 _MANY_NUMBERS = 10
+_LEAST_NAMED_SHARE = 0.1
+_CONSTANT = "it has the same value in every row"
 
 
-def column_names(profiles: Mapping[str, Profile]) -> dict[str, str]:
+def column_names(profiles: Profiles) -> dict[str, str]:
     """Each column's commonest spelling, by key."""
     spellings: dict[str, Counter[str]] = {}
     for profile in profiles.values():
@@ -23,7 +27,7 @@ def column_names(profiles: Mapping[str, Profile]) -> dict[str, str]:
 
 
 def agree_kinds(
-    profiles: Mapping[str, Profile],
+    profiles: Profiles,
     label: str | None,
     drop: Sequence[str],
     numeric: Sequence[str],
@@ -37,60 +41,68 @@ def agree_kinds(
             f"The sites have {len(names):,} different columns, and the limit is "
             f"{limits.COLUMNS:,}. Export only the columns that the study needs."
         )
-    dropped = _keys(drop, "--drop", names, label)
-    kept = _keys(keep, "--keep", names, label)
+    label_key = name_key(label or "")
+
+    def keys(given: Sequence[str], option: str) -> set[str]:
+        for name in given:
+            require_column(name, option, names)
+            if name_key(name) == label_key:
+                raise InputError(
+                    f"{option} names the label, {quoted(name)}. Remove it from {option}."
+                )
+        return set(map(name_key, given))
+
+    dropped, kept = keys(drop, "--drop"), keys(keep, "--keep")
     if both := sorted(kept & dropped):
         raise InputError(f"--keep and --drop both name {quoted(names[both[0]])}. Remove one.")
-    dropped |= names.keys() - kept if keep else set()
-    forced: dict[str, Kind] = dict.fromkeys(_keys(numeric, "--numeric", names, label), "number")
-    forced |= dict.fromkeys(_keys(categorical, "--categorical", names, label), "category")
-    forced |= dict.fromkeys(_keys(references, "--reference", names, label), "category")
-    _require_common_columns(profiles, names, {*dropped, *forced, name_key(label or "")})
+    forced: dict[str, Kind] = dict.fromkeys(keys(numeric, "--numeric"), "number")
+    forced |= dict.fromkeys(keys(categorical, "--categorical"), "category")
+    forced |= dict.fromkeys(keys(references, "--reference"), "category")
+    used = {
+        key: holders(key, profiles)
+        for key in sorted((kept or names.keys()) - dropped - {label_key})
+    }
+    _require_common_columns({names[key]: used[key] for key in used if key not in forced})
     kinds: dict[str, Kind] = {}
     notices = []
-    for key, name in names.items():
-        if key in dropped or (label is not None and key == name_key(label)):
-            continue
-        held = {site: p.columns[key] for site, p in profiles.items() if key in p.columns}
-        reason = None if key in forced else _reason_to_leave_out(name, held, len(profiles))
-        if reason:
+    for key, held in used.items():
+        name = names[key]
+        if key not in forced and (reason := _reason_to_leave_out(name, held, len(profiles))):
             notices.append(left_out(name, reason))
             continue
-        kinds[key] = forced.get(key) or _kind(list(held.values()))
+        kinds[key] = forced.get(key) or _kind(held.values())
         if kinds[key] == "number":
             require_one_unit(name, held)
         if absent := [site for site in profiles if site not in held]:
-            detail = (
-                f"Column {quoted(name)} is absent at {listed(absent)}; it counts as missing there."
-            )
-            site = absent[0] if len(absent) == 1 else None
-            notices.append(Notice(kind="absent-column", column=name, site=site, detail=detail))
-        if (
-            key not in forced
-            and kinds[key] == "category"
-            and any(c.are_codes for c in held.values())
-        ):
-            detail = (
-                f"Column {quoted(name)} is read as codes, for its letters or leading zeros. If it is a "
-                "quantity, give it to --numeric."
-            )
-            notices.append(Notice(kind="codes", column=name, detail=detail))
-        elif key not in forced and kinds[key] == "category" and _mostly_digits(held):
-            detail = (
-                f"Column {quoted(name)} mixes numbers and words, so it is read as categories. "
-                "If the words are mistakes or stand-ins, correct them or name them with --missing."
-            )
-            notices.append(Notice(kind="mixed-column", column=name, detail=detail))
+            text = f"is absent at {listed(absent)}; it counts as missing there."
+            notices.append(about(name, "absent-column", text, absent))
+        if key not in forced and kinds[key] == "category":
+            notices += _digit_notices(name, held.values())
     return kinds, notices
 
 
-def left_out(name: str, reason: str) -> Notice:
+def require_column(name: str, option: str, names: Mapping[str, str]) -> None:
+    if name_key(name) not in names:
+        hint = suggestion(name, names.values())
+        raise InputError(f"No site has the column {quoted(name)} given to {option}. {hint}")
+
+
+def about(column: str, kind: str, text: str, sites: Collection[str] = ()) -> Notice:
+    """A notice in which `text` follows the column's name."""
     return Notice(
-        kind="left-out", column=name, detail=f"Column {quoted(name)} is left out: {reason}."
+        kind=kind, column=column, site=only(sites), detail=f"Column {quoted(column)} {text}"
     )
 
 
-def holds_measurements(columns: Sequence[ColumnProfile]) -> bool:
+def only(sites: Collection[str]) -> str | None:
+    return next(iter(sites)) if len(sites) == 1 else None
+
+
+def left_out(name: str, reason: str) -> Notice:
+    return about(name, "left-out", f"is left out: {reason}.")
+
+
+def holds_measurements(columns: Collection[ColumnProfile]) -> bool:
     """Whether some site has so many different numbers that a word among them is a mistake."""
     return any(c.distinct_numbers > _MANY_NUMBERS and c.numbers >= c.filled / 2 for c in columns)
 
@@ -104,36 +116,15 @@ def require_one_unit(name: str, held: Mapping[str, ColumnProfile]) -> None:
         )
 
 
-def _require_common_columns(
-    profiles: Mapping[str, Profile], names: Mapping[str, str], settled: set[str]
-) -> None:
+def _require_common_columns(sites: Mapping[str, Collection[str]]) -> None:
     """Refuse to value sites on the few columns that they happen to share."""
-    holders = {
-        key: [site for site, profile in profiles.items() if key in profile.columns]
-        for key in names
-        if key not in settled
-    }
-    lone = {key: sites[0] for key, sites in holders.items() if len(sites) == 1}
-    if len(set(lone.values())) > 1 and len(lone) > 2 * (len(holders) - len(lone)):
+    lone = {name: only(own) for name, own in sites.items() if len(own) == 1}
+    if len(set(lone.values())) > 1 and len(lone) > 2 * (len(sites) - len(lone)):
         raise InputError(
-            f"Of {len(holders):,} columns, {len(lone):,} are at one site only: "
-            f"{listed((names[key] for key in lone), 6)}. If the sites hold different columns about the same "
+            f"Of {len(sites):,} columns, {len(lone):,} are at one site only: "
+            f"{listed(lone, 6)}. If the sites hold different columns about the same "
             "people, give --vertical and --id. Otherwise give them the same names, or --drop them."
         )
-
-
-def _keys(
-    given: Sequence[str], option: str, names: Mapping[str, str], label: str | None
-) -> set[str]:
-    for name in given:
-        if name_key(name) not in names:
-            raise InputError(
-                f"No site has the column {quoted(name)} given to {option}. "
-                + suggestion(name, names.values())
-            )
-        if label is not None and name_key(name) == name_key(label):
-            raise InputError(f"{option} names the label, {quoted(name)}. Remove it from {option}.")
-    return set(map(name_key, given))
 
 
 def _reason_to_leave_out(name: str, held: Mapping[str, ColumnProfile], sites: int) -> str | None:
@@ -144,18 +135,17 @@ def _reason_to_leave_out(name: str, held: Mapping[str, ColumnProfile], sites: in
             f"only {listed(held)} has it. If other sites call it something else, rename it; "
             "--numeric or --categorical keeps it"
         )
-    if not any(column.filled for column in columns):
+    if not filled:
         return "it has no values in the rows that are used"
     named_as_id = looks_like_identifier(name) and all(column.whole for column in columns)
-    varied = sum(column.distinct for column in columns) > filled * (
-        0.5 if name_key(name).endswith("id") else 0.9
-    )
+    share = 0.5 if name_key(name).endswith("id") else 0.9
+    varied = sum(column.distinct for column in columns) > filled * share
     if (named_as_id and varied) or all(column.counts_rows for column in columns):
         return "it looks like an identifier (--numeric keeps it)"
     return None
 
 
-def _kind(columns: Sequence[ColumnProfile]) -> Kind:
+def _kind(columns: Collection[ColumnProfile]) -> Kind:
     if any(column.dates > column.filled / 2 for column in columns):
         return "date"
     if any(column.are_codes for column in columns):
@@ -165,5 +155,96 @@ def _kind(columns: Sequence[ColumnProfile]) -> Kind:
     return "category"
 
 
-def _mostly_digits(held: Mapping[str, ColumnProfile]) -> bool:
-    return any(c.filled > c.numbers > c.filled / 2 for c in held.values())
+def _digit_notices(name: str, columns: Collection[ColumnProfile]) -> Iterator[Notice]:
+    if any(column.are_codes for column in columns):
+        remedy = "If it is a quantity, give it to --numeric."
+        yield about(name, "codes", f"is read as codes, for its letters or leading zeros. {remedy}")
+    elif any(c.filled > c.numbers > c.filled / 2 for c in columns):
+        text = (
+            "mixes numbers and words, so it is read as categories. "
+            "If the words are mistakes or stand-ins, correct them or name them with --missing."
+        )
+        yield about(name, "mixed-column", text)
+
+
+def pool_moments(parts: Iterable[Moments]) -> tuple[float, float] | None:
+    """The mean and standard deviation of all rows behind the moments that were given."""
+    known = [(p.count, p.mean, p.variance or 0.0) for p in parts if p.mean is not None and p.count]
+    if not known:
+        return None
+    total, origin = sum(count for count, _, _ in known), known[0][1]
+    mean = origin + sum(count * (centre - origin) for count, centre, _ in known) / total
+    spread = sum(count * (variance + (centre - mean) ** 2) for count, centre, variance in known)
+    return mean, math.sqrt(spread / total)
+
+
+def common_spellings(parts: Iterable[Categories]) -> dict[str, str]:
+    """How most rows write each category."""
+    votes: Counter[tuple[str, str]] = Counter()
+    for part in parts:
+        votes.update({pair: part.counts.get(pair[0], 0) for pair in part.spellings.items()})
+    return dict(sorted(votes, key=lambda pair: (votes[pair], pair)))
+
+
+def number_feature(
+    key: str, name: str, is_date: bool, moments: Moments, rows: int
+) -> NumberFeature | str:
+    """Or the reason to leave the column out."""
+    if (pooled := pool_moments([moments])) is None:
+        return "fewer than --min-count people have a value in it"
+    mean, scale = pooled
+    has_missing = moments.count < rows
+    if scale == 0 and not has_missing:
+        return _CONSTANT
+    return NumberFeature(
+        key=key, name=name, is_date=is_date, mean=mean, scale=scale or 1.0, has_missing=has_missing
+    )
+
+
+def category_feature(
+    key: str, name: str, by_site: Mapping[str, Categories], rows: int
+) -> CategoryFeature | str:
+    """Or the reason to leave the column out."""
+    parts = matched_codes(by_site).values()
+    named = sorted({category for part in parts for category in part.counts})
+    rare = sum(part.rare for part in parts)
+    counts = [sum(part.counts.get(c, 0) for part in parts) for c in named[: limits.CATEGORIES]]
+    if not named or rare > (1 - _LEAST_NAMED_SHARE) * (rare + sum(counts)):
+        return "its values rarely repeat, as in identifiers or free text"
+    if len(named) > limits.CATEGORIES:
+        raise InputError(
+            f"Column {quoted(name)} has {len(named):,} categories over all sites, and the limit "
+            f"is {limits.CATEGORIES:,}. Leave it out with --drop, or raise --min-count."
+        )
+    spellings = common_spellings(parts)
+    feature = CategoryFeature(
+        key=key,
+        name=name,
+        categories=tuple(named),
+        spellings=tuple(spellings.get(c, c) for c in named),
+        commonest=counts.index(max(counts)),
+        has_missing=sum(part.present for part in parts) < rows,
+        has_rare=rare > 0,
+    )
+    return feature if feature.codes_seen > 1 else _CONSTANT
+
+
+def matched_codes(by_site: Mapping[str, Categories]) -> dict[str, Categories]:
+    """One site's 042 is another's 42, unless some site has both."""
+    keys = {key for own in by_site.values() for key in own.counts}
+    if all(key == category_key(key) for key in keys if key[:1].isdigit()):
+        return dict(by_site)
+    longest = {category_key(key): key for key in sorted(sorted(keys, reverse=True), key=len)}
+    uses = Counter((site, category_key(key)) for site, own in by_site.items() for key in own.counts)
+    contested = {loose for (_, loose), count in uses.items() if count > 1}
+
+    def common(key: str, own: Categories) -> str:
+        loose = category_key(key)
+        return code_key(own.spellings.get(key, key)) if loose in contested else longest[loose]
+
+    def matched(own: Categories) -> Categories:
+        counts = {common(key, own): count for key, count in own.counts.items()}
+        spellings = {common(key, own): text for key, text in own.spellings.items()}
+        return own.model_copy(update={"counts": counts, "spellings": spellings})
+
+    return {site: matched(own) for site, own in by_site.items()}

@@ -1,157 +1,21 @@
-"""Agreeing the task and its classes.
+"""Agreeing the label: its task, its classes or its event, and where they may not be what they seem."""
 
-Where the label's classes may not be what they seem: stand-ins, grades, slips and lone sites.
-"""
-
-from collections import Counter
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from difflib import SequenceMatcher
 from itertools import combinations
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion, typed
-from fedmerit.data.codes import code_key
-from fedmerit.data.kinds import holds_measurements
+from fedmerit.data.kinds import holds_measurements, only
 from fedmerit.data.schema import LabelClass, Target, TaskName
-from fedmerit.data.spelling import DIGITS_AS_WORDS, FLAGS, MAYBE_MISSING, category_key
+from fedmerit.data.spelling import DIGITS_AS_WORDS, FLAGS, MAYBE_MISSING, category_key, code_key
 from fedmerit.data.summaries import Classes, ColumnProfile
 
 MOST_NUMERIC_CLASSES = 20
-
-
-def is_numeric(columns: Sequence[ColumnProfile]) -> bool:
-    if any(column.are_codes for column in columns):
-        return False
-    return all(c.numbers == c.filled > 0 for c in columns) or holds_measurements(columns)
-
-
-def is_regression(columns: Sequence[ColumnProfile]) -> bool:
-    """Whether one site's numbers already settle it; otherwise the pooled classes decide."""
-    return is_numeric(columns) and any(
-        column.distinct > MOST_NUMERIC_CLASSES
-        or (not column.whole and column.distinct > 2)
-        or column.distinct > max(10, column.filled / 2)
-        for column in columns
-    )
-
-
-def agree_classes(
-    key: str,
-    name: str,
-    numeric: bool,
-    by_site: Mapping[str, Classes],
-    task: TaskName | None,
-    positive: Sequence[str],
-) -> Target:
-    counts: Counter[str] = Counter()
-    spellings: dict[str, str] = {}
-    # The fullest site names the classes, so that their spellings belong together.
-    for site in sorted(by_site.values(), key=lambda s: (len(s.counts), sum(s.counts.values()))):
-        counts.update(site.counts)
-        spellings |= {value: site.spellings.get(value, value) for value in site.counts}
-    values = sorted(counts, key=float) if numeric else sorted(counts)
-    shown = {value: spellings[value] for value in values}
-    if len(values) < 2:
-        raise InputError(
-            f"The label {quoted(name)} has one class at every site, {listed(shown.values())}, so "
-            "there is nothing to learn. Check --label and any --missing, or add rows of another class."
-        )
-    if positive:
-        chosen = {_find_class(value, shown, numeric, name) for value in positive}
-        groups = [[v for v in values if v not in chosen], [v for v in values if v in chosen]]
-        if not groups[0]:
-            raise InputError(f"--positive names every class of {quoted(name)}. Leave one out.")
-        if task != "binary":
-            _require_named_everywhere(name, by_site, chosen)
-    else:
-        groups = [[value] for value in values]
-        if task != "multiclass":
-            _require_shared_classes(name, by_site)
-    if len(groups) > limits.CLASSES or (task == "binary" and len(groups) > 2):
-        raise InputError(
-            f"The label {quoted(name)} has {len(groups)} classes ({listed(shown.values())}); a "
-            f"binary task takes 2 and a multi-class one {limits.CLASSES}. "
-            "Name the positive ones with --positive."
-        )
-    return Target(
-        key=key,
-        name=name,
-        task="binary" if len(groups) == 2 and task != "multiclass" else "multiclass",
-        numeric=numeric,
-        classes=tuple(
-            LabelClass(
-                name="|".join(shown[value] for value in group),
-                keys=tuple(group),
-                rows=sum(counts[value] for value in group),
-            )
-            for group in groups
-        ),
-    )
-
-
-def with_rows(target: Target, rows: Mapping[str, int]) -> Target:
-    """With the rows of each class taken from those of its keys."""
-    classes = (
-        own.model_copy(update={"rows": sum(rows.get(key, 0) for key in own.keys)})
-        for own in target.classes
-    )
-    return target.model_copy(update={"classes": tuple(classes)})
-
-
-def _find_class(value: str, shown: Mapping[str, str], numeric: bool, label: str) -> str:
-    if not numeric and code_key(value) in shown:
-        return code_key(value)
-    key = category_key(value)
-    key = (FLAGS if numeric else DIGITS_AS_WORDS).get(key, key)
-    for known, spelling in shown.items():
-        if key in (known, category_key(spelling)):
-            return known
-    raise InputError(
-        f"No site has the class {quoted(value)} given to --positive in column {quoted(label)}. "
-        + suggestion(value, shown.values())
-    )
-
-
-def _require_named_everywhere(name: str, by_site: Mapping[str, Classes], chosen: set[str]) -> None:
-    """Refuse to count all of a site's rows as negative because its own spelling was forgotten."""
-    known = {v for found in by_site.values() if chosen & found.counts.keys() for v in found.counts}
-    for site, found in by_site.items():
-        if len(found.counts) == 2 and found.counts.keys() - known:
-            raise InputError(
-                f"Site {quoted(site)} writes the label {quoted(name)} as "
-                f"{listed(found.spellings.values())}, and --positive names neither. Add its positive "
-                "spelling, or give --task binary if it has no positive row."
-            )
-
-
-def _may_be_one_pair(one: frozenset[str], other: frozenset[str]) -> bool:
-    """Words that share a class and differ clearly in the other are three classes.
-
-    >>> [_may_be_one_pair(frozenset(["alive", "dead"]), frozenset(["alive", x])) for x in ("died", "moved")]
-    [True, False]
-    """
-    if len(one ^ other) != 2 or any(key in FLAGS or not key[0].isalpha() for key in one | other):
-        return True
-    first, second = sorted(one ^ other, key=len)
-    return second.startswith(first) or SequenceMatcher(None, first, second).ratio() > 0.6
-
-
-def _require_shared_classes(name: str, by_site: Mapping[str, Classes]) -> None:
-    """Refuse what is most likely one pair of classes written in two ways."""
-    if any(len(site.counts) > 2 for site in by_site.values()):
-        return
-    pairs = {frozenset(s.counts): site for site, s in by_site.items() if len(s.counts) == 2}
-    for (one, first), (other, second) in combinations(pairs.items(), 2):
-        if not _may_be_one_pair(one, other):
-            continue
-        raise InputError(
-            f"The label {quoted(name)} is written differently: site {quoted(first)} has "
-            f"{listed(by_site[first].spellings.values())} and site {quoted(second)} has "
-            f"{listed(by_site[second].spellings.values())}. Recode one file, name every positive "
-            "spelling with --positive, or give --task multiclass if the classes really differ."
-        )
-
-
+_ROUND_NUMBERS, _MOST_STEPS, _EARLY_POINTS = (1, 2, 3, 5), 16, 5
+_CENSORED = LabelClass(name="(censored)", keys=(), rows=0)
 _ENOUGH_ROWS, _MANY_GRADES, _FEWEST_GRADES = 20, 10, 5
 # fmt: off
 _UNKNOWN = MAYBE_MISSING - {"none", "nil", "-"} | {
@@ -167,31 +31,174 @@ _CODES |= {-7, -8, -9, -77, -88, -98, -99, -999, -9999}
 # fmt: on
 
 
+def is_numeric(columns: Collection[ColumnProfile]) -> bool:
+    if any(column.are_codes for column in columns):
+        return False
+    return all(c.numbers == c.filled > 0 for c in columns) or holds_measurements(columns)
+
+
+def is_regression(columns: Collection[ColumnProfile]) -> bool:
+    """Whether one site's numbers already settle it; otherwise the pooled classes decide."""
+    return is_numeric(columns) and any(
+        column.distinct > MOST_NUMERIC_CLASSES
+        or (not column.whole and column.distinct > 2)
+        or column.distinct > max(10, column.filled / 2)
+        for column in columns
+    )
+
+
+@dataclass(frozen=True)
+class Label:
+    """A label column, with the classes that each site names and the `rows` of each over all sites."""
+
+    key: str
+    name: str
+    numeric: bool
+    by_site: Mapping[str, Classes]
+    rows: Mapping[str, int]
+
+    def as_classes(self, task: TaskName | None, positive: Sequence[str]) -> Target:
+        # The fullest site names the classes, so that their spellings belong together.
+        sites = sorted(self.by_site.values(), key=lambda s: (len(s.counts), sum(s.counts.values())))
+        spellings = {
+            value: own.spellings.get(value, value) for own in sites for value in own.counts
+        }
+        shown = {v: spellings[v] for v in sorted(spellings, key=float if self.numeric else str)}
+        name, found = quoted(self.name), listed(shown.values())
+        if len(shown) < 2:
+            raise InputError(
+                f"The label {name} has one class at every site, {found}, so there is nothing to "
+                "learn. Check --label and any --missing, or add rows of another class."
+            )
+        groups = [[value] for value in shown]
+        if positive:
+            chosen = {self._find(value, shown) for value in positive}
+            groups = [[v for v in shown if v not in chosen], [v for v in shown if v in chosen]]
+            if not groups[0]:
+                raise InputError(f"--positive names every class of {name}. Leave one out.")
+            if task != "binary":
+                self._require_named_everywhere(chosen)
+        elif task != "multiclass":
+            self._require_shared_classes()
+        if len(groups) > limits.CLASSES or (task == "binary" and len(groups) > 2):
+            raise InputError(
+                f"The label {name} has {len(groups)} classes ({found}); a binary task takes 2 and a "
+                f"multi-class one {limits.CLASSES}. Name the positive ones with --positive."
+            )
+        task = "binary" if len(groups) == 2 and task != "multiclass" else "multiclass"
+        return self._target(task, *(self._class(group, shown) for group in groups))
+
+    def as_event(self, positive: Sequence[str]) -> Target:
+        """Its second class is the event. Only 1 and yes are taken for it without being named."""
+        sites = self.by_site.values()
+        shown = {
+            value: own.spellings.get(value, value) for own in sites for value in sorted(own.counts)
+        }
+        flags = {FLAGS.get(value, value) for value in shown}
+        if not positive and not flags <= {"0", "1"}:
+            raise InputError(
+                f"With --time, the label {quoted(self.name)} must say whether the event happened, and "
+                f"it has {listed(shown.values(), 8)}. Name the event with --positive: every other value "
+                "then counts as censored."
+            )
+        if len(shown) > 1:
+            return self._target("survival", *self.as_classes("binary", positive).classes)
+        (spelling,) = shown.values()
+        if not flags <= {FLAGS.get(key, key) for key in map(category_key, positive or ["1"])}:
+            raise InputError(
+                f"No row has the event: the label {quoted(self.name)} is {quoted(spelling)} "
+                "everywhere. Check --label and --positive."
+            )
+        return self._target("survival", _CENSORED, self._class([*shown], shown))
+
+    def _target(self, task: TaskName, *classes: LabelClass) -> Target:
+        return Target(
+            key=self.key, name=self.name, task=task, numeric=self.numeric, classes=classes
+        )
+
+    def _class(self, keys: list[str], shown: Mapping[str, str]) -> LabelClass:
+        rows = sum(self.rows.get(key, 0) for key in keys)
+        return LabelClass(name="|".join(shown[key] for key in keys), keys=tuple(keys), rows=rows)
+
+    def _find(self, value: str, shown: Mapping[str, str]) -> str:
+        if not self.numeric and code_key(value) in shown:
+            return code_key(value)
+        key = category_key(value)
+        key = (FLAGS if self.numeric else DIGITS_AS_WORDS).get(key, key)
+        for known, spelling in shown.items():
+            if key in (known, category_key(spelling)):
+                return known
+        raise InputError(
+            f"No site has the class {quoted(value)} given to --positive in column "
+            f"{quoted(self.name)}. {suggestion(value, shown.values())}"
+        )
+
+    def _require_named_everywhere(self, chosen: set[str]) -> None:
+        """Refuse to count all of a site's rows as negative because its own spelling was forgotten."""
+        known = {
+            v for own in self.by_site.values() if chosen & own.counts.keys() for v in own.counts
+        }
+        for site, own in self.by_site.items():
+            if len(own.counts) == 2 and own.counts.keys() - known:
+                raise InputError(
+                    f"Site {quoted(site)} writes the label {quoted(self.name)} as "
+                    f"{listed(own.spellings.values())}, and --positive names neither. Add its positive "
+                    "spelling, or give --task binary if it has no positive row."
+                )
+
+    def _require_shared_classes(self) -> None:
+        """Refuse what is most likely one pair of classes written in two ways."""
+        if any(len(own.counts) > 2 for own in self.by_site.values()):
+            return
+        pairs = {
+            frozenset(own.counts): f"site {quoted(site)} has {listed(own.spellings.values())}"
+            for site, own in self.by_site.items()
+            if len(own.counts) == 2
+        }
+        for one, other in combinations(pairs, 2):
+            if _may_be_one_pair(one, other):
+                raise InputError(
+                    f"The label {quoted(self.name)} is written differently: {pairs[one]} and "
+                    f"{pairs[other]}. Recode one file, name every positive spelling with --positive, or "
+                    "give --task multiclass if the classes really differ."
+                )
+
+
+def _may_be_one_pair(one: frozenset[str], other: frozenset[str]) -> bool:
+    """Words that share a class and differ clearly in the other are three classes.
+
+    >>> [_may_be_one_pair(frozenset(["alive", "dead"]), frozenset(["alive", x])) for x in ("died", "moved")]
+    [True, False]
+    """
+    if len(one ^ other) != 2 or any(key in FLAGS or not key[0].isalpha() for key in one | other):
+        return True
+    first, second = sorted(one ^ other, key=len)
+    return second.startswith(first) or SequenceMatcher(None, first, second).ratio() > 0.6
+
+
 def class_notices(
-    target: Target,
-    by_site: Mapping[str, Classes],
-    are_exact: bool,
-    task_is_open: bool,
-    least: int = 1,
+    target: Target, by_site: Mapping[str, Classes], are_exact: bool, task_is_open: bool, least: int
 ) -> Iterator[Notice]:
     """Only if the counts `are_exact` are they each site's own."""
     spellings = {key: text for own in by_site.values() for key, text in own.spellings.items()}
-    unknown = [spellings.get(key, key) for key in _stand_ins(target)]
-    if unknown:
+    if unknown := [spellings.get(key, key) for key in _stand_ins(target)]:
         options = " ".join(typed("--missing", target.name, text) for text in unknown)
         detail = (
             f"The label {quoted(target.name)} holds {listed(unknown)}, which counts as an outcome like any "
             f"other. If it stands for 'unknown', leave those rows out with {options}."
         )
         yield Notice(kind="stand-in", column=target.name, detail=detail)
-    odd = list(_odd_classes(target, by_site, unknown, least)) if are_exact else []
-    yield from _site_notices(target, by_site, least) if are_exact else ()
+    odd = []
+    if are_exact:
+        held = {
+            site: [group.name for group in target.classes if set(group.keys) & set(own.counts)]
+            for site, own in by_site.items()
+        }
+        yield from _site_notices(target, by_site, held, least)
+        odd = list(_odd_classes(target, held, unknown, least))
     grades = len(target.classes) - len(unknown)
-    if (
-        target.numeric
-        and task_is_open
-        and (grades > _MANY_GRADES or (grades >= _FEWEST_GRADES and len(odd) > 1))
-    ):
+    seems_graded = grades > _MANY_GRADES or (grades >= _FEWEST_GRADES and len(odd) > 1)
+    if target.numeric and task_is_open and seems_graded:
         detail = (
             f"The label {quoted(target.name)} is read as {len(target.classes)} classes without an order. "
             "If it is a grade or a count, give --task regression; if not, --task multiclass."
@@ -206,14 +213,9 @@ def _stand_ins(target: Target) -> list[str]:
         return []
     if not target.numeric:
         rest = [key for key in keys if key not in FLAGS]
-        is_third_answer = (
-            len(keys) == 3 and len(rest) == 1 and (len(rest[0]) < 4 or rest[0].isdigit())
-        )
-        return (
-            rest
-            if is_third_answer
-            else [key for key in keys if key in _UNKNOWN or key in map(str, _CODES)]
-        )
+        if len(keys) == 3 and len(rest) == 1 and (len(rest[0]) < 4 or rest[0].isdigit()):
+            return rest
+        return [key for key in keys if key in _UNKNOWN or key in map(str, _CODES)]
     values = {key: float(key) for key in keys}
     codes = _CODES | ({-1} if {0, 1} <= set(values.values()) and len(keys) == 3 else set())
     plain = [value for value in values.values() if value not in codes]
@@ -221,82 +223,82 @@ def _stand_ins(target: Target) -> list[str]:
     reach = max(plain, default=float("inf"))
     while reach + 1 in values.values():
         reach += 1
+    are_positive = min(plain, default=-1) >= 0
+    coded = {key: value for key, value in values.items() if value in codes}
     return [
-        key
-        for key, value in values.items()
-        if value in codes and (value < 0 <= min(plain, default=-1) or value > reach + 1)
+        key for key, value in coded.items() if (value < 0 and are_positive) or value > reach + 1
     ]
 
 
-def _held(target: Target, by_site: Mapping[str, Classes]) -> dict[str, list[str]]:
-    return {
-        site: [group.name for group in target.classes if set(group.keys) & set(found.counts)]
-        for site, found in by_site.items()
-    }
-
-
-def _site_notices(target: Target, by_site: Mapping[str, Classes], least: int) -> Iterator[Notice]:
-    held = _held(target, by_site)
+def _site_notices(
+    target: Target, by_site: Mapping[str, Classes], held: Mapping[str, list[str]], least: int
+) -> Iterator[Notice]:
     if lone := [site for site, names in held.items() if len(names) == 1]:
+        few = f", or under {least} people of any other" if least > 1 else ""
+        chance = ", and with a few of another its AUROC is mostly chance" if few else ""
         detail = (
-            f"The label has one class only at {listed(lone)}"
-            f"{f', or under {least} people of any other' * (least > 1)}. Such a site trains and is valued. "
-            "With one class among its held-out rows it has no AUROC of its own and no say in that score"
-            f"{', and with a few of another its AUROC is mostly chance' * (least > 1)}."
+            f"The label has one class only at {listed(lone)}{few}. Such a site trains and is valued. With "
+            f"one class among its held-out rows it has no AUROC of its own and no say in that score{chance}."
         )
-        yield Notice(
-            kind="one-class",
-            column=target.name,
-            site=lone[0] if len(lone) == 1 else None,
-            detail=detail,
+        yield Notice(kind="one-class", column=target.name, site=only(lone), detail=detail)
+    lowest, *higher = (group.name for group in target.classes)
+    two = (site for site, names in held.items() if names == [lowest, higher[0]])
+    coarse = [site for site in two if min(by_site[site].counts.values()) >= _ENOUGH_ROWS]
+    if coarse and target.numeric and len(target.classes) > 3:
+        detail = (
+            f"The label has {len(target.classes)} classes, but only {lowest} and {higher[0]} at "
+            f"{listed(coarse)}. If that means no and yes there, join the grades with --positive "
+            f"{','.join(higher)}."
         )
-    if len(target.classes) > 3 and target.numeric:
-        lowest, *higher = (group.name for group in target.classes)
-        if coarse := [
-            site
-            for site, names in held.items()
-            if names == [lowest, higher[0]] and min(by_site[site].counts.values()) >= _ENOUGH_ROWS
-        ]:
-            detail = (
-                f"The label has {len(target.classes)} classes, but only {lowest} and {higher[0]} at "
-                f"{listed(coarse)}. If that means no and yes there, join the grades with --positive "
-                f"{','.join(higher)}."
-            )
-            yield Notice(
-                kind="coarse-label",
-                column=target.name,
-                site=coarse[0] if len(coarse) == 1 else None,
-                detail=detail,
-            )
+        yield Notice(kind="coarse-label", column=target.name, site=only(coarse), detail=detail)
 
 
 def _odd_classes(
-    target: Target, by_site: Mapping[str, Classes], unknown: Collection[str], least: int
+    target: Target, held: Mapping[str, list[str]], unknown: Collection[str], least: int
 ) -> Iterator[Notice]:
-    held = _held(target, by_site)
-    for group in target.classes if len(target.classes) > 2 else ():
-        if group.name in unknown:
-            continue
+    sizes = [group.rows for group in target.classes]
+    # Beside a class that is too small, the next smallest has only the sites' rounded counts.
+    about = "about " if min(sizes) < least else ""
+    for group in (
+        group for group in target.classes if len(sizes) > 2 and group.name not in unknown
+    ):
         holders = [site for site, names in held.items() if group.name in names]
-        # Beside a class that is too small, the next smallest has only the sites' rounded counts.
-        is_rough = any(other.rows < least for other in target.classes)
-        rows = (
-            f"under {least} people"
-            if group.rows < least
-            else f"{'about ' * is_rough}{group.rows:,} rows"
-        )
+        start, is_small = f"The label's class {quoted(group.name)}", group.rows < least
+        rows = f"under {least} people" if is_small else f"{about}{group.rows:,} rows"
         if len(holders) == 1 < len(held):
-            detail = (
-                f"The label's class {quoted(group.name)} is named only by {listed(holders)} "
-                f"({rows}). If it is a misspelling, correct it"
-                f"{': it makes a class of its own' * (group.rows >= least)}."
-            )
+            remedy = "correct it" if is_small else "correct it: it makes a class of its own"
+            detail = f"{start} is named only by {listed(holders)} ({rows}). If it is a misspelling, {remedy}."
             yield Notice(kind="own-class", column=target.name, site=holders[0], detail=detail)
-        elif group.rows < max(
-            10, sum(other.rows for other in target.classes) / (20 * len(target.classes))
-        ):
-            detail = (
-                f"The label's class {quoted(group.name)} has only {rows}. "
-                "If it stands for 'unknown', name it with --missing."
-            )
+        elif group.rows < max(10, sum(sizes) / (20 * len(sizes))):
+            detail = f"{start} has only {rows}. If it stands for 'unknown', name it with --missing."
             yield Notice(kind="rare-class", column=target.name, detail=detail)
+
+
+def eventless_notices(
+    target: Target, by_site: Mapping[str, Classes], least: int
+) -> Iterator[Notice]:
+    event = target.classes[1]
+    if sites := [site for site, own in by_site.items() if own.counts.keys().isdisjoint(event.keys)]:
+        detail = (
+            f"{f'Under {least} people have' if least > 1 else 'No row has'} the event "
+            f"({quoted(event.name)} in {quoted(target.name)}) at {listed(sites)}. Rows are compared "
+            "only within their site, so one without events adds nothing to the hazard ratios, has no "
+            "concordance and earns no merit. If the event is written otherwise there, add that "
+            "spelling to --positive."
+        )
+        yield Notice(kind="no-events", column=target.name, site=only(sites), detail=detail)
+
+
+def time_grid(mean: float, deviation: float, horizon: float | None) -> tuple[float, ...]:
+    """Round times from the pooled moments alone: even steps, and a few early ones, where curves are steep.
+
+    >>> time_grid(150, 70, 14.0)[:9]
+    (2.0, 3.0, 5.0, 10.0, 14.0, 20.0, 30.0, 60.0, 90.0)
+    """
+    reach = mean + 3 * deviation
+    power = math.floor(math.log10(reach))
+    rounds = [float(f"{n}e{p}") for p in range(power - 4, power + 1) for n in _ROUND_NUMBERS]
+    place = next(i for i, step in enumerate(rounds) if reach <= _MOST_STEPS * step)
+    steps = range(1, math.ceil(reach / rounds[place]) + 1)
+    even = (float(f"{count * rounds[place]:.6g}") for count in steps)
+    return tuple(sorted({*rounds[place - _EARLY_POINTS : place], *even, *filter(None, [horizon])}))

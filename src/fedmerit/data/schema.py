@@ -13,10 +13,10 @@ WILD_LIMIT = 6.0
 
 
 class NumberFeature(Frozen):
-    """Standardised. A gap takes the mean and, if any site has gaps, sets an input of its own.
+    """A missing value takes the mean and, if any site has one, sets an input of its own.
 
-    `in_words` says that some site writes it as yes and no. If it `has_wild` cells, the mean and scale
-    are those of the others. With a `limit`, it is cut off at that many deviations.
+    It is standardised. `in_words` says that some site writes it as yes and no. If it `has_wild` cells,
+    the mean and scale are those of the others. With a `limit`, it is cut off at that many deviations.
     """
 
     key: str
@@ -32,7 +32,7 @@ class NumberFeature(Frozen):
 
 
 class CategoryFeature(Frozen):
-    """Coded in the order of `categories`, followed by one code for gaps and one for all else.
+    """Coded in the order of `categories`, followed by one code for missing values and one for all else.
 
     If it `merges`, a regression counts a code that has no column as the `commonest` category.
     """
@@ -53,6 +53,9 @@ class CategoryFeature(Frozen):
     @property
     def codes_seen(self) -> int:
         return len(self.categories) + self.has_missing + self.has_rare
+
+
+Input = NumberFeature | CategoryFeature
 
 
 class LabelClass(Frozen):
@@ -139,7 +142,7 @@ class Schema(Frozen):
     groupings: tuple[Grouping, ...] = ()
 
     @property
-    def features(self) -> tuple[NumberFeature | CategoryFeature, ...]:
+    def features(self) -> tuple[Input, ...]:
         return (*self.numbers, *self.categories)
 
     @property

@@ -1,7 +1,4 @@
-"""What a user may tell the reader where a file alone is ambiguous.
-
-Which columns a study uses, and how its files are read.
-"""
+"""Which columns a study uses, and what a user may tell the reader where a file is ambiguous."""
 
 import re
 from typing import Any, Literal
@@ -18,14 +15,17 @@ from fedmerit.data.spelling import name_key
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
+SITE_BY_SITE = ("decimal", "dates", "encoding", "separator", "sheet")
+READING_OPTIONS = ("columns", "missing", "not_missing", "century", *SITE_BY_SITE)
 
 
 class Dialect(Frozen):
-    """
+    """How one site's file is read.
+
     Attributes:
         point_is_usual: Take 1.234 as a decimal where nothing in the file suggests otherwise.
         keep_empty_rows: Keep rows of empty cells inside the table.
-        by_cell: Take no convention from the rows, and refuse none of them: see `data.by_cell`.
+        by_cell: Take no convention from the rows, and refuse none of them: see `reading.by_cell`.
     """
 
     columns: tuple[str, ...] = ()
@@ -44,18 +44,15 @@ class Dialect(Frozen):
     def of_column(self, option: str, column: str) -> list[str]:
         """An option's entries for every column, and then those written COLUMN=TEXT for this one."""
         entries = getattr(self, option)
-        own = (
-            text for name, text in by_site(entries) if name and name_key(name) == name_key(column)
-        )
-        return [*entries, *own]
+        key = name_key(column)
+        return [
+            *entries,
+            *(text for name, text in by_site(entries) if name and name_key(name) == key),
+        ]
 
 
 def separator_name(mark: str) -> str:
     return next((name for name, own in SEPARATORS.items() if own == mark), repr(mark))
-
-
-SITE_BY_SITE = ("decimal", "dates", "encoding", "separator", "sheet")
-READING_OPTIONS = ("columns", "missing", "not_missing", "century", *SITE_BY_SITE)
 
 
 class DataSettings(Frozen):

@@ -8,14 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmerit.core.compiling import vectorised
+from fedmerit.core.runtime import vectorised
 
 _FEW_ROWS, _MANY_FITS = 64, 16
 _at = np.uint64
 
 
 class SparseInputs(NamedTuple):
-    """
+    """The rows of such a matrix.
+
     Attributes:
         ones: `[rows, count]`, each row's indicators that are 1, ascending. Larger places are skipped.
         numbers: The columns after the indicators, in float64.

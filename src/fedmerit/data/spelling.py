@@ -1,4 +1,4 @@
-"""Which spellings of a name, a category or a gap mean the same thing."""
+"""Which spellings of a name, a category, a code or a missing value mean the same thing."""
 
 import re
 import string
@@ -10,7 +10,7 @@ MISSING = frozenset(
     {"", "?", "na", "n/a", "n.a.", "n.a", "nan", "-nan", "nat", "null", "(null)", "<na>", "\\n"}
     | {"#n/a", "#na", "#value!", "#div/0!", "#ref!", "#num!", "#null!", "#name?"}
 )
-# Gaps in a column of numbers, but possibly real categories in a column of words.
+# Missing in a column of numbers, but possibly real categories in a column of words.
 MAYBE_MISSING = frozenset(
     {"none", "nil", "missing", "unknown", "not available", "-", "--", ".", "\u2013", "\u2014"}
     # As Stata and SAS export their kinds of missing value.
@@ -24,6 +24,8 @@ DIGITS_AS_WORDS = {"1": "yes", "0": "no"}
 _INVISIBLE = re.compile("[\x00\u200b\ufeff]")
 _SHORT_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,](\d{1,2}))?")
 _YES_OR_NO = {"y": "yes", "true": "yes", "n": "no", "false": "no"}
+_ID_WORD = re.compile("id|uuid|mrn|ssn|no|nr|num|number|nummer|key|identifier|unnamed")
+_ID_ENDING = re.compile("(patient|customer|client|case|record|account|person|subject)id$|nummer$")
 
 
 def tidy(text: str) -> str:
@@ -65,6 +67,11 @@ def written_key(value: str) -> str:
     return re.sub(r"(?<=[^\W\d_]) ?[_\-] ?(?=[^\W\d_])", " ", folded)
 
 
+def code_key(cell: str) -> str:
+    """What codes are matched by, where 042 is not 42."""
+    return written_key(cell) if re.fullmatch(r"[\d.,]+", cell) else category_key(cell)
+
+
 def loose_places(known: Sequence[str]) -> dict[str, int]:
     """By `category_key`, the places of those names that no other shares it with."""
     keys = list(map(category_key, known))
@@ -85,10 +92,7 @@ def looks_like_identifier(name: str) -> bool:
     >>> [looks_like_identifier(name) for name in ("PatientID", "case_no", "paid")]
     [True, True, False]
     """
-    words = name_words(name)
-    marks = {"id", "uuid", "mrn", "ssn", "no", "nr", "number", "key", "identifier", "unnamed"}
-    marks |= {"num", "nummer"}
-    joined = re.search(
-        r"(patient|customer|client|case|record|account|person|subject)id$|nummer$", name.lower()
+    words = name_words(name) or [""]
+    return bool(
+        _ID_ENDING.search(name.lower()) or _ID_WORD.fullmatch(words[-1]) or words[0] == "id"
     )
-    return bool(joined or (words and (words[-1] in marks or words[0] == "id")))

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedmerit.core.frozen import Frozen
+from fedmerit.data.schema import Schema
 
 
 class ColumnProfile(Frozen):
@@ -45,8 +46,11 @@ class Profile(Frozen):
     max_parameter_ratio: PositiveFloat | None = None
 
 
+Profiles = Mapping[str, Profile]
+
+
 class Moments(Frozen):
-    """The mean and variance are withheld where too few values would stand behind them."""
+    """The mean and variance are None where too few values would stand behind them."""
 
     count: NonNegativeInt
     mean: float | None
@@ -56,7 +60,7 @@ class Moments(Frozen):
 class Categories(Frozen):
     """Counts of the categories common enough to name; `rare` counts the other cells.
 
-    Where those are rounded, `filled` is still below the site's rows just if the column has gaps.
+    Where those are rounded, `filled` is still below the site's rows just if some cell is missing.
     """
 
     counts: dict[str, NonNegativeInt]
@@ -78,7 +82,7 @@ class Classes(Frozen):
 class Oddity(Frozen):
     """One value that may not mean what it is read as, with its `rows` and its first `line`.
 
-    A site withholds a `cell` that too few `people` share. A `far` one would flatten its column.
+    A site leaves out a `cell` that too few `people` share. A `far` one would flatten its column.
     """
 
     kind: Literal["stand-in", "wild", "bound", "ticks", "digits", "real-value"]
@@ -99,7 +103,72 @@ class Summary(Frozen):
     trimmed: tuple[str, ...] = ()
 
 
-def at_most(counts: Mapping[str, int], profiles: Mapping[str, Profile]) -> str:
+class Statistics(Frozen):
+    """What a site that opts in shows to the others, by column name.
+
+    A count that is too small to show, or that leaves too few out, is absent.
+
+    Attributes:
+        gaps: Rows without a value.
+        categories: Rows in each category.
+        classes: Rows in each class of the label.
+        label: The moments of a regression's label.
+    """
+
+    rows: int
+    gaps: dict[str, int]
+    moments: dict[str, Moments]
+    categories: dict[str, dict[str, int]]
+    classes: dict[str, int]
+    label: Moments | None
+
+
+def shared_statistics(
+    profile: Profile, summary: Summary, of_label: Summary, schema: Schema, min_count: int
+) -> Statistics:
+    least = max(min_count, profile.min_count)
+
+    def showable(counts: Mapping[str, int]) -> dict[str, int]:
+        def is_safe(count: int) -> bool:
+            # A site raises a smaller count to the least.
+            return count == 0 or count > least or least == 1
+
+        return {k: n for k, n in counts.items() if is_safe(n) and is_safe(profile.rows - n)}
+
+    present = {key: found.count for key, found in summary.moments.items()}
+    present |= {key: found.present for key, found in summary.categories.items()}
+    labels = of_label.classes.counts if of_label.classes else {}
+    classes = {c.name: sum(labels.get(key, 0) for key in c.keys) for c in schema.target.classes}
+    named = summary.categories
+    return Statistics(
+        rows=profile.rows,
+        gaps=showable({f.name: profile.rows - present.get(f.key, 0) for f in schema.features}),
+        moments={
+            # The exact count would give away a number of missing values too small to show.
+            f.name: summary.moments[f.key].model_copy(update={"count": count // least * least})
+            for f in schema.numbers
+            if not f.is_date and (count := present.get(f.key, 0)) >= least
+        },
+        categories={f.name: named[f.key].counts for f in schema.features if f.key in named},
+        classes=showable(classes),
+        label=of_label.moments.get(schema.target.key),
+    )
+
+
+def at_most(counts: Mapping[str, int], profiles: Profiles) -> str:
     """The total of these sites' counts of rows, any of which may have been raised."""
     is_raised = any(count == profiles[site].min_count > 1 for site, count in counts.items())
-    return f"{'up to ' * is_raised}{sum(counts.values()):,}"
+    return f"{'up to ' if is_raised else ''}{sum(counts.values()):,}"
+
+
+def holders(key: str, profiles: Profiles) -> dict[str, ColumnProfile]:
+    """That column at each site that has it."""
+    return {site: own.columns[key] for site, own in profiles.items() if key in own.columns}
+
+
+def moments_of(key: str, summaries: Mapping[str, Summary]) -> dict[str, Moments]:
+    return {site: own.moments[key] for site, own in summaries.items() if key in own.moments}
+
+
+def categories_of(key: str, summaries: Mapping[str, Summary]) -> dict[str, Categories]:
+    return {site: own.categories[key] for site, own in summaries.items() if key in own.categories}

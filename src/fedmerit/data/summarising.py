@@ -1,12 +1,8 @@
-"""Computing, at a site, the summaries from which a schema is agreed.
-
-Finding, at a site, cells that may not mean what they are read as: stand-ins, slips and bounds.
-"""
+"""What a site works out from its own table: profiles, counts of categories and classes, and odd cells."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -14,51 +10,77 @@ import numpy as np
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted
-from fedmerit.data.persons import repeats_like_id
 from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.table import Table
 from fedmerit.data.spelling import DIGITS_AS_WORDS, tidy
 from fedmerit.data.summaries import Categories, Classes, ColumnProfile, Oddity
 
 _ENOUGH_TO_JUDGE = 20
+_FEWEST_VALUES, _MOST_ODD = 10, 3
+_NINES = re.compile(r"-?(9{2,}[6-9]?|9{3,}0|([678])\2{2,}|([78])\3|9[6-8])(\.9+)?|-?9+\.9{2,}")
+# The dates that databases and spreadsheets write for none, as days since 1970.
+_NO_YEARS = ("0001", "1753", "1800", "1900", "1901", "1904", "1960", "1970", "9999")
+_NO_ENDS = ("1899-12-31", "2099-12-31", "2999-12-31", "4712-12-31", "9999-12-31")
+_NO_DAYS = np.array([*_NO_YEARS, *_NO_ENDS, "1899-12-30", "9999-09-09"], "M8[D]").astype(float)
+# Without a telling name, an id has this many values, of at most so many rows each on average.
+MANY_IDS, MOST_VISITS, _SORTED_IDS = 20, 20, 100
+_LENGTH = (
+    "--time takes the length of follow-up as a number, such as the days from entry to the event or "
+    "to the last contact"
+)
 
 
 def labelled_rows(table: Table, label: str) -> Table:
     column = table.require(label, "--label")
-    readable = np.isfinite(column.numbers)
-    numeric = readable.any() and (readable | column.blank).all()
-    if not numeric and column.missing_word.any():
+    if not column.is_numeric and column.missing_word.any():
         problem = (
             "may be a class or a missing value, as it is among this file's numbers. If it is missing, "
             "name it with --missing; if it is a class, empty those cells in the columns of numbers."
         )
         table.refuse(column, column.missing_word[column.codes], problem)
-    unlabelled = (column.blank if numeric else column.missing)[column.codes]
+    unlabelled = (column.blank if column.is_numeric else column.missing)[column.codes]
     if unlabelled.all():
         raise InputError(
             f"{table.where}, column {quoted(column.name)}: no row has a label. "
             "Fill the column in, or leave this site out."
         )
     table.require_sound(column)
-    doubts = _of_unlabelled_rows(table, unlabelled) if unlabelled.any() else ()
-    labelled = table.take(np.flatnonzero(~unlabelled) if unlabelled.any() else slice(None))
-    return replace(labelled, doubts=(*table.doubts, *doubts))
-
-
-def _of_unlabelled_rows(table: Table, unlabelled: np.ndarray) -> tuple[str, ...]:
-    """Forms that repeat, as in REDCap, put their values on rows of their own."""
+    if not unlabelled.any():
+        return table.take(slice(None))
+    # Forms that repeat, as in REDCap, put their values on rows of their own.
     filled = {own.name: ~own.blank[own.codes] for own in table.columns.values()}
-    lost = [
-        n
-        for n, rows in filled.items()
-        if rows.sum() >= _ENOUGH_TO_JUDGE / 2 and not rows[~unlabelled].any()
-    ]
-    if not lost:
-        return ()
-    return (
-        f"Only rows without a label have values in {listed(lost)}, so those are not used. If a person has "
-        f"several rows, export one row for each {quoted(next(iter(filled)))}.",
-    )
+    common = (name for name, rows in filled.items() if rows.sum() >= _ENOUGH_TO_JUDGE / 2)
+    if lost := [name for name in common if not filled[name][~unlabelled].any()]:
+        table = table.noting(
+            f"Only rows without a label have values in {listed(lost)}, so those are not used. If a "
+            f"person has several rows, export one row for each {quoted(next(iter(filled)))}."
+        )
+    return table.take(np.flatnonzero(~unlabelled))
+
+
+def read_times(table: Table, name: str) -> np.ndarray:
+    """Each row's time to the event or to censoring; NaN where it is missing."""
+    column = table.require(name, "--time")
+    filled = ~column.blank[column.codes]
+    if (dated := np.isfinite(column.days)[column.codes]).sum() > filled.sum() / 2:
+        table.refuse(column, dated, f"is a date, and {_LENGTH}. Add such a column.")
+    times = table.values(column, remedy=f". {_LENGTH}")
+    if (negative := times < 0).any():
+        problem = (
+            f"is a negative time ({negative.sum():,} such cells). Correct it or, if it stands for "
+            "an unknown time, name it with --missing."
+        )
+        table.refuse(column, negative, problem)
+    return times
+
+
+def timed_rows(table: Table, name: str) -> Table:
+    if not (known := np.isfinite(read_times(table, name))).any():
+        raise InputError(
+            f"{table.where}, column {quoted(name)}: no labelled row has a time. Fill the column in, "
+            "or leave this site out."
+        )
+    return table.take(np.flatnonzero(known))
 
 
 def profile_column(column: Column) -> ColumnProfile:
@@ -67,6 +89,8 @@ def profile_column(column: Column) -> ColumnProfile:
     numbers = np.unique(column.numbers[is_number])
     # Only a column without a repeat can count the rows.
     steps = np.diff(column.numbers[column.codes]) if len(numbers) == len(column.codes) else ()
+    is_rising = len(steps) >= _ENOUGH_TO_JUDGE and np.min(steps) > 0
+    words = (column.cells[int(cell)].removesuffix(".").isalpha() for cell in is_number.nonzero()[0])
     return ColumnProfile(
         name=column.name,
         filled=int(column.counts[filled].sum()),
@@ -75,15 +99,21 @@ def profile_column(column: Column) -> ColumnProfile:
         distinct_numbers=len(numbers),
         dates=int(column.counts[filled & np.isfinite(column.days)].sum()),
         whole=bool((numbers == np.round(numbers)).all()),
-        counts_rows=bool(
-            len(steps) >= _ENOUGH_TO_JUDGE and np.min(steps) > 0 and np.median(steps) == 1
-        ),
+        counts_rows=bool(is_rising and np.median(steps) == 1),
         unit=column.unit,
         are_codes=column.coding == "codes",
-        repeats_like_id=repeats_like_id(column),
-        in_words=len(numbers) <= 2
-        and any(column.cells[int(i)].removesuffix(".").isalpha() for i in is_number.nonzero()[0]),
+        repeats_like_id=_repeats_like_id(column),
+        in_words=len(numbers) <= 2 and any(words),
     )
+
+
+def _repeats_like_id(column: Column) -> bool:
+    """Whether its counts alone suggest visits: as many rows for most values, or each one's in a run."""
+    counts = column.counts[(column.counts > 0) & ~column.blank]
+    if len(counts) < MANY_IDS or counts.mean() > MOST_VISITS or (usual := np.median(counts)) < 2:
+        return False
+    in_runs = np.count_nonzero(np.diff(column.codes)) + 1 == np.count_nonzero(column.counts)
+    return bool((counts == usual).mean() >= 0.8 or (in_runs and len(counts) >= _SORTED_IDS))
 
 
 def people_by_key(table: Table, column: Column, keys: Sequence[str]) -> dict[str, int]:
@@ -93,9 +123,8 @@ def people_by_key(table: Table, column: Column, keys: Sequence[str]) -> dict[str
         counts = np.bincount(which, column.counts, len(names))
     else:
         owners = np.unique(table.persons, return_inverse=True)[1]
-        counts = np.bincount(
-            np.unique(which[column.codes] + len(names) * owners) % len(names), None, len(names)
-        )
+        pairs = np.unique(which[column.codes] + len(names) * owners)
+        counts = np.bincount(pairs % len(names), minlength=len(names))
     return dict(zip(names.tolist(), counts.astype(int).tolist(), strict=True))
 
 
@@ -130,17 +159,18 @@ def categories(table: Table, column: Column, min_count: int) -> Categories:
     )
 
 
-def label_keys(table: Table, column: Column, numeric: bool) -> list[str]:
-    """The class key of each distinct cell; numbers and yes/no words are keyed by their value."""
-    if numeric:
-        table.values(column)
-    return class_keys(column, numeric)
-
-
 def class_keys(column: Column, numeric: bool) -> list[str]:
+    """The class of each distinct cell; numbers and yes/no words are keyed by their value."""
     if not numeric:
         return [DIGITS_AS_WORDS.get(key, key) for key in column.keys]
     return [f"{number + 0.0:.15g}" for number in column.numbers]
+
+
+def label_keys(table: Table, column: Column, numeric: bool) -> list[str]:
+    """As `class_keys`, but a word among numbers is refused."""
+    if numeric:
+        table.values(column)
+    return class_keys(column, numeric)
 
 
 def classes(table: Table, column: Column, numeric: bool) -> Classes:
@@ -164,23 +194,6 @@ def _mostly_unique(counts: Counter[str]) -> bool:
     return counts.total() >= _ENOUGH_TO_JUDGE and len(counts) > counts.total() / 2
 
 
-_FEWEST_VALUES, _MOST_ODD = 10, 3
-_NINES = re.compile(r"-?(9{2,}[6-9]?|9{3,}0|([678])\2{2,}|([78])\3|9[6-8])(\.9+)?|-?9+\.9{2,}")
-# Days since 1970 of the dates that databases and spreadsheets write for none.
-_NO_DATES: tuple[str, ...] = (
-    "0001-01-01",
-    "1753-01-01",
-    "1800-01-01",
-    "1899-12-30",
-    "1899-12-31",
-    "1900-01-01",
-)
-_NO_DATES += ("1901-01-01", "1904-01-01", "1960-01-01", "1970-01-01", "2099-12-31", "2999-12-31")
-_NO_DAYS = np.array(
-    [*_NO_DATES, "4712-12-31", "9999-01-01", "9999-09-09", "9999-12-31"], "M8[D]"
-).astype(float)
-
-
 def outliers(
     values: np.ndarray, are_dates: bool = False, repeats: np.ndarray | None = None
 ) -> Iterator[tuple[float, str, bool]]:
@@ -202,23 +215,16 @@ def outliers(
     for _ in range(2):
         for side in (1, -1):
             own, rows = (side * distinct[low:high])[::side], counts[low:high][::side]
-            apart = (
-                k
-                for k in range(min(_MOST_ODD, len(own) - 2), 0, -1)
-                if _stands_apart(own, rows, k, side, are_dates)
-            )
-            taken = next(apart, 0)
+            tops = range(min(_MOST_ODD, len(own) - 2), 0, -1)
+            taken = next((top for top in tops if _stands_apart(own, rows, top, side, are_dates)), 0)
             low, high = (low, high - taken) if side > 0 else (low + taken, high)
         if high - low == len(distinct):
             return
     span = distinct[high - 1] - distinct[low]
     for value in (*distinct[high:][::-1].tolist(), *distinct[:low].tolist()):
         beyond = max(value - distinct[high - 1], distinct[low] - value)
-        yield (
-            value,
-            "stand-in" if _is_stand_in(value, are_dates) else "wild",
-            bool(beyond > 2 * span),
-        )
+        kind = "stand-in" if _is_stand_in(value, are_dates) else "wild"
+        yield value, kind, bool(beyond > 2 * span)
 
 
 def _is_stand_in(value: float, is_date: bool) -> bool:
@@ -236,20 +242,14 @@ def _stands_apart(own: np.ndarray, rows: np.ndarray, top: int, side: int, are_da
     if all(_is_stand_in(side * one, are_dates) for one in own[-top:]):
         if not are_dates and side < 0 and rest[-1] <= 0 < value:
             return bool(value > 9 or (repeats > 1 and len(rest) > 10 and beyond > 1))
-        return bool(
-            beyond > (0.5 if abs(value) > 99 or are_dates else 2) * span
-            and (repeats > 1 or abs(value) > 9)
-        )
+        spans = 0.5 if abs(value) > 99 or are_dates else 2
+        return bool(beyond > spans * span and (repeats > 1 or abs(value) > 9))
     if beyond <= 2 * span:
         return False
     shares = np.cumsum(rows[:-top]) / rows[:-top].sum()
     lower, middle, upper = rest[np.searchsorted(shares, [0.25, 0.5, 0.75])]
-    is_even = (
-        len(rest) >= 10
-        and span <= 7 * (upper - lower)
-        and rest[-1] - middle <= 2 * (middle - rest[0])
-    )
-    if is_even and (repeats > 1 or rows.sum() >= 30):
+    is_even = span <= 7 * (upper - lower) and rest[-1] - middle <= 2 * (middle - rest[0])
+    if is_even and len(rest) >= 10 and (repeats > 1 or rows.sum() >= 30):
         return True
     return bool(beyond > (10 if upper > lower else 100) * span)
 
@@ -269,13 +269,13 @@ def of_numbers(
         return
     if (implied := column.rows_with(np.isnan(column.numbers) & ~column.blank)).any():
         bounds = implied & ~column.cells.str.contains(":").to_numpy()[column.codes]
-        yield from [_oddity(table, column, bounds, kind="bound")] if bounds.any() else ()
+        if bounds.any():
+            yield _oddity(table, column, bounds, kind="bound")
     for value in np.unique(values[values % 1 > 0])[:_MOST_ODD] if column.may_be_ticks else ():
         yield _oddity(table, column, values == value, kind="ticks")
     if column.coding and np.isfinite(values).any():
-        yield _oddity(table, column, np.isfinite(values), kind="digits").model_copy(
-            update={"cell": ""}
-        )
+        first = _oddity(table, column, np.isfinite(values), kind="digits")
+        yield first.model_copy(update={"cell": ""})
 
 
 def of_categories(table: Table, column: Column) -> Iterator[Oddity]:
@@ -284,24 +284,17 @@ def of_categories(table: Table, column: Column) -> Iterator[Oddity]:
     if not column.missing[used].any():
         return
     named = column.cells.filter(used & ~column.blank)
-    if (
-        len(named) > 1
-        and named.str.contains("^[A-Z]{2}$|^[A-Z][a-z]?$").all()
-        and (named.str.len_chars() == 2).any()
-    ):
-        rows = (column.cells.is_in(["NA", "Na"]).to_numpy() & column.missing)[column.codes]
-        is_answer = set(named.str.to_lowercase()) <= {"no", "ja", "si", "y", "n"}
-        yield from (
-            [_oddity(table, column, rows, kind="real-value")]
-            if rows.any() and not is_answer
-            else ()
-        )
+    are_short = len(named) > 1 and named.str.contains("^[A-Z][A-Za-z]?$").all()
+    are_answers = named.str.to_lowercase().is_in(["no", "ja", "si", "y", "n"]).all()
+    if are_short and (named.str.len_chars() == 2).any() and not are_answers:
+        rows = column.rows_with(column.cells.is_in(["NA", "Na"]).to_numpy() & column.missing)
+        if rows.any():
+            yield _oddity(table, column, rows, kind="real-value")
 
 
 def _oddity(table: Table, column: Column, rows: np.ndarray, **found: Any) -> Oddity:
     first = int(np.argmax(rows))
-    same = column.codes == column.codes[first]
-    cell = column.cells[int(column.codes[first])][:100]
-    people = None if table.persons is None else len(np.unique(table.persons[same & rows]))
-    line = int(table.lines[first])
-    return Oddity(cell=cell, rows=int((same & rows).sum()), people=people, line=line, **found)
+    same = rows & (column.codes == column.codes[first])
+    cell, line = column.cells[int(column.codes[first])][:100], int(table.lines[first])
+    people = None if table.persons is None else len(np.unique(table.persons[same]))
+    return Oddity(cell=cell, rows=int(same.sum()), people=people, line=line, **found)

@@ -85,21 +85,13 @@ class Treatment(Frozen):
             "surrogate": (-1, waves + 1),
             "thresholds": (cells, -1, 2),
         }
-        arrays = {name: array for name, array in self if isinstance(array, np.ndarray)}
-        return (
-            bool(schema.groupings)
-            and self.width > 0
-            and all(
-                array.dtype == np.float64
-                and array.ndim == len(shapes[name])
-                and all(
-                    want in (-1, size) for want, size in zip(shapes[name], array.shape, strict=True)
-                )
-                and np.isfinite(array).all()
-                for name, array in arrays.items()
-            )
-            and (self.growth is None or 0 <= self.growth.min() <= self.growth.max() <= MOST_GROWTH)
+        for name, array in self:
+            if isinstance(array, np.ndarray) and not _has_shape(array, shapes[name]):
+                return False
+        is_bounded = (
+            self.growth is None or 0 <= self.growth.min() <= self.growth.max() <= MOST_GROWTH
         )
+        return bool(schema.groupings) and self.width > 0 and is_bounded
 
     def inputs(self, rows: Rows, schema: Schema) -> Rows:
         if self.without is not None:
@@ -111,11 +103,8 @@ class Treatment(Frozen):
         numbers, count = rows.numbers.copy(), len(schema.numbers)
         values = numbers[:, :count]
         targets = self.repair[rows.cells[:, None], np.arange(count), value_bins(values)]
-        values += (
-            self.repaired[rows.cells, None]
-            * ~encoding.missing_numbers(rows, schema)
-            * (targets - values)
-        )
+        known = ~encoding.missing_numbers(rows, schema)
+        values += self.repaired[rows.cells, None] * known * (targets - values)
         return replace(rows, numbers=numbers)
 
     def training_rows(self, rows: Rows, schema: Schema, random: np.random.Generator) -> Rows:
@@ -139,15 +128,21 @@ class Treatment(Frozen):
     def outputs(self, outputs: np.ndarray, rows: Rows, schema: Schema) -> np.ndarray:
         """From the model's logits to the final ones, both `[K, rows, 1]`."""
         if self.waves is not None and self.surrogate is not None:
-            chances = (self.surrogate @ encoding.waves(rows, schema, self.waves).T).clip(
-                1e-6, 1 - 1e-6
-            )
+            features = encoding.waves(rows, schema, self.waves)
+            chances = (self.surrogate @ features.T).clip(1e-6, 1 - 1e-6)
             outputs = np.log(chances / (1 - chances))[..., None]
         if self.thresholds is not None:
             cuts, chances = np.moveaxis(self.thresholds[rows.cells], -1, 0)
             passed = (encoding.lot(rows)[:, None] >= chances.cumsum(axis=1)[:, :-1]).sum(axis=1)
             outputs = outputs - cuts[np.arange(len(rows)), passed][:, None]
         return outputs
+
+
+def _has_shape(array: np.ndarray, shape: tuple[int, ...]) -> bool:
+    """And is finite. A size of -1 stands for any."""
+    sizes = (want in (-1, size) for want, size in zip(shape, array.shape, strict=True))
+    is_sound = array.dtype == np.float64 and np.isfinite(array).all()
+    return bool(is_sound and array.ndim == len(shape) and all(sizes))
 
 
 def _without(stage: Stage, rows: Rows, schema: Schema) -> Rows:
@@ -172,12 +167,9 @@ def _without(stage: Stage, rows: Rows, schema: Schema) -> Rows:
 def _hiding(hidden: np.ndarray, rows: Rows, schema: Schema) -> Rows:
     of_numbers, of_categories = np.split(hidden, [len(schema.numbers)])
     of_inputs = np.append(of_numbers, of_numbers[[number.has_missing for number in schema.numbers]])
-    missing = np.array(
-        [len(category.categories) for category in schema.categories], rows.codes.dtype
-    )
-    return replace(
-        rows, numbers=rows.numbers * ~of_inputs, codes=np.where(of_categories, missing, rows.codes)
-    )
+    missing = np.array([len(own.categories) for own in schema.categories], rows.codes.dtype)
+    codes = np.where(of_categories, missing, rows.codes)
+    return replace(rows, numbers=rows.numbers * ~of_inputs, codes=codes)
 
 
 def _balanced(labels: np.ndarray, random: np.random.Generator) -> np.ndarray:

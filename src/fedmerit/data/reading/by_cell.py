@@ -3,9 +3,6 @@
 The header and the user's options fix every convention. Each line and each cell is then read alone.
 """
 
-import codecs
-import csv
-import re
 from dataclasses import replace
 
 import numpy as np
@@ -13,17 +10,12 @@ import polars as pl
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError
-from fedmerit.data.reading.columns import (
-    Column,
-    century_of,
-    distinct_cells,
-    real_values,
-    stated_missing,
-)
-from fedmerit.data.reading.layout import Grid, require_size
-from fedmerit.data.reading.values import missing_codes, read_dates, read_each_number
+from fedmerit.data.reading.columns import Candidates, Column
+from fedmerit.data.reading.delimited import Records, decode, stated_separator
+from fedmerit.data.reading.layout import HEADER_SEARCH_ROWS, Grid, named_cells
+from fedmerit.data.reading.values import missing_codes
 from fedmerit.data.settings import SEPARATORS, Dialect, separator_name
-from fedmerit.data.spelling import FLAGS, MAYBE_MISSING, MISSING, name_key, tidy
+from fedmerit.data.spelling import name_key
 
 READING = {"cells": "each read alone"}
 _MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
@@ -32,131 +24,85 @@ _MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")
 def read_lines(content: bytes, dialect: Dialect, where: str) -> Grid:
     """Delimited text, with one row on each line. A line that does not fit the header has no values."""
     marked = (name for name in _MARKED if content.startswith("\ufeff".encode(name)))
-    lines = _decoded_lines(content, dialect.encoding or next(marked, None), where)
-    separator = SEPARATORS.get(dialect.separator or "", dialect.separator)
-    if announced := re.fullmatch(r'"?sep=(.)"?', lines[0]):
-        separator, lines[0] = separator or announced[1], ""
-    numbered = [(number, line) for number, line in enumerate(lines, start=1) if line.strip()]
+    if encoding := dialect.encoding or next(marked, None):
+        lines = decode(content, encoding, "replace", where).split("\n")
+    else:
+        lines = list(map(_decoded, content.splitlines()))
+    lines = [line.removeprefix("\ufeff").replace("\x00", "").rstrip("\x1a") for line in lines]
+    text, separator = stated_separator("\n".join(lines), dialect)
+    lines = [line if line.strip() else "" for line in text.split("\n")]
     marks = [separator] if separator else [m for m in SEPARATORS.values() if m != " "]
-    for place, (_, line) in enumerate(numbered[:1] if dialect.columns else numbered):
-        mark = max(marks, key=lambda mark: len(_cells(line, mark)))
-        if names := _header(_cells(line, mark), dialect):
-            separator, numbered = mark, numbered[place + 1 :]
+    for place in np.flatnonzero(list(map(len, lines)))[
+        : 1 if dialect.columns else HEADER_SEARCH_ROWS
+    ]:
+        tried = {mark: Records.one_a_line([lines[place]], mark, where) for mark in marks}
+        mark = max(tried, key=lambda mark: tried[mark].lengths[0])
+        if names := _header(tried[mark].cells(tried[mark].used[0]).row(0), dialect):
+            separator, lines[: place + 1] = mark, [""] * (place + 1)
             break
     else:
         names, separator = _given_names(dialect, where), separator or ","
-    require_size(len(numbered), len(names), where)
-    rows = [_fitted(_cells(line, separator), len(names)) for _, line in numbered]
-    return Grid(
-        pl.DataFrame(rows, {str(i): pl.String for i in range(len(names))}, orient="row"),
-        np.array([number for number, _ in numbered], int),
-        names=names,
-        reading={"format": "text", "separator": separator_name(separator)},
-    )
+    rows = Records.one_a_line(lines, separator, where)
+    fits = pl.Series((rows.used <= len(names)) & (rows.lengths >= len(names)))
+    cells = rows.cells(len(names)).select(pl.when(fits).then(pl.all()).otherwise(pl.lit("")))
+    reading = {"format": "text", "separator": separator_name(separator)}
+    return Grid(cells, rows.lines, names, reading=reading)
 
 
 def below_header(grid: Grid, dialect: Dialect, where: str) -> Grid:
     """The grid's rows under their column names. It always has a row, if only an empty one."""
-    if grid.names is None:
-        rows = grid.cells.head(1) if dialect.columns else grid.cells
-        headers = ((place, _header(list(row), dialect)) for place, row in enumerate(rows.rows()))
+    if not grid.names:
+        rows = grid.cells.rows()
+        headers = enumerate(
+            _header(row, dialect) for row in (rows[:1] if dialect.columns else rows)
+        )
         place, names = next((found for found in headers if found[1]), (-1, ()))
         names = names or _given_names(dialect, where)
-        cells = [_fitted(list(row), len(names)) for row in grid.cells[place + 1 :].rows()]
-        grid = replace(
-            grid,
-            cells=pl.DataFrame(cells, {str(i): pl.String for i in range(len(names))}, orient="row"),
-            lines=grid.lines[place + 1 :],
-            names=names,
-            # A workbook stores its numbers with a point, whatever else is in the column.
-            typed=frozenset(range(len(names))),
-        )
-    elif len(dialect.columns) == len(grid.names) and not _keys(grid.names) & _keys(dialect.columns):
-        grid = replace(grid, names=dialect.columns)
+        places = range(len(names))
+        fitted = [_fitted(row, len(names)) for row in rows[place + 1 :]]
+        cells = pl.DataFrame(fitted, dict.fromkeys(map(str, places), pl.String), orient="row")
+        # A workbook stores its numbers with a point, whatever else is in the column.
+        grid = Grid(cells, grid.lines[place + 1 :], names, frozenset(places), grid.reading)
+    grid = grid.renamed(dialect.columns)
     if grid.cells.height:
         return grid
     return replace(grid, cells=grid.cells.clear(1).fill_null(""), lines=np.zeros(1, int))
 
 
-def read_columns(grid: Grid, dialect: Dialect) -> list[Column]:
+def interpret(grid: Grid, dialect: Dialect) -> tuple[list[Column], Grid]:
     """A cell that could mean two things, and that no option settles, is neither a number nor a date."""
     point_is_usual = dialect.decimal is None and grid.reading.get("separator") != "semicolon"
-    return [
-        _column(name, written, dialect, point_is_usual or index in grid.typed)
-        for index, (name, written) in enumerate(zip(grid.names or (), grid.cells, strict=True))
-    ]
-
-
-def _column(name: str, written: pl.Series, dialect: Dialect, point_is_usual: bool) -> Column:
-    codes, cells = distinct_cells(written)
-    lower, stated = cells.str.to_lowercase(), stated_missing(name, dialect)
-    found, dates = read_each_number(lower)[0], read_dates(lower, century_of(name, dialect))
-    numbers = np.where(np.isnan(found.point), found.comma, found.point)
-    settled = found.read_as(dialect.decimal) if dialect.decimal else np.nan
-    is_plain = point_is_usual & ~lower.str.contains(",", literal=True).to_numpy()
-    numbers = np.where(found.two_faced & ~is_plain, settled, numbers)
-    flags = lower.str.strip_suffix(".").replace_strict(FLAGS, default=None, return_dtype=pl.String)
-    numbers = np.where(np.isnan(numbers), flags.cast(pl.Float64).to_numpy(), numbers)
-    days = np.where(np.isnan(dates.day_first), dates.month_first, dates.day_first)
-    days = np.where(
-        dates.two_faced, dates.read_as(dialect.dates) if dialect.dates else np.nan, days
-    )
-    real = real_values(name, dialect)
-    missing = lower.is_in(sorted((MISSING | stated) - real)).to_numpy() | np.isin(
-        numbers, missing_codes(stated)
-    )
-    blank = missing | lower.is_in(sorted(MAYBE_MISSING - real)).to_numpy()
-    return Column(
-        name=name,
-        codes=codes,
-        cells=cells,
-        missing=missing,
-        missing_word=np.zeros(len(cells), bool),
-        blank=blank,
-        numbers=np.where(blank | (np.abs(numbers) > limits.MAGNITUDE), np.nan, numbers),
-        days=np.where(blank | dates.short_years, np.nan, days),
-    )
-
-
-def _decoded_lines(content: bytes, encoding: str | None, where: str) -> list[str]:
-    if encoding is None:
-        lines = list(map(_decoded, content.splitlines())) or [""]
-    else:
-        try:
-            lines = re.split(r"\r\n|\r|\n", codecs.decode(content, encoding, "replace"))
-        except LookupError:
-            raise InputError(
-                f"{where}: unknown --encoding {encoding!r}. Try utf-8 or cp1252."
-            ) from None
-    return [line.removeprefix("\ufeff").replace("\x00", "").rstrip("\x1a") for line in lines]
+    columns = []
+    for index, (name, written) in enumerate(zip(grid.names, grid.cells, strict=True)):
+        own = Candidates(written, name, dialect)
+        has_comma = own.lower.str.contains(",", literal=True).to_numpy()
+        is_plain = ~has_comma & (point_is_usual or index in grid.typed)
+        stated = own.numbers[dialect.decimal] if dialect.decimal else np.nan
+        numbers = np.where(own.numbers.two_faced & ~is_plain, stated, own.numbers.either)
+        numbers = np.where(np.isnan(numbers), own.flags, numbers)
+        coded = np.isin(numbers, missing_codes(own.stated))
+        numbers[np.abs(numbers) > limits.MAGNITUDE] = np.nan
+        stated = own.dates[dialect.dates] if dialect.dates else np.nan
+        days = np.where(own.dates.two_faced, stated, own.dates.either)
+        days[own.short_years] = np.nan
+        columns.append(own.column(numbers, days, coded))
+    return columns, replace(grid, reading=grid.reading | READING, doubts=())
 
 
 def _decoded(line: bytes) -> str:
+    """A detector would let one line decide how the others are read."""
     try:
         return line.decode()
     except UnicodeDecodeError:
         return line.decode("cp1252", "replace")
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    if separator == " ":
-        line = line.replace("\t", " ").strip()
-    if line.count('"') % 2 and re.search(rf'(^|{re.escape(separator)}) *"', line):
-        return []
-    try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    except csv.Error:
-        return []
-
-
-def _header(cells: list[str], dialect: Dialect) -> tuple[str, ...]:
+def _header(cells: tuple[str, ...], dialect: Dialect) -> tuple[str, ...]:
     """Its names, if this line is the header and not a title."""
-    names = list(map(tidy, cells))
-    while names and not names[-1]:
-        names.pop()
+    names = named_cells(cells)
     if dialect.columns:
-        return tuple(names) if _keys(tuple(names)) == _keys(dialect.columns) else ()
-    return tuple(names) if sum(map(bool, names)) > 1 else ()
+        return names if set(map(name_key, names)) == set(map(name_key, dialect.columns)) else ()
+    return names if sum(map(bool, names)) > 1 else ()
 
 
 def _given_names(dialect: Dialect, where: str) -> tuple[str, ...]:
@@ -165,10 +111,6 @@ def _given_names(dialect: Dialect, where: str) -> tuple[str, ...]:
     return dialect.columns
 
 
-def _keys(names: tuple[str, ...]) -> set[str]:
-    return set(map(name_key, names))
-
-
-def _fitted(cells: list[str], width: int) -> list[str]:
+def _fitted(cells: tuple[str, ...], width: int) -> tuple[str, ...]:
     fits = len(cells) >= width and not any(cell.strip() for cell in cells[width:])
-    return cells[:width] if fits else [""] * width
+    return cells[:width] if fits else ("",) * width

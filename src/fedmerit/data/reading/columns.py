@@ -1,32 +1,48 @@
 """Interpreting a table's columns, with the whole file as evidence for its conventions."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
-from typing import TypeVar
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 
 from fedmerit.core.errors import listed
 from fedmerit.core.runtime import available_cores
-from fedmerit.data.codes import Coding, code_key, coding_of
+from fedmerit.data.reading.layout import Grid
 from fedmerit.data.reading.values import (
-    Dates,
-    Evidence,
-    Numbers,
+    Convention,
     missing_codes,
     read_dates,
+    read_each_number,
     read_numbers,
 )
 from fedmerit.data.settings import DateOrder, Decimal, Dialect
-from fedmerit.data.spelling import FLAGS, MAYBE_MISSING, MISSING, category_key, loose_places, tidy
+from fedmerit.data.spelling import (
+    FLAGS,
+    MAYBE_MISSING,
+    MISSING,
+    category_key,
+    code_key,
+    loose_places,
+    name_key,
+    name_words,
+    tidy,
+)
 
-Convention = TypeVar("Convention")
 _MANY_CELLS = 1000
 _DAMAGED = "\N{SYMBOL FOR NULL}"
+# Codes are categories. In a clash, a few cells differ only by leading zeros. The last is a suspicion.
+Coding = Literal["codes", "clash", "suspected"] | None
+_CODE_WORD = re.compile("codes?|icd|diagnosis|diag|dx|cpt|drg|zip|zipcode|postcode|plz")
+_QUANTITY_WORD = re.compile(
+    "age|at|since|to|from|years?|months|days|time|date|n|num|number|count|score|of|weight"
+)
+_DIGITS, _LETTERED = r"^[0-9]+(\.[0-9]+)?$", r"^[a-z]{1,2}[0-9]+(\.[0-9]+)?[a-z]?$"
 
 
 @dataclass(frozen=True)
@@ -42,9 +58,9 @@ class Column:
     """A column as its distinct cells. `codes` has an entry a row; the rest, one a distinct cell.
 
     Attributes:
-        missing: The cell is a gap however the column is read.
+        missing: The cell has no value however the column is read.
         missing_word: The cell is a word such as "None" that the same file writes among numbers.
-        blank: The cell is a gap if the column is read as numbers or dates.
+        blank: The cell has no value if the column is read as numbers or dates.
         numbers: Its value as a number, with yes and no as 1 and 0; NaN if it is none.
         days: Its value as a date, in days since 1970; NaN if it is none.
         damaged: The distinct cells with a NUL inside.
@@ -67,9 +83,8 @@ class Column:
 
     @cached_property
     def keys(self) -> list[str]:
-        return list(
-            map(code_key if self.coding in ("codes", "clash") else category_key, self.cells)
-        )
+        key = code_key if self.coding in ("codes", "clash") else category_key
+        return list(map(key, self.cells))
 
     @cached_property
     def counts(self) -> np.ndarray:
@@ -79,104 +94,200 @@ class Column:
         """A mask of the distinct cells as one of the rows."""
         return cells.take(self.codes) if cells.any() else np.zeros(len(self.codes), bool)
 
+    @property
+    def is_numeric(self) -> bool:
+        readable = np.isfinite(self.numbers)
+        return bool(readable.any() and (readable | self.blank).all())
+
     def take(self, rows: np.ndarray | slice) -> "Column":
         codes = self.codes[rows]
-        if (
-            len(self.cells) < max(_MANY_CELLS, 4 * len(codes))
-            or self.number_doubt
-            or self.date_doubt
-            or self.damaged
-        ):
+        names_cells = self.number_doubt or self.date_doubt or self.damaged
+        if names_cells or len(self.cells) < max(_MANY_CELLS, 4 * len(codes)):
             return replace(self, codes=codes)
         # Each of many small sites would otherwise work through the cells of all.
         used, codes = np.unique(codes, return_inverse=True)
-        arrays = {
-            n: getattr(self, n)[used]
-            for n in ("missing", "missing_word", "blank", "numbers", "days")
-        }
+        by_cell = ("missing", "missing_word", "blank", "numbers", "days")
+        arrays = {name: getattr(self, name)[used] for name in by_cell}
         return replace(self, codes=codes, cells=self.cells.gather(used), **arrays)
 
+    def places_among(self, known: Sequence[str]) -> np.ndarray:
+        """Each distinct cell's place among these keys, or -1. A code is first looked up as written."""
+        exact = {key: place for place, key in enumerate(known)}
+        if all(key == category_key(key) for key in known if key[:1].isdigit()):
+            keys = self.keys if self.coding is None else map(category_key, self.cells)
+            return np.array([exact.get(key, -1) for key in keys], int)
+        loose = loose_places(known)
+        places = [
+            exact.get(code_key(cell), loose.get(category_key(cell), -1)) for cell in self.cells
+        ]
+        return np.array(places, int)
 
-@dataclass(frozen=True)
-class _Candidates:
-    codes: np.ndarray
-    counts: np.ndarray
-    cells: pl.Series
-    lower: pl.Series
-    missing: np.ndarray
-    blank: np.ndarray
-    numbers: Numbers
-    dates: Dates
 
-    @cached_property
-    def evidence(self) -> Evidence:
-        return Evidence(self.lower, self.numbers, self.counts * ~self.blank)
+class Candidates:
+    """A column's distinct cells under every convention. `rows` counts those that hold each as a value."""
+
+    def __init__(self, written: pl.Series, name: str, dialect: Dialect) -> None:
+        self.name, self.stated = name, stated_missing(name, dialect)
+        self.codes, self.cells = _distinct_cells(written)
+        self.lower = lower = self.cells.str.to_lowercase()
+        real = {tidy(word).lower() for word in dialect.of_column("not_missing", name)} - {""}
+        self.missing = lower.is_in(sorted((MISSING | self.stated) - real)).to_numpy()
+        self.blank = self.missing | lower.is_in(sorted(MAYBE_MISSING - real)).to_numpy()
+        self.counts = np.bincount(self.codes, minlength=len(lower))
+        self.rows = self.counts * ~self.blank
+        values = lower.clone().scatter(np.flatnonzero(self.blank), "")
+        alone = dialect.by_cell
+        self.numbers, self.unit = (
+            (read_each_number(values)[0], "") if alone else read_numbers(values)
+        )
+        years = [int(year) for year in dialect.of_column("century", name) if year.isdecimal()]
+        self.dates, self.short_years = read_dates(lower, years[-1] if years else None)
 
     @property
     def is_numeric(self) -> bool:
-        readable = np.isfinite(self.numbers.point) | np.isfinite(self.numbers.comma)
+        readable = np.isfinite(self.numbers.either)
         return bool(readable.any() and (readable | self.blank).all())
 
+    @property
+    def flags(self) -> np.ndarray:
+        """Yes and no as 1 and 0, and NaN for any other cell."""
+        words = self.lower.str.strip_suffix(".")
+        flags = words.replace_strict(FLAGS, default=None, return_dtype=pl.String)
+        return flags.cast(pl.Float64).to_numpy()
 
-def interpret(
-    cells: pl.DataFrame,
-    names: Sequence[str],
-    typed: frozenset[int],
-    dialect: Dialect,
-    point_is_usual: bool,
-) -> tuple[list[Column], dict[str, str], tuple[str, ...]]:
-    """Every column interpreted, the conventions that the file was found to follow, and doubts."""
-    with ThreadPoolExecutor(available_cores() if cells.height > _MANY_CELLS else 1) as threads:
-        found = list(threads.map(partial(_candidates, dialect=dialect), cells, names))
-    usual: Decimal = "point" if point_is_usual else "comma"
-    written = (own for index, own in enumerate(found) if own.is_numeric and index not in typed)
-    decimal = dialect.decimal or _unanimous(own.evidence.for_the_file(usual) for own in written)
-    order = dialect.dates or _unanimous(column.dates.evident for column in found)
-    missing_words, columns, doubts = _words_for_missing(found), [], []
-    for index, (name, column) in enumerate(zip(names, found, strict=True)):
-        mark = "point" if index in typed else column.evidence.for_itself(decimal) or dialect.decimal
-        is_open = mark is None and column.numbers.evident is None
-        if is_open and (decimal == "comma" or not _may_group_thousands(column)):
-            mark = decimal
-        numbers, number_doubt = _settle_numbers(
-            column, mark, point_is_usual and dialect.point_is_usual
-        )
-        days, date_doubt = _settle_dates(column.dates, column.dates.evident or order)
-        stated = stated_missing(name, dialect)
-        coded = np.isin(numbers, missing_codes(stated)) | np.isin(days, _gap_days(stated, order))
-        numbers, days = (
-            np.where(column.blank | coded, np.nan, values) for values in (numbers, days)
-        )
-        missing_word = column.lower.is_in(missing_words).to_numpy() & column.blank & ~column.missing
-        if missing_word.any() and np.isnan(numbers).all() and np.isnan(days).all():
-            doubts.append(name)
-        columns.append(
-            Column(
-                name=name,
-                codes=column.codes,
-                cells=column.cells,
-                missing=column.missing | coded,
-                missing_word=missing_word,
-                blank=column.blank | coded,
-                numbers=numbers,
-                days=days,
-                unit=column.numbers.unit,
-                number_doubt=number_doubt,
-                date_doubt=date_doubt,
-                damaged=tuple(column.cells.str.contains(_DAMAGED, literal=True).arg_true()),
-                coding=coding_of(name, column.lower, column.counts * ~column.blank),
-                may_be_ticks=decimal != "comma" and column.evidence.are_ticks,
+    @cached_property
+    def telling(self) -> np.ndarray:
+        """Cells such as 2,5, which only one decimal mark reads."""
+        return (np.isnan(self.numbers["point"]) != np.isnan(self.numbers["comma"])) & ~self.blank
+
+    @cached_property
+    def are_ticks(self) -> bool:
+        """Whether every comma could part the boxes that someone ticked, as in 1,3 and 2,5."""
+        if self.numbers.evident != "comma":
+            return False
+        lists = self.lower.filter(~self.blank)
+        if not lists.str.contains(r"^[1-9][0-9]?(,[1-9][0-9]?)?$").all():
+            return False
+        pairs = [list(map(int, cell.split(","))) for cell in lists if "," in cell]
+        return len(pairs) > 1 and all(first < second for first, second in pairs)
+
+    def mark_for_the_file(self, usual: Decimal) -> Decimal | None:
+        """The decimal mark for which this column speaks to the others."""
+        mark = self.numbers.evident
+        is_broad = 2 * self.rows[self.telling].sum() >= self.rows.sum()
+        is_expected = mark == usual and (mark == "point" or self.telling.sum() >= 3)
+        return mark if (is_broad or is_expected) and not self.are_ticks else None
+
+    def own_mark(self, elsewhere: Decimal | None) -> Decimal | None:
+        """None if its few telling cells would give the others another size, or go against the file."""
+        mark, open_ = self.numbers.evident, self.numbers.two_faced
+        telling, undecided = self.rows[self.telling].sum(), self.rows[open_].sum()
+        if mark is None or telling > undecided:
+            return mark
+        if 4 * telling < undecided and elsewhere not in (None, mark):
+            return None
+        own, other = self.numbers[mark], self.numbers["comma" if mark == "point" else "point"]
+        size, if_so, if_not = map(_size, (own[self.telling], own[open_], other[open_]))
+        return mark if abs(if_so - size) <= abs(if_not - size) else None
+
+    def settled_numbers(
+        self, mark: Decimal | None, elsewhere: Decimal | None, point_is_usual: bool
+    ) -> tuple[np.ndarray, Doubt | None]:
+        """By the `mark` if there is one, and else by what its cells and the rest of the file allow."""
+        values = self.lower.filter(~self.blank)
+        if _are_flags(values.str.strip_suffix(".")):
+            return self.flags, None
+        if mark:
+            return self.numbers[mark], None
+        if self.numbers.evident:
+            problem = (
+                "has another decimal mark than the cells around it seem to. Correct it; or, if their "
+                "mark separates thousands, give --decimal (SITE=comma for one site)."
             )
+            return np.fmin(*self.numbers.values()), _doubt(self.telling, problem)
+        # As decimals, cells such as 1.234 would be an odd mix with 950.
+        may_group = all(values.str.contains(own).any() for own in (r"^-?[1-9]\d\d$", r"\.\d{3}$"))
+        if elsewhere == "comma" or (elsewhere and not may_group):
+            return self.numbers[elsewhere], None
+        doubtful = self.numbers.two_faced
+        if point_is_usual and not may_group:
+            doubtful &= self.lower.str.contains(",", literal=True).to_numpy()
+        problem = (
+            "is ambiguous: its mark may separate decimals or thousands. "
+            "Give --decimal point or --decimal comma (SITE=comma for one site)."
         )
-    conventions = {"decimal mark": decimal, "dates": order}
-    doubt = (
-        f"It writes a missing number as {listed(missing_words)}, so that means missing in {listed(doubts)} "
-        "too. If it is a category there, give --not-missing COLUMN=TEXT."
-    )
-    return columns, {name: v for name, v in conventions.items() if v}, (doubt,) * bool(doubts)
+        return self.numbers["point"], _doubt(doubtful, problem)
+
+    def settled_dates(self, elsewhere: DateOrder | None) -> tuple[np.ndarray, Doubt | None]:
+        order = self.dates.evident or elsewhere
+        short = _doubt(
+            self.short_years,
+            "has an ambiguous two-digit year. Give the first of its hundred years, such as --century "
+            "1900 or --century COLUMN=1930; or export four-digit years.",
+        )
+        unordered = _doubt(
+            self.dates.two_faced & (order is None),
+            "is ambiguous: the day or the month may come first. "
+            "Give --dates day-first or --dates month-first (SITE=day-first for one site).",
+        )
+        return self.dates[order or "day-first"], short or unordered
+
+    def column(
+        self, numbers: np.ndarray, days: np.ndarray, coded: np.ndarray, **more: Any
+    ) -> Column:
+        """The `coded` cells are those whose value the user named as missing."""
+        missing, blank, no_word = self.missing | coded, self.blank | coded, np.zeros_like(coded)
+        numbers, days = np.where(blank, np.nan, numbers), np.where(blank, np.nan, days)
+        found = Column(self.name, self.codes, self.cells, missing, no_word, blank, numbers, days)
+        return replace(found, **more)
 
 
-def _words_for_missing(columns: Sequence[_Candidates]) -> list[str]:
+def interpret(grid: Grid, dialect: Dialect) -> tuple[list[Column], Grid]:
+    """Every column, and the grid with the conventions that it was found to follow and any doubts."""
+    with ThreadPoolExecutor(available_cores() if len(grid.lines) > _MANY_CELLS else 1) as threads:
+        found = list(threads.map(partial(Candidates, dialect=dialect), grid.cells, grid.names))
+    usual: Decimal = "comma" if grid.reading.get("separator") == "semicolon" else "point"
+    point_is_usual = usual == "point" and dialect.point_is_usual
+    written = (own for index, own in enumerate(found) if own.is_numeric and index not in grid.typed)
+    decimal = dialect.decimal or _unanimous(own.mark_for_the_file(usual) for own in written)
+    order = dialect.dates or _unanimous(own.dates.evident for own in found)
+    missing_words, columns, doubted = _words_for_missing(found), [], []
+    for index, own in enumerate(found):
+        mark = "point" if index in grid.typed else own.own_mark(decimal) or dialect.decimal
+        numbers, number_doubt = own.settled_numbers(mark, decimal, point_is_usual)
+        days, date_doubt = own.settled_dates(order)
+        column = own.column(
+            numbers,
+            days,
+            np.isin(numbers, missing_codes(own.stated))
+            | np.isin(days, _no_days(own.stated, order)),
+            missing_word=own.lower.is_in(missing_words).to_numpy() & own.blank & ~own.missing,
+            unit=own.unit,
+            number_doubt=number_doubt,
+            date_doubt=date_doubt,
+            damaged=tuple(own.cells.str.contains(_DAMAGED, literal=True).arg_true()),
+            coding=_coding(own.name, own.lower, own.rows),
+            may_be_ticks=decimal != "comma" and own.are_ticks,
+        )
+        columns.append(column)
+        if column.missing_word.any() and np.isnan([column.numbers, column.days]).all():
+            doubted.append(own.name)
+        if not name_key(own.name) and not column.missing.all():
+            grid = grid.noting(f"Column {index + 1} has no name, so it is left out.")
+    if doubted:
+        grid = grid.noting(
+            f"It writes a missing number as {listed(missing_words)}, so that means missing in "
+            f"{listed(doubted)} too. If it is a category there, give --not-missing COLUMN=TEXT."
+        )
+    conventions = {name: own for name, own in (("decimal mark", decimal), ("dates", order)) if own}
+    return columns, replace(grid, reading=grid.reading | conventions)
+
+
+def stated_missing(name: str, dialect: Dialect) -> frozenset[str]:
+    return frozenset(tidy(word).lower() for word in dialect.of_column("missing", name))
+
+
+def _words_for_missing(columns: Sequence[Candidates]) -> list[str]:
     """Such as None, in a file that has no other way to write one. A cell or two show nothing."""
     counts: Counter[str] = Counter()
     for column in (column for column in columns if column.is_numeric):
@@ -185,38 +296,13 @@ def _words_for_missing(columns: Sequence[_Candidates]) -> list[str]:
     return [] if "" in counts else sorted(word for word, count in counts.items() if count >= 3)
 
 
-def places_among(column: Column, known: Sequence[str]) -> np.ndarray:
-    """Each distinct cell's place among these keys, or -1. A code is first looked up as it is written."""
-    exact = {key: place for place, key in enumerate(known)}
-    if all(key == category_key(key) for key in known if key[:1].isdigit()):
-        keys = column.keys if column.coding is None else map(category_key, column.cells)
-        return np.array([exact.get(key, -1) for key in keys], int)
-    loose = loose_places(known)
-    return np.array(
-        [exact.get(code_key(c), loose.get(category_key(c), -1)) for c in column.cells], int
-    )
-
-
-def stated_missing(name: str, dialect: Dialect) -> frozenset[str]:
-    return frozenset(tidy(word).lower() for word in dialect.of_column("missing", name))
-
-
-def real_values(name: str, dialect: Dialect) -> frozenset[str]:
-    return frozenset(tidy(word).lower() for word in dialect.of_column("not_missing", name)) - {""}
-
-
-def century_of(name: str, dialect: Dialect) -> int | None:
-    years = [int(year) for year in dialect.of_column("century", name) if year.isdecimal()]
-    return years[-1] if years else None
-
-
 @lru_cache(maxsize=64)
-def _gap_days(words: frozenset[str], order: DateOrder | None) -> np.ndarray:
-    """A placeholder date is a gap however a file writes it."""
-    return read_dates(pl.Series(sorted(words), dtype=pl.String)).read_as(order or "day-first")
+def _no_days(words: frozenset[str], order: DateOrder | None) -> np.ndarray:
+    """A placeholder date is missing however a file writes it."""
+    return read_dates(pl.Series(sorted(words), dtype=pl.String), None)[0][order or "day-first"]
 
 
-def distinct_cells(column: pl.Series) -> tuple[np.ndarray, pl.Series]:
+def _distinct_cells(column: pl.Series) -> tuple[np.ndarray, pl.Series]:
     """Each row's place among the distinct cells, and those cells, tidied."""
     distinct = column.unique().sort()
     codes = column.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.int32)
@@ -226,36 +312,39 @@ def distinct_cells(column: pl.Series) -> tuple[np.ndarray, pl.Series]:
     return codes, distinct.scatter(untidy, tidied) if tidied else distinct
 
 
-def _candidates(column: pl.Series, name: str, dialect: Dialect) -> _Candidates:
-    (codes, cells), real = distinct_cells(column), real_values(name, dialect)
-    lower = cells.str.to_lowercase()
-    missing = lower.is_in(sorted((MISSING | stated_missing(name, dialect)) - real)).to_numpy()
-    blank = missing | lower.is_in(sorted(MAYBE_MISSING - real)).to_numpy()
-    return _Candidates(
-        codes,
-        np.bincount(codes, minlength=len(cells)),
-        cells,
-        lower,
-        missing,
-        blank,
-        read_numbers(lower.clone().scatter(np.flatnonzero(blank), "")),
-        read_dates(lower, century_of(name, dialect)),
+def _coding(name: str, cells: pl.Series, rows: np.ndarray) -> Coding:
+    """Whether cells that look like numbers are codes, such as diagnoses, among which 042 is not 42.
+
+    >>> [_coding("x", pl.Series(own), np.ones(2)) for own in (["042", "42"], ["01", "12"], ["0.5", "1"])]
+    ['codes', None, None]
+    """
+    words = name_words(name)
+    is_named = any(map(_CODE_WORD.fullmatch, words)) and not any(
+        map(_QUANTITY_WORD.fullmatch, words)
     )
+    cells, rows = cells.filter(rows > 0), rows[rows > 0]
+    if not is_named and not cells.str.contains("^(0|[a-z]{1,2})[0-9]").any():
+        return None
+    digits, lettered = (cells.str.contains(pattern).to_numpy() for pattern in (_DIGITS, _LETTERED))
+    padded = digits & cells.str.contains("^0[0-9]").to_numpy()
+    widths = cells.str.extract("^([0-9]*)").str.len_chars().to_numpy()
+    bare = cells.filter(digits).str.replace("^0+([0-9])", "$1")
+    clashes, longest = bare.n_unique() < len(bare), widths[padded].max(initial=0)
+    if digits.any() and lettered.any() and (digits | lettered).all():
+        are_codes = is_named or (lettered.sum() > 1 and rows[lettered].sum() >= 5)
+    else:
+        is_uneven = longest > 2 and widths[digits].min() < longest
+        are_codes = (clashes or is_uneven) and (is_named or 10 * rows[padded].sum() >= rows.sum())
+    if are_codes or (is_named and longest > 2):
+        return "codes"
+    if clashes:
+        return "clash"
+    return "suspected" if longest > 3 or (is_named and digits.sum() > 10) else None
 
 
 def _unanimous(evidence: Iterable[Convention | None]) -> Convention | None:
     seen = {convention for convention in evidence if convention is not None}
     return seen.pop() if len(seen) == 1 else None
-
-
-def _may_group_thousands(column: _Candidates) -> bool:
-    """Whether cells such as 950 stand beside 1.234, which as decimals would be an odd mix."""
-    cells = column.lower.filter(~column.blank)
-    return bool(
-        cells.str.contains(r"^-?[1-9]\d\d$").any()
-        and cells.str.contains(r"\.\d{3}$").any()
-        and column.numbers.evident is None
-    )
 
 
 def _are_flags(words: pl.Series) -> bool:
@@ -265,44 +354,9 @@ def _are_flags(words: pl.Series) -> bool:
     return not ({"f", "n"} <= set(words) or {"t", "y"} <= set(words))
 
 
-def _settle_numbers(
-    column: _Candidates, decimal: Decimal | None, point_is_usual: bool
-) -> tuple[np.ndarray, Doubt | None]:
-    words = column.lower.str.strip_suffix(".")
-    if _are_flags(words.filter(~column.blank)):
-        flags = words.replace_strict(FLAGS, default=None, return_dtype=pl.String)
-        return flags.cast(pl.Float64).to_numpy(), None
-    doubtful = column.numbers.two_faced & ~column.blank
-    if decimal is None and column.numbers.evident:
-        problem = (
-            "has another decimal mark than the cells around it seem to. Correct it; or, if their mark "
-            "separates thousands, give --decimal (SITE=comma for one site)."
-        )
-        numbers = np.fmin(column.numbers.point, column.numbers.comma)
-        return numbers, Doubt(int(np.argmax(column.evidence.telling)), problem)
-    if point_is_usual and not _may_group_thousands(column):
-        doubtful &= column.lower.str.contains(",", literal=True).to_numpy()
-    if decimal is None and doubtful.any():
-        problem = (
-            "is ambiguous: its mark may separate decimals or thousands. "
-            "Give --decimal point or --decimal comma (SITE=comma for one site)."
-        )
-        return column.numbers.point, Doubt(int(np.argmax(doubtful)), problem)
-    return column.numbers.read_as(decimal or "point"), None
+def _doubt(cells: np.ndarray, problem: str) -> Doubt | None:
+    return Doubt(int(np.argmax(cells)), problem) if cells.any() else None
 
 
-def _settle_dates(dates: Dates, order: DateOrder | None) -> tuple[np.ndarray, Doubt | None]:
-    days = dates.read_as(order or "day-first")
-    if dates.short_years.any():
-        problem = (
-            "has an ambiguous two-digit year. Give the first of its hundred years, such as --century "
-            "1900 or --century COLUMN=1930; or export four-digit years."
-        )
-        return days, Doubt(int(np.argmax(dates.short_years)), problem)
-    if order is None and dates.two_faced.any():
-        problem = (
-            "is ambiguous: the day or the month may come first. "
-            "Give --dates day-first or --dates month-first (SITE=day-first for one site)."
-        )
-        return days, Doubt(int(np.argmax(dates.two_faced)), problem)
-    return days, None
+def _size(values: np.ndarray) -> float:
+    return float(np.median(np.log1p(np.abs(values[np.isfinite(values)]))))

@@ -1,178 +1,204 @@
-"""From a file's bytes to its text.
+"""From the bytes of delimited text to its cells.
 
-From delimited text to cells.
+Polars parses them. It tells neither a row's line nor a short row from empty cells, and misreads a
+quotation mark out of place, so the text is first made regular (RFC 4180) and measured.
 """
 
-import csv
-import gzip
-import io
 import re
-import zlib
-from collections.abc import Iterator
-from itertools import islice, zip_longest
+from collections import Counter
+from functools import cached_property
 
 import chardet
 import numpy as np
 import polars as pl
-from clevercsv import Detector
 
-from fedmerit.core import limits
 from fedmerit.core.errors import InputError
 from fedmerit.data.reading.layout import Grid, require_size, uneven_row
 from fedmerit.data.settings import SEPARATORS, Dialect, separator_name
 
-_EVIDENT = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# One Latin code page: a table's few words cannot tell them apart.
-_LATIN = ("cp1252", "iso8859-1")
-_OTHER_SCRIPTS: tuple[str, ...] = ("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874")
-_OTHER_SCRIPTS += ("cp932", "euc-jp", "gb18030", "big5", "cp949")
-ENCODINGS = (*_LATIN, "cp1250", "cp1254", "cp1257", "mac-roman", "cp850", *_OTHER_SCRIPTS)
-# Accents stand among plain letters; other scripts fill whole words.
-_FOREIGN_WORD = re.compile(rb"[\x80-\xff](?:[\x80-\xff]{2}|(?<![A-Za-z].)[\x80-\xff](?![A-Za-z]))")
-
-
-def decompress(content: bytes, where: str) -> bytes:
-    """The content itself, or what it unpacks to if it is gzip."""
-    if not content.startswith(b"\x1f\x8b"):
-        return content
-    most = min(limits.TEXT_BYTES, max(2**26, 500 * len(content)))
-    try:
-        unpacked = gzip.GzipFile(fileobj=io.BytesIO(content)).read(most + 1)
-    except (OSError, EOFError, zlib.error):
-        raise InputError(f"{where}: the gzip file is damaged. Copy or export it again.") from None
-    if len(unpacked) > most:
-        raise InputError(
-            f"{where}: it unpacks to more than the limit of {most:,} bytes. Save it as Parquet."
-        )
-    return unpacked
-
-
-def decode(content: bytes, encoding: str | None, where: str) -> tuple[str, str, bool]:
-    """The text, its encoding, and whether that encoding is a guess."""
-    # Digits would drown the few words that tell encodings apart. Wide encodings have zero bytes.
-    words = () if content.isascii() else re.findall(rb"[\x80-\xff][^\0-\x3f]*", content)
-    sample = content if b"\0" in content[:100] or not words else b" ".join(dict.fromkeys(words))
-    known = _EVIDENT + _LATIN + _OTHER_SCRIPTS * bool(words and _FOREIGN_WORD.search(content))
-    found = (
-        encoding or chardet.detect(sample, include_encodings=known, compat_names=False)["encoding"]
-    )
-    if found is None:
-        raise InputError(f"{where}: it is not a table. Save it as CSV, Excel or Parquet.")
-    try:
-        text = content.decode(found := "utf-8" if found == "ascii" else found)
-    except LookupError:
-        raise InputError(f"{where}: unknown --encoding {found!r}. Try utf-8 or cp1252.") from None
-    except UnicodeError:
-        raise InputError(
-            f"{where}: it is not {found} text. Save it as UTF-8, or name its --encoding."
-        ) from None
-    return (
-        text.removeprefix("\ufeff").rstrip("\0\x1a"),
-        found,
-        not encoding and found not in _EVIDENT,
-    )
-
-
-_SAMPLE_LINES, _SAMPLE_CHARACTERS, _CHUNK_ROWS = 40, 50_000, 2_000
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# A table's few words cannot tell Latin code pages apart, so only the first is ever guessed.
+_OTHER_LATIN = ("cp1250", "cp1254", "cp1257", "mac-roman", "cp850")
+_ALPHABETS = ("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874")
+_EAST_ASIAN = ("cp932", "euc-jp", "gb18030", "big5hkscs", "cp949")
+ENCODINGS = ("cp1252", "iso8859-1", *_OTHER_LATIN, *_ALPHABETS, *_EAST_ASIAN)
+_SAMPLE_LINES, _SAMPLE_CHARACTERS, _FIRST_ROWS = 40, 50_000, 2_000
+_QUOTED = '"[^"]*(?:""[^"]*)*"'
+_DECIMAL = re.compile(r"(?<![^\s;])[-\d.]+,\d+(?![^\s;])")
+_QUOTE, _NEWLINE = b'"\n'
 
 
 def read_delimited(content: bytes, dialect: Dialect, where: str) -> Grid:
     """A row's cells are null where its line ended early."""
-    text, encoding, guessed = decode(content, dialect.encoding, where)
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    separator = SEPARATORS.get(dialect.separator or "", dialect.separator)
-    if announced := re.match(r'"?sep=([^"\n])"?\n', text):
-        separator, text = separator or announced[1], text[announced.end() - 1 :]
-    separator = separator or _detect_separator(text)
-    cells, lines = _full_rows(text, separator, where) or _any_rows(
-        text, separator, len(dialect.columns), where
-    )
-    doubt = f"Its encoding was guessed as {encoding}. If letters look wrong, give --encoding."
+    encoding = dialect.encoding or _detected(content, where)
+    text = decode(content, encoding, "strict", where).rstrip("\0\x1a")
+    text, separator = stated_separator(text, dialect)
+    separator = separator or _likeliest_separator(text)
+    rows = Records(text, separator, where)
     reading = {"format": "text", "separator": separator_name(separator), "encoding": encoding}
-    return Grid(cells, lines, reading=reading, doubts=(doubt,) * guessed)
+    grid = Grid(rows.cells(rows.width(len(dialect.columns))), rows.lines, reading=reading)
+    if dialect.encoding or encoding in _UNICODE:
+        return grid
+    doubt = f"Its encoding was guessed as {encoding}. If letters look wrong, give --encoding."
+    return grid.noting(doubt)
 
 
-def _full_rows(text: str, separator: str, where: str) -> tuple[pl.DataFrame, np.ndarray] | None:
-    """Polars is ten times as fast, but tells neither a row's line nor a short row from empty cells.
-
-    So it reads only text whose every line is a whole row, under a header that names the last column.
-    """
-    header = text[: text.find("\n") + 1].split(separator)
-    if (
-        separator not in (",", ";", "|", "\t")
-        or text.startswith("\ufeff")
-        or len(header) < 2
-        or not header[-1].strip().strip('"').strip()
-    ):
-        return None
-    # A first line to skip keeps Polars from taking a header such as x^2 for compressed data.
-    content = b"\n" + text.encode() + b"\n" * (not text.endswith("\n"))
-    marks = content.translate(None, bytes(set(range(256)) - {ord(separator), ord("\n")}))[1:]
-    rows = len(marks) // len(header)
-    if marks != f"{separator * (len(header) - 1)}\n".encode() * rows:
-        return None
-    if '"' in text or " " in text:
-        cell = f'(?:"[^"\n{separator}]*"|[^ "\n{separator}][^"\n{separator}]*|)'
-        if not pl.Series([text]).str.contains(rf"\A(?:{cell}[\n{separator}])*{cell}\z")[0]:
-            return None
-    require_size(rows, len(header), where)
-    cells = pl.read_csv(
-        content,
-        has_header=False,
-        skip_lines=1,
-        separator=separator,
-        schema=dict.fromkeys(map(str, range(len(header))), pl.String),
-        empty_string_is_null=False,
-    )
-    return cells, np.arange(1, rows + 1)
+def _detected(content: bytes, where: str) -> str:
+    known = {*_UNICODE, *ENCODINGS} - {*_OTHER_LATIN}
+    found = chardet.detect(
+        content, max_bytes=len(content) + 1, include_encodings=known, compat_names=False
+    )["encoding"]
+    if found is None:
+        raise InputError(f"{where}: it is not a table. Save it as CSV, Excel or Parquet.")
+    return "utf-8" if found == "ascii" else found
 
 
-def _any_rows(text: str, separator: str, width: int, where: str) -> tuple[pl.DataFrame, np.ndarray]:
-    records = _records(text, separator, where)
-    chunks, lines = [pl.DataFrame()], list[int]()
-    while chunk := list(islice(records, _CHUNK_ROWS)):
-        # The first rows set the width, so that a stray line of separators costs nothing.
-        for line, row in ((line, row) for line, row in chunk if any(map(str.strip, row[width:]))):
-            if lines:
-                raise uneven_row(line, len(row), width, where)
-            width = max(place for place, cell in enumerate(row, start=1) if cell.strip())
-        lines += [line for line, _ in chunk]
-        require_size(len(lines), width, where)
-        columns = islice(zip_longest(*(row for _, row in chunk)), max(1, width))
-        chunks.append(
-            pl.DataFrame([pl.Series(str(i), own, pl.String) for i, own in enumerate(columns)])
-        )
-    return pl.concat(chunks, how="diagonal", rechunk=True), np.array(lines)
-
-
-def _detect_separator(text: str) -> str:
-    lines = re.findall(r"\S[^\n]*", text[:_SAMPLE_CHARACTERS].replace("\0", ""))
-    sample = re.sub(" +", " ", "\n".join(lines[:_SAMPLE_LINES]))
-    found = Detector().detect(sample, SEPARATORS.values()) if sample else None
-    return found.delimiter if found and found.delimiter else ","
-
-
-def _records(text: str, separator: str, where: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row, after the line on which it starts."""
-    mark = re.escape(separator)
-    if separator == " ":
-        text = re.sub(r"(?m)^ +|(?<! ) +$", "", text.replace("\t", " "))
-    elif '" ' in text:
-        # The strict reader finds unclosed quotes, but would also refuse spaces after a closed one.
-        text = re.sub(rf'(?<=[^"\n{mark}])" +(?={mark}|\n)', '"', text)
-    # StringIO would copy the text at four bytes a character.
-    source = (found[0] for found in re.finditer(r"[^\n]+\n?|\n", text))
-    reader, line = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True), 1
+def decode(content: bytes, encoding: str, errors: str, where: str) -> str:
+    """With every line ended by a line feed alone."""
     try:
-        for row in reader:
-            if row:
-                yield line, row
-            line = reader.line_num + 1
-    except csv.Error as error:
-        problem = "a quotation mark is not closed where its cell ends"
-        if "field limit" in str(error):
-            problem = f"a cell is longer than the limit of {limits.CELL_CHARACTERS:,} characters"
+        text = content.decode(encoding, errors).removeprefix("\ufeff")
+    except LookupError:
         raise InputError(
-            f"{where}, line {line}: {problem}. Correct the line, or export the file again."
+            f"{where}: unknown --encoding {encoding!r}. Try utf-8 or cp1252."
         ) from None
+    except UnicodeError:
+        raise InputError(
+            f"{where}: it is not {encoding} text. Save it as UTF-8, or name its --encoding."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def stated_separator(text: str, dialect: Dialect) -> tuple[str, str | None]:
+    """The text with any `sep=` line emptied, and the separator that the user or that line gives."""
+    separator = SEPARATORS.get(dialect.separator or "", dialect.separator)
+    if announced := re.match(r'"?sep=([^"\n])"?(?=\n)', text):
+        return text[announced.end() :], separator or announced[1]
+    return text, separator
+
+
+def _likeliest_separator(text: str) -> str:
+    r"""The mark that most of the first lines hold, and equally often.
+
+    >>> [_likeliest_separator(t) for t in ("kg, net;y\n1,5;2", "x y\n1,5 2", "x,y\nA 1,5", "x\n1")]
+    [';', ' ', ',', ',']
+    """
+    sample = re.sub(rf"(?<![^\s,;|]){_QUOTED}", "x", text[:_SAMPLE_CHARACTERS].replace("\0", ""))
+    seen: dict[str, list[int]] = {mark: [] for mark in SEPARATORS.values()}
+    for line in re.findall(r"[^ \n][^\n]*", re.sub(" +", " ", sample))[:_SAMPLE_LINES]:
+        # A space or a decimal comma counts only on a line that has no other mark.
+        marks = set(_DECIMAL.sub("", line)) & seen.keys() - {" "}
+        for mark in marks or set(line.strip()) & seen.keys():
+            seen[mark].append(line.strip(" ").count(mark))
+    support = {m: len(own) + max(Counter(own).values()) for m, own in seen.items() if own}
+    return max(support, key=support.__getitem__, default=",")
+
+
+class Records:
+    """Delimited text without its blank lines.
+
+    Attributes:
+        lines: The line on which each row starts.
+        lengths: How many cells each has.
+    """
+
+    def __init__(self, text: str, separator: str, where: str) -> None:
+        text = _with_regular_quotes(text if text.endswith("\n") else text + "\n", separator, where)
+        text, self._mark = _without_padding(text, separator)
+        self._content, self._where = text.encode(), where
+        is_end = np.frombuffer(self._content, np.uint8) == _NEWLINE
+        require_size(int(np.count_nonzero(is_end)), 0, where)
+        lines, lengths = self._shape(self._content)
+        self._kept = np.diff(np.flatnonzero(is_end), prepend=-1)[lines - 1] > 1
+        self.lines, self.lengths = lines[self._kept], lengths[self._kept]
+
+    @classmethod
+    def one_a_line(cls, lines: list[str], separator: str, where: str) -> "Records":
+        """No line can affect another: one that leaves a quotation mark open is one empty cell."""
+        mark, padding, own = re.escape(separator), " *", pl.Series(lines, dtype=pl.String)
+        if separator == " ":
+            padding, own = "", own.str.replace_all("\t", " ")
+        cell = f'(?:{padding}(?:{_QUOTED}{padding}|[^ "{mark}][^{mark}]*)?)'
+        is_closed = own.str.contains(f"^{cell}(?:{mark}{cell})*$")
+        return cls(own.set(~is_closed, '""').str.join("\n")[0], separator, where)
+
+    @cached_property
+    def used(self) -> np.ndarray:
+        """The lengths without the empty cells at a row's end."""
+        empty_end = rf'(?:{re.escape(self._mark)}(?:"[ \t]*"|[ \t]*))+\n'
+        trimmed = pl.Series([self._content.decode()]).str.replace_all(empty_end, "\n")
+        return self._shape(trimmed.cast(pl.Binary)[0])[1][self._kept]
+
+    def width(self, least: int) -> int:
+        """That of the first rows, so that a stray line of separators costs nothing."""
+        first = self._content[: self._content.index(b"\n")].decode()
+        if first.rpartition(self._mark)[2].strip('" \t') and self.lengths.max() == self.lengths[0]:
+            return max(least, self.lengths[0])
+        width = self.used[:_FIRST_ROWS].max(initial=max(1, least))
+        for row in np.flatnonzero(self.used > width):
+            raise uneven_row(self.lines[row], self.lengths[row], width, self._where)
+        return width
+
+    def cells(self, width: int) -> pl.DataFrame:
+        """The first so many of each row; null where it ended early."""
+        require_size(len(self._kept), width, self._where)
+        # A first row of our own sets the width, and keeps x^2 from being taken for compressed data.
+        cells = pl.read_csv(
+            self._mark.join(['""'] * width).encode() + b"\n" + self._content,
+            has_header=False,
+            separator=self._mark,
+            schema=dict.fromkeys(map(str, range(width)), pl.String),
+            empty_string_is_null=False,
+            truncate_ragged_lines=True,
+        )
+        short = range(self.lengths.min(initial=width), width)
+        ended = (pl.when(pl.Series(self.lengths > place)).then(str(place)) for place in short)
+        return cells[1:].filter(self._kept).with_columns(ended)
+
+    def _shape(self, content: bytes) -> tuple[np.ndarray, np.ndarray]:
+        """The first line of each row, and its number of cells."""
+        others = bytes(set(range(256)) - {_QUOTE, _NEWLINE, ord(self._mark)})
+        marks = np.frombuffer(content.translate(None, others), np.uint8)
+        if b'"' not in content:
+            ends = np.flatnonzero(marks == _NEWLINE)
+            return np.arange(len(ends)) + 1, np.diff(ends, prepend=-1)
+        outside = ~(np.logical_xor.accumulate(marks == _QUOTE) | (marks == _QUOTE))
+        last_lines = np.flatnonzero(outside[marks == _NEWLINE]) + 1
+        ends = np.flatnonzero(marks[outside] == _NEWLINE)
+        return np.append(0, last_lines[:-1]) + 1, np.diff(ends, prepend=-1)
+
+
+def _with_regular_quotes(text: str, separator: str, where: str) -> str:
+    """No spaces around a quoted cell, and a cell such as 5'10" quoted."""
+    end, padding = re.escape(separator) + "\n", " *"
+    if separator == " ":
+        text, padding = text.replace("\t", " "), ""
+    regular = rf'\A(?:(?:{_QUOTED}|[^"{end}]*)[{end}])*\z'
+    if '"' not in text or pl.Series([text]).str.contains(regular)[0]:
+        return text
+
+    def repaired(found: re.Match[str]) -> str:
+        if found[1] or not (cell := found[2].lstrip(" ")).startswith('"'):
+            return found[1] or '"' + cell.replace('"', '""') + '"'
+        line = text.count("\n", 0, found.start()) + 1
+        raise InputError(
+            f"{where}, line {line}: a quotation mark is not closed where its cell ends. "
+            "Correct the line, or export the file again."
+        )
+
+    whole, stray = f"{padding}({_QUOTED}){padding}(?=[{end}])", f'([^"{end}]*"[^{end}]*)'
+    return re.sub(f"(?<![^{end}])(?:{whole}|{stray})", repaired, text)
+
+
+def _without_padding(text: str, separator: str) -> tuple[str, str]:
+    """No spaces before a cell, and a separator of one byte, which is also given."""
+    mark, escaped = separator if separator.isascii() else "\x1f", re.escape(separator)
+    is_padded = " " in text and pl.Series([text]).str.contains(f"(^|[\n{escaped}]) ")[0]
+    if mark == separator != " " and not is_padded:
+        return text, mark
+    pieces = text.split('"')
+    outside = re.sub("\n +", "\n", '"'.join(pieces[::2]).lstrip(" "))
+    outside = re.sub(f"{escaped} +", separator.replace("\\", r"\\"), outside)
+    if separator == " ":
+        outside = outside.replace(" \n", "\n")
+    pieces[::2] = outside.replace(separator, mark).split('"')
+    return '"'.join(pieces), mark

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedmerit.core.errors import InputError
+from fedmerit.core.randomness import seeded
 
 LABEL = "label"
 
@@ -39,17 +40,9 @@ class Examples:
         return np.frombuffer(b"".join(digests), "<u4").reshape(-1, 2)
 
 
-@dataclass(frozen=True)
-class _Joined:
-    items: list[tuple[Any, int]]
-
-    def __getitem__(self, place: int) -> tuple[Any, Any]:
-        return _item(*self.items[place])
-
-
 def join_examples(parts: list[Examples]) -> Examples:
     items = [(part.dataset, index) for part in parts for index in part.indices.tolist()]
-    return replace(parts[0], dataset=_Joined(items), indices=np.arange(len(items)))
+    return replace(parts[0], dataset=items, indices=np.arange(len(items)))
 
 
 def is_dataset(source: Any) -> bool:
@@ -87,11 +80,8 @@ def read_examples(dataset: Any, where: str) -> tuple[Examples, list[Any], str]:
         ) from error
     # Wide integers are tokens for an embedding; bytes are pixels.
     is_integer = inputs.dtype in (np.int32, np.int64)
-    return (
-        Examples(dataset, np.arange(len(labels)), shapes.pop(), is_integer),
-        labels,
-        digest.hexdigest(),
-    )
+    examples = Examples(dataset, np.arange(len(labels)), shapes.pop(), is_integer)
+    return examples, labels, digest.hexdigest()
 
 
 def _is_array(source: Any) -> bool:
@@ -99,14 +89,12 @@ def _is_array(source: Any) -> bool:
 
 
 def _item(dataset: Any, index: int) -> tuple[Any, Any]:
+    if isinstance(dataset, list):  # Joined: each item's own dataset, and its index there.
+        return _item(*dataset[index])
     if isinstance(dataset, tuple):
         return dataset[0][index], dataset[1][index]
     return (dataset[index], "") if _is_array(dataset) else dataset[index]
 
 
 def _fixed_augmentation() -> AbstractContextManager[Any]:
-    if "torch" not in sys.modules:
-        return nullcontext()
-    from fedmerit.core.torch_seeding import seeded
-
-    return seeded(0)
+    return seeded(0) if "torch" in sys.modules else nullcontext()

@@ -1,8 +1,10 @@
 """One site's table, read from any supported source."""
 
+import gzip
 import hashlib
+import io
 import os
-import re
+import zlib
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,20 +17,12 @@ from fedmerit.core import limits
 from fedmerit.core.errors import ContentError, InputError, quoted, suggestion
 from fedmerit.data.reading import by_cell, typed
 from fedmerit.data.reading.columns import Column, interpret
-from fedmerit.data.reading.delimited import decompress, read_delimited
+from fedmerit.data.reading.delimited import read_delimited
 from fedmerit.data.reading.examples import LABEL, Examples, is_dataset, read_examples
 from fedmerit.data.reading.layout import Grid, find_table
-from fedmerit.data.reading.typed import read_workbook
 from fedmerit.data.reading.values import read_implied
 from fedmerit.data.settings import Dialect
 from fedmerit.data.spelling import name_key
-
-_PACKAGES = {
-    "dta": rb"<stata_dta>|[f-s][\x01\x02]\x01",
-    "sav": rb"\$FL[23]",
-    "xport": rb"HEADER RECORD\*{7}LIB",
-    "sas7bdat": rb"\0{12}\xc2\xea\x81\x60",
-}
 
 
 @dataclass(frozen=True)
@@ -56,33 +50,37 @@ class Table:
         return len(self.lines)
 
     def take(self, rows: np.ndarray | slice) -> "Table":
-        columns = {key: column.take(rows) for key, column in self.columns.items()}
-        examples = self.examples and self.examples.take(rows)
-        persons = None if self.persons is None else self.persons[rows]
         return replace(
             self,
-            columns=columns,
+            columns={key: column.take(rows) for key, column in self.columns.items()},
             lines=self.lines[rows],
-            examples=examples,
-            persons=persons,
+            examples=self.examples and self.examples.take(rows),
+            persons=None if self.persons is None else self.persons[rows],
             written=None,
         )
 
+    def without(self, name: str) -> "Table":
+        others = {key: column for key, column in self.columns.items() if key != name_key(name)}
+        return replace(self, columns=others)
+
+    def noting(self, doubt: str) -> "Table":
+        return replace(self, doubts=(*self.doubts, doubt))
+
     def require(self, name: str, option: str) -> Column:
-        if name_key(name) not in self.columns:
-            raise ContentError(
-                f"{self.where}: there is no column {quoted(name)} for {option}. ",
-                suggestion(name, (column.name for column in self.columns.values())),
-                " If the file has no header, give --columns."
-                + " If sites hold different columns about the same people, give --vertical."
-                * (option == "--label"),
-            )
-        return self.columns[name_key(name)]
+        if name_key(name) in self.columns:
+            return self.columns[name_key(name)]
+        remedy = " If the file has no header, give --columns."
+        if option == "--label":
+            remedy += " If sites hold different columns about the same people, give --vertical."
+        problem = f"{self.where}: there is no column {quoted(name)} for {option}. "
+        raise ContentError(
+            problem, suggestion(name, (c.name for c in self.columns.values())), remedy
+        )
 
     def values(
         self, column: Column, as_dates: bool = False, remedy: str = "", implied: bool = False
     ) -> np.ndarray:
-        """A number for each row, NaN for a gap. Any other cell is refused, never guessed.
+        """A number for each row, NaN where it is missing. Any other cell is refused, never guessed.
 
         With `implied`, as for an input, >89 counts as 89 and 1:00:00 as 3600.
         """
@@ -100,12 +98,11 @@ class Table:
         if doubt is not None:
             self.refuse(column, column.codes == doubt.cell, doubt.problem, doubt.cell)
         if (unreadable := column.rows_with(np.isnan(values) & ~column.blank)).any():
-            self.refuse(
-                column,
-                unreadable,
+            problem = (
                 f"is not a {'date' if as_dates else 'number'}, as this column's values must be "
-                f"({unreadable.sum():,} such cells). Correct it, or name it with --missing{remedy}.",
+                f"({unreadable.sum():,} such cells). Correct it, or name it with --missing{remedy}."
             )
+            self.refuse(column, unreadable, problem)
         if (huge := column.rows_with(np.abs(values) > limits.MAGNITUDE)).any():
             self.refuse(column, huge, "is too large. Correct it, or name it with --missing.")
         return values
@@ -119,10 +116,9 @@ class Table:
     ) -> NoReturn:
         row = int(np.argmax(rows))
         line = f", line {self.lines[row]}" if rows.any() else ""
+        text = quoted(column.cells[int(column.codes[row]) if cell is None else cell])
         raise ContentError(
-            f"{self.where}{line}, column {quoted(column.name)}: ",
-            quoted(column.cells[int(column.codes[row]) if cell is None else cell]),
-            f" {problem}",
+            f"{self.where}{line}, column {quoted(column.name)}: ", text, f" {problem}"
         )
 
 
@@ -156,69 +152,45 @@ def read_table(
         content = repr(grid.names).encode() + grid.cells.write_csv().encode()
     else:
         content = _read_bytes(Path(source), where)
-        grid = _read_grid(decompress(content, where), dialect, where)
-    if dialect.by_cell:
-        grid = by_cell.below_header(grid, dialect, where)
-        return Table(
-            where=where,
-            file=file,
-            sha256=hashlib.sha256(content).hexdigest(),
-            columns=_by_key(by_cell.read_columns(grid, dialect), where),
-            lines=grid.lines,
-            reading=grid.reading | by_cell.READING,
-            doubts=(),
+        unpacked = _unpacked(content, where)
+        read_text = by_cell.read_lines if dialect.by_cell else read_delimited
+        grid = typed.read_typed(unpacked, dialect.sheet, where) or read_text(
+            unpacked, dialect, where
         )
-    grid = find_table(grid, dialect, expected, where, every_row)
-    if not grid.cells.height:
+    if dialect.by_cell:
+        columns, grid = by_cell.interpret(by_cell.below_header(grid, dialect, where), dialect)
+    elif (grid := find_table(grid, dialect, expected, where, every_row)).cells.height:
+        columns, grid = interpret(grid, dialect)
+    else:
         raise InputError(
             f"{where}: it has a header but no rows. Export it again, or leave this file out."
         )
-    point_is_usual = grid.reading.get("separator") != "semicolon"
-    columns, conventions, notes = interpret(
-        grid.cells, grid.names or (), grid.typed, dialect, point_is_usual
-    )
-    unnamed = tuple(
-        f"Column {position} has no name, so it is left out."
-        for position, column in enumerate(columns, start=1)
-        if not name_key(column.name) and not column.missing.all()
-    )
+    digest, last = hashlib.sha256(content).hexdigest(), grid.lines[-1]
     table = Table(
-        where=where,
-        file=file,
-        sha256=hashlib.sha256(content).hexdigest(),
-        columns=_by_key(columns, where),
-        lines=grid.lines,
-        reading=grid.reading | conventions,
-        doubts=grid.doubts + unnamed + notes,
+        where, file, digest, _by_key(columns, where), grid.lines, grid.reading, grid.doubts
     )
     if every_row:
-        written = dict(zip(map(name_key, grid.names or ()), grid.cells, strict=True))
-        table = replace(table, written=written)
-    if grid.lines[0] > 1 and _ends_with_sums(columns):
-        if every_row:
-            doubt = f"Line {grid.lines[-1]} holds the sums of the rows above, and is kept as a row."
-            return replace(table, doubts=(*table.doubts, doubt))
-        doubt = f"Line {grid.lines[-1]} was skipped: it holds the sums of the rows above."
-        return replace(table.take(np.arange(len(table) - 1)), doubts=(*table.doubts, doubt))
-    return table
+        table = replace(
+            table, written=dict(zip(map(name_key, grid.names), grid.cells, strict=True))
+        )
+    if dialect.by_cell or grid.lines[0] == 1 or not _ends_with_sums(columns):
+        return table
+    if every_row:
+        return table.noting(f"Line {last} holds the sums of the rows above, and is kept as a row.")
+    doubt = f"Line {last} was skipped: it holds the sums of the rows above."
+    return table.take(np.arange(len(table) - 1)).noting(doubt)
 
 
 def each_cell_alone(table: Table, dialect: Dialect) -> Table:
     """For a table that may have been read already, such as one that was cut into sites."""
     if by_cell.READING.items() <= table.reading.items():
         return table
-    reading: dict[str, str] = {
-        name: table.reading[name] for name in ("format", "separator") if name in table.reading
-    }
-    grid = Grid(
-        pl.DataFrame({key: own.cells.gather(own.codes) for key, own in table.columns.items()}),
-        table.lines,
-        names=tuple(column.name for column in table.columns.values()),
-        typed=frozenset(range(len(table.columns) * (reading.get("format") != "text"))),
-        reading=reading,
-    )
-    columns = _by_key(by_cell.read_columns(grid, dialect), table.where)
-    return replace(table, columns=columns, reading=reading | by_cell.READING, doubts=())
+    reading = {name: own for name, own in table.reading.items() if name in ("format", "separator")}
+    cells = pl.DataFrame({key: own.cells.gather(own.codes) for key, own in table.columns.items()})
+    names = tuple(column.name for column in table.columns.values())
+    stored = frozenset(() if reading.get("format") == "text" else range(len(names)))
+    columns, grid = by_cell.interpret(Grid(cells, table.lines, names, stored, reading), dialect)
+    return replace(table, columns=_by_key(columns, table.where), reading=grid.reading, doubts=())
 
 
 def _ends_with_sums(columns: list[Column]) -> bool:
@@ -256,15 +228,20 @@ def _read_bytes(path: Path, where: str) -> bytes:
     raise ContentError(f"{where}: ", quoted(str(path), 300), f" {problem}.")
 
 
-def _read_grid(content: bytes, dialect: Dialect, where: str) -> Grid:
-    if content.startswith(b"PAR1\x15") or (content[:4] == content[-4:] == b"PAR1"):
-        return typed.read_parquet(content, where)
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        return read_workbook(content, dialect.sheet, where)
-    for package, start in _PACKAGES.items():
-        if re.match(start, content):
-            return typed.read_statistical(content, package, where)
-    return (by_cell.read_lines if dialect.by_cell else read_delimited)(content, dialect, where)
+def _unpacked(content: bytes, where: str) -> bytes:
+    """The content itself, or what it unpacks to if it is gzip."""
+    if not content.startswith(b"\x1f\x8b"):
+        return content
+    most = min(limits.TEXT_BYTES, max(2**26, 500 * len(content)))
+    try:
+        unpacked = gzip.GzipFile(fileobj=io.BytesIO(content)).read(most + 1)
+    except (OSError, EOFError, zlib.error):
+        raise InputError(f"{where}: the gzip file is damaged. Copy or export it again.") from None
+    if len(unpacked) > most:
+        raise InputError(
+            f"{where}: it unpacks to more than the limit of {most:,} bytes. Save it as Parquet."
+        )
+    return unpacked
 
 
 def _by_key(columns: list[Column], where: str) -> dict[str, Column]:

@@ -1,7 +1,4 @@
-"""From formats that store types (data frames, Parquet, Stata, SPSS and SAS) to cells.
-
-From a spreadsheet to cells.
-"""
+"""From sources that store types to cells: data frames, Parquet, workbooks, Stata, SPSS and SAS."""
 
 import io
 import re
@@ -21,6 +18,15 @@ from fedmerit.core.errors import InputError, listed, quoted, suggestion
 from fedmerit.data.reading.layout import Grid, require_size
 from fedmerit.data.spelling import name_key
 
+_FILLED_CELL = re.compile(rb'[<:]c r="([A-Z]{1,3})(\d{1,7})"[^>/]*>')
+_BROKEN_ARCHIVE = (CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError, EOFError)
+_PACKAGES = {
+    "dta": rb"<stata_dta>|[f-s][\x01\x02]\x01",
+    "sav": rb"\$FL[23]",
+    "xport": rb"HEADER RECORD\*{7}LIB",
+    "sas7bdat": rb"\0{12}\xc2\xea\x81\x60",
+}
+
 
 def is_frame(source: object) -> bool:
     is_pandas = hasattr(source, "iloc") and hasattr(source, "columns")
@@ -28,42 +34,38 @@ def is_frame(source: object) -> bool:
 
 
 def read_frame(frame: Any, where: str, format_name: str = "data frame") -> Grid:
-    if isinstance(frame, pl.LazyFrame):
-        frame = frame.collect()
+    frame = frame.collect() if isinstance(frame, pl.LazyFrame) else frame
     names = tuple(map(_sound, frame.columns))
     require_size(len(frame), len(names), where)
-    levels = {str(n) for n in getattr(getattr(frame, "index", None), "names", ()) if n is not None}
-    unused = sorted(levels - set(names))
-    doubt = f"Its index {listed(unused)} is left out. To use it, give frame.reset_index()."
-    if isinstance(frame, pl.DataFrame):
-        columns = frame.get_columns()
-    else:
-        columns = [_from_pandas(frame.iloc[:, i]) for i in range(len(names))]
-    cells = [_as_text(column, names[i], where).alias(str(i)) for i, column in enumerate(columns)]
-    return Grid(
-        pl.DataFrame(cells),
-        np.arange(1, len(frame) + 1),
-        names=names,
-        typed=frozenset(
-            i
-            for i, column in enumerate(columns)
-            if column.dtype.is_numeric() or column.dtype == pl.Duration
-        ),
-        reading={"format": format_name},
-        doubts=(doubt,) * bool(unused),
+    columns = [_column(frame, place) for place in range(len(names))]
+    cells = pl.DataFrame({str(i): _as_text(own, names[i], where) for i, own in enumerate(columns)})
+    typed = (
+        i for i, own in enumerate(columns) if own.dtype.is_numeric() or own.dtype == pl.Duration
     )
+    grid = Grid(cells, np.arange(len(frame)) + 1, names, frozenset(typed), {"format": format_name})
+    levels = {str(n) for n in getattr(getattr(frame, "index", None), "names", ()) if n is not None}
+    if unused := listed(sorted(levels - set(names))):
+        return grid.noting(f"Its index {unused} is left out. To use it, give frame.reset_index().")
+    return grid
 
 
 def frame_column(frame: Any, key: str) -> pl.Series:
     """The column whose name has that key, in its own type."""
     frame = frame.collect() if isinstance(frame, pl.LazyFrame) else frame
-    place = [name_key(str(name)) for name in frame.columns].index(key)
-    return (
-        frame[:, place] if isinstance(frame, pl.DataFrame) else _from_pandas(frame.iloc[:, place])
-    )
+    return _column(frame, [name_key(str(name)) for name in frame.columns].index(key))
 
 
-def read_parquet(content: bytes, where: str) -> Grid:
+def read_typed(content: bytes, sheet: str | None, where: str) -> Grid | None:
+    """None if the content is in none of these formats."""
+    if content.startswith(b"PAR1\x15") or (content[:4] == content[-4:] == b"PAR1"):
+        return _read_parquet(content, where)
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        return _read_workbook(content, sheet, where)
+    package = next((name for name, start in _PACKAGES.items() if re.match(start, content)), None)
+    return _read_statistical(content, package, where) if package else None
+
+
+def _read_parquet(content: bytes, where: str) -> Grid:
     try:
         lazy = pl.scan_parquet(content)
         require_size(lazy.select(pl.len()).collect().item(), len(lazy.collect_schema()), where)
@@ -73,8 +75,8 @@ def read_parquet(content: bytes, where: str) -> Grid:
     return read_frame(frame.select(pl.exclude("^__index_level_.*$")), where, "Parquet")
 
 
-def read_statistical(content: bytes, package: str, where: str) -> Grid:
-    """Declared missing codes are gaps. A column takes its labels if every value has one."""
+def _read_statistical(content: bytes, package: str, where: str) -> Grid:
+    """Declared missing codes are missing values. A column takes its labels if every value has one."""
     import pyreadstat
 
     read = partial(getattr(pyreadstat, f"read_{package}"), output_format="polars")
@@ -91,7 +93,10 @@ def read_statistical(content: bytes, package: str, where: str) -> Grid:
     return read_frame(frame, where, package)
 
 
-def _from_pandas(column: Any) -> pl.Series:
+def _column(frame: Any, place: int) -> pl.Series:
+    if isinstance(frame, pl.DataFrame):
+        return frame.to_series(place)
+    column = frame.iloc[:, place]
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "iufb":
         return pl.Series(column.to_numpy())
     if column.dtype.kind == "m":
@@ -99,7 +104,9 @@ def _from_pandas(column: Any) -> pl.Series:
     if column.dtype.kind == "f":
         return pl.Series(column.to_numpy(f"f{column.dtype.itemsize}", na_value=np.nan))
     pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
-    return pl.Series([None if gap else _sound(value) for value, gap in pairs], dtype=pl.String)
+    return pl.Series(
+        [None if is_missing else _sound(own) for own, is_missing in pairs], dtype=pl.String
+    )
 
 
 def _sound(value: object) -> str:
@@ -121,23 +128,11 @@ def _as_text(column: pl.Series, name: str, where: str) -> pl.Series:
     return column.cast(pl.String).fill_null("")
 
 
-_FILLED_CELL = re.compile(rb'[<:]c r="([A-Z]{1,3})(\d{1,7})"[^>/]*>')
-_DAMAGE: tuple[type[Exception], ...] = (
-    CalamineError,
-    zipfile.BadZipFile,
-    zlib.error,
-    ElementTree.ParseError,
-    KeyError,
-    EOFError,
-)
-_DAMAGE += (IndexError, NotImplementedError, RuntimeError, ValueError, OSError)
-
-
-def read_workbook(content: bytes, name: str | None, where: str) -> Grid:
+def _read_workbook(content: bytes, name: str | None, where: str) -> Grid:
     try:
         sheet = _chosen_sheet(content, name, where)
         rows, merged = sheet.to_python(skip_empty_area=False), sheet.merged_cell_ranges or []
-    except _DAMAGE:
+    except (*_BROKEN_ARCHIVE, LookupError, RuntimeError, ValueError, OSError):
         raise InputError(
             f"{where}: it is not a readable workbook; it may be damaged, protected by a "
             "password, or another kind of archive. Save it as .xlsx or CSV."
@@ -154,7 +149,7 @@ def read_workbook(content: bytes, name: str | None, where: str) -> Grid:
         if not words.str.contains(r"^[^\p{L}]*\d[.,]\d").any():
             typed.add(place)
     reading = {"format": "workbook", "sheet": sheet.name}
-    return Grid(pl.DataFrame(cells), np.arange(1, len(rows) + 1), None, frozenset(typed), reading)
+    return Grid(pl.DataFrame(cells), np.arange(1, len(rows) + 1), (), frozenset(typed), reading)
 
 
 def _text(cell: Any) -> str:
@@ -187,25 +182,19 @@ def _require_bounded(content: bytes, sheet: str, where: str) -> None:
     archive = zipfile.ZipFile(io.BytesIO(content)) if content.startswith(b"PK") else None
     if archive is None or "xl/workbook.xml" not in archive.namelist():
         return
-    book, links = (
-        ElementTree.parse(archive.open(f"xl/{p}"))
-        for p in ("workbook.xml", "_rels/workbook.xml.rels")
-    )
-    ids = {
-        v
-        for s in book.findall(".//{*}sheet")
-        if s.get("name") == sheet
-        for k, v in s.items()
-        if k.endswith("}id")
-    }
-    (target,) = (link.attrib["Target"] for link in links.getroot() if link.get("Id") in ids)
-    path, cells, tail = target[1:] if target.startswith("/") else f"xl/{target}", 0, b""
+    book = ElementTree.parse(archive.open("xl/workbook.xml"))
+    links = ElementTree.parse(archive.open("xl/_rels/workbook.xml.rels")).getroot()
+    entries = (own for own in book.findall(".//{*}sheet") if own.get("name") == sheet)
+    ids = {value for own in entries for name, value in own.items() if name.endswith("}id")}
+    (target,) = (link.attrib["Target"] for link in links if link.get("Id") in ids)
+    path, cells = target[1:] if target.startswith("/") else f"xl/{target}", 0
+    # Counting is quick, and bounds the search for the farthest cell.
     with archive.open(path) as part:
         while block := part.read(2**24):
             cells += block.count(b"</c>")
             limits.require_within("SHEET_CELLS", cells, where, "Save it as CSV or Parquet.")
     with archive.open(path) as part:
-        columns, last = {b"A"}, 0
+        columns, last, tail = {b"A"}, 0, b""
         while block := part.read(2**22):
             for letters, row in _FILLED_CELL.findall(tail + block):
                 columns.add(letters)

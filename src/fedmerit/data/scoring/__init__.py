@@ -1,1 +1,1 @@
-"""TODO"""
+"""What a model's outputs mean for each task, and how they are scored."""

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedmerit.core.compiling import compiled
+from fedmerit.core.runtime import compiled
 
 
 @compiled

@@ -1,9 +1,7 @@
-"""How well scores rank the positive rows above the rest.
+"""How well scores rank rows: the ROC curve, and Harrell's concordance (Harrell et al. 1982) in O(n log n).
 
-Harrell's concordance (Harrell et al. 1982), in O(n log n).
-
-A pair counts if one row had the event while the other was known to be free of it: followed longer,
-or censored at that very time. It is concordant if the first has the higher score; a tie counts half.
+For concordance, a pair counts if one row had the event while the other was known to be free of it:
+followed longer, or censored at that very time. The first should score higher; a tie counts half.
 """
 
 import numpy as np

@@ -1,10 +1,6 @@
-"""What a model's raw outputs mean.
-
-Tasks. Each owns its loss, its metrics, its chance level and how a prediction is written.
+"""Tasks. Each owns its loss, its metrics, its chance level and how a prediction is written.
 
 Outputs are `[K, rows, outputs]` for a stack of K models, unless said otherwise.
-
-Where a model's outputs turn into decisions, and what a model without inputs would decide.
 """
 
 from abc import ABC, abstractmethod
@@ -16,8 +12,12 @@ import numpy as np
 from fedmerit.core.errors import listed, quoted
 from fedmerit.data.schema import Target, TaskName
 from fedmerit.data.scoring import ranking
-from fedmerit.data.scoring.ranking import concordance, concordance_influences, has_pairs
 from fedmerit.data.scoring.risk_sets import PartialLikelihood, RiskSets
+
+Metric = Literal["auroc", "loss", "accuracy", "r2", "concordance"]
+# Stands for a class that the rows lack, whose logit would be infinite.
+_NO_ROWS = 1e-9
+Rankings = Iterator[tuple[np.ndarray, np.ndarray]]
 
 
 def log_probabilities(outputs: np.ndarray) -> np.ndarray:
@@ -29,19 +29,17 @@ def log_probabilities(outputs: np.ndarray) -> np.ndarray:
     return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
 
 
-Metric = Literal["auroc", "loss", "accuracy", "r2", "concordance"]
-
-
 class Task(ABC):
-    """
+    """What a model's raw outputs mean.
+
     Attributes:
         metrics: Those that suit it, the default utility first.
         absurd_loss: Losses start near one, so training that reaches this has diverged.
     """
 
     metrics: tuple[Metric, ...]
-    has_classes: bool
-    absurd_loss: float
+    has_classes = True
+    absurd_loss = 1e3
 
     @abstractmethod
     def goal(self, label: str, classes: list[str]) -> str:
@@ -52,8 +50,14 @@ class Task(ABC):
         """The outputs of the best model that ignores its inputs."""
 
     @abstractmethod
+    def can_rank(self, targets: np.ndarray) -> bool:
+        """Whether these rows differ enough for the first of its metrics."""
+
     def defined_metrics(self, targets: np.ndarray) -> tuple[Metric, ...]:
         """Those that these rows can give."""
+        if not len(targets):
+            return ()
+        return self.metrics if self.can_rank(targets) else self.metrics[1:]
 
     @abstractmethod
     def losses(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
@@ -87,25 +91,16 @@ class Task(ABC):
 
 class Classification(Task):
     metrics = ("auroc", "loss", "accuracy")
-    has_classes = True
-    absurd_loss = 1e3
 
     @abstractmethod
-    def rankings(
-        self, outputs: np.ndarray, targets: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def rankings(self, outputs: np.ndarray, targets: np.ndarray) -> Rankings:
         """Scores and the rows that they should put first, for each ranking that is judged."""
 
     @abstractmethod
     def decisions(self, outputs: np.ndarray) -> np.ndarray: ...
 
-    @abstractmethod
-    def confidence(self, probabilities: np.ndarray) -> np.ndarray: ...
-
-    def defined_metrics(self, targets: np.ndarray) -> tuple[Metric, ...]:
-        if not len(targets):
-            return ()
-        return self.metrics if np.ptp(targets) > 0 else ("loss", "accuracy")
+    def can_rank(self, targets: np.ndarray) -> bool:
+        return np.ptp(targets) > 0
 
     def by_row(self, metric: Metric, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         if metric == "accuracy":
@@ -127,14 +122,6 @@ class Classification(Task):
     def roc_curve(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """Of one model; for several classes, the mean of one against the rest."""
         return np.mean([ranking.roc_curve(*p) for p in self.rankings(outputs, targets)], axis=0)
-
-    def predictions(self, outputs: np.ndarray, target: Target) -> dict[str, np.ndarray]:
-        probabilities = np.exp(log_probabilities(outputs))
-        names = np.array([group.name for group in target.classes])
-        return {
-            "prediction": names[probabilities.argmax(axis=1)],
-            "score": self.confidence(probabilities),
-        }
 
 
 class Binary(Classification):
@@ -160,21 +147,15 @@ class Binary(Classification):
 
         return binary_cross_entropy_with_logits(outputs[:, 0], targets)
 
-    def rankings(
-        self, outputs: np.ndarray, targets: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def rankings(self, outputs: np.ndarray, targets: np.ndarray) -> Rankings:
         yield outputs[..., 0], targets > 0
 
     def decisions(self, outputs: np.ndarray) -> np.ndarray:
         return outputs[..., 0] > 0
 
-    def confidence(self, probabilities: np.ndarray) -> np.ndarray:
-        return probabilities[:, 1]
-
     def predictions(self, outputs: np.ndarray, target: Target) -> dict[str, np.ndarray]:
-        names = np.array([group.name for group in target.classes])
         positive = outputs[:, 0].astype(np.float64) > target.cut
-        return super().predictions(outputs, target) | {"prediction": names[positive.astype(int)]}
+        return _predicted(target, positive, np.exp(log_probabilities(outputs))[:, 1])
 
 
 class Multiclass(Classification):
@@ -201,17 +182,16 @@ class Multiclass(Classification):
 
         return cross_entropy(outputs, targets.long())
 
-    def rankings(
-        self, outputs: np.ndarray, targets: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def rankings(self, outputs: np.ndarray, targets: np.ndarray) -> Rankings:
         logs = log_probabilities(outputs)
         return ((logs[..., int(index)], targets == index) for index in np.unique(targets))
 
     def decisions(self, outputs: np.ndarray) -> np.ndarray:
         return outputs.argmax(axis=-1)
 
-    def confidence(self, probabilities: np.ndarray) -> np.ndarray:
-        return probabilities.max(axis=1)
+    def predictions(self, outputs: np.ndarray, target: Target) -> dict[str, np.ndarray]:
+        probabilities = np.exp(log_probabilities(outputs))
+        return _predicted(target, probabilities.argmax(axis=1), probabilities.max(axis=1))
 
 
 class Regression(Task):
@@ -230,10 +210,8 @@ class Regression(Task):
     def chance_outputs(self, target: Target) -> np.ndarray:
         return np.zeros(1, np.float32)
 
-    def defined_metrics(self, targets: np.ndarray) -> tuple[Metric, ...]:
-        if not len(targets):
-            return ()
-        return self.metrics if targets.var() >= self._LEAST_VARIANCE else ("loss",)
+    def can_rank(self, targets: np.ndarray) -> bool:
+        return targets.var() >= self._LEAST_VARIANCE
 
     def losses(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.square(outputs[..., 0] - targets, dtype=np.float64)
@@ -253,10 +231,8 @@ class Regression(Task):
     def influences(self, metric: Metric, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         if metric != "r2":
             return super().influences(metric, outputs, targets)
-        losses, spread = (
-            self.losses(outputs, targets),
-            np.square(targets - targets.mean(dtype=float)),
-        )
+        losses = self.losses(outputs, targets)
+        spread = np.square(targets - targets.mean(dtype=float))
         return (losses.mean(axis=1, keepdims=True) * spread / spread.mean() - losses) / spread.sum()
 
     def predictions(self, outputs: np.ndarray, target: Target) -> dict[str, np.ndarray]:
@@ -271,8 +247,6 @@ class Survival(Task):
     """
 
     metrics = ("concordance", "loss")
-    has_classes = True
-    absurd_loss = 1e3
 
     def goal(self, label: str, classes: list[str]) -> str:
         return f"how soon {quoted(label)} becomes {quoted(classes[1])}"
@@ -280,10 +254,8 @@ class Survival(Task):
     def chance_outputs(self, target: Target) -> np.ndarray:
         return np.zeros(1)
 
-    def defined_metrics(self, targets: np.ndarray) -> tuple[Metric, ...]:
-        if not len(targets):
-            return ()
-        return self.metrics if has_pairs(targets[:, 1], targets[:, 0] > 0) else ("loss",)
+    def can_rank(self, targets: np.ndarray) -> bool:
+        return ranking.has_pairs(*_follow_up(targets))
 
     def losses(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return self._by_row(outputs, targets, lambda found: found.losses.clip(0))
@@ -291,11 +263,11 @@ class Survival(Task):
     def score(self, metric: Metric, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         if metric != "concordance":
             return super().score(metric, outputs, targets)
-        return concordance(outputs[..., 0], targets[:, 1], targets[:, 0] > 0)
+        return ranking.concordance(outputs[..., 0], *_follow_up(targets))
 
     def influences(self, metric: Metric, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         if metric == "concordance":
-            return concordance_influences(outputs[..., 0], targets[:, 1], targets[:, 0] > 0)
+            return ranking.concordance_influences(outputs[..., 0], *_follow_up(targets))
         # A row also adds to the loss of each event for which it is at risk.
         parts = self._by_row(outputs, targets, lambda found: found.losses + found.expected)
         return (parts - parts.mean(axis=1, keepdims=True)) / len(targets)
@@ -304,8 +276,7 @@ class Survival(Task):
         """From the logarithm of each row's cumulative hazard at the horizon."""
         assert target.time is not None
         risks = -np.expm1(-np.exp(np.minimum(outputs[:, 0], 10)))
-        names = np.array([group.name for group in target.classes])
-        return {"prediction": names[(risks > target.time.threshold).astype(int)], "score": risks}
+        return _predicted(target, risks > target.time.threshold, risks)
 
     def _by_row(
         self,
@@ -313,7 +284,7 @@ class Survival(Task):
         targets: np.ndarray,
         part: Callable[[PartialLikelihood], np.ndarray],
     ) -> np.ndarray:
-        sets, found = RiskSets(targets[:, 1], targets[:, 0] > 0), np.empty(outputs.shape[:2])
+        sets, found = RiskSets(*_follow_up(targets)), np.empty(outputs.shape[:2])
         for row, predictor in zip(found, outputs[:, sets.order, 0].astype(float), strict=True):
             row[sets.order] = part(PartialLikelihood(sets, predictor))
         return found
@@ -325,9 +296,6 @@ TASKS: dict[TaskName, Task] = {
     "regression": Regression(),
     "survival": Survival(),
 }
-
-# Stands for a class that the rows lack, whose logit would be infinite.
-_NO_ROWS = 1e-9
 
 
 def judged_by(metric: Metric, outputs: np.ndarray, target: Target) -> np.ndarray:
@@ -345,3 +313,13 @@ def best_guess(target: Target, labels: np.ndarray) -> np.ndarray:
         return TASKS[target.task].chance_outputs(target)
     logs = np.log(np.bincount(labels.astype(int), minlength=len(target.classes)) + _NO_ROWS)
     return np.diff(logs) if target.outputs == 1 else logs - logs.mean()
+
+
+def _predicted(target: Target, classes: np.ndarray, scores: np.ndarray) -> dict[str, np.ndarray]:
+    names = np.array([group.name for group in target.classes])
+    return {"prediction": names[classes.astype(int)], "score": scores}
+
+
+def _follow_up(targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The times, and which of them ended in the event."""
+    return targets[:, 1], targets[:, 0] > 0

@@ -1,15 +1,15 @@
-"""Agreeing which groups the sensitive columns hold, and which outcome is the favourable one."""
+"""Agreeing which groups the sensitive columns hold."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
-from fedmerit.data.kinds import column_names
+from fedmerit.data.kinds import column_names, require_column
 from fedmerit.data.schema import Grouping, cell_count
 from fedmerit.data.spelling import FLAGS, category_key, name_key
-from fedmerit.data.summaries import Profile, Summary
+from fedmerit.data.summaries import Profiles, Summary, categories_of, holders
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.federation.queries.summaries import Summarise
@@ -20,7 +20,7 @@ _MOST_NUMBERS = 20
 
 
 def agree_groupings(
-    federation: Federation, study: Study, profiles: Mapping[str, Profile], notices: list[Notice]
+    federation: Federation, study: Study, profiles: Profiles, notices: list[Notice]
 ) -> tuple[Grouping, ...]:
     names = column_names({site: profiles[site] for site in federation.sites})
     cuts: dict[str, tuple[float, ...]] = {}
@@ -37,54 +37,49 @@ def agree_groupings(
             )
         cuts[key] = own
         _require_usable(key, names[key], own, profiles)
-    summaries = own_summaries(
-        federation, Summarise(kinds={key: "category" for key in cuts if not cuts[key]})
-    )
+    worded = Summarise(kinds={key: "category" for key in cuts if not cuts[key]})
+    summaries = own_summaries(federation, worded)
     values = {
         key: _bands(own) if own else _named_groups(key, names[key], summaries, notices)
         for key, own in cuts.items()
     }
-    chosen = _chosen(study.fairness.groups, values)
-    groupings = tuple(
-        Grouping(key=key, name=names[key], values=values[key], cuts=cuts[key], chosen=chosen[key])
-        for key in cuts
-    )
-    for grouping in (g for g in groupings if len(g.chosen or g.values) < 2):
-        raise InputError(
-            f"The sensitive column {quoted(grouping.name)} has fewer than two groups to compare"
-            f"{' among --groups' * bool(grouping.chosen)}. A group needs --min-count rows at one site. "
-            "Check the column."
+    known = [value for own in values.values() for value in own]
+    for name in study.fairness.groups:
+        if category_key(name) not in map(category_key, known):
+            raise InputError(
+                f"--groups: there is no group {quoted(name)}. {suggestion(name, known)}"
+            )
+    asked, groupings = set(map(category_key, study.fairness.groups)), []
+    for key, name in ((key, names[key]) for key in cuts):
+        chosen = tuple(value for value in values[key] if category_key(value) in asked)
+        if len(chosen or values[key]) < 2:
+            raise InputError(
+                f"The sensitive column {quoted(name)} has fewer than two groups to compare"
+                f"{' among --groups' if chosen else ''}. A group needs --min-count rows at one site. "
+                "Check the column."
+            )
+        groupings.append(
+            Grouping(key=key, name=name, values=values[key], cuts=cuts[key], chosen=chosen)
         )
+        if absent := [site for site in federation.sites if key not in profiles[site].columns]:
+            detail = (
+                f"The sensitive column {quoted(name)} is absent at {listed(absent)}, so "
+                "those rows are in no group, and the gaps say nothing about them."
+            )
+            notices.append(Notice(kind="fairness", column=name, detail=detail))
     if (cells := cell_count(groupings)) > limits.GROUP_CELLS:
         raise InputError(
             f"The sensitive columns make {cells:,} combinations, and the limit is "
             f"{limits.GROUP_CELLS:,}. Name fewer columns, or merge their categories."
         )
-    notices += _absence_notices(groupings, {site: profiles[site] for site in federation.sites})
-    return groupings
-
-
-def _absence_notices(
-    groupings: tuple[Grouping, ...], profiles: Mapping[str, Profile]
-) -> Iterator[Notice]:
-    for grouping in groupings:
-        if absent := [site for site, p in profiles.items() if grouping.key not in p.columns]:
-            detail = (
-                f"The sensitive column {quoted(grouping.name)} is absent at {listed(absent)}, so "
-                "those rows are in no group, and the gaps say nothing about them."
-            )
-            yield Notice(kind="fairness", column=grouping.name, detail=detail)
+    return tuple(groupings)
 
 
 def _parse(entry: str, names: Mapping[str, str]) -> tuple[str, tuple[float, ...]]:
     if name_key(entry) in names:
         return name_key(entry), ()
     name, *texts = entry.split(":")
-    if name_key(name) not in names:
-        raise InputError(
-            f"No site has the column {quoted(name)} given to --sensitive. "
-            + suggestion(name, names.values())
-        )
+    require_column(name, "--sensitive", names)
     try:
         cuts = tuple(map(float, texts))
     except ValueError:
@@ -96,15 +91,13 @@ def _parse(entry: str, names: Mapping[str, str]) -> tuple[str, tuple[float, ...]
     return name_key(name), cuts
 
 
-def _require_usable(
-    key: str, name: str, cuts: tuple[float, ...], profiles: Mapping[str, Profile]
-) -> None:
+def _require_usable(key: str, name: str, cuts: tuple[float, ...], profiles: Profiles) -> None:
     if COORDINATOR in profiles and key not in profiles[COORDINATOR].columns:
         raise InputError(
             f"The validation file {quoted(profiles[COORDINATOR].file)} lacks the sensitive column "
             f"{quoted(name)}. Add it."
         )
-    held = (profile.columns[key] for profile in profiles.values() if key in profile.columns)
+    held = holders(key, profiles).values()
     if not cuts and any(column.distinct_numbers > _MOST_NUMBERS for column in held):
         raise InputError(
             f"The sensitive column {quoted(name)} holds many different numbers. Cut it into bands, "
@@ -115,9 +108,7 @@ def _require_usable(
 def _named_groups(
     key: str, name: str, summaries: Mapping[str, Summary], notices: list[Notice]
 ) -> tuple[str, ...]:
-    held = {
-        site: set(s.categories[key].counts) for site, s in summaries.items() if key in s.categories
-    }
+    held = {site: set(own.counts) for site, own in categories_of(key, summaries).items()}
     values = set().union(*held.values())
     if values <= FLAGS.keys() and len({FLAGS[value] for value in values}) < len(values):
         return ("no", "yes")
@@ -139,13 +130,3 @@ def _bands(cuts: tuple[float, ...]) -> tuple[str, ...]:
     """
     middle = (f"{low:.12g} to under {high:.12g}" for low, high in pairwise(cuts))
     return (f"under {cuts[0]:.12g}", *middle, f"{cuts[-1]:.12g} and over")
-
-
-def _chosen(
-    asked: tuple[str, ...], values: Mapping[str, tuple[str, ...]]
-) -> dict[str, tuple[str, ...]]:
-    known = [value for own in values.values() for value in own]
-    for name in (name for name in asked if category_key(name) not in map(category_key, known)):
-        raise InputError(f"--groups: there is no group {quoted(name)}. {suggestion(name, known)}")
-    keys = set(map(category_key, asked))
-    return {key: tuple(v for v in own if category_key(v) in keys) for key, own in values.items()}

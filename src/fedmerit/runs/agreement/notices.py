@@ -1,93 +1,71 @@
-"""What to tell the user about the agreed columns: where sites disagree, leaks, and the validation file.
+"""What to tell the user of people with several rows, leaks, the validation file and lone totals.
 
-What to tell the user about people who have several rows, with `--person` or without.
-
-Totals that masks cannot protect, because only one site adds anything to them.
-
-Only what the analyst is told openly is used. Counting each entry's contributors would show them more.
+A lone total is one that masks cannot protect, because only one site adds anything to it. Only what the
+analyst is told openly is used to find them: counting each entry's contributors would show more.
 """
 
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted
-from fedmerit.data import disagreements
-from fedmerit.data.codes import matched_codes
-from fedmerit.data.disagreements import encoding_notices
-from fedmerit.data.kinds import Kind, column_names, left_out
-from fedmerit.data.persons import repeating_id_notices, require_people
-from fedmerit.data.schema import CategoryFeature, NumberFeature, Schema
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Profile, Summary
-from fedmerit.federation.messages import COORDINATOR, Prepared
+from fedmerit.data.kinds import Kind, about, column_names, left_out
+from fedmerit.data.schema import Input, Schema
+from fedmerit.data.spelling import name_key, name_words
+from fedmerit.data.summaries import ColumnProfile, Profile, Profiles, at_most, holders
+from fedmerit.data.summarising import MANY_IDS, MOST_VISITS
+from fedmerit.federation.messages import Prepared
 from fedmerit.runs.study.settings import Study
 
 _LEAKING = 0.95
-
-
-def column_notices(
-    numbers: Sequence[NumberFeature],
-    categories: Sequence[CategoryFeature],
-    summaries: Mapping[str, Summary],
-    profiles: Mapping[str, Profile],
-    min_count: int,
-) -> Iterator[Notice]:
-    yield from disagreements.twin_notices(summaries)
-    for number in numbers:
-        moments = {
-            s: f.moments[number.key] for s, f in summaries.items() if number.key in f.moments
-        }
-        yield from disagreements.number_notices(number, moments)
-        yield from disagreements.identifier_notices(number, profiles)
-    for category in categories:
-        counts = {
-            s: f.categories[category.key]
-            for s, f in summaries.items()
-            if category.key in f.categories
-        }
-        yield from encoding_notices(category.name, counts, profiles)
-        yield from disagreements.category_notices(category, matched_codes(counts))
-    yield from disagreements.rarity_notices(categories, min_count)
+_FEWEST_PEOPLE, _MANY_ROWS = 5, 50
+_WHO = "patient|pat|person|subject|subj|participant|customer|client|member|user|student|employee"
+_PERSON_NAME = re.compile(
+    rf"u?({_WHO})(id|no|nr|num|number|code|key|name)?|[ps]?id|mrn|ssn|nhs(no|number)"
+)
+_KIND, _VALIDATION = "lone-total", "the validation file"
 
 
 def leak_rows(sites: int) -> int:
     """The fewest rows in which to look for a leak. Among many small sites, one is perfect by luck."""
-    return 100 * (sites > 10)
+    return 100 if sites > 10 else 0
 
 
 def leak_notices(schema: Schema, prepared: Mapping[str, Prepared]) -> Iterator[Notice]:
     metrics = {"regression": "R squared", "survival": "AUROC or concordance"}
     metric = metrics.get(schema.target.task, "AUROC")
+    named = {site or _VALIDATION: ready for site, ready in prepared.items()}
     for feature in schema.features:
-        found = {
-            site or "the validation file": ready.predictive_power[feature.key]
-            for site, ready in prepared.items()
-            if ready.predictive_power.get(feature.key, 0) >= _LEAKING
-        }
-        if found:
-            detail = (
-                f"Column {quoted(feature.name)} may leak the label: alone, it reaches {metric} "
-                f"{max(found.values()):.2f} (at {listed(found, 6)}). If it is not known at the "
-                "time of prediction, leave it out with --drop."
+        powers = {site: ready.predictive_power.get(feature.key, 0) for site, ready in named.items()}
+        if sites := [site for site, power in powers.items() if power >= _LEAKING]:
+            text = (
+                f"may leak the label: alone, it reaches {metric} {max(powers.values()):.2f} (at "
+                f"{listed(sites, 6)}). If it is not known at the time of prediction, leave it out "
+                "with --drop."
             )
-            yield Notice(kind="leak", column=feature.name, detail=detail)
+            yield about(feature.name, "leak", text)
         elif sites := [
-            s or "the validation file"
-            for s, r in prepared.items()
-            if feature.key in r.telling_missing
+            site for site, ready in named.items() if feature.key in ready.telling_missing
         ]:
-            detail = (
-                f"Column {quoted(feature.name)} may leak the label: it is filled, or empty, for one class "
-                f"only (at {listed(sites, 6)}). If it is recorded after the outcome, --drop it."
+            text = (
+                "may leak the label: it is filled, or empty, for one class only (at "
+                f"{listed(sites, 6)}). If it is recorded after the outcome, --drop it."
             )
-            yield Notice(kind="leak", column=feature.name, detail=detail)
+            yield about(feature.name, "leak", text)
 
 
-def validation_notices(
-    profiles: Mapping[str, Profile], used: Mapping[str, str]
-) -> Iterator[Notice]:
-    own = profiles[COORDINATOR]
+def untimed_notices(name: str, profiles: Profiles) -> Iterator[Notice]:
+    if counts := {site: own.untimed for site, own in profiles.items() if own.untimed}:
+        detail = (
+            f"Rows without a time in {quoted(name)} are left out: {at_most(counts, profiles)}, at "
+            f"{listed((site or _VALIDATION for site in counts), 6)}. Someone who had no event still "
+            "needs one: that of the last contact."
+        )
+        yield Notice(kind="untimed-rows", column=name, detail=detail)
+
+
+def validation_notices(own: Profile, features: Sequence[Input]) -> Iterator[Notice]:
     where = f"The validation file {quoted(own.file)}"
-    if absent := [name for key, name in used.items() if key not in own.columns]:
+    if absent := [feature.name for feature in features if feature.key not in own.columns]:
         raise InputError(f"{where} lacks the columns {listed(absent)}. Add them, or --drop them.")
     for doubt in own.doubts:
         yield Notice(kind="reading", detail=f"{where}: {doubt}")
@@ -97,17 +75,14 @@ def validation_notices(
 
 
 def person_notices(
-    study: Study, profiles: Mapping[str, Profile], validation: Profile | None
+    study: Study, profiles: Profiles, validation: Profile | None
 ) -> Iterator[Notice]:
     if (person := study.data.person) is None:
-        remedy = "Give that column to --person."
-        if study.privacy.epsilon is not None:
-            remedy += " Without it, --epsilon protects single rows."
-        yield from repeating_id_notices(profiles, study.data.label, remedy)
+        yield from _repeating_id_notices(study, profiles)
         return
     # Private sites say nothing exact of their people, and are checked by their noised counts.
     if study.privacy.epsilon is None:
-        yield from require_people(person, profiles)
+        yield from _people_notices(person, profiles)
     if validation is not None and validation.people is None:
         detail = (
             f"The validation file lacks {quoted(person)}, so each of its rows counts as a person."
@@ -118,24 +93,74 @@ def person_notices(
         yield Notice(kind="rows-not-people", detail=detail)
 
 
-_KIND = "lone-total"
+def _people_notices(name: str, profiles: Profiles) -> Iterator[Notice]:
+    people = {site: profile.people or 0 for site, profile in profiles.items()}
+    if max(people.values()) < _FEWEST_PEOPLE:
+        raise InputError(
+            f"Column {quoted(name)} has at most {max(people.values())} different values at a site, too few "
+            f"people to hold some out ({_FEWEST_PEOPLE} are needed). Give --person the column of their ids."
+        )
+    if few := [
+        s for s, p in profiles.items() if people[s] < _FEWEST_PEOPLE and p.rows >= _MANY_ROWS
+    ]:
+        detail = (
+            f"By column {quoted(name)}, all the rows at {listed(few)} belong to under {_FEWEST_PEOPLE} "
+            "people, so they earn little and their scores are vague. Check the ids there."
+        )
+        yield Notice(kind="few-people", column=name, detail=detail)
+
+
+def _repeating_id_notices(study: Study, profiles: Profiles) -> Iterator[Notice]:
+    """Of the likeliest column, even if it is no input: the rows repeat all the same."""
+    found: dict[str, dict[str, ColumnProfile]] = {}
+    for site, profile in profiles.items():
+        for key, column in profile.columns.items():
+            if key != name_key(study.data.label or "") and _evidence(column):
+                found.setdefault(key, {})[site] = column
+    if not found:
+        return
+    held = max(
+        found.values(),
+        key=lambda own: (max(map(_evidence, own.values())), sum(c.distinct for c in own.values())),
+    )
+    text = (
+        f"looks like an id that repeats: at {listed(held, 4)}, {sum(c.filled for c in held.values()):,} "
+        f"rows share {sum(c.distinct for c in held.values()):,} values. If one person has several rows, "
+        "scores and shares will be too high and intervals too narrow. Give that column to --person."
+    )
+    if study.privacy.epsilon is not None:
+        text += " Without it, --epsilon protects single rows."
+    yield about(next(iter(held.values())).name, "repeating-id", text)
+
+
+def _evidence(column: ColumnProfile) -> int:
+    """0 for none. A name counts for more than counts do."""
+    repeats = _FEWEST_PEOPLE <= column.distinct <= 0.95 * column.filled
+    if not (repeats and column.whole) or column.dates > max(column.numbers, column.filled / 2):
+        return 0
+    words = name_words(column.name)
+    if _PERSON_NAME.fullmatch("".join(words)):
+        return 4 + column.repeats_like_id
+    could_be_people = column.distinct >= max(MANY_IDS, column.filled / MOST_VISITS)
+    named = could_be_people and bool({"id", "uuid", "identifier", "pseudonym"} & set(words))
+    return 2 * named + column.repeats_like_id
 
 
 def shared_columns(
-    study: Study, kinds: Mapping[str, Kind], profiles: Mapping[str, Profile], notices: list[Notice]
+    study: Study, kinds: Mapping[str, Kind], profiles: Profiles, notices: list[Notice]
 ) -> dict[str, Kind]:
     """Without those that just one site fills, unless the study names them."""
     data, names, kept = study.data, column_names(profiles), dict(kinds)
     asked = set(map(name_key, (*data.keep, *data.numeric, *data.categorical)))
     asked |= set(map(name_key, study.model.references))
     for key in kinds:
-        holders = [s for s, p in profiles.items() if key in p.columns and p.columns[key].filled]
-        if len(holders) != 1:
+        fillers = [site for site, column in holders(key, profiles).items() if column.filled]
+        if len(fillers) != 1:
             continue
-        reason = f"only {quoted(holders[0])} fills it, so its totals"
+        reason = f"only {quoted(fillers[0])} fills it, so its totals"
         if key in asked:
-            detail = f"Column {quoted(names[key])} is not hidden: {reason} are that site's own."
-            notices.append(Notice(kind=_KIND, column=names[key], site=holders[0], detail=detail))
+            text = f"is not hidden: {reason} are that site's own."
+            notices.append(about(names[key], _KIND, text, fillers))
         else:
             del kept[key]
             remedy = "name it with --numeric or --categorical to accept that"
@@ -159,10 +184,10 @@ def value_notices(
 
 
 def score_notices(prepared: Mapping[str, Prepared]) -> Iterator[Notice]:
-    holders = [site for site, ready in prepared.items() if site and ready.rows_validation]
-    if len(holders) == 1:
+    scorers = [site for site, ready in prepared.items() if site and ready.rows_validation]
+    if len(scorers) == 1:
         detail = (
-            f"Only {quoted(holders[0])} holds rows out, so every score is that site's own, and masks do "
+            f"Only {quoted(scorers[0])} holds rows out, so every score is that site's own, and masks do "
             "not hide it. Give --validation, or raise --holdout."
         )
-        yield Notice(kind=_KIND, site=holders[0], detail=detail)
+        yield Notice(kind=_KIND, site=scorers[0], detail=detail)

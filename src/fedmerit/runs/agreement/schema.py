@@ -5,24 +5,19 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
-from fedmerit.data import disagreements, labels
+from fedmerit.data import disagreements
 from fedmerit.data.design import SITE, SITE_IF_TAKEN
-from fedmerit.data.disagreements import oddity_notices
-from fedmerit.data.follow_up import untimed_notices
-from fedmerit.data.kinds import agree_kinds, column_names, require_one_unit
-from fedmerit.data.labels import class_notices
-from fedmerit.data.pooling import pool_moments
-from fedmerit.data.schema import (
-    WILD_LIMIT,
-    CategoryFeature,
-    Grouping,
-    NumberFeature,
-    Schema,
-    Target,
-)
-from fedmerit.data.shared_statistics import Statistics, shared_statistics
+from fedmerit.data.kinds import agree_kinds, column_names
+from fedmerit.data.schema import CategoryFeature, Grouping, Input, NumberFeature, Schema, Target
 from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Profile, Summary
+from fedmerit.data.summaries import (
+    Profile,
+    Profiles,
+    Statistics,
+    Summary,
+    holders,
+    shared_statistics,
+)
 from fedmerit.fairness.outcomes import outcomes_compared
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR, Prepared, Trial
@@ -33,23 +28,17 @@ from fedmerit.models.registry import FAMILIES
 from fedmerit.models.stored import StoredSchema
 from fedmerit.models.training.records import Twins
 from fedmerit.runs.agreement import private
-from fedmerit.runs.agreement.columns import (
-    agree_survival,
-    as_summaries,
-    count_classes,
-    extreme_notices,
-    summarise,
-)
+from fedmerit.runs.agreement.columns import extreme_notices, summarise
 from fedmerit.runs.agreement.groupings import agree_groupings
 from fedmerit.runs.agreement.notices import (
-    column_notices,
     leak_rows,
     person_notices,
     shared_columns,
+    untimed_notices,
     validation_notices,
     value_notices,
 )
-from fedmerit.runs.agreement.private import LESS_NOISE
+from fedmerit.runs.agreement.target import agree_target
 from fedmerit.runs.study.settings import Study
 from fedmerit.valuation.advice import find_twins, variety
 
@@ -60,146 +49,123 @@ _NOT_COMPARED = Notice(
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class Agreement:
-    numbers: tuple[NumberFeature, ...]
-    categories: tuple[CategoryFeature, ...]
+    """`examples` are the shape of a dataset's inputs, and whether they are integers."""
+
+    features: tuple[Input, ...]
     target: Target | None
     notices: list[Notice]
-    example_shape: tuple[int, ...] | None
-    example_is_integer: bool
+    examples: tuple[tuple[int, ...] | None, bool]
     variety: dict[str, float] = field(default_factory=dict)
     twins: tuple[Twins, ...] = ()
     statistics: dict[str, Statistics] | None = None
     groupings: tuple[Grouping, ...] = ()
 
     @property
-    def features(self) -> tuple[NumberFeature | CategoryFeature, ...]:
-        return (*self.numbers, *self.categories)
-
-    @property
     def schema(self) -> Schema:
         if self.target is None:
             raise InputError("Name the column to predict with --label.")
         return Schema(
-            numbers=self.numbers,
-            categories=self.categories,
+            numbers=tuple(f for f in self.features if isinstance(f, NumberFeature)),
+            categories=tuple(f for f in self.features if isinstance(f, CategoryFeature)),
             target=self.target,
-            example_shape=self.example_shape,
-            example_is_integer=self.example_is_integer,
+            example_shape=self.examples[0],
+            example_is_integer=self.examples[1],
             groupings=self.groupings,
         )
 
 
 def describe(federation: Federation, study: Study) -> dict[str, Profile]:
-    holders = [*federation.sites, *[COORDINATOR] * federation.has_validator]
-    requests = {
-        site: Describe(
-            label=study.data.label,
-            dialect=study.reading.dialect(site or "validation"),
-            min_count=study.data.min_count,
-            person=study.data.person,
-            time=study.data.time,
-        )
-        for site in holders
-    }
-    return federation.described(requests)
+    sites = [*federation.sites, COORDINATOR] if federation.has_validator else federation.sites
+    asked = study.data.model_dump(include={"label", "min_count", "person", "time"})
+    dialects = {site: study.reading.dialect(site or "validation") for site in sites}
+    return federation.described({s: Describe(dialect=own, **asked) for s, own in dialects.items()})
 
 
-def agree(federation: Federation, study: Study, described: Mapping[str, Profile]) -> Agreement:
+def agree(federation: Federation, study: Study, described: Profiles) -> Agreement:
     if federation.budget and federation.has_validator:
         return _agree_publicly(federation, study, described)
-    profiles = {site: described[site] for site in federation.sites}
+    data, profiles = study.data, {site: described[site] for site in federation.sites}
     if federation.budget:
         profiles = private.surveyed(federation, federation.budget, study, profiles)
-    names = column_names(profiles)
-    shape, is_integer = _agree_examples(study, described)
-    kinds, left_out = agree_kinds(
-        profiles,
-        study.data.label,
-        [name for name in study.data.drop if name_key(name) != name_key(study.data.person or "")]
-        + [*filter(None, [study.data.time])],
-        study.data.numeric,
-        study.data.categorical,
-        study.data.keep,
+    names, examples = column_names(profiles), _agree_examples(study, described)
+    drop, references = (
+        [*dropped(study), *filter(None, [data.time])],
         _referenced_inputs(study, names),
     )
-    notices = list(person_notices(study, profiles, described.get(COORDINATOR)))
-    notices += disagreements.file_notices(profiles, one_file=study.data.site_column is not None)
-    notices += untimed_notices(study.data.time or "", described)
-    notices += disagreements.missing_notices(study.reading.missing, profiles)
-    target, of_label = (
-        (None, {})
-        if study.data.label is None
-        else agree_target(federation, study, profiles, notices)
+    kinds, left_out = agree_kinds(
+        profiles, data.label, drop, data.numeric, data.categorical, data.keep, references
     )
+    notices = list(person_notices(study, profiles, described.get(COORDINATOR)))
+    notices += disagreements.file_notices(profiles, one_file=data.site_column is not None)
+    notices += untimed_notices(data.time or "", described)
+    notices += disagreements.missing_notices(study.reading.missing, profiles)
+    target, of_label = None, dict[str, Summary]()
+    if data.label is not None:
+        target, of_label = agree_target(federation, study, profiles, notices)
     if federation.totals:
         kinds = shared_columns(study, kinds, profiles, left_out)
     found = summarise(federation, kinds, tames=True)
     rows, noised = sum(profile.rows for profile in profiles.values()), federation.budget is not None
     numbers, categories, unusable = found.features(kinds, names, rows, study.family.clips, noised)
-    if not numbers and not categories and shape is None:
+    features: tuple[Input, ...] = (
+        *(_as_written(number, profiles) for number in numbers),
+        *categories,
+    )
+    if not features and examples[0] is None:
         reasons = " ".join(notice.detail for notice in [*left_out, *unusable][:8])
-        remedy = f" {LESS_NOISE}" if noised and unusable else ""
+        remedy = f" {private.LESS_NOISE}" if noised and unusable else ""
         raise InputError(
             f"No column is left to learn from. {reasons or 'Add one, or --drop less.'}{remedy}"
         )
-    summaries = dict(found.own)
-    notices += [*left_out, *unusable, *oddity_notices((*numbers, *categories), found.named)]
+    notices += [*left_out, *unusable, *disagreements.oddity_notices(features, found.named)]
     notices += extreme_notices(numbers, found)
-    units = {key: c.unit for p in profiles.values() for key, c in p.columns.items() if c.unit}
-    worded = {key for p in profiles.values() for key, c in p.columns.items() if c.in_words}
-    # One site's yes and no beside another's measurements must still take numbers.
-    worded -= {
-        key for p in profiles.values() for key, c in p.columns.items() if c.distinct_numbers > 2
-    }
-    numbers = tuple(
-        f.model_copy(update={"unit": units.get(f.key, ""), "in_words": f.key in worded})
-        for f in numbers
-    )
-    agreed, compares = (
-        Agreement(numbers, categories, target, notices, shape, is_integer),
-        _is_exact(federation),
-    )
-    if federation.has_validator and compares:
-        request = Summarise(kinds=kinds)
-        summaries["(validation)"] = federation.ask({COORDINATOR: request}, Summary)[COORDINATOR]
-    notices += (
-        column_notices(numbers, categories, summaries, profiles, study.data.min_count)
-        if compares
-        else [_NOT_COMPARED]
-    )
+    agreed = Agreement(features, target, notices, examples)
+    if _protection(federation):
+        notices.append(_NOT_COMPARED)
+    else:
+        summaries = dict(found.own)
+        if federation.has_validator:
+            reply = federation.ask({COORDINATOR: Summarise(kinds=kinds)}, Summary)
+            summaries["(validation)"] = reply[COORDINATOR]
+        notices += disagreements.column_notices(features, summaries, profiles, data.min_count)
+        if features:
+            own, sizes = (
+                {s: found.own[s] for s in profiles},
+                {s: p.rows for s, p in profiles.items()},
+            )
+            agreed.twins = tuple(find_twins(own, sizes, features))
+            agreed.variety = {site: variety(summary, features) for site, summary in own.items()}
     if federation.has_validator:
-        notices += validation_notices(described, {f.key: f.name for f in agreed.features})
+        notices += validation_notices(described[COORDINATOR], features)
     if study.fairness.sensitive:
         if target is not None:
             outcomes_compared(target, study.fairness.favourable)
-        agreed = replace(agreed, groupings=agree_groupings(federation, study, described, notices))
+        agreed.groupings = agree_groupings(federation, study, described, notices)
     if federation.totals:
         used = {"", *kinds, *(grouping.key for grouping in agreed.groupings)}
-        titles = names | {"": study.data.label or ""}
-        notices += value_notices(federation.totals.lone, titles, used)
-    if agreed.features and compares:
-        of_sites = {site: summaries[site] for site in profiles}
-        twins = find_twins(
-            of_sites, {site: found.rows for site, found in profiles.items()}, agreed.features
-        )
-        spreads = {site: variety(summary, agreed.features) for site, summary in of_sites.items()}
-        agreed = replace(agreed, variety=spreads, twins=tuple(twins))
-    if not study.contribution.advice or target is None:
-        return agreed
-    statistics = {
-        site: shared_statistics(
-            profiles[site],
-            summaries[site],
-            of_label[site],
-            agreed.features,
-            target,
-            study.data.min_count,
-        )
-        for site in _opted_in(study, profiles, notices)
-    }
-    return replace(agreed, statistics=statistics)
+        notices += value_notices(federation.totals.lone, names | {"": data.label or ""}, used)
+    if study.contribution.advice and target is not None:
+        schema = agreed.schema
+        agreed.statistics = {
+            s: shared_statistics(profiles[s], found.own[s], of_label[s], schema, data.min_count)
+            for s in _opted_in(study, profiles, notices)
+        }
+    return agreed
+
+
+def dropped(study: Study) -> list[str]:
+    """No site shows the --person column, so --drop need not find it."""
+    return [name for name in study.data.drop if name_key(name) != name_key(study.data.person or "")]
+
+
+def _as_written(number: NumberFeature, profiles: Profiles) -> NumberFeature:
+    columns = holders(number.key, profiles).values()
+    units = ["", *(column.unit for column in columns if column.unit)]
+    # One site's yes and no beside another's measurements must still take numbers.
+    in_words = any(c.in_words for c in columns) and all(c.distinct_numbers <= 2 for c in columns)
+    return number.model_copy(update={"unit": units[-1], "in_words": in_words})
 
 
 def _referenced_inputs(study: Study, names: Mapping[str, str]) -> list[str]:
@@ -216,38 +182,23 @@ def _protection(federation: Federation) -> Literal["noise", "masks"] | None:
     return "masks" if federation.totals else None
 
 
-def _is_exact(federation: Federation) -> bool:
-    """Whether each site's own summaries are known, without noise."""
-    return _protection(federation) is None
-
-
-def _agree_publicly(
-    federation: Federation, study: Study, described: Mapping[str, Profile]
-) -> Agreement:
+def _agree_publicly(federation: Federation, study: Study, described: Profiles) -> Agreement:
     """From the coordinator's own file, which costs the sites no privacy."""
     agreed = agree(federation.public_view(), study, described)
     for site in federation.sites:
-        if absent := [
-            feature.name
-            for feature in agreed.features
-            if feature.key not in described[site].columns
-        ]:
+        if absent := [f.name for f in agreed.features if f.key not in described[site].columns]:
             detail = f"Site {quoted(site)} lacks the columns {listed(absent)}; they count as missing there."
             agreed.notices.append(Notice(kind="absent-column", site=site, detail=detail))
     agreed.notices.append(_NOT_COMPARED)
     return replace(agreed, variety={}, twins=())
 
 
-def _opted_in(study: Study, profiles: Mapping[str, Profile], notices: list[Notice]) -> list[str]:
-    for site in set(study.contribution.advice) - {"all", *profiles}:
-        raise InputError(
-            f"--advice names no site: {quoted(site)}. {suggestion(site, ['all', *profiles])}"
-        )
-    asked = [
-        site
-        for site in profiles
-        if site in study.contribution.advice or "all" in study.contribution.advice
-    ]
+def _opted_in(study: Study, profiles: Profiles, notices: list[Notice]) -> list[str]:
+    named = set(study.contribution.advice)
+    for site in named - {"all", *profiles}:
+        hint = suggestion(site, ["all", *profiles])
+        raise InputError(f"--advice names no site: {quoted(site)}. {hint}")
+    asked = [site for site in profiles if site in named or "all" in named]
     if declined := [site for site in asked if not profiles[site].shares_statistics]:
         detail = f"By their policy, {listed(declined)} share no statistics, and so get no advice."
         notices.append(Notice(kind="no-advice", detail=detail, caution=False))
@@ -256,13 +207,13 @@ def _opted_in(study: Study, profiles: Mapping[str, Profile], notices: list[Notic
 
 def model_spec(study: Study, sites: Sequence[str], has_validation: bool) -> ModelSpec:
     cross_validated = not (study.data.holdout or has_validation)
-    spec = study.model_spec.model_copy(update={"folds": _FOLDS * cross_validated})
+    spec = study.model_spec.model_copy(update={"folds": _FOLDS if cross_validated else 0})
     return study.family.spec(spec, study, sites)
 
 
 def stored_schema(federation: Federation, study: Study, schema: Schema) -> StoredSchema:
     spec = model_spec(study, federation.sites, federation.has_validator)
-    # A Cox model has its threshold in its intercept.
+    # With a time, the threshold is a risk, and its follow-up holds it.
     threshold = None if schema.target.time else study.evidence.threshold
     target = schema.target.model_copy(update={"threshold": threshold})
     return StoredSchema(table=schema.model_copy(update={"target": target}), model=spec)
@@ -275,11 +226,9 @@ def prepare(
     trial: Trial | None = None,
     every_row: bool = False,
 ) -> dict[str, Prepared]:
-    holdouts = dict.fromkeys(
-        federation.sites, 0.0 if federation.has_validator else study.data.holdout
-    )
+    holdouts = dict.fromkeys(federation.sites, study.data.holdout)
     if federation.has_validator:
-        holdouts[COORDINATOR] = 1.0
+        holdouts = dict.fromkeys(federation.sites, 0.0) | {COORDINATOR: 1.0}
     requests = {
         site: Prepare(
             agreed=stored.table,
@@ -299,14 +248,12 @@ def prepare(
     return federation.totals.with_holder(prepared) if federation.totals else prepared
 
 
-def _agree_examples(
-    study: Study, profiles: Mapping[str, Profile]
-) -> tuple[tuple[int, ...] | None, bool]:
+def _agree_examples(study: Study, profiles: Profiles) -> tuple[tuple[int, ...] | None, bool]:
     """The one shape and type of the sites' datasets, or None for tables."""
     forms = {(p.example_shape, p.example_is_integer): site for site, p in profiles.items()}
     if len(forms) > 1:
         found = "; ".join(
-            f"{quoted(site or 'validation')} has {shape or 'a table'}{' of integers' * whole}"
+            f"{quoted(site or 'validation')} has {shape or 'a table'}{' of integers' if whole else ''}"
             for (shape, whole), site in forms.items()
         )
         raise InputError(f"The sites' inputs differ: {found}. Give every site the same kind.")
@@ -317,66 +264,3 @@ def _agree_examples(
         if any(f"={kind}" in entry for entry in study.simulation.plant):
             raise InputError(f"{kind} applies to tables. Add the noise to the dataset itself.")
     return form
-
-
-def agree_target(
-    federation: Federation, study: Study, profiles: Mapping[str, Profile], notices: list[Notice]
-) -> tuple[Target, dict[str, Summary]]:
-    if study.data.time is not None:
-        return agree_survival(federation, study, profiles, notices)
-    key = name_key(study.data.label or "")
-    held = {site: profile.columns[key] for site, profile in profiles.items()}
-    name, columns = column_names(profiles)[key], list(held.values())
-    if federation.budget:
-        return private.agree_target(federation, study, key, name)
-    undecided = study.data.task is None and not study.data.positive
-    if study.data.task != "regression" and not (undecided and labels.is_regression(columns)):
-        numeric = labels.is_numeric(columns)
-        classes, totals = count_classes(federation, numeric)
-        if not (undecided and numeric and len(totals) > labels.MOST_NUMERIC_CLASSES):
-            target = labels.agree_classes(
-                key, name, numeric, classes, study.data.task, study.data.positive
-            )
-            target = labels.with_rows(target, totals)
-            least = federation.rule.least
-            notices += class_notices(target, classes, _is_exact(federation), undecided, least)
-            return target, as_summaries(classes)
-    if any(c.filled for c in columns) and not any(c.numbers or c.dates for c in columns):
-        raise InputError(
-            f"The label {quoted(name)} is not a number in any row, so it allows no regression. Check "
-            "--label, or remove --task and any --set family."
-        )
-    require_one_unit(name, held)
-    found = summarise(federation, {key: "number"})
-    mean, scale = pool_moments([found.moments[key]]) or (0.0, 0.0)
-    if scale == 0:
-        raise InputError(
-            f"The label {quoted(name)} has one value for all but fewer than --min-count people, "
-            "so there is nothing to learn. Check --label."
-        )
-    is_cut = key in found.extreme
-    as_feature = NumberFeature(
-        key=key,
-        name=name,
-        is_date=False,
-        mean=mean,
-        scale=scale,
-        has_missing=False,
-        has_wild=is_cut,
-        limit=WILD_LIMIT if is_cut else None,
-    )
-    if _is_exact(federation):
-        notices += disagreements.number_notices(
-            as_feature, {s: own.moments[key] for s, own in found.own.items()}
-        )
-    notices += [*oddity_notices([as_feature], found.named), *extreme_notices([as_feature], found)]
-    target = Target(
-        key=key,
-        name=name,
-        task="regression",
-        numeric=True,
-        mean=mean,
-        scale=scale,
-        limit=as_feature.limit,
-    )
-    return target, found.own

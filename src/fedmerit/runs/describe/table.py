@@ -1,21 +1,17 @@
-"""The baseline table, from the sites' summaries: a line for each site, column and level.
-
-The baseline table as a page: a row for each figure, and a column for each site.
-"""
+"""The baseline table: a line for each site, column and level, and the rows in which a page shows them."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from datetime import date, timedelta
 from typing import Any
 
 from fedmerit.core.files import csv_bytes
 from fedmerit.core.pages import fill
 from fedmerit.core.text import Data
-from fedmerit.data.pooling import pool_moments
+from fedmerit.data.kinds import pool_moments
 from fedmerit.data.summaries import Moments
-from fedmerit.runs.describe.queries import Spread, pooled_quartiles
-from fedmerit.runs.describe.suppression import Cell, ColumnCells, site_rows
+from fedmerit.runs.describe.queries import Cell, Spread, pooled_quartiles
 
 BASELINE = "baseline.csv"
 TEXTS = ("column", "kind", "level", "site")
@@ -23,14 +19,73 @@ COUNTS = ("count", "count_low", "count_high")
 VALUES = ("mean", "q1", "median", "q3")
 FIELDS = (*TEXTS, *COUNTS, "percent", "mean", "sd", "q1", "median", "q3")
 Line = dict[str, Any]
-# A cell's kind and its level.
-Key = tuple[str, str | None]
-_OTHER: Key = ("other", None)
-_MISSING: Key = ("missing", None)
-_NO_MOMENTS = Moments(count=0, mean=None, variance=None)
-
+# One column's cells at each site, as `BaselineCells` orders them.
+Counts = Mapping[str, Sequence[Cell]]
 HIDDEN = "*"
 _MOST_SITES = 30
+
+
+class Tabulation:
+    """By site, its `rows` and its smallest cell. If `totals_only`, the one site stands for all."""
+
+    def __init__(
+        self, rows: Mapping[str, int], least: Mapping[str, int], totals_only: bool
+    ) -> None:
+        self._rows, self._least, self._totals_only = rows, max(least.values()), totals_only
+        sizes = {
+            s: [Cell(n, n) if n >= least[s] else Cell(0, least[s] - 1)] for s, n in rows.items()
+        }
+        self._everyone = _total(sizes, 0).exact
+        self.lines = self._lines(None, "rows", sizes, 0)
+
+    def add_numbers(
+        self,
+        name: str,
+        kind: str,
+        moments: Mapping[str, Moments],
+        spreads: Mapping[str, Spread],
+        whole: bool,
+        counts: Counts,
+    ) -> None:
+        # Overall figures rest on just the sites that show theirs, so none can be had by subtraction.
+        known = {s: moments[s] for s in self._rows if s in moments and moments[s].mean is not None}
+        overall, *by_site = self._lines(name, kind, counts, 0)
+        if pooled := pool_moments(known.values()):
+            has_all, count = known.keys() <= spreads.keys(), sum(m.count for m in known.values())
+            quartiles = pooled_quartiles(spreads.values(), whole, self._least) if has_all else None
+            _add_figures(overall, count, *pooled, quartiles, whole)
+        for line in (line for line in by_site if line["site"] in known):
+            own, spread = known[line["site"]], spreads.get(line["site"])
+            mean, deviation = own.mean or 0, math.sqrt(own.variance or 0)
+            _add_figures(
+                line, own.count, mean, deviation, spread.quartiles if spread else None, whole
+            )
+        self.lines += [overall, *by_site, *self._lines(name, "missing", counts, -1)]
+
+    def add_categories(
+        self, name: str, levels: Mapping[str, str], counts: Counts, has_other: bool
+    ) -> None:
+        """`levels` has the spelling of each."""
+        for place, level in sorted(enumerate(levels), key=lambda pair: _in_order(pair[1])):
+            text = level if _is_number(level) else levels[level]
+            self.lines += [
+                own | {"level": text} for own in self._lines(name, "level", counts, place)
+            ]
+        if has_other:
+            self.lines += self._lines(name, "other", counts, -2)
+        self.lines += self._lines(name, "missing", counts, -1)
+
+    def _lines(self, column: str | None, kind: str, counts: Counts, place: int) -> list[Line]:
+        """Of the cells at that place: over all sites, and then each site's."""
+
+        def line(cell: Cell, rows: int | None, **more: Any) -> Line:
+            percent = 100 * cell.low / rows if cell.exact is not None and rows else None
+            found = {"column": column, "kind": kind, "count": cell.exact, "percent": percent}
+            return dict.fromkeys(FIELDS) | found | more
+
+        total, sites = _total(counts, place), {} if self._totals_only else self._rows
+        overall = line(total, self._everyone, count_low=total.low, count_high=total.high)
+        return [overall, *(line(counts[site][place], n, site=site) for site, n in sites.items())]
 
 
 @dataclass(frozen=True)
@@ -45,28 +100,22 @@ class Row:
 
 def render_description(found: Data) -> bytes:
     sites = shown_sites(found, _MOST_SITES)
-    return fill(
-        "fedmerit/runs/describe/description.html",
-        results=found,
-        sites=sites,
-        rows=list(rows(found, sites)),
-    )
+    page = "fedmerit/runs/describe/description.html"
+    return fill(page, results=found, sites=sites, rows=list(rows(found, sites)))
 
 
 def shown_sites(found: Data, most: int) -> list[str]:
     """The largest, in the order of their names."""
-    sizes = {
-        line["site"]: line["count"] or 0
-        for line in found["table"]
-        if line["kind"] == "rows" and line["site"] is not None
-    }
+    lines = (line for line in found["table"] if line["kind"] == "rows" and line["site"] is not None)
+    sizes = {line["site"]: line["count"] or 0 for line in lines}
     return sorted(sorted(sizes, key=lambda site: -sizes[site])[:most])
 
 
 def rows(found: Data, sites: list[str]) -> Iterator[Row]:
     grouped: list[dict[str | None, Data]] = []
     for line in found["table"]:
-        grouped += [{}] * (line["site"] is None)
+        if line["site"] is None:
+            grouped.append({})
         grouped[-1][line["site"]] = line
     everyone = grouped[0][None]
     for by_site in grouped:
@@ -85,81 +134,6 @@ def rows(found: Data, sites: list[str]) -> Iterator[Row]:
             yield Row(column, named or lines[0]["level"], named is None, counts)
 
 
-@dataclass(frozen=True)
-class Tabulation:
-    """By site, its `rows` and its smallest cell. If `totals_only`, the one site stands for all."""
-
-    rows: Mapping[str, int]
-    min_counts: Mapping[str, int]
-    totals_only: bool = False
-    lines: list[Line] = field(default_factory=list)
-
-    def add_rows(self) -> None:
-        key: Key = ("rows", None)
-        cells = {s: {key: site_rows(rows, self.min_counts[s])} for s, rows in self.rows.items()}
-        self.lines.extend(self._lines(None, key, cells))
-
-    def add_numbers(
-        self,
-        name: str,
-        kind: str,
-        moments: Mapping[str, Moments],
-        spreads: Mapping[str, Spread],
-        whole: bool,
-        counts: Mapping[str, ColumnCells],
-    ) -> None:
-        key, own = (kind, None), {site: moments.get(site, _NO_MOMENTS) for site in self.rows}
-        cells = {
-            site: dict(zip((key, _MISSING), counts[site].cells, strict=True)) for site in self.rows
-        }
-        # Overall figures rest on just the sites that show theirs, so none can be had by subtraction.
-        known = {site: m for site, m in own.items() if m.mean is not None}
-        pooled, count = pool_moments(known.values()), sum(m.count for m in known.values())
-        quartiles = None
-        if known.keys() <= spreads.keys():
-            quartiles = pooled_quartiles(spreads.values(), whole, max(self.min_counts.values()))
-        for line in self._lines(name, key, cells):
-            site = line["site"]
-            if site is None and pooled:
-                line |= _figures(count, *pooled, quartiles, line["count"] is None, whole)
-            elif site in known:
-                found, middle = known[site], spreads[site].quartiles if site in spreads else None
-                deviation = math.sqrt(found.variance or 0)
-                line |= _figures(
-                    found.count, found.mean or 0, deviation, middle, line["count"] is None, whole
-                )
-            self.lines.append(line)
-        self.lines.extend(self._lines(name, _MISSING, cells))
-
-    def add_categories(
-        self,
-        name: str,
-        levels: Mapping[str, str],
-        counts: Mapping[str, ColumnCells],
-        has_other: bool,
-    ) -> None:
-        """`levels` has the spelling of each."""
-        keys = (*(("level", level) for level in levels), _OTHER, _MISSING)
-        cells = {site: dict(zip(keys, counts[site].cells, strict=True)) for site in self.rows}
-        for level in sorted(levels, key=_in_order):
-            for line in self._lines(name, ("level", level), cells):
-                self.lines.append(line | {"level": level if _is_number(level) else levels[level]})
-        for key in (*[_OTHER] * has_other, _MISSING):
-            self.lines.extend(self._lines(name, key, cells))
-
-    def _lines(
-        self, column: str | None, key: Key, cells: Mapping[str, Mapping[Key, Cell]]
-    ) -> Iterator[Line]:
-        """Over all sites, and then each site's."""
-        blank = dict.fromkeys(FIELDS) | {"column": column, "kind": key[0], "level": key[1]}
-        total = _added(own[key] for own in cells.values())
-        everyone = _added(site_rows(n, self.min_counts[s]) for s, n in self.rows.items()).count
-        ends = {"count_low": total.low, "count_high": total.high}
-        yield blank | _counted(total.count, everyone) | ends
-        for site, own in () if self.totals_only else cells.items():
-            yield blank | {"site": site} | _counted(own[key].count, self.rows[site])
-
-
 def baseline_csv(lines: Iterable[Line]) -> bytes:
     return csv_bytes(FIELDS, ([shown(line, name) for name in FIELDS] for line in lines))
 
@@ -171,31 +145,27 @@ def shown(line: Mapping[str, Any], name: str) -> Any:
     return line[name]
 
 
-def _added(cells: Iterable[Cell]) -> Cell:
-    lows, highs = zip(*((cell.low, cell.high) for cell in cells), strict=True)
-    return Cell(sum(lows), sum(highs))
+def _total(counts: Counts, place: int) -> Cell:
+    cells = [own[place] for own in counts.values()]
+    return Cell(sum(cell.low for cell in cells), sum(cell.high for cell in cells))
 
 
-def _counted(count: int | None, rows: int | None) -> Line:
-    return {"count": count, "percent": 100 * count / rows if count is not None and rows else None}
-
-
-def _figures(
+def _add_figures(
+    line: Line,
     count: int,
     mean: float,
     deviation: float,
     quartiles: Iterable[float] | None,
-    is_hidden: bool,
     whole: bool,
-) -> Line:
+) -> None:
     sd = deviation * math.sqrt(count / (count - 1)) if count > 1 else None
-    if is_hidden and sd:
+    if line["count"] is None and sd:
         # The last digits of a mean or a quartile would give away the count behind it.
         digits = 2 - math.floor(math.log10(sd))
         digits = min(digits, math.floor(math.log10(count))) if whole else digits
         mean, sd = round(mean, digits), round(sd, digits)
         quartiles = [round(q, min(digits, 0) if whole else digits) for q in quartiles or ()]
-    return {"mean": mean, "sd": sd, **dict(zip(VALUES[1:], quartiles or (), strict=False))}
+    line.update(zip(VALUES[1:], quartiles or (), strict=False), mean=mean, sd=sd)
 
 
 def _in_order(level: str) -> tuple[float, str]:
@@ -216,7 +186,7 @@ def _digits(overall: Data) -> int:
 def _value(line: Data, name: str, digits: int, trim: bool = False) -> str:
     if isinstance(value := shown(line, name), str):
         return value
-    # Beside a withheld count the figures are rounded, and a zero would claim more.
+    # Beside a hidden count the figures are rounded, and a zero would claim more.
     trim = trim or line["count"] is None
     text = f"{round(value, digits) + 0.0:,.{digits}f}"
     return text.rstrip("0").rstrip(".") if trim and digits else text
@@ -247,4 +217,6 @@ def _count(line: Data, rows: int) -> tuple[str, str]:
         return f"{line['count']:,}", f"{line['percent']:.1f}%" if has_share else ""
     ends = line["count_low"], line["count_high"]
     shares = dict.fromkeys(f"{min(100, 100 * end / rows):.1f}" for end in ends)
-    return f"{ends[0]:,} to {ends[1]:,}", f"{' to '.join(shares)}%" * (line["kind"] != "rows")
+    return f"{ends[0]:,} to {ends[1]:,}", "" if line[
+        "kind"
+    ] == "rows" else f"{' to '.join(shares)}%"
