@@ -1,5 +1,7 @@
 """Made-up exports that were once misread, each with its right result."""
 
+from functools import cache
+
 import numpy as np
 import polars as pl
 import pytest
@@ -68,15 +70,17 @@ def test_a_stand_in_is_named_with_the_option_that_makes_it_missing(case, missing
     assert is_quiet(after)
 
 
+@cache
+def with_north(name, seed):
+    north, south = files("one-wild-value", name, "south.csv")
+    options = {"label": "outcome", "measure": "aumann-shapley", "seed": seed}
+    return fedmerit.run({"north": north, "south": south}, **options)
+
+
 @pytest.mark.parametrize("north", ["north.csv", "north-1e9.csv"])
 def test_one_wild_value_is_named_and_costs_neither_the_model_nor_the_site(north):
-    def run(name, seed):
-        north, south = files("one-wild-value", name, "south.csv")
-        options = {"label": "outcome", "measure": "aumann-shapley", "seed": seed}
-        return fedmerit.run({"north": north, "south": south}, **options)
-
     # With 100 rows a site, the folds alone move a share by several points.
-    runs = [[run(name, seed) for seed in range(3)] for name in (north, "north-correct.csv")]
+    runs = [[with_north(name, seed) for seed in range(3)] for name in (north, "north-correct.csv")]
     (wild, *_), (right, *_) = runs
     assert said(wild, "'height'", "'north', line 13", "--missing") and "units" not in str(
         wild["warnings"]

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from fedmerit.core.errors import InputError
+from fedmerit.data.reading.by_cell import read_lines
 from fedmerit.data.reading.delimited import Records, read_delimited
 from fedmerit.data.settings import Dialect
 
@@ -103,3 +104,9 @@ def test_an_accent_far_down_a_file_is_seen():
     for encoding in ("utf-8", "cp1252"):
         content = ("x,y\n" + "1,Bern\n" * 50_000 + "2,Zürich\n").encode(encoding)
         assert read_delimited(content, Dialect(), "file").cells[-1, 1] == "Zürich"
+
+
+def test_no_row_of_a_private_site_is_refused_for_its_width():
+    dialect = Dialect(by_cell=True, columns=("x", "y"))
+    grid = read_lines(b"1," * 6000 + b"\n2,b\n", dialect, "file")
+    assert grid.cells.rows() == [("", ""), ("2", "b")]

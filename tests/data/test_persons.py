@@ -117,17 +117,19 @@ def test_intervals_are_as_wide_as_with_one_row_a_person():
 
 @pytest.mark.slow
 def test_a_site_of_noise_with_four_visits_a_patient_earns_about_nothing():
+    census = adult()
+
     def share(seed, **options):
-        rows = adult().sample(2000, seed=seed, shuffle=True).with_row_index("patient")
+        rows = census.sample(2000, seed=seed, shuffle=True).with_row_index("patient")
         tables = {site: rows[500 * i : 500 * (i + 1)] for i, site in enumerate("abcd")}
         noise = tables["d"].with_columns(pl.col("income").shuffle(seed))[np.arange(2000) // 4]
         tables["d"] = noise.with_columns(pl.col("age").cast(int) + np.arange(2000) % 4)
-        options |= {"rounds": 1, "measure": "aumann-shapley", "seed": seed}
+        options |= {"rounds": 1, "measure": "aumann-shapley", "seed": seed, "skip_pooled": True}
         results = fedmerit.run(tables, label="income", **options)
         return values(results, "aumann-shapley", "share")["d"]
 
     assert max(share(seed, person="patient") for seed in range(3)) < 0.02
-    assert max(share(seed, drop="patient") for seed in range(3)) > 0.05
+    assert any(share(seed, drop="patient") > 0.05 for seed in range(3))
 
 
 @pytest.mark.parametrize("secure", [False, True])
@@ -174,7 +176,7 @@ def test_a_level_that_one_person_has_is_not_presented_as_a_finding():
 def test_a_study_file_resumes_and_predicts_and_stores_no_id(tmp_path):
     tables, out = clinics(), tmp_path / "run"
     files = write(tmp_path, tables)
-    whole = fedmerit.run(files, **STUDY, model="glm")
+    whole = fedmerit.run(files, **QUICK)
     stopped_after(2, files, **STUDY, model="glm", out=out)
     assert "cluster-robust by person" in command("run", "--resume", "--out", out)
     assert json.loads((out / "results.json").read_text())["coefficients"] == whole["coefficients"]

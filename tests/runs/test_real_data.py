@@ -1,3 +1,5 @@
+"""Whole studies on public data, with the defaults. They are slow because those are what is tested."""
+
 import numpy as np
 import pytest
 from helpers import HEART, real_data, values, warnings_of

@@ -90,15 +90,14 @@ class DesignMatrix:
         first = self.width - self.schema.numeric_inputs
         return range(first, first + len(self.schema.numbers))
 
-    def left_out(self, withheld: Collection[int]) -> tuple[str, ...]:
+    def left_out(self, columns: Collection[int]) -> tuple[str, ...]:
         """Such as `age`, or `country[Peru]`. The commonest level only takes others in, and is not named."""
         names = [
             f"{b.name}[{level}]" if level else b.name for b in self.blocks for level in b.levels
         ]
-        joined = {
-            c for block, c in self.commonest_levels if len({*block.columns} & {*withheld}) > 1
-        }
-        return tuple(names[column] for column in sorted({*withheld} - joined))
+        out = set(columns)
+        joined = {c for block, c in self.commonest_levels if len(out & {*block.columns}) > 1}
+        return tuple(names[column] for column in sorted(out - joined))
 
     @cached_property
     def _lookup(self) -> tuple[np.ndarray, np.ndarray]:
@@ -143,7 +142,5 @@ def level_codes(category: CategoryFeature) -> list[int]:
     named = list(range(len(category.categories)))
     if all(re.fullmatch(r"-?\d+(\.\d+)?", text) for text in category.categories):
         named.sort(key=lambda code: float(category.categories[code]))
-    return [
-        *named,
-        *compress([len(named), len(named) + 1], [category.has_missing, category.has_rare]),
-    ]
+    others = [len(named), len(named) + 1]
+    return [*named, *compress(others, [category.has_missing, category.has_rare])]

@@ -171,9 +171,7 @@ def _category_notices(
                 "They are kept; if others spell them differently, recode them."
             )
             yield about(name, "own-categories", text, [site])
-    uniform = (
-        site for site, counts in named.items() if len(counts) == 1 and not by_site[site].rare
-    )
+    uniform = (site for site in named if len(named[site]) == 1 and not by_site[site].rare)
     constant = [site for site in uniform if sum(named[site].values()) >= _ENOUGH_ROWS]
     if constant and len(feature.categories) > 1:
         text = f"is constant at {listed(constant)}, but not over all sites."
@@ -190,12 +188,9 @@ def _encoding_notices(
             continue
         others = [found for other, found in by_site.items() if other != site]
         named = {key for found in others for key in found.counts}
-        lone = [
-            text for key, text in own.spellings.items() if not text.isascii() and key not in named
-        ]
-        theirs = {
-            text for found in others for text in found.spellings.values() if not text.isascii()
-        }
+        accented = {key: text for key, text in own.spellings.items() if not text.isascii()}
+        lone = [text for key, text in accented.items() if key not in named]
+        theirs = {text for one in others for text in one.spellings.values() if not text.isascii()}
         forms = {form for text in theirs for form in (text, text.lower(), text.upper())}
         for encoding in ENCODINGS if lone else ():
             misread = (form.encode(encoding, "replace").decode(used, "replace") for form in forms)

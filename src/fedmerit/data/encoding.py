@@ -87,11 +87,10 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
         arrays = [own for part in parts if (own := getattr(part, name)) is not None]
         return np.concatenate(arrays) if arrays else None
 
-    examples = [part.examples for part in parts if part.examples]
+    datasets = [part.examples for part in parts if part.examples]
+    examples = join_examples(datasets) if datasets else None
     arrays = {name: joined(name) for name in ("numbers", "codes", "targets", "persons", "times")}
-    return Rows(
-        **arrays, examples=join_examples(examples) if examples else None, groups=joined("cells")
-    )
+    return Rows(**arrays, groups=joined("cells"), examples=examples)
 
 
 def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np.float32) -> Rows:
@@ -195,9 +194,8 @@ def find_originals(rows: Rows) -> Originals:
     plausible = np.floor(1 + expected + 3 * np.sqrt(expected))
     before = np.arange(len(rows)) - np.repeat(starts, counts)
     kept = before < np.repeat(np.minimum(entered, plausible), counts)
-    return Originals(
-        order[kept], mixed(hashes[order], before)[kept], np.repeat(plausible == 1, counts)[kept]
-    )
+    distinctive = np.repeat(plausible == 1, counts)
+    return Originals(order[kept], mixed(hashes[order], before)[kept], distinctive[kept])
 
 
 def _expected_repeats(columns: list[np.ndarray], counts: np.ndarray) -> np.ndarray:

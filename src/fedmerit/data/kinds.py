@@ -58,10 +58,8 @@ def agree_kinds(
     forced: dict[str, Kind] = dict.fromkeys(keys(numeric, "--numeric"), "number")
     forced |= dict.fromkeys(keys(categorical, "--categorical"), "category")
     forced |= dict.fromkeys(keys(references, "--reference"), "category")
-    used = {
-        key: holders(key, profiles)
-        for key in sorted((kept or names.keys()) - dropped - {label_key})
-    }
+    wanted = (kept or names.keys()) - dropped - {label_key}
+    used = {key: holders(key, profiles) for key in sorted(wanted)}
     _require_common_columns({names[key]: used[key] for key in used if key not in forced})
     kinds: dict[str, Kind] = {}
     notices = []

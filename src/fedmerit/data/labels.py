@@ -60,9 +60,7 @@ class Label:
     def as_classes(self, task: TaskName | None, positive: Sequence[str]) -> Target:
         # The fullest site names the classes, so that their spellings belong together.
         sites = sorted(self.by_site.values(), key=lambda s: (len(s.counts), sum(s.counts.values())))
-        spellings = {
-            value: own.spellings.get(value, value) for own in sites for value in own.counts
-        }
+        spellings = {key: own.spellings.get(key, key) for own in sites for key in own.counts}
         shown = {v: spellings[v] for v in sorted(spellings, key=float if self.numeric else str)}
         name, found = quoted(self.name), listed(shown.values())
         if len(shown) < 2:
@@ -91,9 +89,7 @@ class Label:
     def as_event(self, positive: Sequence[str]) -> Target:
         """Its second class is the event. Only 1 and yes are taken for it without being named."""
         sites = self.by_site.values()
-        shown = {
-            value: own.spellings.get(value, value) for own in sites for value in sorted(own.counts)
-        }
+        shown = {key: own.spellings.get(key, key) for own in sites for key in sorted(own.counts)}
         flags = {FLAGS.get(value, value) for value in shown}
         if not positive and not flags <= {"0", "1"}:
             raise InputError(
@@ -135,9 +131,8 @@ class Label:
 
     def _require_named_everywhere(self, chosen: set[str]) -> None:
         """Refuse to count all of a site's rows as negative because its own spelling was forgotten."""
-        known = {
-            v for own in self.by_site.values() if chosen & own.counts.keys() for v in own.counts
-        }
+        named = (own.counts.keys() for own in self.by_site.values())
+        known = {value for values in named if chosen & values for value in values}
         for site, own in self.by_site.items():
             if len(own.counts) == 2 and own.counts.keys() - known:
                 raise InputError(
@@ -225,9 +220,7 @@ def _stand_ins(target: Target) -> list[str]:
         reach += 1
     are_positive = min(plain, default=-1) >= 0
     coded = {key: value for key, value in values.items() if value in codes}
-    return [
-        key for key, value in coded.items() if (value < 0 and are_positive) or value > reach + 1
-    ]
+    return [key for key, code in coded.items() if (code < 0 and are_positive) or code > reach + 1]
 
 
 def _site_notices(
@@ -259,9 +252,7 @@ def _odd_classes(
     sizes = [group.rows for group in target.classes]
     # Beside a class that is too small, the next smallest has only the sites' rounded counts.
     about = "about " if min(sizes) < least else ""
-    for group in (
-        group for group in target.classes if len(sizes) > 2 and group.name not in unknown
-    ):
+    for group in (own for own in target.classes if len(sizes) > 2 and own.name not in unknown):
         holders = [site for site, names in held.items() if group.name in names]
         start, is_small = f"The label's class {quoted(group.name)}", group.rows < least
         rows = f"under {least} people" if is_small else f"{about}{group.rows:,} rows"

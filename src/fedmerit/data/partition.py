@@ -58,9 +58,8 @@ def split_by_site(table: Table, site_column: str) -> dict[str, Table]:
     # NA may be Namibia or North America, so only an empty cell or a question mark is no name.
     nameless = column.cells.is_in(["", "?"]).to_numpy()[column.codes]
     if nameless.all():
-        table.refuse(
-            column, nameless, "names no site, nor does any other row. Check --site-column."
-        )
+        problem = "names no site, nor does any other row. Check --site-column."
+        table.refuse(column, nameless, problem)
     table.require_sound(column)
     keys, groups = np.unique(list(map(written_key, column.cells)), return_inverse=True)
     limits.require_within("SITES", len(keys), table.where, "Check --site-column.")

@@ -45,10 +45,8 @@ class Dialect(Frozen):
         """An option's entries for every column, and then those written COLUMN=TEXT for this one."""
         entries = getattr(self, option)
         key = name_key(column)
-        return [
-            *entries,
-            *(text for name, text in by_site(entries) if name and name_key(name) == key),
-        ]
+        own = (text for name, text in by_site(entries) if name and name_key(name) == key)
+        return [*entries, *own]
 
 
 def separator_name(mark: str) -> str:

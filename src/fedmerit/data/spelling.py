@@ -93,6 +93,5 @@ def looks_like_identifier(name: str) -> bool:
     [True, True, False]
     """
     words = name_words(name) or [""]
-    return bool(
-        _ID_ENDING.search(name.lower()) or _ID_WORD.fullmatch(words[-1]) or words[0] == "id"
-    )
+    has_word = words[0] == "id" or _ID_WORD.fullmatch(words[-1])
+    return bool(has_word or _ID_ENDING.search(name.lower()))

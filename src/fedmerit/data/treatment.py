@@ -88,9 +88,8 @@ class Treatment(Frozen):
         for name, array in self:
             if isinstance(array, np.ndarray) and not _has_shape(array, shapes[name]):
                 return False
-        is_bounded = (
-            self.growth is None or 0 <= self.growth.min() <= self.growth.max() <= MOST_GROWTH
-        )
+        growth = np.zeros(1) if self.growth is None else self.growth
+        is_bounded = 0 <= growth.min() <= growth.max() <= MOST_GROWTH
         return bool(schema.groupings) and self.width > 0 and is_bounded
 
     def inputs(self, rows: Rows, schema: Schema) -> Rows:

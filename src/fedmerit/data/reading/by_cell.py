@@ -32,13 +32,15 @@ def read_lines(content: bytes, dialect: Dialect, where: str) -> Grid:
     text, separator = stated_separator("\n".join(lines), dialect)
     lines = [line if line.strip() else "" for line in text.split("\n")]
     marks = [separator] if separator else [m for m in SEPARATORS.values() if m != " "]
-    for place in np.flatnonzero(list(map(len, lines)))[
-        : 1 if dialect.columns else HEADER_SEARCH_ROWS
-    ]:
+    written = [place for place, line in enumerate(lines) if line]
+    # With --columns the first line may be a row, and no row may be refused for its width.
+    widest = len(dialect.columns) + 1 if dialect.columns else None
+    searched = 1 if dialect.columns else HEADER_SEARCH_ROWS
+    for place in written[:searched]:
         tried = {mark: Records.one_a_line([lines[place]], mark, where) for mark in marks}
         mark = max(tried, key=lambda mark: tried[mark].lengths[0])
-        if names := _header(tried[mark].cells(tried[mark].used[0]).row(0), dialect):
-            separator, lines[: place + 1] = mark, [""] * (place + 1)
+        if names := _header(tried[mark].cells(widest or tried[mark].used[0]).row(0), dialect):
+            separator, lines = mark, [""] * (place + 1) + lines[place + 1 :]
             break
     else:
         names, separator = _given_names(dialect, where), separator or ","
@@ -53,9 +55,8 @@ def below_header(grid: Grid, dialect: Dialect, where: str) -> Grid:
     """The grid's rows under their column names. It always has a row, if only an empty one."""
     if not grid.names:
         rows = grid.cells.rows()
-        headers = enumerate(
-            _header(row, dialect) for row in (rows[:1] if dialect.columns else rows)
-        )
+        searched = rows[:1] if dialect.columns else rows
+        headers = enumerate(_header(row, dialect) for row in searched)
         place, names = next((found for found in headers if found[1]), (-1, ()))
         names = names or _given_names(dialect, where)
         places = range(len(names))

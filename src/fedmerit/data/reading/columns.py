@@ -117,9 +117,7 @@ class Column:
             keys = self.keys if self.coding is None else map(category_key, self.cells)
             return np.array([exact.get(key, -1) for key in keys], int)
         loose = loose_places(known)
-        places = [
-            exact.get(code_key(cell), loose.get(category_key(cell), -1)) for cell in self.cells
-        ]
+        places = [exact.get(code_key(c), loose.get(category_key(c), -1)) for c in self.cells]
         return np.array(places, int)
 
 
@@ -136,10 +134,10 @@ class Candidates:
         self.counts = np.bincount(self.codes, minlength=len(lower))
         self.rows = self.counts * ~self.blank
         values = lower.clone().scatter(np.flatnonzero(self.blank), "")
-        alone = dialect.by_cell
-        self.numbers, self.unit = (
-            (read_each_number(values)[0], "") if alone else read_numbers(values)
-        )
+        if dialect.by_cell:
+            self.numbers, self.unit = read_each_number(values)[0], ""
+        else:
+            self.numbers, self.unit = read_numbers(values)
         years = [int(year) for year in dialect.of_column("century", name) if year.isdecimal()]
         self.dates, self.short_years = read_dates(lower, years[-1] if years else None)
 
@@ -319,9 +317,8 @@ def _coding(name: str, cells: pl.Series, rows: np.ndarray) -> Coding:
     ['codes', None, None]
     """
     words = name_words(name)
-    is_named = any(map(_CODE_WORD.fullmatch, words)) and not any(
-        map(_QUANTITY_WORD.fullmatch, words)
-    )
+    is_quantity = any(map(_QUANTITY_WORD.fullmatch, words))
+    is_named = any(map(_CODE_WORD.fullmatch, words)) and not is_quantity
     cells, rows = cells.filter(rows > 0), rows[rows > 0]
     if not is_named and not cells.str.contains("^(0|[a-z]{1,2})[0-9]").any():
         return None

@@ -58,14 +58,12 @@ def decode(content: bytes, encoding: str, errors: str, where: str) -> str:
     try:
         text = content.decode(encoding, errors).removeprefix("\ufeff")
     except LookupError:
-        raise InputError(
-            f"{where}: unknown --encoding {encoding!r}. Try utf-8 or cp1252."
-        ) from None
+        problem = f"unknown --encoding {encoding!r}. Try utf-8 or cp1252."
     except UnicodeError:
-        raise InputError(
-            f"{where}: it is not {encoding} text. Save it as UTF-8, or name its --encoding."
-        ) from None
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+        problem = f"it is not {encoding} text. Save it as UTF-8, or name its --encoding."
+    else:
+        return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+    raise InputError(f"{where}: {problem}")
 
 
 def stated_separator(text: str, dialect: Dialect) -> tuple[str, str | None]:

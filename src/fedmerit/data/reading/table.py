@@ -73,9 +73,8 @@ class Table:
         if option == "--label":
             remedy += " If sites hold different columns about the same people, give --vertical."
         problem = f"{self.where}: there is no column {quoted(name)} for {option}. "
-        raise ContentError(
-            problem, suggestion(name, (c.name for c in self.columns.values())), remedy
-        )
+        hint = suggestion(name, (column.name for column in self.columns.values()))
+        raise ContentError(problem, hint, remedy)
 
     def values(
         self, column: Column, as_dates: bool = False, remedy: str = "", implied: bool = False
@@ -117,9 +116,8 @@ class Table:
         row = int(np.argmax(rows))
         line = f", line {self.lines[row]}" if rows.any() else ""
         text = quoted(column.cells[int(column.codes[row]) if cell is None else cell])
-        raise ContentError(
-            f"{self.where}{line}, column {quoted(column.name)}: ", text, f" {problem}"
-        )
+        place = f"{self.where}{line}, column {quoted(column.name)}: "
+        raise ContentError(place, text, f" {problem}")
 
 
 def read_table(
@@ -152,11 +150,9 @@ def read_table(
         content = repr(grid.names).encode() + grid.cells.write_csv().encode()
     else:
         content = _read_bytes(Path(source), where)
-        unpacked = _unpacked(content, where)
+        plain = _unpacked(content, where)
         read_text = by_cell.read_lines if dialect.by_cell else read_delimited
-        grid = typed.read_typed(unpacked, dialect.sheet, where) or read_text(
-            unpacked, dialect, where
-        )
+        grid = typed.read_typed(plain, dialect.sheet, where) or read_text(plain, dialect, where)
     if dialect.by_cell:
         columns, grid = by_cell.interpret(by_cell.below_header(grid, dialect, where), dialect)
     elif (grid := find_table(grid, dialect, expected, where, every_row)).cells.height:
@@ -165,16 +161,14 @@ def read_table(
         raise InputError(
             f"{where}: it has a header but no rows. Export it again, or leave this file out."
         )
-    digest, last = hashlib.sha256(content).hexdigest(), grid.lines[-1]
-    table = Table(
-        where, file, digest, _by_key(columns, where), grid.lines, grid.reading, grid.doubts
-    )
+    digest, keyed = hashlib.sha256(content).hexdigest(), _by_key(columns, where)
+    table = Table(where, file, digest, keyed, grid.lines, grid.reading, grid.doubts)
     if every_row:
-        table = replace(
-            table, written=dict(zip(map(name_key, grid.names), grid.cells, strict=True))
-        )
+        written = dict(zip(map(name_key, grid.names), grid.cells, strict=True))
+        table = replace(table, written=written)
     if dialect.by_cell or grid.lines[0] == 1 or not _ends_with_sums(columns):
         return table
+    last = grid.lines[-1]
     if every_row:
         return table.noting(f"Line {last} holds the sums of the rows above, and is kept as a row.")
     doubt = f"Line {last} was skipped: it holds the sums of the rows above."

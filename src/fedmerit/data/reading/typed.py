@@ -39,9 +39,7 @@ def read_frame(frame: Any, where: str, format_name: str = "data frame") -> Grid:
     require_size(len(frame), len(names), where)
     columns = [_column(frame, place) for place in range(len(names))]
     cells = pl.DataFrame({str(i): _as_text(own, names[i], where) for i, own in enumerate(columns)})
-    typed = (
-        i for i, own in enumerate(columns) if own.dtype.is_numeric() or own.dtype == pl.Duration
-    )
+    typed = (i for i, c in enumerate(columns) if c.dtype.is_numeric() or c.dtype == pl.Duration)
     grid = Grid(cells, np.arange(len(frame)) + 1, names, frozenset(typed), {"format": format_name})
     levels = {str(n) for n in getattr(getattr(frame, "index", None), "names", ()) if n is not None}
     if unused := listed(sorted(levels - set(names))):
@@ -104,9 +102,7 @@ def _column(frame: Any, place: int) -> pl.Series:
     if column.dtype.kind == "f":
         return pl.Series(column.to_numpy(f"f{column.dtype.itemsize}", na_value=np.nan))
     pairs = zip(column.tolist(), column.isna().tolist(), strict=True)
-    return pl.Series(
-        [None if is_missing else _sound(own) for own, is_missing in pairs], dtype=pl.String
-    )
+    return pl.Series([None if empty else _sound(own) for own, empty in pairs], dtype=pl.String)
 
 
 def _sound(value: object) -> str:

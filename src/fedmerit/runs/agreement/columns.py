@@ -126,9 +126,8 @@ class _Screen:
         self._verdict = Verdict(*np.zeros((2, 0, len(numbers.FIELDS)), bool))
         if kinds:
             shape = len(kinds), len(numbers.FIELDS)
-            self._verdict = federation.poll(
-                numbers.NumberCensus(kinds=kinds, shape=shape, needed=least)
-            )
+            census = numbers.NumberCensus(kinds=kinds, shape=shape, needed=least)
+            self._verdict = federation.poll(census)
         self._usable = {key: kinds[key] for key in self.enough(numbers.FILLED)}
         anyone = self._verdict.anyone
         at_risk = anyone[:, numbers.DOMINATED_SITES] | anyone[:, numbers.AT_SMALL_SITES]

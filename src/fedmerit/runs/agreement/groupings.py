@@ -58,9 +58,8 @@ def agree_groupings(
                 f"{' among --groups' if chosen else ''}. A group needs --min-count rows at one site. "
                 "Check the column."
             )
-        groupings.append(
-            Grouping(key=key, name=name, values=values[key], cuts=cuts[key], chosen=chosen)
-        )
+        grouping = Grouping(key=key, name=name, values=values[key], cuts=cuts[key], chosen=chosen)
+        groupings.append(grouping)
         if absent := [site for site in federation.sites if key not in profiles[site].columns]:
             detail = (
                 f"The sensitive column {quoted(name)} is absent at {listed(absent)}, so "

@@ -43,9 +43,7 @@ def leak_notices(schema: Schema, prepared: Mapping[str, Prepared]) -> Iterator[N
                 "with --drop."
             )
             yield about(feature.name, "leak", text)
-        elif sites := [
-            site for site, ready in named.items() if feature.key in ready.telling_missing
-        ]:
+        elif sites := [site for site in named if feature.key in named[site].telling_missing]:
             text = (
                 "may leak the label: it is filled, or empty, for one class only (at "
                 f"{listed(sites, 6)}). If it is recorded after the outcome, --drop it."
@@ -100,9 +98,8 @@ def _people_notices(name: str, profiles: Profiles) -> Iterator[Notice]:
             f"Column {quoted(name)} has at most {max(people.values())} different values at a site, too few "
             f"people to hold some out ({_FEWEST_PEOPLE} are needed). Give --person the column of their ids."
         )
-    if few := [
-        s for s, p in profiles.items() if people[s] < _FEWEST_PEOPLE and p.rows >= _MANY_ROWS
-    ]:
+    large = (site for site, profile in profiles.items() if profile.rows >= _MANY_ROWS)
+    if few := [site for site in large if people[site] < _FEWEST_PEOPLE]:
         detail = (
             f"By column {quoted(name)}, all the rows at {listed(few)} belong to under {_FEWEST_PEOPLE} "
             "people, so they earn little and their scores are vague. Check the ids there."

@@ -33,10 +33,8 @@ def surveyed(
     request = CountCells(columns=columns, shape=(1 + 3 * len(columns),))
     replies = federation.ask(dict.fromkeys(profiles, request), Sums)
     totals = np.sum([reply.sums[1:] for reply in replies.values()], axis=0).reshape(-1, 3)
-    kinds = {
-        key: ("numbers", "dates", "")[own.argmax()]
-        for key, own in zip(columns, totals, strict=True)
-    }
+    commonest = np.array(["numbers", "dates", ""])[totals.argmax(axis=1)]
+    kinds = dict(zip(columns, commonest.tolist(), strict=True))
     rows = {site: max(1, int(reply.sums[0])) for site, reply in replies.items()}
     budget.labelled_rows = rows
 

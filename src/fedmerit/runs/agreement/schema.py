@@ -90,10 +90,8 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
     if federation.budget:
         profiles = private.surveyed(federation, federation.budget, study, profiles)
     names, examples = column_names(profiles), _agree_examples(study, described)
-    drop, references = (
-        [*dropped(study), *filter(None, [data.time])],
-        _referenced_inputs(study, names),
-    )
+    drop = [*dropped(study), *filter(None, [data.time])]
+    references = _referenced_inputs(study, names)
     kinds, left_out = agree_kinds(
         profiles, data.label, drop, data.numeric, data.categorical, data.keep, references
     )
@@ -107,12 +105,11 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
     if federation.totals:
         kinds = shared_columns(study, kinds, profiles, left_out)
     found = summarise(federation, kinds, tames=True)
-    rows, noised = sum(profile.rows for profile in profiles.values()), federation.budget is not None
+    sizes = {site: profile.rows for site, profile in profiles.items()}
+    rows, noised = sum(sizes.values()), federation.budget is not None
     numbers, categories, unusable = found.features(kinds, names, rows, study.family.clips, noised)
-    features: tuple[Input, ...] = (
-        *(_as_written(number, profiles) for number in numbers),
-        *categories,
-    )
+    numbers = tuple(_as_written(number, profiles) for number in numbers)
+    features: tuple[Input, ...] = (*numbers, *categories)
     if not features and examples[0] is None:
         reasons = " ".join(notice.detail for notice in [*left_out, *unusable][:8])
         remedy = f" {private.LESS_NOISE}" if noised and unusable else ""
@@ -131,10 +128,7 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
             summaries["(validation)"] = reply[COORDINATOR]
         notices += disagreements.column_notices(features, summaries, profiles, data.min_count)
         if features:
-            own, sizes = (
-                {s: found.own[s] for s in profiles},
-                {s: p.rows for s, p in profiles.items()},
-            )
+            own = {site: found.own[site] for site in profiles}
             agreed.twins = tuple(find_twins(own, sizes, features))
             agreed.variety = {site: variety(summary, features) for site, summary in own.items()}
     if federation.has_validator:

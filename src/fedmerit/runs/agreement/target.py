@@ -46,9 +46,8 @@ def agree_target(
         label = _counted(federation, key, name, numeric)
         target = label.as_event(data.positive)
         notices += labels.eventless_notices(target, label.by_site, least)
-        target = target.model_copy(
-            update={"time": _agree_time(federation, study, profiles, notices)}
-        )
+        time = _agree_time(federation, study, profiles, notices)
+        target = target.model_copy(update={"time": time})
     elif federation.budget:
         return _agree_privately(federation, study, key, name)
     elif data.task == "regression" or (undecided and labels.is_regression(columns)):
@@ -58,9 +57,8 @@ def agree_target(
         if undecided and numeric and len(label.rows) > labels.MOST_NUMERIC_CLASSES:
             return _agree_number(federation, key, profiles, notices)
         target = label.as_classes(data.task, data.positive)
-        notices += labels.class_notices(
-            target, label.by_site, not federation.totals, undecided, least
-        )
+        are_exact = not federation.totals
+        notices += labels.class_notices(target, label.by_site, are_exact, undecided, least)
     sites = label.by_site.items()
     return target, {site: Summary(moments={}, categories={}, classes=own) for site, own in sites}
 
@@ -87,9 +85,8 @@ def _counted(federation: Federation, key: str, name: str, numeric: bool) -> Labe
     rows |= {value: sum(own.counts.get(value, 0) for own in by_site.values()) for value in large}
     # The rows less all the others would give a small class, so the smallest of those goes uncounted too.
     if counted := tuple(sorted(large, key=rows.__getitem__)[len(large) < len(values) :]):
-        totals = federation.total(
-            ClassCounts(numeric=numeric, classes=counted, shape=(len(counted),))
-        )
+        counts = ClassCounts(numeric=numeric, classes=counted, shape=(len(counted),))
+        totals = federation.total(counts)
         rows.update(zip(counted, map(int, totals), strict=True))
     return Label(key, name, numeric, by_site, rows)
 
@@ -98,9 +95,8 @@ def _agree_number(
     federation: Federation, key: str, profiles: Profiles, notices: list[Notice]
 ) -> tuple[Target, dict[str, Summary]]:
     name, held = column_names(profiles)[key], holders(key, profiles)
-    if any(c.filled for c in held.values()) and not any(
-        c.numbers or c.dates for c in held.values()
-    ):
+    is_readable = any(column.numbers or column.dates for column in held.values())
+    if any(column.filled for column in held.values()) and not is_readable:
         raise InputError(
             f"The label {quoted(name)} is not a number in any row, so it allows no regression. Check "
             "--label, or remove --task and any --set family."

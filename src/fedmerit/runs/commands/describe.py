@@ -76,9 +76,8 @@ def _tabulate(federation: Federation, study: Study) -> dict[str, Any]:
         moments, cells = _by_site(federation, query, numbers, names, notices)
         spreads = _spreads(federation, profiles, numbers) if numbers else {}
     table = Tabulation(rows, least, totals_only=bool(federation.totals))
-    for key in dict.fromkeys(
-        key for own in profiles.values() for key in own.columns if key in kinds
-    ):
+    in_file_order = dict.fromkeys(key for own in profiles.values() for key in own.columns)
+    for key in (key for key in in_file_order if key in kinds):
         held, counts = holders(key, profiles), {site: own[key] for site, own in cells.items()}
         if key in numbers:
             table.add_numbers(
@@ -119,9 +118,7 @@ def _levels(
         spellings = common_spellings(categories_of(key, named).values())
         are_answers = spellings.keys() & words and spellings.keys() <= {*words, *DIGITS_AS_WORDS}
         merged[key] = DIGITS_AS_WORDS if are_answers else {}
-        levels[key] = {
-            merged[key].get(level, level): spellings[level] for level in sorted(spellings)
-        }
+        levels[key] = {merged[key].get(own, own): spellings[own] for own in sorted(spellings)}
     return levels, merged
 
 

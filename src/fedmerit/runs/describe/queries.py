@@ -98,9 +98,8 @@ class CountBaseline(Query):
         order = sorted(range(other), key=lambda place: named[levels[place]])
         counts = {place: named.get(levels[place], None if own.rare else 0) for place in order}
         counts |= {other: None if None in counts.values() else own.rare, last: missing}
-        cells = suppress(
-            counts, rows, _covering(least, compress((own.rare, missing), are_few)), other
-        )
+        smallest = _covering(least, compress((own.rare, missing), are_few))
+        cells = suppress(counts, rows, smallest, other)
         if own.rare and (is_total or not named):
             # A level may then have any number of rows among the unnamed ones.
             lows = {place: 0 if place == other else cell.low for place, cell in cells.items()}

@@ -32,9 +32,7 @@ class Tabulation:
         self, rows: Mapping[str, int], least: Mapping[str, int], totals_only: bool
     ) -> None:
         self._rows, self._least, self._totals_only = rows, max(least.values()), totals_only
-        sizes = {
-            s: [Cell(n, n) if n >= least[s] else Cell(0, least[s] - 1)] for s, n in rows.items()
-        }
+        sizes = {site: [_site_rows(count, least[site])] for site, count in rows.items()}
         self._everyone = _total(sizes, 0).exact
         self.lines = self._lines(None, "rows", sizes, 0)
 
@@ -57,9 +55,8 @@ class Tabulation:
         for line in (line for line in by_site if line["site"] in known):
             own, spread = known[line["site"]], spreads.get(line["site"])
             mean, deviation = own.mean or 0, math.sqrt(own.variance or 0)
-            _add_figures(
-                line, own.count, mean, deviation, spread.quartiles if spread else None, whole
-            )
+            quartiles = list(spread.quartiles or ()) if spread else None
+            _add_figures(line, own.count, mean, deviation, quartiles, whole)
         self.lines += [overall, *by_site, *self._lines(name, "missing", counts, -1)]
 
     def add_categories(
@@ -68,9 +65,8 @@ class Tabulation:
         """`levels` has the spelling of each."""
         for place, level in sorted(enumerate(levels), key=lambda pair: _in_order(pair[1])):
             text = level if _is_number(level) else levels[level]
-            self.lines += [
-                own | {"level": text} for own in self._lines(name, "level", counts, place)
-            ]
+            lines = self._lines(name, "level", counts, place)
+            self.lines += [line | {"level": text} for line in lines]
         if has_other:
             self.lines += self._lines(name, "other", counts, -2)
         self.lines += self._lines(name, "missing", counts, -1)
@@ -143,6 +139,10 @@ def shown(line: Mapping[str, Any], name: str) -> Any:
     if line["kind"] == "date" and name in VALUES and line[name] is not None:
         return (date(1970, 1, 1) + timedelta(round(line[name]))).isoformat()
     return line[name]
+
+
+def _site_rows(rows: int, least: int) -> Cell:
+    return Cell(rows, rows) if rows >= least else Cell(0, least - 1)
 
 
 def _total(counts: Counts, place: int) -> Cell:

@@ -1,0 +1,1 @@
+"""What each site tells of its table, and how those summaries become one schema."""
