@@ -176,7 +176,7 @@ def test_a_level_that_one_person_has_is_not_presented_as_a_finding():
 def test_a_study_file_resumes_and_predicts_and_stores_no_id(tmp_path):
     tables, out = clinics(), tmp_path / "run"
     files = write(tmp_path, tables)
-    whole = fedmerit.run(files, **QUICK)
+    whole = fedmerit.run(files, **STUDY, model="glm")
     stopped_after(2, files, **STUDY, model="glm", out=out)
     assert "cluster-robust by person" in command("run", "--resume", "--out", out)
     assert json.loads((out / "results.json").read_text())["coefficients"] == whole["coefficients"]

@@ -17,11 +17,11 @@ from fedmerit.data.reading.layout import Grid, require_size, uneven_row
 from fedmerit.data.settings import SEPARATORS, Dialect, separator_name
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# A table's few words cannot tell Latin code pages apart, so only the first is ever guessed.
-_OTHER_LATIN = ("cp1250", "cp1254", "cp1257", "mac-roman", "cp850")
-_ALPHABETS = ("cp1251", "koi8-r", "cp1253", "cp1255", "cp1256", "cp874")
-_EAST_ASIAN = ("cp932", "euc-jp", "gb18030", "big5hkscs", "cp949")
-ENCODINGS = ("cp1252", "iso8859-1", *_OTHER_LATIN, *_ALPHABETS, *_EAST_ASIAN)
+_WESTERN = ("cp1252", "iso8859-1")
+_SCRIPTS = ("cp1251", "cp1253", "cp1255", "cp1256", "cp932", "euc-jp", "gb18030", "cp949")
+# A table's few words cannot tell these from cp1252, so they are only ever suggested.
+_LOOK_ALIKES = ("cp1250", "cp1254", "cp1257", "mac-roman", "cp850", "koi8-r", "cp874", "big5")
+ENCODINGS = (*_WESTERN, *_LOOK_ALIKES, *_SCRIPTS)
 _SAMPLE_LINES, _SAMPLE_CHARACTERS, _FIRST_ROWS = 40, 50_000, 2_000
 _QUOTED = '"[^"]*(?:""[^"]*)*"'
 _DECIMAL = re.compile(r"(?<![^\s;])[-\d.]+,\d+(?![^\s;])")
@@ -44,7 +44,7 @@ def read_delimited(content: bytes, dialect: Dialect, where: str) -> Grid:
 
 
 def _detected(content: bytes, where: str) -> str:
-    known = {*_UNICODE, *ENCODINGS} - {*_OTHER_LATIN}
+    known = (*_UNICODE, *_WESTERN, *_SCRIPTS)
     found = chardet.detect(
         content, max_bytes=len(content) + 1, include_encodings=known, compat_names=False
     )["encoding"]
