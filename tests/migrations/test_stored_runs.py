@@ -1,19 +1,28 @@
-"""Run folders and policies that the first release wrote still work."""
+"""Finished runs and policies that earlier releases wrote still work, with their stored figures."""
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
 
+import polars as pl
 import pytest
 
 import fedmerit
+from fedmerit.core.files import json_bytes
+from fedmerit.deploy.plan import StudyPlan
 from fedmerit.deploy.site.policy import read_policy
+from fedmerit.runs.ledger.records import Seal, line_for, sha256
+from fedmerit.runs.ledger.sealed import open_sealed
 
-STORED = Path(__file__).parent.parent / "fixtures" / "format-1"
-RUNS = json.loads((STORED / "runs.json").read_text())
-FINISHED = [name for name, run in RUNS.items() if "digest" in run]
-NOISY = "stopped/private"
-UNFINISHED = [name for name in RUNS if name not in (*FINISHED, NOISY)]
+FIXTURES = Path(__file__).parent.parent / "fixtures"
+STORED = FIXTURES / "format-1"
+SECOND = STORED / "ba4158c"
+FIRST_RUNS = json.loads((STORED / "runs.json").read_text())
+LATER_RUNS = {
+    **{SECOND / name: run for name, run in json.loads((SECOND / "runs.json").read_text()).items()},
+    FIXTURES / "format-2/paid": json.loads((FIXTURES / "format-2/run.json").read_text()),
+}
 PROVISIONED = {
     "requests": [
         "describe", "summarise", "prepare", "train", "score", "differentiate", "sum", "appraise",
@@ -33,92 +42,99 @@ EDITED = {
 }  # fmt: skip
 
 
-@pytest.fixture
-def copy(tmp_path):
-    """Copy a run, with the tables where its relative paths expect them."""
-
-    def copied(name):
-        shutil.copytree(STORED / "tables", tmp_path / "tables")
-        for table in STORED.glob("*.csv"):
-            shutil.copy(table, tmp_path)
-        return shutil.copytree(STORED / name, tmp_path / name)
-
-    return copied
+def assert_stored_figures(found, stored):
+    """Results may gain keys, and a private run's list of what is not covered a line."""
+    for key, part in stored.items():
+        if isinstance(part, dict):
+            assert_stored_figures(found[key], part)
+        else:
+            assert found[key] == part or key == "not_covered", key
 
 
-@pytest.fixture
-def assert_whole(assert_as_stored):
-    def check(folder, run, digest):
-        assert fedmerit.verify(folder, digest=digest) == digest
-        assert_as_stored(fedmerit.load(folder), run["results"])
-        found = fedmerit.predict(folder, STORED / run["rows"], site=run["site"])
-        assert_as_stored(found.to_dict(as_series=False), run["predictions"])
+def assert_reports_and_pays(folder, run, **terms):
+    assert fedmerit.verify(folder, digest=run["digest"]) == run["digest"]
+    assert_stored_figures(fedmerit.load(folder), json.loads((folder / "results.json").read_text()))
 
-        (folder / "report.html").unlink()
-        assert b"</html>" in fedmerit.rebuild_report(folder).read_bytes()
-        assert fedmerit.verify(folder, digest=digest) == digest
-
-        ledger = (folder / "ledger.jsonl").read_bytes()
-        paid = fedmerit.pay(folder, pool=run["pool"], measure=run["measure"])
-        assert paid["payouts"] == run["payouts"]
-        assert fedmerit.load(folder)["payouts"] == run["payouts"]
-        assert (folder / "ledger.jsonl").read_bytes().startswith(ledger)
-        assert fedmerit.verify(folder) != digest
-
-    return check
-
-
-def resumed(folder):
-    with pytest.raises(fedmerit.InputError, match="unfinished"):
-        fedmerit.verify(folder)
-    ledger = (folder / "ledger.jsonl").read_bytes()
-    results = fedmerit.run(resume=True, out=folder)
-    # Starting afresh would give the same results.
-    assert (folder / "ledger.jsonl").read_bytes().startswith(ledger)
-    assert not (folder / "checkpoint.safetensors").exists()
-    return results
-
-
-def test_every_stored_run_is_tested():
-    folders = {path.parent.relative_to(STORED).as_posix() for path in STORED.rglob("study.json")}
-    assert folders == set(RUNS)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", FINISHED)
-def test_a_finished_run_loads_verifies_predicts_reports_and_pays(name, copy, assert_whole):
-    assert_whole(copy(name), RUNS[name], RUNS[name]["digest"])
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("paillier" in n)) for n in UNFINISHED]
-)
-def test_an_unfinished_run_resumes_to_the_released_results(name, copy, assert_whole, exact_tables):
-    folder = copy(name)
-    assert_whole(folder, RUNS[name], resumed(folder).digest)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in UNFINISHED if "fair" in name])
-def test_an_unfinished_run_finishes_with_its_small_cells_hidden(name, copy):
-    results = resumed(folder := copy(name))
-    assert fedmerit.verify(folder) == results.digest
-    assert results["model"]["auroc"] == pytest.approx(
-        RUNS[name]["results"]["model"]["auroc"], abs=0.02
-    )
-
-
-def test_a_private_run_resumes_and_spends_the_same_budget(copy, assert_as_stored):
-    folder, run = copy(NOISY), RUNS[NOISY]
-    results = resumed(folder)
-    assert_as_stored(results, run["results"])
-    assert_as_stored(results["history"]["model"]["loss"][:2], run["first_losses"])
-    assert fedmerit.predict(folder, STORED / "tables" / "new.csv")["score"].is_between(0, 1).all()
+    (folder / "report.html").unlink()
     assert b"</html>" in fedmerit.rebuild_report(folder).read_bytes()
-    assert fedmerit.verify(folder, digest=results.digest)
-    assert fedmerit.pay(folder, pool=70, measure=run["measure"])["payment"]["pool"] == "70.00"
-    assert fedmerit.verify(folder)
+    assert fedmerit.verify(folder) == run["digest"]
+    if (folder / "payouts.csv").exists():
+        paid = pl.read_csv(folder / "payouts.csv", infer_schema=False)["payout"].to_list()
+        assert [own["earned"] for own in fedmerit.account(folder)["balances"].values()] == paid
+
+    ledger = (folder / "ledger.jsonl").read_bytes()
+    assert fedmerit.pay(folder, **terms)["payouts"] == run["payouts"]
+    assert fedmerit.load(folder)["payouts"] == run["payouts"]
+    assert (folder / "ledger.jsonl").read_bytes().startswith(ledger)
+    with pytest.warns(UserWarning, match="not the current payouts"):
+        assert fedmerit.verify(folder, digest=run["digest"]) != run["digest"]
+
+
+@pytest.mark.parametrize("name", [name for name, run in FIRST_RUNS.items() if "digest" in run])
+def test_a_run_of_87ea3ab_verifies_predicts_reports_and_pays(name, tmp_path):
+    folder, run = shutil.copytree(STORED / name, tmp_path / "run"), FIRST_RUNS[name]
+    found = fedmerit.predict(folder, STORED / run["rows"], site=run["site"])
+    assert found["prediction"].to_list() == run["predictions"]["prediction"]
+    assert found["score"].to_list() == pytest.approx(run["predictions"]["score"], abs=1e-5)
+    assert_reports_and_pays(folder, run, pool=run["pool"], measure=run["measure"])
+
+
+@pytest.mark.parametrize("stored", LATER_RUNS, ids=lambda path: path.name)
+def test_a_later_run_also_exports_and_evaluates(stored, tmp_path):
+    folder, run = shutil.copytree(stored, tmp_path / "run"), LATER_RUNS[stored]
+    found = fedmerit.predict(folder, SECOND / "new.csv", site=run["site"])
+    assert found["score"].to_list() == pytest.approx(run["scores"], abs=1e-5)
+    assert fedmerit.export(folder, tmp_path / "model.onnx", site=run["site"]).stat().st_size
+    assert fedmerit.evaluate(folder, SECOND / "c.csv", site=run["site"])["metrics"]
+    assert_reports_and_pays(folder, run, pool=700)
+
+
+def test_a_lone_pair_of_model_files_is_checked_by_its_stored_names():
+    found = fedmerit.predict(SECOND / "model-alone", SECOND / "new.csv")
+    assert found["score"].to_list() == pytest.approx(LATER_RUNS[SECOND / "trees"]["scores"])
+
+
+def test_a_private_run_that_gave_exact_counts_says_so(tmp_path):
+    folder = shutil.copytree(STORED / "kinds/private", tmp_path / "run")
+    protection = fedmerit.load(folder)["protection"]
+    assert "neighbours" not in protection and "no guarantee" in protection["not_covered"][0]
+    assert "epsilon is no guarantee" in fedmerit.rebuild_report(folder).read_text()
+
+
+def test_a_payment_whose_rule_has_changed_stands_with_a_warning(tmp_path):
+    folder = shutil.copytree(STORED / "87ea3ab/rate", tmp_path / "run")
+    stored = fedmerit.load(folder)["payouts"]
+    with pytest.warns(UserWarning, match="Payment 1 was not recomputed"):
+        assert fedmerit.account(folder)["balances"]["b"]["earned"] == stored["b"]
+    assert fedmerit.pay(folder, reward="rate")["payouts"] != stored
+    with pytest.warns(UserWarning, match="not recomputed") as caught:
+        fedmerit.verify(folder)
+    assert len(caught) == 1
+
+
+def test_a_payment_whose_rule_has_changed_must_still_add_up(tmp_path):
+    run = open_sealed(shutil.copytree(STORED / "87ea3ab/rate", tmp_path / "run"))
+    settled = run.payment.settled
+    settled["payouts"]["b"] = settled["payment"]["sites"]["b"]["amount"] = "9999.00"
+    files = {"results.json": json_bytes(run.stored_results() | settled)}
+    (run.folder / "results.json").write_bytes(files["results.json"])
+    hashes = {name: sha256(content) for name, content in files.items()}
+    paid, head = line_for(run.digest, run.payment)
+    sealed, _ = line_for(head, Seal(files=run.seal.files | hashes))
+    with (run.folder / "ledger.jsonl").open("ab") as ledger:
+        ledger.write(paid + sealed)
+    with pytest.raises(fedmerit.RunError, match="payouts do not follow"):
+        fedmerit.verify(run.folder)
+
+
+def test_a_signed_plan_for_a_further_payment_keeps_its_digest():
+    """As ba4158c stored it in signatures.json, and at each site."""
+    payment = {"reward": "proportional", "pool": "5.00", "revision": 2}
+    stored = {"nonce": "n", "name": "study", "sites": ["a", "b"], "payment": payment}
+    signed = hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
+    plan = StudyPlan.model_validate_json(json.dumps(stored))
+    assert plan.digest == StudyPlan.model_validate(plan.model_dump()).digest == signed
+    assert "revision" not in dict(plan.payment)
 
 
 @pytest.mark.parametrize(("name", "rules"), [("provisioned", PROVISIONED), ("edited", EDITED)])

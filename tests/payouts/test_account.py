@@ -1,7 +1,6 @@
 import csv
 import shutil
 from decimal import Decimal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -116,11 +115,3 @@ def test_an_unpaid_run_is_refused_and_paying_the_same_files_twice_is_noted(tmp_p
     for folder in folders:
         fedmerit.pay(folder, pool="1.00")
     assert "same files and label" in fedmerit.account(folders)["notes"][0]
-
-
-def test_a_run_paid_by_the_first_release_is_counted():
-    fixtures = Path(__file__).parents[1] / "fixtures"
-    folder = min(fixtures.rglob("payouts.csv")).parent
-    paid = {row["site"]: row["payout"] for row in rows_of(folder / "payouts.csv")}
-    books = fedmerit.account(folder)
-    assert {site: own["earned"] for site, own in books["balances"].items()} == paid

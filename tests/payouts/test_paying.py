@@ -6,13 +6,12 @@ from decimal import Decimal
 
 import polars as pl
 import pytest
-from helpers import ROOT, command, sites, values
+from helpers import command, sites, values
 
 import fedmerit
 from fedmerit.core import files
 from fedmerit.models.registry import FAMILIES
-from fedmerit.runs.ledger import records as hash_chain
-from fedmerit.runs.ledger.records import Seal
+from fedmerit.runs.ledger.records import Seal, line_for, sha256
 from fedmerit.runs.ledger.sealed import open_sealed
 
 OPTIONS = {"label": "outcome", "rounds": 6}
@@ -107,10 +106,8 @@ def test_a_well_chained_later_payment_cannot_change_what_the_digest_covers(paid,
         update={"settled": {key: results[key] for key in ("payouts", "payment")}}
     )
     (folder / "results.json").write_bytes(content := files.json_bytes(results))
-    first, head = hash_chain.line_for(run.digest, payment)
-    second, _ = hash_chain.line_for(
-        head, Seal(files=run.seal.files | {"results.json": hash_chain.sha256(content)})
-    )
+    first, head = line_for(run.digest, payment)
+    second, _ = line_for(head, Seal(files=run.seal.files | {"results.json": sha256(content)}))
     files.append(folder / "ledger.jsonl", first + second)
     with pytest.raises(fedmerit.RunError, match=r"do not follow|changed along with a payment"):
         fedmerit.verify(folder, digest=paid.digest)
@@ -184,13 +181,6 @@ def test_bad_terms_are_refused_before_training(tmp_path, options, message):
     with pytest.raises(fedmerit.InputError, match=message):
         fedmerit.run(sites(), **OPTIONS, **options, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
-
-
-def test_the_stored_format_1_run_can_be_paid(tmp_path):
-    folder = shutil.copytree(
-        ROOT / "tests" / "fixtures" / "format-1" / "finished", tmp_path / "run"
-    )
-    assert fedmerit.pay(folder, pool=10).digest == fedmerit.verify(folder)
 
 
 def test_a_skipped_line_is_refused_and_months_are_sorted(tmp_path):

@@ -18,8 +18,7 @@ from fedmerit.federation.queries.learning import Train
 from fedmerit.payouts.payments import make_payment, with_payment
 from fedmerit.payouts.statements import statements
 from fedmerit.payouts.terms import Terms
-from fedmerit.runs.ledger import records as hash_chain
-from fedmerit.runs.ledger.records import Seal
+from fedmerit.runs.ledger.records import Seal, line_for, sha256
 from fedmerit.runs.ledger.sealed import open_sealed
 from fedmerit.valuation import results as valuation
 
@@ -108,9 +107,9 @@ def test_verify_recomputes_the_parts_and_the_currency(folder, forged):
         update={"settled": {k: results[k] for k in run.payment.settled}}
     )
     (folder / "results.json").write_bytes(content := files.json_bytes(results))
-    first, head = hash_chain.line_for(run.digest, payment)
-    seal = Seal(files=run.seal.files | {"results.json": hash_chain.sha256(content)})
-    files.append(folder / "ledger.jsonl", first + hash_chain.line_for(head, seal)[0])
+    first, head = line_for(run.digest, payment)
+    seal = Seal(files=run.seal.files | {"results.json": sha256(content)})
+    files.append(folder / "ledger.jsonl", first + line_for(head, seal)[0])
     with pytest.raises(fedmerit.RunError, match="do not follow from the contributions"):
         fedmerit.verify(folder)
 

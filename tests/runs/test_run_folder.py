@@ -1,6 +1,5 @@
 """Verifying a finished run, predicting from it, and opening stored ones."""
 
-import json
 import shutil
 
 import numpy as np
@@ -9,8 +8,9 @@ import pytest
 from helpers import ALL_MEASURES, ROOT, sites, table, write
 
 import fedmerit
-from fedmerit.runs.ledger import records as hash_chain
-from fedmerit.runs.ledger.records import Seal
+from fedmerit.core.files import json_bytes
+from fedmerit.runs.ledger.records import Seal, line_for, sha256
+from fedmerit.runs.ledger.sealed import open_sealed
 
 FILES = [
     "contributions.csv", "ledger.jsonl", "model.safetensors", "report.html", "results.json",
@@ -52,20 +52,27 @@ def test_any_edit_fails_verification(folder, name):
     assert len(fedmerit.verify(folder)) == 64
 
 
-def test_a_resealed_result_must_still_follow_from_the_scores(folder):
-    results = json.loads((folder / "results.json").read_text())
+@pytest.mark.parametrize("is_paid", [False, True])
+def test_results_may_gain_a_key_but_the_money_must_follow_from_them(folder, is_paid):
+    if is_paid:
+        fedmerit.pay(folder, pool=1000)
+    run = open_sealed(folder)
+    results = run.results() | {"new": 1}
     results["contributions"]["shapley"]["b"]["value"] += 1e-6
-    (folder / "results.json").write_text(json.dumps(results))
-    *lines, _ = (folder / "ledger.jsonl").read_bytes().splitlines(keepends=True)
-    seal = Seal(
-        files={
-            n: hash_chain.sha256((folder / n).read_bytes()) for n in FILES if n != "ledger.jsonl"
-        }
-    )
-    line, _ = hash_chain.line_for(json.loads(lines[-1])["hash"], seal)
-    (folder / "ledger.jsonl").write_bytes(b"".join([*lines, line]))
-    with pytest.raises(fedmerit.RunError, match="at contributions/shapley/b/value"):
-        fedmerit.verify(folder)
+    (folder / "results.json").write_bytes(content := json_bytes(results))
+    lines = (folder / "ledger.jsonl").read_bytes().splitlines(keepends=True)
+    del lines[run.hashes.index(run.digests[0]) :]
+    head = run.hashes[len(lines) - 1]
+    seal = Seal(files=run.seal.files | {"results.json": sha256(content)})
+    for record in (run.payment, seal) if is_paid else (seal,):
+        line, head = line_for(head, record)
+        lines.append(line)
+    (folder / "ledger.jsonl").write_bytes(b"".join(lines))
+    if is_paid:
+        with pytest.raises(fedmerit.RunError, match="payouts do not follow"):
+            fedmerit.verify(folder)
+    else:
+        assert fedmerit.verify(folder) == head
 
 
 def test_a_later_format_asks_for_an_upgrade(folder):
@@ -114,38 +121,10 @@ def test_regression_predicts_in_the_labels_units_without_a_header(tmp_path):
 
 
 def test_the_stored_format_1_run_opens_whole(tmp_path):
-    stored = shutil.copytree(STORED, tmp_path / "stored")
-    digest = (stored / "digest.txt").read_text()
-    assert fedmerit.verify(stored / "finished", digest=digest)
-    results = fedmerit.load(stored / "finished")
+    """tests/migrations has the rest."""
+    folder = shutil.copytree(STORED / "finished", tmp_path / "finished")
+    results = fedmerit.load(folder)
     assert results.contributions.height == 3 * len(ALL_MEASURES)
     assert results.history("loo-round").height == 3 * 4
-    expected = pl.read_csv(stored / "predictions.csv")
-    found = fedmerit.predict(stored / "finished", stored / "a.csv")
-    assert found["prediction"].to_list() == expected["prediction"].to_list()
-    assert found["score"].to_list() == pytest.approx(expected["score"].to_list(), abs=1e-5)
-    assert b"Who helps whom" in fedmerit.rebuild_report(stored / "finished").read_bytes()
-    assert fedmerit.verify(stored / "finished", digest=digest)
-    paid = results.contributions["value"].to_list()
-    for again in (
-        fedmerit.run(out=stored / "unfinished", resume=True),
-        fedmerit.run(stored / "study.toml"),
-    ):
-        assert again.contributions["value"].to_list() == pytest.approx(paid, abs=1e-5)
-
-
-@pytest.mark.parametrize("kind", ["fair", "peers", "personal", "private", "rewarded", "vertical"])
-def test_each_kind_of_stored_run_opens_whole(kind, tmp_path):
-    kinds = STORED / "kinds"
-    folder, digest = (
-        shutil.copytree(kinds / kind, tmp_path / kind),
-        (kinds / f"{kind}.digest").read_text(),
-    )
-    assert fedmerit.verify(folder, digest=digest) and fedmerit.load(folder).contributions.height
-    found, expected = (
-        fedmerit.predict(folder, kinds / "new.csv", site="a"),
-        pl.read_csv(kinds / f"{kind}.csv"),
-    )
-    assert found["score"].to_list() == pytest.approx(expected["score"].to_list(), abs=1e-5)
-    assert b"The measures" in fedmerit.rebuild_report(folder).read_bytes()
-    assert fedmerit.pay(folder, pool=7)["payment"]["paid"] == "7.00"
+    page = fedmerit.rebuild_report(folder).read_bytes()
+    assert b"Who helps whom" in page and b"The measures" in page

@@ -1,14 +1,12 @@
-"""The federated learning incentivizer (Yu et al. 2020, Algorithm 1).
+"""Payout rules that follow the sites' costs.
 
-The settings of `contract` and `rate` in the study's own units, from its costs and qualities.
+`fli` is the federated learning incentivizer (Yu et al. 2020, Algorithm 1).
 
-The contract menu (Kang et al. 2019, equations 3 to 11).
+`contract` is the menu of Kang et al. 2019, equations 3 to 11. A site of quality q needs ln(1/q) units
+of local work. At processor frequency f, a unit takes `cycles * samples / f` and costs
+`capacitance * cycles * samples * f**2`. The article's scale of iterations cancels out of both.
 
-A site of quality q needs ln(1/q) units of local work. At processor frequency f, a unit takes
-`cycles * samples / f` and costs `capacitance * cycles * samples * f**2`. The article's scale of
-iterations cancels out of both.
-
-Rate setting (Pandey et al. 2020): the payer leads with a rate, and sites answer with an accuracy.
+Under `rate` (Pandey et al. 2020) the payer leads with a rate, and sites answer with an accuracy.
 """
 
 import math
@@ -19,10 +17,16 @@ from statistics import fmean
 import numpy as np
 
 from fedmerit.core.errors import InputError, listed
-from fedmerit.core.registry import Settings
+from fedmerit.core.registry import Settings, setting_name
 from fedmerit.payouts.claims import Award, Claims, clipped, share_out
 from fedmerit.payouts.money import Cents, apportion, as_amount, exact
 from fedmerit.payouts.terms import Terms
+
+# The slowest site may take this many times as long as it does now.
+_SLACK = 2
+_COMMUNICATION = 0.1
+_GRID, _REFINEMENTS = 201, 5
+_OFFERS = "These are offers for future work, {}. They do not follow contributions."
 
 
 def fli(claims: Claims, pool: Cents, settings: Settings) -> Award:
@@ -62,14 +66,12 @@ def fli(claims: Claims, pool: Cents, settings: Settings) -> Award:
     return award
 
 
-# The slowest site may take this many times as long as it does now.
-_SLACK = 2
-_COMMUNICATION = 0.1
-
-
 def offer_settings(claims: Claims, terms: Terms, pool: Cents | None) -> Settings:
-    """With costs, "efforts" gives each site's cost of reaching a common accuracy. `--set` overrides."""
-    if not (terms.is_offer and terms.revision > 1 and claims.has_costs and claims.totals and pool):
+    """Those of `contract` or `rate` in the study's own units, from its costs. `--set` overrides them.
+
+    "efforts" is then each site's cost of reaching a common accuracy.
+    """
+    if not (claims.has_costs and claims.totals and pool):
         return terms.settings
     if free := [site for site, cost in claims.costs.items() if not cost]:
         raise InputError(f"{terms.reward} needs a cost above zero for {listed(free)}. Give --cost.")
@@ -77,15 +79,14 @@ def offer_settings(claims: Claims, terms: Terms, pool: Cents | None) -> Settings
     typical = fmean(efforts.values())
     own = {"communication": _COMMUNICATION * typical}
     if terms.reward == "contract":
-        own = dict.fromkeys(("cycles", "samples"), 1) | dict.fromkeys(
-            ("link-cost", "link-time"), 0.0
-        )
+        own = {"cycles": 1, "samples": 1, "link-cost": 0.0, "link-time": 0.0}
         own |= {
             "capacitance": typical,
             "satisfaction": pool / 100 / len(efforts),
             "deadline": _SLACK * max(efforts.values()) / typical,
         }
-    return {**terms.settings, **own, **terms.given_settings, "efforts": efforts}
+    given = {name: terms.settings[name] for name in map(setting_name, terms.set)}
+    return {**terms.settings, **own, **given, "efforts": efforts}
 
 
 def _efforts(claims: Claims) -> dict[str, float]:
@@ -110,30 +111,19 @@ def contract(claims: Claims, pool: Cents, settings: Settings) -> Award:
         types = np.exp(-np.array([efforts[site] for site in sites]) / np.mean([*efforts.values()]))
     qualities, kinds, counts = np.unique(types, return_inverse=True, return_counts=True)
     frequencies, rewards, costs = menu(qualities, counts, pool / 100, settings)
-    owed = {
-        site: exact(round(float(rewards[kind]), 6)) for site, kind in zip(sites, kinds, strict=True)
-    }
+    kind_of = dict(zip(sites, kinds, strict=True))
+    owed = {site: exact(round(float(rewards[kind]), 6)) for site, kind in kind_of.items()}
     # Rounding down to the cent must not leave the lowest type, which has no surplus, at a loss.
     total = min(pool, sum(math.ceil(100 * amount) for amount in owed.values()))
+    basis = "in the article's units: --cost puts them in yours"
     return Award(
         [apportion(total, owed)],
-        costs={
-            site: math.floor(100 * costs[kind]) for site, kind in zip(sites, kinds, strict=True)
-        },
+        costs={site: math.floor(100 * costs[kind]) for site, kind in kind_of.items()},
         by_site={
-            site: {
-                "quality": claims.quality[site],
-                "frequency": float(f"{frequencies[kind]:.6g}"),
-            }
-            for site, kind in zip(sites, kinds, strict=True)
+            site: {"quality": claims.quality[site], "frequency": float(f"{frequencies[kind]:.6g}")}
+            for site, kind in kind_of.items()
         },
-        notes=[
-            "These are offers for future work, from the sites' qualities and stated costs. "
-            "They do not follow contributions."
-            if efforts
-            else "These are offers for future work, in the article's units: --cost puts them in yours. "
-            "They do not follow contributions."
-        ],
+        notes=[_OFFERS.format("from the sites' qualities and stated costs" if efforts else basis)],
     )
 
 
@@ -200,9 +190,6 @@ def _bisect(is_too_low: Callable[[float], bool], low: float, high: float) -> flo
     return high
 
 
-_GRID, _REFINEMENTS = 201, 5
-
-
 def rate(claims: Claims, pool: Cents, settings: Settings) -> Award:
     costs = claims.costs
     if free := [site for site, cost in costs.items() if not cost]:
@@ -214,26 +201,19 @@ def rate(claims: Claims, pool: Cents, settings: Settings) -> Award:
     computing = np.array([efforts.get(site, cost / 100) for site, cost in costs.items()])
     posted = best_rate(computing, pool / 100, settings)
     errors = local_errors(np.array(posted), computing, settings)
-    owed = {
-        site: exact(round(posted * (1 - error), 6))
-        for site, error in zip(costs, errors.tolist(), strict=True)
-    }
+    error_of = dict(zip(costs, errors.tolist(), strict=True))
+    owed = {site: exact(round(posted * (1 - error), 6)) for site, error in error_of.items()}
     total = min(pool, round(100 * sum(owed.values())))
     nu = settings["nu"]
     spent = (1 + errors) * (nu * settings["communication"] - (1 - nu) * computing * np.log(errors))
-    notes = [
-        "These are offers for future work, from the sites' stated costs. They do not follow contributions."
-    ]
+    notes = [_OFFERS.format("from the sites' stated costs")]
     if not total:
         notes.append("No rate within the pool gets work from every site that is worth its price.")
     return Award(
-        [apportion(total, owed) if total else {}],
+        [apportion(total, owed)],
         costs={site: round(100 * cost) for site, cost in zip(costs, spent.tolist(), strict=True)},
         figures={"rate": as_amount(round(100 * posted))},
-        by_site={
-            s: {"local_error": round(error, 6)}
-            for s, error in zip(costs, errors.tolist(), strict=True)
-        },
+        by_site={site: {"local_error": round(error, 6)} for site, error in error_of.items()},
         notes=notes,
     )
 

@@ -1,7 +1,4 @@
-"""The books over several periods: what each site earned in each, and what it is still owed.
-
-The books as a page.
-"""
+"""The books over several periods: what each site earned in each, and what it is still owed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,19 +6,11 @@ from typing import Any
 
 from fedmerit.core.files import csv_bytes
 from fedmerit.core.pages import fill
-from fedmerit.core.text import money
+from fedmerit.core.text import Data, money
 from fedmerit.payouts.money import Cents, as_amount, to_cents
 
-ENTRY_FIELDS = (
-    "site",
-    "period",
-    "date",
-    "amount",
-    "running_total",
-    "share",
-    "share_change",
-    "status",
-)
+_OF_A_PERIOD = ("date", "amount", "running_total", "share", "share_change", "status")
+ENTRY_FIELDS = ("site", "period", *_OF_A_PERIOD)
 BALANCE_FIELDS = ("site", "earned", "transferred", "owed", "cost", "cost_uncovered")
 
 
@@ -31,29 +20,22 @@ class Period:
 
     name: str
     digest: str
-    payment: Mapping[str, Any]
-
-    @property
-    def date(self) -> str | None:
-        return self.payment.get("date")
+    payment: Data
 
 
 def keep_books(periods: Sequence[Period], sent: Mapping[str, Cents] | None) -> dict[str, Any]:
     """Without `sent`, no transfer is on record, and all that was earned is owed."""
     sites = sorted({site for period in periods for site in period.payment["sites"]})
-    entries = {site: _entries(site, periods) for site in sites}
     balances = {site: _balance(site, periods, (sent or {}).get(site, 0)) for site in sites}
-    owed = [
-        to_cents(found["earned"]) - to_cents(found["transferred"]) for found in balances.values()
-    ]
+    owed = [to_cents(own["earned"]) - to_cents(own["transferred"]) for own in balances.values()]
     return {
-        "currency": periods[0].payment.get("currency"),
+        "currency": periods[0].payment["currency"],
         "periods": [
-            {"name": period.name, "date": period.date, "digest": period.digest}
+            {"name": period.name, "date": period.payment["date"], "digest": period.digest}
             | {key: period.payment[key] for key in ("pool", "paid", "unspent", "reward", "measure")}
             for period in periods
         ],
-        "entries": [entry for site in sites for entry in entries[site]],
+        "entries": [entry for site in sites for entry in _entries(site, periods)],
         "balances": balances,
         "has_transfers": sent is not None,
         "earned": as_amount(sum(to_cents(period.payment["paid"]) for period in periods)),
@@ -75,8 +57,15 @@ def _entries(site: str, periods: Sequence[Period]) -> list[dict[str, Any]]:
         total, share = total + cents, cents / paid if paid else None
         change = None if share is None or last is None else share - last
         last = last if share is None else share
-        found = site, period.name, period.date, own["amount"], as_amount(total), share, change
-        entries.append(dict(zip(ENTRY_FIELDS, (*found, own["status"]), strict=True)))
+        found = (
+            period.payment["date"],
+            own["amount"],
+            as_amount(total),
+            share,
+            change,
+            own["status"],
+        )
+        entries.append(dict(zip(ENTRY_FIELDS, (site, period.name, *found), strict=True)))
     return entries
 
 
@@ -93,12 +82,12 @@ def _balance(site: str, periods: Sequence[Period], sent: Cents) -> dict[str, Any
     }
 
 
-def balance_rows(books: Mapping[str, Any]) -> list[dict[str, Any]]:
+def balance_rows(books: Data) -> list[dict[str, Any]]:
     return [{"site": site, **found} for site, found in books["balances"].items()]
 
 
-def books_csv(books: Mapping[str, Any]) -> dict[str, bytes]:
-    def table(fields: Sequence[str], rows: Sequence[Mapping[str, Any]]) -> bytes:
+def books_csv(books: Data) -> dict[str, bytes]:
+    def table(fields: Sequence[str], rows: Sequence[Data]) -> bytes:
         lines = ([*(row[field] for field in fields), books["currency"]] for row in rows)
         return csv_bytes((*fields, "currency"), lines)
 
@@ -108,20 +97,15 @@ def books_csv(books: Mapping[str, Any]) -> dict[str, bytes]:
     }
 
 
-def render_account(books: Mapping[str, Any]) -> bytes:
+def render_account(books: Data) -> bytes:
     entries = {(entry["site"], entry["period"]): entry for entry in books["entries"]}
-    return fill(
-        "fedmerit/payouts/account.html",
-        books=books,
-        entries=entries,
-        lead=headline(books),
-        change=change,
-    )
+    return fill("fedmerit/payouts/account.html", books=books, entries=entries)
 
 
-def headline(books: Mapping[str, Any]) -> str:
+def headline(books: Data) -> str:
     count, currency = len(books["periods"]), books["currency"]
-    earned = f"Over {count} period{'s' * (count > 1)} the sites earned {money(books['earned'], currency)}."
+    periods = "1 period" if count == 1 else f"{count} periods"
+    earned = f"Over {periods} the sites earned {money(books['earned'], currency)}."
     if not books["has_transfers"]:
         return f"{earned} All of it counts as owed: give --transfers for the money already sent."
     return (

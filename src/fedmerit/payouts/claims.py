@@ -1,10 +1,13 @@
-"""What a scheme is given, and what it gives back."""
+"""What a payout rule is given, and what it gives back."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from typing import TypeVar
 
 from fedmerit.payouts.money import Cents, apportion
+
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -21,13 +24,14 @@ class Period:
     rows: Mapping[str, Fraction]
     budget: Cents | None = None
 
-    def without(self, sites: Collection[str]) -> "Period":
-        return replace(
-            self,
-            contributions={s: q for s, q in self.contributions.items() if s not in sites},
-            costs={s: cost for s, cost in self.costs.items() if s not in sites},
-            presence={s: part for s, part in self.presence.items() if s not in sites},
-            rows={s: rows for s, rows in self.rows.items() if s not in sites},
+    def renamed(self, names: Mapping[str, str]) -> "Period":
+        return Period(
+            self.name,
+            renamed(self.contributions, names),
+            renamed(self.costs, names),
+            renamed(self.presence, names),
+            renamed(self.rows, names),
+            self.budget,
         )
 
 
@@ -87,11 +91,9 @@ class Claims:
         return [s for s in self.totals if all(s not in p.contributions for p in self.periods)]
 
     def without(self, sites: Collection[str]) -> "Claims":
-        return replace(
-            self,
-            totals={site: total for site, total in self.totals.items() if site not in sites},
-            periods=tuple(period.without(sites) for period in self.periods),
-        )
+        kept = {site: site for site in self.totals if site not in sites}
+        periods = tuple(period.renamed(kept) for period in self.periods)
+        return replace(self, totals=renamed(self.totals, kept), periods=periods)
 
 
 @dataclass
@@ -117,6 +119,15 @@ class Award:
     def total(self, site: str) -> Cents:
         return sum(payment.get(site, 0) for payment in self.payments)
 
+    @property
+    def paid(self) -> Cents:
+        return sum(sum(payment.values()) for payment in self.payments)
+
+
+def renamed(values: Mapping[str, Value], names: Mapping[str, str]) -> dict[str, Value]:
+    """Only those of the sites in `names`, in that order."""
+    return {new: values[site] for site, new in names.items() if site in values}
+
 
 def clipped(contributions: Mapping[str, Fraction]) -> dict[str, Fraction]:
     return {site: max(value, Fraction(0)) for site, value in contributions.items()}
@@ -125,6 +136,4 @@ def clipped(contributions: Mapping[str, Fraction]) -> dict[str, Fraction]:
 def share_out(total: Cents, weights: Mapping[str, Fraction]) -> dict[str, Cents]:
     """In proportion to the positive weights or, if there is none, equally."""
     positive = clipped(weights)
-    return apportion(
-        total, positive if any(positive.values()) else dict.fromkeys(weights, Fraction(1))
-    )
+    return apportion(total, positive if any(positive.values()) else dict.fromkeys(weights, 1))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -21,18 +20,17 @@ def check_properties(
     claims: Claims, award: Award, terms: Terms, pool: Cents, repay: Callable[[Claims], Award]
 ) -> dict[str, Finding]:
     """`claims` are those of the sites that can be paid, and `repay` runs the scheme on others."""
-    costs = award.costs or (claims.costs if claims.has_costs else None)
-    profits = {site: award.total(site) - (costs or {}).get(site, 0) for site in claims.totals}
+    if not claims.totals:
+        return {}
+    costs = award.costs or (claims.costs if claims.has_costs else {})
+    profits = {site: award.total(site) - costs.get(site, 0) for site in claims.totals}
+    no_costs = _skipped("No costs were given.")
     return {
-        "individual_rationality": _rationality(profits)
-        if costs
-        else _skipped("No costs were given."),
+        "individual_rationality": _rationality(profits) if costs else no_costs,
         "budget_balance": _balance(claims, award, terms, pool),
         "collaboration_fairness": _fairness(claims, profits, len(award.payments), costs, terms),
         "early_contribution": _earliness(claims, award, repay),
-        "regret_distribution": _regret(claims, award, costs)
-        if costs
-        else _skipped("No costs were given."),
+        "regret_distribution": _regret(claims, award, costs) if costs else no_costs,
         "robustness": _robustness(claims, award),
     }
 
@@ -55,22 +53,22 @@ def _balance(claims: Claims, award: Award, terms: Terms, pool: Cents) -> Finding
     """No scheme can overspend, so this asks whether the terms fit the pool."""
     if terms.is_offer:
         return _skipped("The offers are priced to fit the pool.")
-    paid = sum(map(award.total, claims.totals))
-    detail = f"{as_amount(paid)} is paid of {as_amount(pool)}."
-    promised = sum(claims.costs.values()) * terms.costs_first
+    detail = f"{as_amount(award.paid)} is paid of {as_amount(pool)}."
+    promised = sum(claims.costs.values()) if terms.costs_first else 0
     if terms.reward == "flexible":
         promised = to_cents(str(award.figures["budget_needed"]))
     if promised > pool:
         detail += f" The terms call for {as_amount(promised)}."
         return _finding(False, (pool - promised) / 100, detail)
-    return _finding(paid == pool or terms.reward == "flexible", (pool - paid) / 100, detail)
+    unspent = pool - award.paid
+    return _finding(not unspent or terms.reward == "flexible", unspent / 100, detail)
 
 
 def _fairness(
     claims: Claims,
     profits: Mapping[str, Cents],
     slack: Cents,
-    costs: Mapping[str, Cents] | None,
+    costs: Mapping[str, Cents],
     terms: Terms,
 ) -> Finding:
     """Payouts always agree with the figures that they were made from, so those are no test."""
@@ -89,9 +87,8 @@ def _fairness(
     if not ahead.any():
         return _skipped(f"{yardstick} tells no two of the paid sites apart.")
     if not np.ptp(gains):
-        return _finding(
-            False, 0.0, f"The {what} is the same at every site, though contributions differ."
-        )
+        detail = f"The {what} is the same at every site, though contributions differ."
+        return _finding(False, 0.0, detail)
     # Each payment rounds to the cent.
     reversed_pairs = int((ahead & (gains[:, None] + slack < gains)).sum())
     correlation = round(float(np.corrcoef(values, gains)[0, 1]), 6)
@@ -110,9 +107,8 @@ def _earliness(claims: Claims, award: Award, repay: Callable[[Claims], Award]) -
     for site in sorted(claims.totals, key=lambda site: (-claims.totals[site], site))[:_MOST_TRIED]:
         places = [i for i, p in enumerate(claims.periods) if p.contributions.get(site, 0) > 0]
         if places and places[-1]:
-            changes[site] = repay(_brought_forward(claims, site, places[-1])).total(
-                site
-            ) - award.total(site)
+            sooner = repay(_brought_forward(claims, site, places[-1]))
+            changes[site] = sooner.total(site) - award.total(site)
     if not changes:
         return _skipped("No site contributed after the first period.")
     site = min(changes, key=changes.__getitem__)
@@ -127,15 +123,10 @@ def _brought_forward(claims: Claims, site: str, last: int) -> Claims:
     periods = list(claims.periods)
     value, cost = periods[last].contributions[site] / 2, periods[last].costs.get(site, 0) // 2
     for place, sign in ((last, -1), (0, 1)):
-        period = periods[place]
-        periods[place] = replace(
-            period,
-            contributions={
-                **period.contributions,
-                site: period.contributions.get(site, Fraction(0)) + sign * value,
-            },
-            costs={**period.costs, site: period.costs.get(site, 0) + sign * cost},
-        )
+        values, costs = dict(periods[place].contributions), dict(periods[place].costs)
+        values[site] = values.get(site, 0) + sign * value
+        costs[site] = costs.get(site, 0) + sign * cost
+        periods[place] = replace(periods[place], contributions=values, costs=costs)
     return replace(claims, periods=tuple(periods))
 
 
@@ -149,11 +140,8 @@ def _regret(claims: Claims, award: Award, costs: Mapping[str, Cents]) -> Finding
         f"Costs still unpaid at the end run from {as_amount(least)} to {as_amount(most)}; "
         f"a spread of {_EVEN_REGRET:.0%} of the mean cost is allowed."
     )
-    return _finding(
-        most - least <= _EVEN_REGRET * sum(costs.values()) / len(costs),
-        (most - least) / 100,
-        detail,
-    )
+    allowed = _EVEN_REGRET * sum(costs.values()) / len(costs)
+    return _finding(most - least <= allowed, (most - least) / 100, detail)
 
 
 def _robustness(claims: Claims, award: Award) -> Finding:
@@ -162,8 +150,7 @@ def _robustness(claims: Claims, award: Award) -> Finding:
     if not (riders := sorted(claims.flagged | claims.planted)):
         return _skipped("No site was flagged as a free rider.")
     paid = sum(map(award.total, riders))
-    missed = [site for site in riders if site not in claims.flagged]
     detail = f"Free riders ({listed(riders)}) get {as_amount(paid)}."
-    return _finding(
-        not paid, paid / 100, detail + f" No flag caught {listed(missed)}." * bool(missed)
-    )
+    if missed := [site for site in riders if site not in claims.flagged]:
+        detail += f" No flag caught {listed(missed)}."
+    return _finding(not paid, paid / 100, detail)

@@ -1,7 +1,4 @@
-"""What each site brings beside accuracy: a narrower gap between groups, and rows of a scarce group.
-
-A finished run's claims: its contributions, attendance and flags.
-"""
+"""A finished run's claims: its contributions, attendance and flags, and what it measured by group."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -13,16 +10,19 @@ import numpy as np
 
 from fedmerit.core.errors import InputError, listed, quoted, suggestion
 from fedmerit.core.options import by_site
+from fedmerit.core.text import Data
 from fedmerit.data.spelling import category_key
 from fedmerit.fairness.gaps import FAMILIES, result_key
 from fedmerit.payouts.claims import Claims, Period
-from fedmerit.payouts.money import DIMENSIONS, Cents, exact, site_amounts, spread, subjects
-from fedmerit.payouts.terms import Terms
+from fedmerit.payouts.money import Cents, exact, site_amounts, spread
+from fedmerit.payouts.terms import DIMENSIONS, Terms, subjects
 from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 
-Data = Mapping[str, Any]
 Weights = dict[str, Fraction]
 _PAID_CRITERIA = FAMILIES[:3]
+_COPIES = ("copied-rows", "near-duplicate")
+# Of a 95% interval: about three standard errors, since every pair of sites is compared.
+_CLEARLY = 1.6
 _NO_LOO = (
     "--split pays for fairness, which needs the gap without each site. Give a --split without it, or "
     "run with a --measure that includes loo, on exact counts."
@@ -48,7 +48,7 @@ def require_planned(terms: Terms, measures: Collection[str], has_own_counts: boo
         raise InputError(_NO_COUNTS)
 
 
-def dimensions(results: Data, terms: Terms, rows: Mapping[str, Fraction]) -> dict[str, Weights]:
+def _dimensions(results: Data, terms: Terms, rows: Mapping[str, Fraction]) -> dict[str, Weights]:
     """`rows` are those that count: without copies, and for the time that the site stayed."""
     require_measurable(terms, "fairness" in results)
     about, found = subjects(terms.split), {}
@@ -63,14 +63,11 @@ def dimensions(results: Data, terms: Terms, rows: Mapping[str, Fraction]) -> dic
 def _narrowing(view: Data, criterion: str) -> Weights:
     """How much wider the gap is without the site, where that exceeds the gap's standard error."""
     key = result_key(criterion)
-    widening, interval = (
-        view.get("contributions", {}).get("loo", {}).get(key),
-        view["intervals"][key],
-    )
-    if not (widening and interval):
+    widening = view.get("contributions", {}).get("loo", {}).get(key)
+    if not (widening and (interval := view["intervals"][key])):
         raise InputError(_NO_LOO)
     error = (interval[1] - interval[0]) / (2 * 1.96)
-    return {site: exact(round(-own, 12) * (-own > error)) for site, own in widening.items()}
+    return {site: _value(-own if -own > error else 0) for site, own in widening.items()}
 
 
 def _coverage(views: Data, group: str, rows: Mapping[str, Fraction]) -> Weights:
@@ -88,31 +85,21 @@ def _coverage(views: Data, group: str, rows: Mapping[str, Fraction]) -> Weights:
             raise InputError(f"--split coverage: {problem} group {quoted(group)}. {remedy}")
     found = dict.fromkeys(rows, Fraction(0))
     for shares in chosen:
-        counts = {site: exact(round(shares.get(site, 0), 12)) * own for site, own in rows.items()}
+        counts = {site: _value(shares.get(site, 0)) * own for site, own in rows.items()}
         total = sum(counts.values()) or 1
         found = {site: own + counts[site] / total for site, own in found.items()}
     return found
 
 
-_COPIES = ("copied-rows", "near-duplicate")
-# Of a 95% interval: about three standard errors, since every pair of sites is compared.
-_CLEARLY = 1.6
-
-
 def run_claims(
-    results: Mapping[str, Any],
-    attended: Sequence[Collection[str]],
-    stayed: Mapping[str, Fraction],
-    terms: Terms,
+    results: Data, attended: Sequence[Collection[str]], stayed: Weights, terms: Terms
 ) -> Claims:
-    """
-    A period's contribution is the site's value had the run stopped at its end, times the share of
+    """A period's contribution is the site's value had the run stopped at its end, times the share of
     its rounds that the site attended. Changes from period to period would be mostly noise.
 
     Args:
         attended: The sites of each measured round.
         stayed: For each site that left, the share of the rounds for which it was there.
-        terms: Without a measure, no site has any merit.
     """
     measure, values = terms.measure or "", _values(results, terms)
     rows, prorated = counted_rows(results), measure == AUMANN_SHAPLEY
@@ -120,35 +107,26 @@ def run_claims(
     measured = {site: _value(found["value"]) for site, found in values.items()}
     merits = {s: rows[s] / sum(rows.values()) for s in values} if by_rows else measured
     parts, costs = period_rounds(terms, len(attended)), stated_costs(terms, list(values))
-    periods: list[Any] = [(_name(part), {}, {}, {}, {}) for part in parts]
-    for site, found in values.items():
-        standing = [merits[site]] * len(attended)
-        if measure and not prorated:
-            history = results["history"]["contributions"][measure][site]
-            standing = list(map(_value, _standing(measure, history, found["value"])))
-            standing += standing[-1:] * (len(attended) - len(standing))
-        counts = [sum(site in attended[number] for number in part) for part in parts]
-        if not any(counts):
-            continue
-        bills = spread(costs.get(site, 0), [Fraction(count) for count in counts])
-        for (_, contributions, billed, presence, sizes), part, count, bill in zip(
-            periods, parts, counts, bills, strict=True
-        ):
-            if count:
-                presence[site] = Fraction(count, len(part))
-                contributions[site] = standing[part[-1]] * presence[site]
-                sizes[site] = rows[site] * presence[site]
-                billed |= {site: bill} if costs else {}
+    counts = {s: [sum(s in attended[number] for number in part) for part in parts] for s in values}
+    bills = {site: spread(cost, counts[site]) for site, cost in costs.items() if any(counts[site])}
+    standings = {site: [merit] * len(attended) for site, merit in merits.items()}
+    if measure and not prorated:
+        standings = {site: _standing(results, measure, site, len(attended)) for site in values}
+    periods = []
+    for at, part in enumerate(parts):
+        presence = {site: Fraction(own[at], len(part)) for site, own in counts.items() if own[at]}
+        contributions = {site: standings[site][part[-1]] * own for site, own in presence.items()}
+        billed = {site: bills[site][at] for site in presence if costs}
+        sizes = {site: rows[site] * own for site, own in presence.items()}
+        periods.append(Period(_name(part), contributions, billed, presence, sizes))
     planted = by_site(results["settings"].get("plant", ()))
     counting = {site: count * stayed.get(site, 1) for site, count in rows.items()}
     return Claims(
         totals={s: merit * (stayed.get(s, 1) if prorated else 1) for s, merit in merits.items()},
         measured=measured,
-        periods=tuple(Period(*period) for period in periods),
+        periods=tuple(periods),
         quality={s: found["utility_alone"] or 0 for s, found in results["sites"].items()},
-        flagged=frozenset(
-            flag["site"] for flag in results["flags"] if flag["kind"] == "free-rider"
-        ),
+        flagged=flagged_sites(results, "free-rider"),
         planted=frozenset(site or "" for site, fault in planted if fault.startswith("free-rider")),
         share_ranges=_intervals(values, "share_low", "share_high"),
         value_ranges=_intervals(values, "low", "high"),
@@ -158,26 +136,30 @@ def run_claims(
         owners={s: name for name, own in results.get("owners", {}).items() for s in own["sites"]},
         prorated=prorated,
         by_rows=by_rows,
-        dimensions=dimensions(results, terms, counting),
+        dimensions=_dimensions(results, terms, counting),
     )
 
 
-def counted_rows(results: Mapping[str, Any]) -> dict[str, Fraction]:
+def flagged_sites(results: Data, *kinds: str) -> frozenset[str]:
+    return frozenset(flag["site"] for flag in results["flags"] if flag["kind"] in kinds)
+
+
+def counted_rows(results: Data) -> dict[str, Fraction]:
     """Rows or people without their copies, where the run looked for those; otherwise all rows."""
     counted = results.get("valuation", {}).get("sites", {})
     # Cross-validation scores the rows that it trains on.
-    held_out = not results.get("fit", {}).get("folds")
+    sides = (
+        ["rows_train"] if results.get("fit", {}).get("folds") else ["rows_train", "rows_validation"]
+    )
     return {
-        site: exact(counted[site]["counted"])
-        if site in counted
-        else Fraction(own["rows_train"] + own["rows_validation"] * held_out)
+        site: exact(counted[site]["counted"] if site in counted else sum(own[s] for s in sides))
         for site, own in results["sites"].items()
     }
 
 
-def _values(results: Mapping[str, Any], terms: Terms) -> Mapping[str, Mapping[str, Any]]:
+def _values(results: Data, terms: Terms) -> Mapping[str, Data]:
     measure, measured = terms.measure, results.get("contributions", {})
-    if measure is None:
+    if measure is None:  # Then no site has any merit.
         return {site: {"value": 0.0} for site in results["sites"]}
     if measure not in measured:
         remedy = (
@@ -186,7 +168,7 @@ def _values(results: Mapping[str, Any], terms: Terms) -> Mapping[str, Mapping[st
         raise InputError(
             f"This run did not measure {quoted(measure)}, so it cannot pay on it. {remedy}"
         )
-    follows_it = measure == AUMANN_SHAPLEY and terms.percents["merit"] and not terms.is_offer
+    follows_it = measure == AUMANN_SHAPLEY and terms.follows_merit
     if follows_it and results["valuation"]["adds_up"] is False:
         others = [name for name in measured if name != measure]
         raise InputError(
@@ -197,7 +179,7 @@ def _values(results: Mapping[str, Any], terms: Terms) -> Mapping[str, Mapping[st
     return measured[measure]
 
 
-def _intervals(values: Mapping[str, Mapping[str, Any]], *fields: str) -> dict[str, Any]:
+def _intervals(values: Mapping[str, Data], *fields: str) -> dict[str, Any]:
     return {
         site: tuple(found[name] for name in fields)
         for site, found in values.items()
@@ -205,7 +187,7 @@ def _intervals(values: Mapping[str, Mapping[str, Any]], *fields: str) -> dict[st
     }
 
 
-def _second_opinion(results: Mapping[str, Any], paid: str) -> tuple[str, dict[str, Any]] | None:
+def _second_opinion(results: Data, paid: str) -> tuple[str, dict[str, Any]] | None:
     """A measure that is not worked out from the same figures as the one paid on."""
     for name in (name for name in (AUMANN_SHAPLEY, "loo", "shapley") if name != paid):
         if name == AUMANN_SHAPLEY:
@@ -217,16 +199,11 @@ def _second_opinion(results: Mapping[str, Any], paid: str) -> tuple[str, dict[st
         values = results.get("contributions", {}).get(name, {})
         if usable and (found := _intervals(values, "value", "low", "high")):
             # Retraining takes copies for data, so it is no judge of a site that holds some.
-            copied = {
-                f["site"]
-                for f in results["flags"]
-                if f["kind"] in _COPIES and name != AUMANN_SHAPLEY
-            }
-            margins = {
-                site: math.inf if site in copied else _CLEARLY * (high - value)
+            copied = () if name == AUMANN_SHAPLEY else flagged_sites(results, *_COPIES)
+            return name, {
+                site: (value, math.inf if site in copied else _CLEARLY * (high - value))
                 for site, (value, _, high) in found.items()
             }
-            return name, {site: (found[site][0], margin) for site, margin in margins.items()}
     return None
 
 
@@ -254,17 +231,16 @@ def _value(measured: float) -> Fraction:
 
 
 def _name(rounds: list[int]) -> str:
-    return (
-        f"round {rounds[0] + 1}"
-        if len(rounds) == 1
-        else f"rounds {rounds[0] + 1} to {rounds[-1] + 1}"
-    )
+    first, last = rounds[0] + 1, rounds[-1] + 1
+    return f"round {first}" if first == last else f"rounds {first} to {last}"
 
 
-def _standing(measure: str, history: list[float], value: float) -> list[float]:
-    fold = MEASURES[measure].reduction
-    if fold in ("sum", "unit-sum", "discounted"):
+def _standing(results: Data, measure: str, site: str, rounds: int) -> list[Fraction]:
+    """The site's value had the run stopped after each round."""
+    history = results["history"]["contributions"][measure][site][:-1]
+    if MEASURES[measure].reduction in ("sum", "unit-sum", "discounted"):
         history = list(accumulate(history))
-    elif fold == "mean" or MEASURES[measure].taken == "at-end":
-        history = [value] * len(history)
-    return [*history[:-1], value]
+    elif MEASURES[measure].reduction == "mean" or MEASURES[measure].taken == "at-end":
+        history = []
+    final = [results["contributions"][measure][site]["value"]] * (max(rounds - len(history), 1))
+    return list(map(_value, history + final))

@@ -1,9 +1,4 @@
-"""The register of reward schemes.
-
-What a study pays, and by which scheme.
-
-What each site has earned: its claim on the money, a better model, or a reputation.
-"""
+"""A study's options for rewards, and the schemes that pay in models instead of money."""
 
 import re
 from dataclasses import dataclass
@@ -17,8 +12,17 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.core.needs import Need, needing
 from fedmerit.core.options import Names, Options, Several, by_site, option
 from fedmerit.core.registry import Method, Registry, require_registered, setting, setting_name
-from fedmerit.payouts.money import as_amount, read_split, subjects, to_cents
-from fedmerit.payouts.terms import MONEY, OFFERS, Terms
+from fedmerit.payouts.money import as_amount, to_cents
+from fedmerit.payouts.terms import BY_SITE, MONEY, OFFERS, Terms, read_split, subjects
+
+_CONTRIB = "fedmerit.contrib.model_rewards"
+Amount = Annotated[str, BeforeValidator(lambda amount: as_amount(to_cents(str(amount))))]
+
+# Commas part the periods, so these could also be thousands or cents. 100,200,300 stays a list.
+_ONE_AMOUNT = re.compile(
+    r"(?<![\d.])(?:\d{1,2},\d{3}(?:\.\d+)?|\d{1,3},\d{3}\.\d+|[\d.]+,0\d+|\d{1,3}(?:\.\d{3})+,\d+)(?![\d.])"
+    r"|^\d{4,},\d\d$"
+)
 
 
 @dataclass(frozen=True)
@@ -27,9 +31,6 @@ class ModelReward(Method):
 
     extra: str = ""
     code: str = ""
-
-
-_CONTRIB = "fedmerit.contrib.model_rewards"
 
 
 # fmt: off
@@ -102,14 +103,6 @@ MODELS = {
 # fmt: on
 REWARDS = Registry[Method]("payout_rules", {**MONEY.built_in, **MODELS})
 
-Amount = Annotated[str, BeforeValidator(lambda amount: as_amount(to_cents(str(amount))))]
-
-# Commas part the periods, so these could also be thousands or cents. 100,200,300 stays a list.
-_ONE_AMOUNT = re.compile(
-    r"(?<![\d.])(?:\d{1,2},\d{3}(?:\.\d+)?|\d{1,3},\d{3}\.\d+|[\d.]+,0\d+|\d{1,3}(?:\.\d{3})+,\d+)(?![\d.])"
-    r"|^\d{4,},\d\d$"
-)
-
 
 class RewardSettings(Frozen):
     # fmt: off
@@ -156,10 +149,8 @@ class RewardSettings(Frozen):
     @field_validator("cost", "budgets", "floor", "cap")
     @classmethod
     def _known_amounts(cls, entries: tuple[str, ...], field: Any) -> tuple[str, ...]:
-        for amount in (
-            entries if field.field_name == "budgets" else (amount for _, amount in by_site(entries))
-        ):
-            to_cents(amount)
+        for entry, (_, amount) in zip(entries, by_site(entries), strict=True):
+            to_cents(entry if field.field_name == "budgets" else amount)
         return entries
 
     @field_validator("split")
@@ -198,23 +189,11 @@ def terms_of(options: Options) -> Terms:
     if reward in OFFERS:
         # Their defaults follow from the costs, so only what the user set is a term.
         own &= {setting_name(entry) for entry in options.option("set")}
+    given = dict(rewards) | {n: sorted(getattr(rewards, n)) for n in (*BY_SITE, "pay_anyway")}
     terms = Terms(
-        reward=reward,
-        pool=rewards.pool,
-        budgets=rewards.budgets,
-        periods=rewards.periods,
-        cost=tuple(sorted(rewards.cost)),
-        pay_anyway=tuple(sorted(rewards.pay_anyway)),
-        set=tuple(
-            f"{name}={value!r}" for name, value in options.method_settings.items() if name in own
-        ),
+        **given | {"reward": reward},
+        set=tuple(f"{n}={value}" for n, value in options.method_settings.items() if n in own),
         measure=next(iter(options.option("measure")), None),
-        split=rewards.split,
-        costs_first=rewards.costs_first,
-        floor=tuple(sorted(rewards.floor)),
-        cap=tuple(sorted(rewards.cap)),
-        currency=rewards.currency,
-        payment_date=rewards.payment_date,
     )
     terms.require_consistent()
     return terms

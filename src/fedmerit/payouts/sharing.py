@@ -1,43 +1,28 @@
 """Proportional sharing, with a fixed or a flexible budget (Zhou et al. 2021).
 
-Proportional sharing in parts: costs first, then a base, a part for rows and a part for merit.
+A fixed one is shared in parts: costs first, then a base, rows and merit. Floors and caps come last.
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 
-from fedmerit.core.errors import InputError, listed
-from fedmerit.core.registry import Settings
+import numpy as np
+
+from fedmerit.core.errors import InputError, listed, quoted
 from fedmerit.payouts.claims import Award, Claims, clipped, share_out
-from fedmerit.payouts.money import DIMENSIONS, Cents, as_amount, draw_down, share, spread
+from fedmerit.payouts.money import Cents, apportion, as_amount, draw_down, site_amounts, spread
 from fedmerit.payouts.notes import UNCLAIMED
-from fedmerit.payouts.terms import Terms
+from fedmerit.payouts.terms import DIMENSIONS, Terms
+
+ByPeriod = list[dict[str, Cents]]
+_UNSPENT = ""  # No site has this name.
 
 
-def proportional(claims: Claims, pool: Cents, settings: Settings) -> Award:
-    if claims.periods[0].budget is None:
-        return Award([share_out(pool, claims.totals)])
-    award, carried, idle = Award([]), 0, []
-    for period in claims.periods:
-        carried += period.budget or 0
-        earned = any(clipped(period.contributions).values())
-        award.payments.append(share_out(carried, period.contributions) if earned else {})
-        idle += [period.name] * (carried > 0 and not earned)
-        carried *= not earned
-    for site, cents in share_out(carried, claims.totals).items():
-        award.payments[-1][site] = award.payments[-1].get(site, 0) + cents
-    if idle:
-        award.notes.append(
-            f"No contribution was positive in period {listed(idle)}, so that money moved to the next "
-            "period or, after the last, followed the total contributions."
-        )
-    return award
-
-
-def flexible(claims: Claims, cap: Cents | None, settings: Settings) -> Award:
+def flexible(claims: Claims, cap: Cents | None) -> Award:
     costs, values = claims.costs, clipped(claims.totals)
     if not claims.has_costs:
         raise InputError(
@@ -46,9 +31,8 @@ def flexible(claims: Claims, cap: Cents | None, settings: Settings) -> Award:
     total, notes = sum(values.values()), []
     needs = [costs[site] * total / value for site, value in values.items() if value]
     needed = math.ceil(max(needs, default=max(costs.values()) * len(costs)))
-    if total and (
-        uncovered := [site for site, value in values.items() if costs[site] and not value]
-    ):
+    uncovered = [site for site, value in values.items() if costs[site] and not value]
+    if total and uncovered:
         notes.append(
             f"No budget can cover the cost of {listed(uncovered)}, whose contribution is not "
             "positive, so it does not count toward the budget."
@@ -56,24 +40,20 @@ def flexible(claims: Claims, cap: Cents | None, settings: Settings) -> Award:
     if cap is not None and cap < needed:
         notes.append(f"Covering the costs takes {as_amount(needed)}, but only the pool is paid.")
     budget = needed if cap is None else min(cap, needed)
-    return Award(
-        [share_out(budget, values)], figures={"budget_needed": as_amount(needed)}, notes=notes
-    )
+    figures: dict[str, float | str] = {"budget_needed": as_amount(needed)}
+    return Award([share_out(budget, values)], figures=figures, notes=notes)
 
 
-ByPeriod = list[dict[str, Cents]]
-
-
-def share_in_parts(claims: Claims, pool: Cents, terms: Terms) -> Award:
-    by_period = claims.periods[0].budget is not None
-    budgets = [period.budget or 0 for period in claims.periods] if by_period else [pool]
+def proportional(claims: Claims, pool: Cents, terms: Terms) -> Award:
+    periods = [period for period in claims.periods if period.budget is not None]
+    budgets = [period.budget or 0 for period in periods] or [pool]
     paid: dict[str, ByPeriod] = {}
     if terms.costs_first:
         paid["costs"] = _repaid(claims.costs, budgets)
         budgets = [b - sum(bills.values()) for b, bills in zip(budgets, paid["costs"], strict=True)]
-    by_part = draw_down(budgets, share(sum(budgets), terms.percents))
+    by_part = draw_down(budgets, apportion(sum(budgets), terms.percents))
     pots = {part: [own[part] for own in by_part] for part, size in terms.percents.items() if size}
-    periods, notes = claims.periods * by_period, []
+    notes: list[str] = []
     if "base" in pots:
         weights = [_by_owner(period.presence, claims.owners) for period in periods]
         whole = _by_owner({site: claims.present(site) for site in claims.totals}, claims.owners)
@@ -86,34 +66,48 @@ def share_in_parts(claims: Claims, pool: Cents, terms: Terms) -> Award:
         if not any(brought.values()):
             notes.append(UNCLAIMED.format(part))
             brought = {site: claims.rows[site] for site in claims.totals}
-        paid[part] = [share(pot, brought) for pot in pots[part]]
-    if "merit" in pots:
-        funded = tuple(
-            replace(p, budget=pot) for p, pot in zip(periods, pots["merit"], strict=False)
+        paid[part] = [apportion(pot, brought) for pot in pots[part]]
+    if "merit" in pots and periods:
+        paid["merit"] = _by_merit(pots["merit"], claims, notes)
+    elif "merit" in pots:
+        paid["merit"] = [share_out(pots["merit"][0], claims.totals)]
+    payments = [
+        {site: sum(own.get(site, 0) for own in period) for site in claims.totals}
+        for period in zip(*paid.values(), strict=True)
+    ]
+    parts = {
+        site: {part: sum(own.get(site, 0) for own in paid[part]) for part in paid}
+        for site in claims.totals
+    }
+    award = Award(payments, notes=notes, parts=parts)
+    if limits := Limits.of(terms, claims.measured):
+        _apply_limits(award, limits, pool)
+    return award
+
+
+def _by_merit(pots: list[Cents], claims: Claims, notes: list[str]) -> ByPeriod:
+    paid, carried, idle = ByPeriod(), 0, []
+    for period, pot in zip(claims.periods, pots, strict=True):
+        carried += pot
+        is_earned = any(clipped(period.contributions).values())
+        paid.append(share_out(carried, period.contributions) if is_earned else {})
+        carried -= sum(paid[-1].values())
+        if carried:
+            idle.append(period.name)
+    if carried:
+        paid[-1] = share_out(carried, claims.totals)
+    if idle:
+        notes.append(
+            f"No contribution was positive in period {listed(idle)}, so that money moved to the next "
+            "period or, after the last, followed the total contributions."
         )
-        merit = proportional(
-            replace(claims, periods=funded or claims.periods), sum(pots["merit"]), {}
-        )
-        paid["merit"], notes = merit.payments, [*notes, *merit.notes]
-    return Award(
-        [
-            {site: sum(own.get(site, 0) for own in period) for site in claims.totals}
-            for period in zip(*paid.values(), strict=True)
-        ],
-        notes=notes,
-        parts={
-            site: {part: sum(own.get(site, 0) for own in paid[part]) for part in paid}
-            for site in claims.totals
-        },
-    )
+    return paid
 
 
 def _repaid(costs: Mapping[str, Cents], budgets: list[Cents]) -> ByPeriod:
     """Costs come off the whole pool, so that no early period pays merit while a later cost is unmet."""
     total = min(sum(costs.values()), sum(budgets))
-    owed = share(total, {site: Fraction(cost) for site, cost in costs.items()})
-    pots = spread(total, list(map(Fraction, budgets))) if total else [0] * len(budgets)
-    return draw_down(pots, owed)
+    return draw_down(spread(total, budgets), apportion(total, costs))
 
 
 def _by_owner(presence: Mapping[str, Fraction], owners: Mapping[str, str]) -> dict[str, Fraction]:
@@ -127,6 +121,98 @@ def _shared(
 ) -> ByPeriod:
     """A period that no one attended follows the weights of the whole time."""
     return [
-        share(pot, weights if any(weights.values()) else whole)
+        apportion(pot, weights if any(weights.values()) else whole)
         for pot, weights in zip(pots, periods or [whole], strict=True)
     ]
+
+
+@dataclass(frozen=True)
+class Limits:
+    floors: Mapping[str, Cents]
+    caps: Mapping[str, Cents]
+
+    @classmethod
+    def of(cls, terms: Terms, sites: Collection[str]) -> "Limits":
+        floors = site_amounts("--floor", terms.floor, sites)
+        return cls(floors, site_amounts("--cap", terms.cap, sites))
+
+    def __bool__(self) -> bool:
+        return bool(self.floors or self.caps)
+
+    def ends(self, sites: Collection[str], pool: Cents) -> tuple[list[Cents], list[Cents]]:
+        return [self.floors.get(s, 0) for s in sites], [self.caps.get(s, pool) for s in sites]
+
+    def require_feasible(
+        self, sites: Collection[str], pool: Cents, costs_first: Mapping[str, Cents]
+    ) -> None:
+        """`sites` are those that can be paid, and `costs_first` what they are repaid first."""
+        for site in (site for site in sites if site in self.caps):
+            for what, least in (("--floor", self.floors), ("--cost", costs_first)):
+                if least.get(site, 0) > self.caps[site]:
+                    raise InputError(
+                        f"The {what} of {quoted(site)}, {as_amount(least[site])}, is above its "
+                        f"--cap, {as_amount(self.caps[site])}. Change one of them."
+                    )
+        floors = {site: self.floors.get(site, 0) for site in sites}
+        needed = sum(max(floor, costs_first.get(site, 0)) for site, floor in floors.items())
+        if any(floors.values()) and needed > pool:
+            also = ", with the costs that come first," if needed > sum(floors.values()) else ""
+            raise InputError(
+                f"The floors{also} take {as_amount(needed)}, and the pool is {as_amount(pool)}. "
+                "Lower --floor, or raise --pool."
+            )
+
+
+def bounded(
+    fixed: np.ndarray, scaled: np.ndarray, floors: np.ndarray, caps: np.ndarray, pool: Cents
+) -> np.ndarray:
+    """`fixed + level * scaled` within the limits, at the level that spends the pool or else the most.
+
+    The total is piecewise linear in the level, so arrays of fractions give an exact answer.
+    """
+
+    def at(level: float) -> np.ndarray:
+        return np.minimum(np.maximum(fixed + level * scaled, floors), caps)
+
+    moves = scaled > 0
+    meets = [(limit - fixed)[moves] / scaled[moves] for limit in (floors, caps)]
+    bends = np.unique(np.concatenate([np.zeros(1, fixed.dtype), *meets]).clip(0)).tolist()
+    place = bisect_left(bends, pool, key=lambda level: at(level).sum())
+    if place in (0, len(bends)):
+        return at(bends[-1] if place else 0)
+    low, high = at(bends[place - 1]), at(bends[place])
+    return low + (high - low) * (pool - low.sum()) / (high.sum() - low.sum())
+
+
+def _apply_limits(award: Award, limits: Limits, pool: Cents) -> None:
+    """Sites that are at no limit give or gain in proportion to what they get beyond their costs."""
+    sites = list(award.parts)
+    costs = [award.parts[site].get("costs", 0) for site in sites]
+    rest = [award.total(site) - cost for site, cost in zip(sites, costs, strict=True)]
+    fixed, scaled, floors, caps = (
+        np.array(list(map(Fraction, cents))) for cents in (costs, rest, *limits.ends(sites, pool))
+    )
+    owed = dict(zip(sites, bounded(fixed, scaled, floors, caps, pool), strict=True))
+    after = apportion(int(sum(owed.values())), owed)
+    changes = {site: after[site] - award.total(site) for site in sites}
+    for site, change in changes.items():
+        award.parts[site]["adjustment"] = change
+        if change > 0 and after[site] == limits.floors.get(site):
+            award.limited[site] = "floor"
+        elif after[site] == limits.caps.get(site):
+            award.limited[site] = "cap"
+    _move(award, changes)
+
+
+def _move(award: Award, changes: Mapping[str, Cents]) -> None:
+    """Money moves within each period, so that none exceeds its budget."""
+    freed = [0] * len(award.payments)
+    for site in (site for site, change in changes.items() if change < 0):
+        cuts = spread(-changes[site], (paid.get(site, 0) for paid in award.payments))
+        for place, cut in enumerate(cuts):
+            award.payments[place][site] = award.payments[place].get(site, 0) - cut
+            freed[place] += cut
+    gains = {site: change for site, change in changes.items() if change > 0}
+    handed = draw_down(freed, gains | {_UNSPENT: -sum(changes.values())})
+    for paid, extra in zip(award.payments, handed, strict=True):
+        paid.update({site: paid.get(site, 0) + extra[site] for site in gains})

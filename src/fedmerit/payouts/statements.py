@@ -1,24 +1,21 @@
-"""One site's payout in words for a reader who is no statistician. No other site is named.
-
-A page for each site that explains its payout, and the page for a table's payouts.
-"""
+"""A page that explains a site's payout to a reader who is no statistician, and names no other site."""
 
 import re
 import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any, NamedTuple
+from functools import partial
 
 from fedmerit.core.pages import fill
-from fedmerit.core.text import money, number, percent
+from fedmerit.core.text import Data, money, number, percent
 from fedmerit.models import wording
 from fedmerit.payouts.notes import UNCLAIMED
-from fedmerit.payouts.run_claims import counted_rows
-from fedmerit.payouts.settings import REWARDS
-from fedmerit.payouts.wording import PARTS, Data
+from fedmerit.payouts.run_claims import counted_rows, flagged_sites
+from fedmerit.payouts.terms import MONEY, OFFERS
+from fedmerit.payouts.wording import title
 from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 
-# Of the typical slope: a smaller gap is not worth a sentence.
+# Of the typical slope: a smaller difference is not worth a sentence.
 _NOTABLE_SLOPE = 0.1
 _FLAGS = {
     "harmful": "The model scored higher when it was trained without this site.",
@@ -32,12 +29,6 @@ _OWN = ("constant-column", "empty-column", "absent-column", "one-class", "leak")
 _EXPLAINED = ("differs", "copied-rows", "absent")
 
 
-class Line(NamedTuple):
-    title: str
-    how: str
-    amount: str
-
-
 def study(results: Data) -> str:
     count = f"{len(results['payment']['sites']):,} sites"
     if not results["payment"]["measure"]:
@@ -48,23 +39,18 @@ def study(results: Data) -> str:
     return f"{count} trained a model to predict {goal}"
 
 
-def pots(payment: Data) -> dict[str, str]:
-    """Each part's total over the sites."""
-    parts = [site["parts"] for site in payment["sites"].values()]
-    return {part: money(str(sum(Decimal(own[part]) for own in parts))) for part in parts[0]}
-
-
-def lines(results: Data, own: Data, totals: Data) -> Iterator[Line]:
-    """The parts that add up to the amount."""
+def lines(results: Data, own: Data, pots: Data) -> Iterator[tuple[str, str, str]]:
+    """The title, explanation and amount of each part."""
+    rule = MONEY[results["payment"]["reward"]]
     if not own["parts"]:
-        scheme = REWARDS[results["payment"]["reward"]]
-        yield Line(scheme.title, scheme.meaning, own["amount"])
+        yield rule.title, rule.meaning, own["amount"]
     for part, amount in own["parts"].items():
-        if part == "adjustment":
-            if Decimal(amount):
-                yield Line(PARTS[part], _adjustment(own, Decimal(amount)), amount)
-        else:
-            yield Line(PARTS[part], _how(results, own, part, totals[part]), amount)
+        if rule is not MONEY["proportional"]:
+            yield title(part), rule.title, amount
+        elif part != "adjustment":
+            yield title(part), _how(results, own, part, pots[part]), amount
+        elif Decimal(amount):
+            yield title(part), _adjustment(own, Decimal(amount)), amount
 
 
 def _how(results: Data, own: Data, part: str, pot: str) -> str:
@@ -89,9 +75,8 @@ def _how(results: Data, own: Data, part: str, pot: str) -> str:
         return f"Its part, period by period, of {of}"
     if size is None:
         return f"An equal part of {of}, since no contribution is positive"
-    return f"{size:.2%} of {of}" + ", shared by rows" * (
-        part == "merit" and payment["merit_by_rows"]
-    )
+    is_by_rows = part == "merit" and payment["merit_by_rows"]
+    return f"{size:.2%} of {of}{', shared by rows' if is_by_rows else ''}"
 
 
 def _adjustment(own: Data, change: Decimal) -> str:
@@ -101,7 +86,8 @@ def _adjustment(own: Data, change: Decimal) -> str:
         return f"Cut to its agreed cap of {money(own['cap'])}"
     if change < 0:
         return "Its part of raising other sites to their floors"
-    return "Its part of what other sites' caps cut off" + ", up to its own cap" * bool(own["limit"])
+    limit = ", up to its own cap" if own["limit"] else ""
+    return f"Its part of what other sites' caps cut off{limit}"
 
 
 def unit(results: Data) -> str:
@@ -158,52 +144,48 @@ def _difference(results: Data, site: str) -> Iterator[str]:
         )
     else:
         yield "The study did not measure why the two shares differ."
-    if _is_flagged(results, site, "differs"):
+    if site in flagged_sites(results, "differs"):
         yield _cause(results, site, -1)
 
 
 def _row_for_row(results: Data, site: str, low: float, high: float) -> Iterator[str]:
     sites, name = results["payment"]["sites"], unit(results)
     own = sites[site]
-    gap = own["share"] - own["row_share"]
+    lead = own["share"] - own["row_share"]
     idle = sum(other["row_share"] for other in sites.values() if not other["share"])
     if own["contribution"] <= 0:
         yield f"Its {name} did not improve predictions. That earns nothing, and is never charged."
-    elif gap > 0 and idle:
+    elif lead > 0 and idle:
         yield (
             f"Sites with {percent(idle)} of the {name} earned no merit, which raises the share of every "
             "other site."
         )
-        gap = own["share"] - (among_earners := own["row_share"] / (1 - idle))
+        lead = own["share"] - (among_earners := own["row_share"] / (1 - idle))
         if low - 1e-9 <= among_earners <= high + 1e-9:
             yield "Any further difference is within noise."
             return
-        yield f"One for one, its {name} helped {'more' if gap > 0 else 'less'} than the rest's did."
+        yield f"One for one, its {name} helped {'more' if lead > 0 else 'less'} than the rest's did."
     else:
-        effect = "more" if gap > 0 else "less"
+        effect = "more" if lead > 0 else "less"
         yield f"One for one, its {name} improved predictions {effect} than the other sites' did."
-    yield _cause(results, site, gap)
+    yield _cause(results, site, lead)
 
 
-def _cause(results: Data, site: str, gap: float) -> str:
+def _cause(results: Data, site: str, lead: float) -> str:
     valued = results["valuation"]["sites"]
     own, usual = (valued.get(site, {}).get(key) for key in ("calibration_slope", "typical_slope"))
-    if own is None or usual is None or (own - usual) * gap <= _NOTABLE_SLOPE * abs(usual * gap):
+    if own is None or usual is None or (own - usual) * lead <= _NOTABLE_SLOPE * abs(usual * lead):
         return "The study did not measure why."
     seen = (
-        f"Its outcomes follow the shared predictions {'more' if gap > 0 else 'less'} closely than a "
+        f"Its outcomes follow the shared predictions {'more' if lead > 0 else 'less'} closely than a "
         f"typical site's do (a calibration slope of {own:.2f}, against {usual:.2f})."
     )
-    if gap < 0 and _is_flagged(results, site, "differs"):
+    if lead < 0 and site in flagged_sites(results, "differs"):
         return (
             f"{seen} Some outcomes may be recorded wrongly, or its people or practice may really "
             "differ: the study cannot tell which."
         )
     return f"{seen} That difference may be chance, and the study measured no other reason."
-
-
-def _is_flagged(results: Data, site: str, kind: str) -> bool:
-    return any((flag["site"], flag["kind"]) == (site, kind) for flag in results["flags"])
 
 
 def merit_meaning(results: Data) -> str:
@@ -213,11 +195,12 @@ def merit_meaning(results: Data) -> str:
             f"Merit is how much its {unit(results)} improved predictions for {unit(results)} that were "
             "kept aside as a test (the Aumann-Shapley value)."
         )
-    labels = " Credit is for columns alone: nothing here pays for the labels." * (
-        "vertical" in results
-    )
-    caveat = f" This measure {MEASURES[measure].caveat}." * bool(MEASURES[measure].caveat)
-    return f"Merit is the {MEASURES[measure].title}. {MEASURES[measure].meaning}{caveat}{labels}"
+    said = f"Merit is the {MEASURES[measure].title}. {MEASURES[measure].meaning}"
+    if caveat := MEASURES[measure].caveat:
+        said += f" This measure {caveat}."
+    if "vertical" in results:
+        said += " Credit is for columns alone: nothing here pays for the labels."
+    return said
 
 
 def certainty(results: Data, site: str) -> str:
@@ -225,7 +208,7 @@ def certainty(results: Data, site: str) -> str:
     own = payment["sites"][site]
     if own["status"] in ("withheld", "absent"):
         return "The amount follows from that rule, whatever the site's merit."
-    if payment["reward"] in ("contract", "rate"):
+    if payment["reward"] in OFFERS:
         return "The offer is as good as the stated costs and settings, which nothing here checks."
     if payment["merit_by_rows"] or not payment["split"]["merit"]:
         return "The amount follows from counts and the agreed terms, so chance plays no part in it."
@@ -240,13 +223,15 @@ def certainty(results: Data, site: str) -> str:
     low, high = (money(own[end], payment["currency"]) for end in ("low", "high"))
     covers = results["estimators"][payment["measure"]]["interval_covers"]
     trains = payment["measure"] != AUMANN_SHAPLEY and "fit" not in results
+    luck = (
+        " The range leaves out the luck of training."
+        if trains and "training seed" not in covers
+        else ""
+    )
     return (
         f"Merit is estimated from a sample. With other {unit(results)} of the same kind, the amount could "
         f"well have been anywhere from {low} to {high} (a 95% confidence interval). "
-        "The amount above is the best "
-        "estimate."
-        + " The range leaves out the luck of training."
-        * (trains and "training seed" not in covers)
+        f"The amount above is the best estimate.{luck}"
     )
 
 
@@ -282,42 +267,21 @@ def cautions(results: Data, site: str) -> list[str]:
     return list(dict.fromkeys((*flags, *warnings)))
 
 
-# What a payment lacks if an earlier release recorded it, and was stopped before the seal.
-_EARLIER = {
-    "currency": None,
-    "date": "Not recorded",
-    "split": {"merit": 100},
-    "costs_first": False,
-    "merit_by_rows": False,
-}
-_EARLIER_SITE: dict[str, Any] = {"parts": {}, "row_share": None}
-
-
 def statements(results: Data, digest: str) -> dict[str, bytes]:
-    """By file name. A page names no other site, so that it can be sent on."""
-    payment = _EARLIER | results["payment"]
-    payment["sites"] = {site: _EARLIER_SITE | own for site, own in payment["sites"].items()}
-    results = {**results, "payment": payment}
-    counted = counted_rows(results) if payment["measure"] else {}
+    """By file name."""
+    payment, measure = results["payment"], results["payment"]["measure"]
+    parts = [own["parts"] for own in payment["sites"].values()]
     shared = {
         "results": results,
         "payment": payment,
         "digest": digest,
-        "pots": pots(payment),
-        "rows": {site: float(count) for site, count in counted.items()},
-        "unsound": payment["measure"] == AUMANN_SHAPLEY
-        and results["valuation"]["adds_up"] is False,
+        "pots": {part: money(str(sum(Decimal(own[part]) for own in parts))) for part in parts[0]},
+        "rows": counted_rows(results) if measure else {},
+        "unsound": measure == AUMANN_SHAPLEY and results["valuation"]["adds_up"] is False,
     }
-    return {
-        statement_name(number, site): fill(
-            "fedmerit/payouts/statement.html", site=site, own=own, **shared
-        )
-        for number, (site, own) in enumerate(payment["sites"].items(), start=1)
-    }
-
-
-def render_payment(settled: Data) -> bytes:
-    return fill("fedmerit/payouts/payment_page.html", payment=settled["payment"])
+    page = partial(fill, "fedmerit/payouts/statement.html", **shared)
+    sites = enumerate(payment["sites"].items(), start=1)
+    return {statement_name(number, site): page(site=site, own=own) for number, (site, own) in sites}
 
 
 def statement_name(number: int, site: str) -> str:

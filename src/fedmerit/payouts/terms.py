@@ -1,67 +1,38 @@
-"""The rule by which a study pays. Sites approve it, and the ledger stores it with each payment.
+"""The rules that share money, and the terms on which a consortium pays by one."""
 
-The register of schemes that pay money.
-
-What the consortium agreed about money. The ledger stores it with each payment.
-"""
-
-from collections.abc import Callable, Collection
+import re
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from datetime import date
 from fractions import Fraction
-from typing import Self
+from typing import Any, Self
 
+from pydantic import model_serializer, model_validator
+
+from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import by_site, flag
-from fedmerit.core.registry import Method, Registry, Settings, read_settings, setting, setting_name
+from fedmerit.core.registry import Method, Registry, Settings, read_settings, setting
 from fedmerit.payouts.claims import Award, Claims
-from fedmerit.payouts.money import RULES, Cents, as_amount, read_split, to_cents
+from fedmerit.payouts.money import Cents, as_amount, split_entry, to_cents
 
 # Their entries are [SITE=]AMOUNT.
 BY_SITE = ("cost", "floor", "cap")
-
-
-class PaymentTerms(Frozen):
-    """The fields are the study's options of the same names. `measure` is None for a CSV file.
-
-    `revision` is that of the schemes' definitions, so that a stored payment can be recomputed.
-    """
-
-    reward: str
-    pool: str | None = None
-    budgets: tuple[str, ...] = ()
-    periods: int | None = None
-    cost: tuple[str, ...] = ()
-    pay_anyway: tuple[str, ...] = ()
-    set: tuple[str, ...] = ()
-    measure: str | None = None
-    split: tuple[str, ...] = ()
-    costs_first: bool = False
-    floor: tuple[str, ...] = ()
-    cap: tuple[str, ...] = ()
-    currency: str | None = None
-    payment_date: str | None = None
-    revision: int = 1
-
-    def without(self, sites: Collection[str]) -> Self:
-        """With no entry that names one of these sites."""
-        kept = {name: entries_without(getattr(self, name), sites) for name in BY_SITE}
-        kept["pay_anyway"] = tuple(site for site in self.pay_anyway if site not in sites)
-        return self.model_copy(update=kept)
-
-
-def entries_without(entries: tuple[str, ...], sites: Collection[str]) -> tuple[str, ...]:
-    named = zip(entries, by_site(entries), strict=True)
-    return tuple(entry for entry, (site, _) in named if site not in sites)
-
-
+# The options that only `proportional` takes.
+RULES = ("split", "costs_first", "floor", "cap")
 # These price future work, and so ignore the contributions.
 OFFERS = ("contract", "rate")
+_PARTS = ("base", "rows", "merit")
+# Further parts of a split. Each may name what it is about, as in coverage:Female=20.
+DIMENSIONS = ("fairness", "coverage")
+_EXAMPLE = "such as base=10,rows=30,merit=60"
+_CONTRIB = "fedmerit.contrib.incentives"
 
 
 @dataclass(frozen=True, kw_only=True)
 class PayoutRule(Method):
-    """
+    """Registered in `MONEY`, or as an entry point of `fedmerit.payout_rules`.
+
     Attributes:
         code: Its function or "module:name". It takes the claims, the pool in cents and its settings.
         settings_from: A function that derives its settings from the claims, the terms and the pool.
@@ -70,8 +41,6 @@ class PayoutRule(Method):
     code: str | Callable[[Claims, Cents, Settings], Award] = ""
     settings_from: str = ""
 
-
-_CONTRIB = "fedmerit.contrib.incentives"
 
 # fmt: off
 _BUILT_IN = {
@@ -118,11 +87,43 @@ _BUILT_IN = {
 # fmt: on
 MONEY = Registry[PayoutRule]("payout_rules", _BUILT_IN)
 
-# Of the schemes' definitions. A stored payment is recomputed with its own.
-REVISION = 2
 
+class Terms(Frozen):
+    """Sites approve these, and the ledger stores them with each payment.
 
-class Terms(PaymentTerms):
+    The fields are the study's options of the same names. `measure` is None for a table.
+    """
+
+    reward: str
+    pool: str | None = None
+    budgets: tuple[str, ...] = ()
+    periods: int | None = None
+    cost: tuple[str, ...] = ()
+    pay_anyway: tuple[str, ...] = ()
+    set: tuple[str, ...] = ()
+    measure: str | None = None
+    split: tuple[str, ...] = ()
+    costs_first: bool = False
+    floor: tuple[str, ...] = ()
+    cap: tuple[str, ...] = ()
+    currency: str | None = None
+    payment_date: str | None = None
+    # Stored terms may hold a `revision`. It means nothing, but the digests that sites signed cover a 2.
+    _signed_revision: bool = False
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _read(cls, given: Any, read: Callable[[Any], Self]) -> Self:
+        if not isinstance(given, dict):
+            return read(given)
+        terms = read({name: value for name, value in given.items() if name != "revision"})
+        terms._signed_revision = given.get("revision") == 2
+        return terms
+
+    @model_serializer(mode="wrap")
+    def _written(self, write: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
+        return write(self) | ({"revision": 2} if self._signed_revision else {})
+
     def require_consistent(self) -> None:
         if self.budgets and self.pool is not None and to_cents(self.pool) != self.pool_cents:
             raise ValueError("--budgets must add up to --pool. Correct them, or leave --pool out.")
@@ -134,7 +135,7 @@ class Terms(PaymentTerms):
             raise ValueError(
                 f"{self.reward} pays once. Remove --periods and --budgets, or use fli."
             )
-        for name in ("cost", "floor", "cap"):
+        for name in BY_SITE:
             if len(dict(by_site(entries := getattr(self, name)))) < len(entries):
                 raise ValueError(f"{flag(name)} gives a site twice. Keep one.")
         for name in (name for name in RULES if getattr(self, name)):
@@ -144,11 +145,25 @@ class Terms(PaymentTerms):
                     "--reward proportional."
                 )
 
+    def require_pool(self) -> None:
+        if self.pool_cents is None and self.reward != "flexible":
+            raise InputError(
+                f"{self.reward} needs the amount to share. Give --pool, such as --pool 10000.00."
+            )
+
     def dated(self) -> Self:
-        today = date.today().isoformat()
-        return self.model_copy(
-            update={"payment_date": self.payment_date or today, "revision": REVISION}
-        )
+        day = self.payment_date or date.today().isoformat()
+        return self.model_copy(update={"payment_date": day})
+
+    def without(self, sites: Collection[str]) -> Self:
+        """With no entry that names one of these sites."""
+        kept = {name: entries_without(getattr(self, name), sites) for name in BY_SITE}
+        kept["pay_anyway"] = tuple(site for site in self.pay_anyway if site not in sites)
+        return self.model_copy(update=kept)
+
+    @property
+    def follows_merit(self) -> bool:
+        return bool(self.percents["merit"]) and not self.is_offer
 
     @property
     def percents(self) -> dict[str, Fraction]:
@@ -172,7 +187,42 @@ class Terms(PaymentTerms):
     def settings(self) -> Settings:
         return read_settings(self.set, {self.reward: MONEY[self.reward]})
 
-    @property
-    def given_settings(self) -> Settings:
-        given = set(map(setting_name, self.set))
-        return {name: value for name, value in self.settings.items() if name in given}
+
+PaymentTerms = Terms
+
+
+def entries_without(entries: tuple[str, ...], sites: Collection[str]) -> tuple[str, ...]:
+    named = zip(entries, by_site(entries), strict=True)
+    return tuple(entry for entry, (site, _) in named if site not in sites)
+
+
+def read_split(entries: Iterable[str]) -> dict[str, Fraction]:
+    """The percentage of each part. With no entry, all is merit.
+
+    >>> [str(percent) for percent in read_split(["merit=87.5%", "base=12.5"]).values()]
+    ['25/2', '0', '175/2']
+    """
+    given: dict[str, Fraction] = {}
+    for entry in entries:
+        part, subject, percent = split_entry(entry)
+        if part not in DIMENSIONS and (subject or part not in _PARTS):
+            raise ValueError(
+                f"{quoted(f'{part}:{subject}' if subject else part)} is not base, rows or merit, nor "
+                f"fairness or coverage. Write parts {_EXAMPLE}."
+            )
+        if not re.fullmatch(r"\d{1,3}(\.\d{1,4})? ?%?", percent, re.ASCII):
+            raise ValueError(f"{quoted(entry)} gives no percentage. Write parts {_EXAMPLE}.")
+        if part in given:
+            raise ValueError(f"{part} is given twice. Keep one.")
+        given[part] = Fraction(percent.rstrip(" %"))
+    if given and (total := sum(given.values())) != 100:
+        raise ValueError(
+            f"the parts add up to {float(total):.10g}, not 100. Write percentages, {_EXAMPLE}."
+        )
+    given = given or {"merit": Fraction(100)}
+    further = {part: given[part] for part in DIMENSIONS if given.get(part)}
+    return {part: given.get(part, Fraction(0)) for part in _PARTS} | further
+
+
+def subjects(entries: Iterable[str]) -> dict[str, str]:
+    return {part: subject for part, subject, _ in map(split_entry, entries)}

@@ -1,14 +1,15 @@
 """Payouts and model rewards in plain words."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator
 from decimal import Decimal
-from typing import Any
 
-from fedmerit.core.text import money
-from fedmerit.payouts.settings import REWARDS
-from fedmerit.payouts.terms import OFFERS
-
-Data = Mapping[str, Any]
+from fedmerit.core.errors import listed
+from fedmerit.core.text import Data, money
+from fedmerit.payouts.claims import Award, Claims
+from fedmerit.payouts.money import Cents, as_amount
+from fedmerit.payouts.notes import BY_ROWS, NEGATIVE
+from fedmerit.payouts.terms import MONEY, OFFERS, Terms
 
 PROPERTIES = {
     "individual_rationality": ("Individual rationality", "No site is paid less than its cost"),
@@ -40,6 +41,11 @@ STATUSES = {
     "overridden": "It was flagged as a free rider. The ledger records the choice to pay it anyway.",
     "absent": "It took part in no round, so it is paid nothing.",
 }
+_STATUS_NOTES = {
+    "withheld": "Flagged as a free rider, and so paid nothing: {}. --pay-anyway overrides that.",
+    "overridden": "Flagged as a free rider, but paid by the override --pay-anyway: {}.",
+    "absent": "Never present, and so paid nothing: {}.",
+}
 PARTS = {
     "costs": "Costs repaid",
     "base": "Base",
@@ -58,14 +64,63 @@ COMPARED = {
 }
 
 
+def payment_notes(
+    eligible: Claims, award: Award, sites: Data, terms: Terms, pool: Cents
+) -> Iterator[str]:
+    for status, sentence in _STATUS_NOTES.items():
+        if names := [site for site, found in sites.items() if found["status"] == status]:
+            yield sentence.format(listed(names))
+    if not eligible.totals:
+        yield "No site can be paid, so the pool is unspent."
+    elif not terms.is_offer:
+        # Only of our own rules is it known what they do with a contribution that is not positive.
+        if terms.percents["merit"] and (eligible.by_rows or terms.reward in MONEY.built_in):
+            yield from _of_merit(eligible, terms, len(award.payments) > 1)
+        is_prorated = eligible.prorated or terms.percents["merit"] < 100
+        if is_prorated and (left := [s for s in eligible.totals if eligible.present(s) < 1]):
+            yield f"Present for part of the time, and paid in proportion: {listed(left)}."
+        if (costs := sum(eligible.costs.values())) > pool:
+            yield f"The costs, {as_amount(costs)}, exceed the pool. Only the pool is paid."
+        yield from _of_limits(award, pool - award.paid)
+    yield from award.notes
+
+
+def _of_merit(eligible: Claims, terms: Terms, by_period: bool) -> Iterator[str]:
+    counted = [p.contributions for p in eligible.periods] if by_period else [eligible.totals]
+    if eligible.by_rows:
+        yield BY_ROWS
+    elif not any(value > 0 for values in (*counted, eligible.totals) for value in values.values()):
+        follows_costs = terms.reward == "fli" and any(eligible.costs.values())
+        fallback = "the sites' costs" if follows_costs else "an equal split"
+        yield f"No contribution is positive, so the measure gives no basis; the fallback is {fallback}."
+    elif negative := sorted({site for values in counted for site in values if values[site] < 0}):
+        rule = NEGATIVE.replace(",", " in its period,") if by_period else NEGATIVE
+        yield f"{rule} and is never charged: {listed(negative)}."
+
+
+def _of_limits(award: Award, unspent: Cents) -> Iterator[str]:
+    if raised := [site for site, limit in award.limited.items() if limit == "floor"]:
+        yield f"Raised to the floor, at the other sites' expense: {listed(raised)}."
+    if held := [site for site, limit in award.limited.items() if limit == "cap"]:
+        fate = "What the cap cuts off goes to the other sites"
+        if unspent:
+            fate = f"{as_amount(unspent)} is unspent, since no site with a claim can take more"
+        yield f"Held at the cap: {listed(held)}. {fate}."
+
+
+def title(name: str) -> str:
+    """Of a figure or a part. A rule from another package names its own.
+
+    >>> title("regret"), title("minimum_wage")
+    ('Cost still unpaid', 'Minimum wage')
+    """
+    return (FIGURES | PARTS).get(name) or name.replace("_", " ").capitalize()
+
+
 def figure(value: float | str) -> str:
-    return (
-        money(value)
-        if isinstance(value, str)
-        else f"{value:,}"
-        if isinstance(value, int)
-        else f"{value:,.3f}"
-    )
+    if isinstance(value, str):
+        return money(value) if re.fullmatch(r"-?\d+\.\d\d", value) else value
+    return f"{value:,}" if isinstance(value, int) else f"{value:,.3f}"
 
 
 def amount_range(site: Data) -> str:
@@ -78,8 +133,8 @@ def by_payout(payment: Data) -> list[str]:
 
 def shown_parts(payment: Data) -> dict[str, str]:
     """The title of each part, unless merit is all there is."""
-    parts = list(next(iter(payment["sites"].values())).get("parts", ()))
-    return {} if parts == ["merit"] else {part: PARTS[part] for part in parts}
+    parts = list(next(iter(payment["sites"].values()))["parts"])
+    return {} if parts == ["merit"] else {part: title(part) for part in parts}
 
 
 def shows_range(payment: Data) -> bool:
@@ -88,14 +143,12 @@ def shows_range(payment: Data) -> bool:
 
 def shows_cost(payment: Data) -> bool:
     """Unless it would only repeat the costs repaid."""
-    return any(
-        found["cost"] not in (None, found.get("parts", {}).get("costs"))
-        for found in payment["sites"].values()
-    )
+    sites = payment["sites"].values()
+    return any(own["cost"] not in (None, own["parts"].get("costs")) for own in sites)
 
 
 def payout_title(payment: Data) -> str:
-    return f"Payout ({payment['currency']})" if payment.get("currency") else "Payout"
+    return f"Payout ({payment['currency']})" if payment["currency"] else "Payout"
 
 
 def split_phrase(payment: Data) -> str:
@@ -105,25 +158,24 @@ def split_phrase(payment: Data) -> str:
     """
     ways = {"base": "in equal parts", "rows": "by rows", "merit": "by merit"}
     ways |= {"fairness": "for narrowing the gap", "coverage": "for covering groups"}
-    split = payment.get("split", {"merit": 100})
-    if split["merit"] == 100 and not payment.get("costs_first"):
+    if payment["split"]["merit"] == 100 and not payment["costs_first"]:
         return ""
-    parts = ", ".join(f"{size:g}% {ways[part]}" for part, size in split.items() if size)
-    return "costs first, then " * payment["costs_first"] + parts
+    parts = ", ".join(f"{size:g}% {ways[part]}" for part, size in payment["split"].items() if size)
+    return f"costs first, then {parts}" if payment["costs_first"] else parts
 
 
 def terms_phrase(payment: Data) -> str:
-    phrase = REWARDS[payment["reward"]].title
-    if payment.get("split", {"merit": 100})["merit"] and payment["reward"] not in OFFERS:
-        basis = "rows in place of merit" if payment.get("merit_by_rows") else payment["measure"]
-        phrase += f", on {basis}" * bool(basis)
-    return phrase + f" ({split_phrase(payment)})" * bool(split_phrase(payment))
+    phrase, split = MONEY[payment["reward"]].title, split_phrase(payment)
+    basis = "rows in place of merit" if payment["merit_by_rows"] else payment["measure"]
+    if basis and payment["split"]["merit"] and payment["reward"] not in OFFERS:
+        phrase += f", on {basis}"
+    return f"{phrase} ({split})" if split else phrase
 
 
 def paid_sentence(payment: Data, verb: str = "is") -> str:
-    paid, unspent = (money(payment[key], payment.get("currency")) for key in ("paid", "unspent"))
-    left = f"; {unspent} is unspent" * bool(Decimal(payment["unspent"]))
-    periods = f" over {len(payment['periods'])} periods" * bool(payment["periods"])
+    paid, unspent = (money(payment[key], payment["currency"]) for key in ("paid", "unspent"))
+    left = f"; {unspent} is unspent" if Decimal(payment["unspent"]) else ""
+    periods = f" over {len(payment['periods'])} periods" if payment["periods"] else ""
     return f"{terms_phrase(payment)}: {paid} {verb} paid{periods}{left}."
 
 
@@ -131,8 +183,8 @@ def cautions(payment: Data) -> Iterator[str]:
     yield from payment["notes"]
     for name, found in payment["properties"].items():
         if found["verdict"] == "fails":
-            title, meaning = PROPERTIES[name]
-            yield f"The payouts fail {title.lower()} ({meaning.lower()}). {found['detail']}"
+            failed, meaning = map(str.lower, PROPERTIES[name])
+            yield f"The payouts fail {failed} ({meaning}). {found['detail']}"
 
 
 def fairness_sentence(results: Data) -> str:

@@ -15,15 +15,23 @@ from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.registry import family_of
 from fedmerit.models.stored import MODEL, SCHEMA
-from fedmerit.models.training.records import Plan, Round, RoundRecord
+from fedmerit.models.training.records import Plan, Round, RoundRecord, first_of, of_kind
 from fedmerit.models.training.trainer import Trainer, TrainingContext
-from fedmerit.payouts.analysis import payment_files
-from fedmerit.payouts.payments import Payment, make_payment, with_payment
+from fedmerit.payouts.payments import Payment, make_payment, payment_files, with_payment
 from fedmerit.payouts.terms import Terms
+from fedmerit.runs import migrations
 from fedmerit.runs.documents import Results
 from fedmerit.runs.inputs import Inputs
 from fedmerit.runs.ledger.journal import FolderJournal, Journal
-from fedmerit.runs.ledger.manifest import MANIFEST, Manifest, make_manifest, require_same
+from fedmerit.runs.ledger.manifest import (
+    HASHES,
+    MANIFEST,
+    Manifest,
+    make_manifest,
+    own_hashes,
+    require_same,
+    require_same_hashes,
+)
 from fedmerit.runs.ledger.model_files import ModelFiles, Usage
 from fedmerit.runs.ledger.records import sha256
 from fedmerit.runs.ledger.sealed import REPORT, RESULTS, open_sealed
@@ -53,18 +61,21 @@ class Run(ABC):
                 "at least two. Give one file for each site, or split one file with --site-column. "
                 "To see what would leave this one, add --keep-replies DIR."
             )
-        if stored is not None:
-            require_same(stored, self._manifest(), self.federation.lost)
+        if stored is None or self._inputs.out is None:
+            return
+        declined = (self._inputs.approval or {}).get("out", ())
+        require_same(stored, self._manifest(), {*self.federation.lost, *declined})
+        if self.federation.budget:
+            current = own_hashes(self._study, self._inputs.files)
+            require_same_hashes(stored, self._inputs.out, current)
 
     @abstractmethod
     def start(self, open_journal: Callable[[], Journal]) -> Results: ...
 
     def resume(self, journal: FolderJournal, stored: Manifest) -> Results:
-        """Go on with the stored schema and plan, whatever this release would have chosen."""
-        plan = next(record for record in journal.records if isinstance(record, Plan))
-        self.federation.go_on_without(
-            {site for r in journal.records if isinstance(r, RoundRecord) for site in r.lost}
-        )
+        """Go on with the stored schema and plan."""
+        plan, rounds = of_kind(journal.records, Plan)[0], of_kind(journal.records, RoundRecord)
+        self.federation.go_on_without({site for record in rounds for site in record.lost})
         loop = self._loop(plan, journal)
         loop.attempt(partial(self.describe, stored))
         if journal.is_sealed:
@@ -83,10 +94,13 @@ class Run(ABC):
     def _continue(self, loop: RoundLoop, schema_file: bytes) -> Results: ...
 
     def _begin(self, plan: Plan, schema_file: bytes, journal: Journal) -> RoundLoop:
-        self._schema_file = schema_file
-        manifest = self._manifest().model_copy(update={"approval": self._inputs.approval})
-        journal.begin({MANIFEST: json_bytes(manifest.model_dump()), SCHEMA: schema_file})
-        plan = plan.model_copy(update={"choice": self._inputs.choice})
+        self._schema_file, inputs = schema_file, self._inputs
+        manifest = self._manifest().model_copy(update={"approval": inputs.approval})
+        files = {MANIFEST: json_bytes(manifest.model_dump()), SCHEMA: schema_file}
+        if self.federation.budget and inputs.out and inputs.files:
+            files[HASHES] = json_bytes(own_hashes(self._study, inputs.files))
+        journal.begin(files)
+        plan = plan.model_copy(update={"choice": inputs.choice})
         journal.commit(plan)
         return self._loop(plan, journal)
 
@@ -113,8 +127,8 @@ class Run(ABC):
             run = methodcaller(
                 "run", trainer, title, training.participation, training.seed_of(repeat)
             )
-            past = [r for r in loop.journal.records if isinstance(r, Round) and trainer.owns(r)]
-            if not trainer.is_done(loop.journal.state, past):
+            past = list(filter(trainer.owns, of_kind(loop.records, Round)))
+            if not trainer.is_done(loop.state, past):
                 waiting.append(run)
             if waiting and (len(waiting) == at_once or not repeat):
                 run_side_by_side(loop, waiting)
@@ -123,10 +137,9 @@ class Run(ABC):
 
     def _seal(self, journal: Journal, tensors: dict[str, np.ndarray]) -> Results:
         terms = self._study.money_terms if self._study.rewards.pays else None
-        plan = next(record for record in journal.records if isinstance(record, Plan))
-        files = ModelFiles(self._schema_file, tensors, Usage.of(self._study.settings, plan.sites))
-        self.model_files = files
-        return close_run(journal, {MODEL: files.model_file()}, terms)
+        usage = Usage.of(self._study.settings, of_kind(journal.records, Plan)[0].sites)
+        self.model_files = ModelFiles(self._schema_file, tensors, usage)
+        return close_run(journal, {MODEL: self.model_files.model_file()}, terms)
 
     def _manifest(self) -> Manifest:
         inputs = self._inputs
@@ -137,8 +150,7 @@ class Run(ABC):
 def close_run(
     journal: Journal, model_files: Mapping[str, bytes], terms: Terms | None = None
 ) -> Results:
-    results = compute_results(journal.records)
-    payment = next((record for record in journal.records if isinstance(record, Payment)), None)
+    results, payment = compute_results(journal.records), first_of(journal.records, Payment)
     if terms is not None and payment is None:
         try:
             payment = make_payment(results, journal.records, terms.dated())
@@ -150,23 +162,20 @@ def close_run(
                 "which does not train again."
             )
             results["warnings"].insert(0, Notice(kind="unpaid", detail=detail).model_dump())
-    results = with_payment(results, payment)
     if not isinstance(journal, FolderJournal):
-        return Results(results)
+        return Results(with_payment(results, payment))
+    results = with_payment(migrations.finished(results, journal.folder), payment)
+    parts = family_of(results), *analyses()
+    tables = {name: content for part in parts for name, content in part.files(results).items()}
     # A payment is the last entry before the seal.
-    journal.finish({**model_files, **result_tables(results), **result_files(results, journal.head)})
-    return Results(results, journal.folder, journal.head)
+    journal.finish({**model_files, **tables, **result_files(results, journal.head)})
+    return Results(migrations.results(results), journal.folder, journal.head)
 
 
-def result_tables(results: Mapping[str, Any]) -> dict[str, bytes]:
-    """The spreadsheets that no payment changes."""
-    parts = [family_of(results), *analyses()]
-    return {name: content for part in parts for name, content in part.files(results).items()}
-
-
-def result_files(results: Mapping[str, Any], payment_digest: str) -> dict[str, bytes]:
+def result_files(stored: Mapping[str, Any], payment_digest: str) -> dict[str, bytes]:
     """The files that a payment changes."""
     from fedmerit.runs.report.page import render
 
+    results = migrations.results(stored)
     paid = payment_files(results, payment_digest) if "payment" in results else {}
-    return {**paid, REPORT: render(results), RESULTS: json_bytes(results)}
+    return {**paid, REPORT: render(results), RESULTS: json_bytes(stored)}

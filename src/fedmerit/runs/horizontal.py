@@ -1,6 +1,5 @@
 """A horizontal run from start to finish: agree, plan, train, analyse, seal."""
 
-import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,7 +8,7 @@ from threading import Event
 from fedmerit.analysis import Session
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, RunError, quoted
-from fedmerit.core.files import json_bytes, write_atomically
+from fedmerit.core.files import json_bytes
 from fedmerit.data.summaries import Profile
 from fedmerit.federation.model import Model
 from fedmerit.models.family import Setup
@@ -23,8 +22,7 @@ from fedmerit.runs.agreement import private, schema
 from fedmerit.runs.agreement.notices import leak_notices, score_notices
 from fedmerit.runs.base import Run
 from fedmerit.runs.documents import Results
-from fedmerit.runs.ledger.journal import HASHES, FolderJournal, Journal
-from fedmerit.runs.ledger.manifest import Manifest, own_hashes, require_same_files
+from fedmerit.runs.ledger.journal import Journal
 from fedmerit.runs.ledger.records import sha256
 from fedmerit.runs.loop import RoundLoop
 from fedmerit.runs.planning import make_plan
@@ -48,16 +46,7 @@ class HorizontalRun(Run, Session):
         schema_file = json_bytes(setup.stored.model_dump())
         plan = make_plan(setup, study, agreed, sha256(schema_file))
         loop = self._begin(plan, schema_file, open_journal())
-        if federation.budget and isinstance(loop.journal, FolderJournal) and self._inputs.files:
-            hashes = own_hashes(study, self._inputs.files)
-            write_atomically(loop.journal.folder / HASHES, json_bytes(hashes))
         return self._finish(loop, setup.stored, setup.model)
-
-    def resume(self, journal: FolderJournal, stored: Manifest) -> Results:
-        if (path := journal.folder / HASHES).exists():
-            current = own_hashes(self._study, self._inputs.files)
-            require_same_files(json.loads(path.read_bytes()), current)
-        return super().resume(journal, stored)
 
     def make_trainer(self, stored: StoredSchema, context: TrainingContext) -> Trainer:
         spec = stored.model.model_copy(update={"seed": context.training.seed_of(context.repeat)})
@@ -136,21 +125,18 @@ class HorizontalRun(Run, Session):
 
     def _baselines(self) -> Alone:
         """Each site alone and, in simulation, all rows pooled. That trains meanwhile, on one core."""
-        alone, state = partial(self.trainer.alone, self.loop.state), self.loop.state
+        alone = partial(self.trainer.alone, self.loop.state)
         if self._study.training.skip_pooled or not self.federation.can_pool:
             return self.loop.attempt(alone)
         abandoned = Event()
         with ThreadPoolExecutor(1) as thread:
-            started = thread.submit(self.trainer.pooled, state, abandoned)
+            started = thread.submit(self.trainer.pooled, self.loop.state, abandoned)
             try:
                 found, models = self.loop.attempt(alone), started.result()
             finally:
                 abandoned.set()
         if models is None:
             return found
-        (row,) = Scoring(self.federation, self.plan).utilities(
-            ModelStack(models), "pooled training"
-        )
-        return found.model_copy(
-            update={"pooled": dict(zip(self.plan.scorers, row.tolist(), strict=True))}
-        )
+        scoring = Scoring(self.federation, self.plan)
+        (row,) = scoring.utilities(ModelStack(models), "pooled training").tolist()
+        return found.model_copy(update={"pooled": dict(zip(self.plan.scorers, row, strict=True))})

@@ -3,6 +3,7 @@
 import os
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,9 +20,11 @@ from fedmerit.models.registry import factory_name, load_factory, require_own_mod
 from fedmerit.models.training.records import ModelChoice
 from fedmerit.models.training.topology import NAMED
 from fedmerit.payouts.terms import BY_SITE, entries_without
-from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest
+from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest, stored_options
 from fedmerit.runs.study.build import AUTO, Candidates, make_candidates, make_study
 from fedmerit.runs.study.settings import Study
+
+_PATHS = ("files", "validation", "out", "kit", "keep_replies")
 
 
 @dataclass(frozen=True)
@@ -49,20 +52,9 @@ class Inputs:
 def gather(files: Any, options: Mapping[str, Any], trains: bool = True) -> Inputs:
     """`trains` is False for a command that only reads the files."""
     files, given = with_study_file(files, options)
-    if files is None and given.get("resume") and "out" in given:
-        from fedmerit.runs.ledger.manifest import stored_options
-
-        stored = stored_options(Path(given["out"]))
-        if "model" not in given:
-            require_own_module(stored["model"])
-        stored.pop("algorithm", None)
-        files, given = stored.pop("files"), stored | given
-    earlier = None
-    if given.get("resume") and "out" in given and (Path(given["out"]) / MANIFEST).exists():
-        # The default has changed between releases, and a run goes on with the training it began with.
-        began = read_manifest(Path(given["out"])).settings
-        earlier = began["algorithm"]
-        given |= {"model": began["model"]} if given.get("model") == AUTO else {}
+    began: dict[str, Any] = {}
+    if given.get("resume") and "out" in given:
+        files, given, began = _resuming(files, given, Path(given["out"]))
     out, validation = given.pop("out", None), given.pop("validation", None)
     sites, model = name_sites(files), given.get("model")
     if any(map(is_dataset, sites.values())):
@@ -74,25 +66,44 @@ def gather(files: Any, options: Mapping[str, Any], trains: bool = True) -> Input
         candidates, model = make_candidates(given, validation is not None, trains), None
         study = next(iter(candidates.studies.values()))
     else:
-        study = make_study(given, validation is not None, trains, earlier)
+        study = _make_study(given, began, validation is not None, trains)
     if study.vertical.enabled and any(map(is_dataset, sites.values())):
         raise InputError("--vertical takes tables, not datasets. Give files or data frames.")
-    if (
-        out
-        and (kept := study.engine.keep_replies)
-        and Path(kept).resolve().is_relative_to(Path(out).resolve())
-    ):
+    folder, kept = None if out is None else Path(out), study.engine.keep_replies
+    if folder and kept and Path(kept).resolve().is_relative_to(folder.resolve()):
         raise InputError(
             "--keep-replies cannot lie in --out, which holds only the sealed run. Name a folder beside it."
         )
-    return Inputs(
-        study,
-        sites,
-        validation,
-        None if out is None else Path(out),
-        load_factory(model or study.model.name),
-        candidates=candidates,
-    )
+    factory = load_factory(model or study.model.name)
+    return Inputs(study, sites, validation, folder, factory, candidates=candidates)
+
+
+def _resuming(
+    files: Any, given: dict[str, Any], folder: Path
+) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """The files, the options, and the settings that the run began with."""
+    if files is not None and not (folder / MANIFEST).exists():
+        return files, given, {}
+    manifest = read_manifest(folder)
+    if files is None:
+        stored = stored_options(manifest, folder)
+        if "model" not in given:
+            require_own_module(stored["model"])
+        del stored["algorithm"]
+        files, given = stored.pop("files"), stored | given
+    if given.get("model") == AUTO:
+        given["model"] = manifest.settings["model"]
+    return files, given, manifest.settings
+
+
+def _make_study(
+    given: dict[str, Any], began: dict[str, Any], has_validation: bool, trains: bool
+) -> Study:
+    """A resumed run keeps its algorithm. An option that rules that out is refused later, as a change."""
+    if began:
+        with suppress(InputError):
+            return make_study({"algorithm": began["algorithm"]} | given, has_validation, trains)
+    return make_study(given, has_validation, trains)
 
 
 def with_study_file(files: Any, options: Mapping[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -164,12 +175,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
 
     if isinstance(graph := document.get("topology"), str) and (path.parent / graph).is_file():
         document["topology"] = graph if graph in NAMED else path.parent / graph
-    return {
-        name.replace("-", "_"): beside_study(value)
-        if name in ("files", "validation", "out", "kit", "keep-replies", "keep_replies")
-        else value
-        for name, value in document.items()
-    }
+    options = {name.replace("-", "_"): value for name, value in document.items()}
+    return options | {name: beside_study(options[name]) for name in _PATHS if name in options}
 
 
 def name_sites(files: Any) -> dict[str, Any]:
@@ -182,12 +189,8 @@ def name_sites(files: Any) -> dict[str, Any]:
                 "Every site needs a name of its own. Rename the empty or repeated one."
             )
         return named
-    several = (
-        isinstance(files, Iterable)
-        and not _is_path(files)
-        and not (is_frame(files) or is_dataset(files))
-    )
-    sources = list(files) if several else [files]
+    is_one = _is_path(files) or is_frame(files) or is_dataset(files)
+    sources = list(files) if isinstance(files, Iterable) and not is_one else [files]
     if any(map(_is_study_file, sources)):
         raise InputError("Give either one TOML study or data files. List the files in the study.")
     if all(map(_is_path, sources)):

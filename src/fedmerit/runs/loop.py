@@ -1,7 +1,4 @@
-"""The one round loop. It alone handles attendance, checkpoints, the ledger and progress.
-
-Training a study's repeats at the same time, with the ledger that one after another would give.
-"""
+"""The one round loop. It alone handles attendance, checkpoints, the ledger and progress."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -116,7 +113,10 @@ class _Unseen(ProgressListener):
 
 
 def run_side_by_side(loop: RoundLoop, repeats: Sequence[Callable[[RoundLoop], object]]) -> None:
-    """The first is saved round by round. The rest must not have begun, and are saved when they end."""
+    """Train repeats at the same time, with the ledger that one after another would give.
+
+    The first is saved round by round. The rest must not have begun, and are saved when they end.
+    """
     first, *rest = repeats
     unseen = _Unseen()
     apart = [replace(loop, journal=Journal(), progress=unseen) for _ in rest]

@@ -10,7 +10,7 @@ from fedmerit.core.errors import FedmeritError, InputError, listed, quoted
 from fedmerit.core.files import json_bytes, require_new_folder, write_files
 from fedmerit.data.settings import READING_OPTIONS
 from fedmerit.data.spelling import name_key
-from fedmerit.payouts.books import Period, books_csv, keep_books
+from fedmerit.payouts.books import Period, books_csv, keep_books, render_account
 from fedmerit.payouts.payments import Payment
 from fedmerit.payouts.tables import read_transfers
 from fedmerit.runs.commands.verify import verify_run
@@ -35,18 +35,15 @@ def account(
     periods = [_period(name, run) for name, run in runs.items()]
     _require_each_once(runs)
     _require_one_currency(periods)
-    # The first release recorded no date.
-    periods.sort(key=lambda period: period.date or "")
+    periods.sort(key=lambda period: period.payment["date"] or "")
     sites = sorted({site for period in periods for site in period.payment["sites"]})
     sent = None
     if transfers is not None:
         dialect = make_study(reading).reading.dialect(None)
-        sent = read_transfers(transfers, dialect, sites, periods[0].payment.get("currency"))
+        sent = read_transfers(transfers, dialect, sites, periods[0].payment["currency"])
     books = keep_books(periods, sent)
     books["notes"] = list(_notes(runs, books))
     if out is not None:
-        from fedmerit.payouts.books import render_account
-
         files = {"account.json": json_bytes(books), REPORT: render_account(books)}
         write_files(out, files | books_csv(books))
     return Account(books, out)
@@ -76,16 +73,14 @@ def _period(name: str, run: SealedRun) -> Period:
         raise InputError(
             f"The run {quoted(name)} has no payouts. Use `fedmerit pay` on it, or leave it out."
         )
-    return Period(name, run.digest, run.payment.settled["payment"])
+    return Period(name, run.digest, run.results()["payment"])
 
 
 def _require_each_once(runs: Mapping[str, SealedRun]) -> None:
     """A copy shares its original's ledger up to the first payment, whatever was paid since."""
     seen: dict[str, str] = {}
     for name, run in runs.items():
-        end = next(
-            at for at, record in enumerate(run.records) if isinstance(record, Payment | Seal)
-        )
+        end = next(at for at, own in enumerate(run.records) if isinstance(own, Payment | Seal))
         if (other := seen.setdefault(run.hashes[end - 1], name)) != name:
             raise InputError(
                 f"{quoted(other)} and {quoted(name)} are one run: the same files, settings and "
@@ -94,9 +89,9 @@ def _require_each_once(runs: Mapping[str, SealedRun]) -> None:
 
 
 def _require_one_currency(periods: Sequence[Period]) -> None:
-    first, currency = periods[0], periods[0].payment.get("currency")
+    first, currency = periods[0], periods[0].payment["currency"]
     for period in periods:
-        if (other := period.payment.get("currency")) != currency:
+        if (other := period.payment["currency"]) != currency:
             raise InputError(
                 f"{quoted(first.name)} is in {currency or 'no stated currency'}, and "
                 f"{quoted(period.name)} in {other or 'no stated currency'}. Keep an account for each "
@@ -108,14 +103,12 @@ def _notes(runs: Mapping[str, SealedRun], books: Mapping[str, Any]) -> Iterator[
     studies: dict[tuple[Any, ...], list[str]] = {}
     for name, run in runs.items():
         files = tuple(sorted(found.sha256 for found in run.manifest.inputs.values()))
-        # A private site withholds its file's hash.
+        # A private site gives no hash of its file.
         if all(files):
             studies.setdefault((run.manifest.settings.get("label"), *files), []).append(name)
-        if earlier := sum(isinstance(record, Payment) for record in run.records) - 1:
-            yield (
-                f"In {quoted(name)} only the last payment counts; it replaced {earlier} earlier "
-                f"one{'s' * (earlier > 1)}."
-            )
+        if earlier := len(run.hashes_of(Payment)) - 1:
+            ones = "ones" if earlier > 1 else "one"
+            yield f"In {quoted(name)} only the last payment counts; it replaced {earlier} earlier {ones}."
     for names in (names for names in studies.values() if len(names) > 1):
         yield f"{listed(names)} used the same files and label. Check that each is meant to be paid."
     spellings: dict[str, list[str]] = {}

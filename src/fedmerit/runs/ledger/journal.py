@@ -19,12 +19,11 @@ from fedmerit.core.errors import InputError, RunError, quoted
 from fedmerit.core.files import PARTIAL, append, write_atomically, write_files
 from fedmerit.models.stored import SCHEMA
 from fedmerit.models.training.records import Record, State
-from fedmerit.runs.ledger.manifest import MANIFEST
+from fedmerit.runs import migrations
+from fedmerit.runs.ledger.manifest import HASHES, MANIFEST
 from fedmerit.runs.ledger.records import Seal, line_for, read_chain, sha256
 
 LEDGER, CHECKPOINT, LOCK = "ledger.jsonl", "checkpoint.safetensors", ".lock"
-# The hashes of a private simulation's files, which a finished run must not hold.
-HASHES = "hashes.json"
 _STATE = "state."
 
 
@@ -45,9 +44,6 @@ class Journal:
         """As one step, since `state` belongs with the last record alone."""
         self.records.extend(records)
         self.state = state
-        self._save(records)
-
-    def _save(self, records: Sequence[Record]) -> None: ...
 
 
 class FolderJournal(Journal):
@@ -56,17 +52,19 @@ class FolderJournal(Journal):
         self.folder, self.head, self._length = folder, "", 0
 
     def begin(self, files: Mapping[str, bytes]) -> None:
+        migrations.set_aside(self.folder)
         write_files(self.folder, files)
         self.head = sha256(files[MANIFEST])
 
-    def _save(self, records: Sequence[Record]) -> None:
+    def commit_all(self, records: Sequence[Record], state: State) -> None:
+        super().commit_all(records, state)
         line, head = b"", self.head
         for record in records:
             own, head = line_for(head, record)
             line += own
         tensors: dict[str, np.ndarray] = {
-            **{_STATE + name: np.ascontiguousarray(array) for name, array in self.state.items()},
-            "sha256": np.frombuffer(_fingerprint(self.state), np.uint8),
+            **{_STATE + name: np.ascontiguousarray(array) for name, array in state.items()},
+            "sha256": np.frombuffer(fingerprint(state), np.uint8),
             "line": np.frombuffer(line, np.uint8),
             "offset": np.array([self._length]),
         }
@@ -83,44 +81,45 @@ class FolderJournal(Journal):
 
     def tidy(self) -> None:
         """Remove the checkpoint of a sealed run: it holds each site's own model."""
-        for path in [
-            self.folder / CHECKPOINT,
-            self.folder / HASHES,
-            *self.folder.rglob(f".*{PARTIAL}"),
-        ]:
+        places = self.folder, self.folder / migrations.SET_ASIDE
+        private = (place / name for place in places for name in (CHECKPOINT, HASHES))
+        for path in (*private, *self.folder.rglob(f".*{PARTIAL}")):
             path.unlink(missing_ok=True)
 
     def restore(self) -> None:
-        path = self.folder / LEDGER
+        """Take up what is stored. The journal stays empty for a run that has to start again."""
+        if migrations.is_half_set_aside(self.folder):
+            return
+        path, has_checkpoint = self.folder / LEDGER, (self.folder / CHECKPOINT).exists()
         content = path.read_bytes() if path.exists() else b""
-        unwritten = self._load_checkpoint(content) if (self.folder / CHECKPOINT).exists() else None
+        state, unwritten = self._read_checkpoint(content) if has_checkpoint else ({}, b"")
         origin = sha256((self.folder / MANIFEST).read_bytes())
-        content += unwritten or b""
-        self.records, self.head = read_chain(content, origin)
-        self._length = len(content)
-        if unwritten is None and self.records and not self.is_sealed:
+        records, hashes = read_chain(content + unwritten, origin)
+        if unwritten:
+            append(path, unwritten)
+        if not records or migrations.starts_again(self.folder, records):
+            return
+        self.records, self.state = records, state
+        self.head, self._length = hashes[-1], len(content + unwritten)
+        if not (has_checkpoint or self.is_sealed):
             raise RunError(
                 f"Cannot resume: {CHECKPOINT} is missing. Restore it, or use a new --out."
             )
-        if unwritten:
-            append(path, unwritten)
 
     @property
     def is_sealed(self) -> bool:
         return any(isinstance(record, Seal) for record in self.records)
 
-    def _load_checkpoint(self, content: bytes) -> bytes:
-        """Load the state, and return what the ledger still lacks of the checkpoint's line."""
+    def _read_checkpoint(self, content: bytes) -> tuple[State, bytes]:
+        """The state, and what the ledger still lacks of the checkpoint's line."""
         try:
             tensors = safetensors.numpy.load((self.folder / CHECKPOINT).read_bytes())
-            self.state = {
-                n.removeprefix(_STATE): t for n, t in tensors.items() if n.startswith(_STATE)
-            }
+            state = {n.removeprefix(_STATE): t for n, t in tensors.items() if n.startswith(_STATE)}
             offset = int(tensors["offset"][0])
             line, written = tensors["line"].tobytes(), content[offset:]
-            intact = _fingerprint(self.state) == tensors["sha256"].tobytes()
+            intact = fingerprint(state) == tensors["sha256"].tobytes()
             if intact and len(content) >= offset and line.startswith(written):
-                return line[len(written) :]
+                return state, line[len(written) :]
         except (SafetensorError, KeyError):
             pass
         raise RunError(
@@ -129,12 +128,10 @@ class FolderJournal(Journal):
         )
 
 
-def _fingerprint(state: State) -> bytes:
-    digest = hashlib.sha256()
-    for name in sorted(state):
-        digest.update(
-            f"{name} {state[name].dtype} {state[name].shape}".encode() + state[name].tobytes()
-        )
+def fingerprint(tensors: Mapping[str, np.ndarray], preamble: bytes = b"") -> bytes:
+    digest = hashlib.sha256(preamble)
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor.tobytes())
     return digest.digest()
 
 

@@ -1,7 +1,4 @@
-"""study.json: the settings, inputs and versions of a run.
-
-Writing a study into study.json, and reading it back to resume.
-"""
+"""study.json: the settings, inputs and versions of a run, and the check that a resumed one has the same."""
 
 import json
 import os
@@ -11,8 +8,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from fedmerit.core.errors import InputError, RunError, listed, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import flag
@@ -20,11 +15,15 @@ from fedmerit.core.version import __version__
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.summaries import Profile
 from fedmerit.federation.messages import COORDINATOR
+from fedmerit.runs import migrations
 from fedmerit.runs.ledger.records import FORMAT
 from fedmerit.runs.study.build import make_study
 from fedmerit.runs.study.settings import Study
 
 MANIFEST = "study.json"
+# The hashes of a private simulation's files, which a finished run must not hold.
+HASHES = "hashes.json"
+_REMEDY = "Restore what the run started with, or start again with a new --out."
 
 
 class Input(Frozen):
@@ -57,13 +56,13 @@ def read_manifest(folder: Path) -> Manifest:
                 f"{where} has format {document['format']}, and this fedmerit reads up to "
                 f"{FORMAT}. Upgrade fedmerit."
             )
-        return Manifest.model_validate(document)
+        return Manifest.model_validate(migrations.manifest(document))
     except OSError:
         failure = RunError if (folder / "ledger.jsonl").exists() else InputError
         raise failure(
             f"{where} has no readable {MANIFEST}. Name the --out folder of a run."
         ) from None
-    except (ValueError, ValidationError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         raise RunError(f"{where}: {MANIFEST} is damaged. Restore it from a copy.") from None
 
 
@@ -71,7 +70,7 @@ def make_manifest(
     study: Study, profiles: Mapping[str, Profile], sources: Mapping[str, Any], folder: Path | None
 ) -> Manifest:
     kit = None if study.engine.kit is None else _relative(study.engine.kit, folder)
-    libraries = {name: version(name) for name in ("jax", "jaxlib", "numpy", "polars")}
+    libraries = {name: version(name) for name in ("numpy", "polars")}
     return Manifest(
         format=FORMAT,
         settings=study.settings,
@@ -87,41 +86,33 @@ def make_manifest(
     )
 
 
-def stored_options(folder: Path) -> dict[str, Any]:
+def stored_options(manifest: Manifest, folder: Path) -> dict[str, Any]:
     """The options and files with which a run was started."""
-    manifest = read_manifest(folder)
     if None in manifest.paths.values():
         raise InputError("This run was given data frames. Resume it with the same call in Python.")
     files = {site: (folder / str(path)).resolve() for site, path in manifest.paths.items()}
     remote = {} if manifest.kit is None else {"engine": "flare", "kit": folder / manifest.kit}
-    return {
-        **manifest.settings,
-        **remote,
-        "validation": files.pop(COORDINATOR, None),
-        "files": files,
-    }
+    return manifest.settings | remote | {"validation": files.pop(COORDINATOR, None), "files": files}
 
 
-def require_same(stored: Manifest, current: Manifest, lost: Collection[str]) -> None:
+def require_same(stored: Manifest, current: Manifest, left_out: Collection[str]) -> None:
     """Refuse to resume with anything that could change the result."""
-    remedy = "Restore what the run started with, or start again with a new --out."
     before = make_study(stored.settings).settings
     # The algorithm comes last, since another option's change can change its default.
     for name, now in sorted(current.settings.items(), key=lambda item: item[0] == "algorithm"):
         if now != before[name]:
             raise InputError(
-                f"Cannot resume: {flag(name)} was {before[name]!r} and is now {now!r}. {remedy}"
+                f"Cannot resume: {flag(name)} was {before[name]!r} and is now {now!r}. {_REMEDY}"
             )
-    if other := sorted((stored.inputs.keys() ^ current.inputs.keys()) - set(lost)):
+    if other := sorted((stored.inputs.keys() ^ current.inputs.keys()) - set(left_out)):
         names = listed(site or "--validation" for site in other)
-        raise InputError(f"Cannot resume: the sites have changed ({names}). {remedy}")
+        raise InputError(f"Cannot resume: the sites have changed ({names}). {_REMEDY}")
+    checked_apart = migrations.exact_hashes(stored.model_dump())
     for site, found in current.inputs.items():
-        # A private site may have given its hash to an earlier release, and now gives a version.
-        withheld = not found.rows and stored.inputs[site].rows
-        if found.sha256 != stored.inputs[site].sha256 and not withheld:
+        if site not in checked_apart and found.sha256 != stored.inputs[site].sha256:
             owner = f"site {quoted(site)}" if site else "--validation"
             raise InputError(
-                f"Cannot resume: file {quoted(found.file)} of {owner} has changed. {remedy}"
+                f"Cannot resume: file {quoted(found.file)} of {owner} has changed. {_REMEDY}"
             )
 
 
@@ -131,12 +122,12 @@ def own_hashes(study: Study, files: Mapping[str, Any]) -> dict[str, str]:
     return {name: read_table(source, dialects[name], name).sha256 for name, source in files.items()}
 
 
-def require_same_files(stored: Mapping[str, str], current: Mapping[str, str]) -> None:
-    if changed := [name for name, own in current.items() if stored.get(name, own) != own]:
-        raise InputError(
-            f"Cannot resume: the file of {listed(changed)} has changed. Restore what the run started "
-            "with, or start again with a new --out."
-        )
+def require_same_hashes(stored: Manifest, folder: Path, current: Mapping[str, str]) -> None:
+    before = migrations.exact_hashes(stored.model_dump())
+    if (folder / HASHES).exists():
+        before = json.loads((folder / HASHES).read_bytes())
+    if changed := [name for name, own in current.items() if before.get(name, own) != own]:
+        raise InputError(f"Cannot resume: the file of {listed(changed)} has changed. {_REMEDY}")
 
 
 def _relative(source: Any, folder: Path | None) -> str | None:

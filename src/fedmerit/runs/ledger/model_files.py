@@ -1,17 +1,15 @@
 """A finished model as its two files, which can be copied out of the run folder and used alone."""
 
-import hashlib
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
-from pydantic import ValidationError
 from safetensors import SafetensorError
 
 from fedmerit.core.errors import InputError, RunError, quoted
@@ -20,16 +18,12 @@ from fedmerit.data.schema import Target
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.stored import MODEL, SCHEMA, StoredSchema, VerticalSchema
 from fedmerit.runs import migrations
-from fedmerit.runs.ledger.journal import LEDGER
+from fedmerit.runs.ledger.journal import LEDGER, fingerprint
 from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest
 from fedmerit.runs.ledger.sealed import open_sealed
 
 _HEADER_KEY = "fedmerit"
 _PEER = re.compile(r"peer\.\d+\.")
-_NO_USAGE = (
-    f"This model's files do not say which --missing and --columns its run had, and {MANIFEST} is "
-    "absent. Copy that file too, or give those options again."
-)
 
 
 class Usage(Frozen):
@@ -47,7 +41,7 @@ class Usage(Frozen):
     id_match: str | None = None
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], sites: Mapping[str, Any]) -> "Usage":
+    def of(cls, settings: Mapping[str, Any], sites: Iterable[str]) -> "Usage":
         own = {name: settings[name] for name in cls.model_fields if settings.get(name)}
         return cls(**own | {"sites": tuple(site for site in sites if site != COORDINATOR)})
 
@@ -90,47 +84,46 @@ class ModelFiles:
 
     def checksum(self) -> str:
         """Shows damage, and files of different runs. Only the ledger's digest shows a forgery."""
-        digest = hashlib.sha256(self.schema_file)
-        digest.update(self.usage.model_dump_json(exclude_defaults=True).encode())
-        for name, tensor in sorted(self.tensors.items()):
-            digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor.tobytes())
-        return digest.hexdigest()
+        usage = self.usage.model_dump_json(exclude_defaults=True).encode()
+        return fingerprint(self.tensors, self.schema_file + usage).hex()
 
 
 def open_model(folder: Path) -> ModelFiles:
     """Checked against the ledger if that is there, and otherwise against the header's checksum."""
-    if (folder / LEDGER).exists():
-        run = open_sealed(folder)
-        if SCHEMA not in run.seal.files:
-            raise InputError(
-                "Another framework trained this run's model. Predict with that framework."
-            )
-        usage = Usage.of(run.manifest.settings, run.plan.sites)
-        return ModelFiles(run.read(SCHEMA), safetensors.numpy.load(run.read(MODEL)), usage)
+    files = _of_run(folder) if (folder / LEDGER).exists() else _of_pair(folder)
+    return replace(files, tensors=migrations.tensors(files.tensors))
+
+
+def _of_run(folder: Path) -> ModelFiles:
+    run = open_sealed(folder)
+    if SCHEMA not in run.seal.files:
+        raise InputError("Another framework trained this run's model. Predict with that framework.")
+    usage = Usage.of(run.manifest.settings, run.plan.sites)
+    return ModelFiles(run.read(SCHEMA), safetensors.numpy.load(run.read(MODEL)), usage)
+
+
+def _of_pair(folder: Path) -> ModelFiles:
     where = f"Folder {quoted(str(folder), 300)}"
     schema_file, content = (_read(folder / name, where) for name in (SCHEMA, MODEL))
     try:
         tensors = safetensors.numpy.load(content)
         length = int.from_bytes(content[:8], "little")
         metadata = json.loads(content[8 : 8 + length]).get("__metadata__") or {}
-        if _HEADER_KEY in metadata:
-            header = json.loads(metadata[_HEADER_KEY])
-            files = ModelFiles(schema_file, tensors, Usage.model_validate(header["usage"]))
-            if files.checksum() != header["sha256"]:
-                raise RunError(
-                    f"{where}: {SCHEMA} and {MODEL} are not of one run, or one was changed. Copy "
-                    "both again."
-                )
+        if _HEADER_KEY not in metadata:
+            beside = dict(read_manifest(folder)) if (folder / MANIFEST).exists() else None
+            settings, sites, doubts = migrations.usage(beside)
+            return ModelFiles(schema_file, tensors, Usage.of(settings, sites), doubts)
+        header = json.loads(metadata[_HEADER_KEY])
+        files = ModelFiles(schema_file, tensors, Usage.model_validate(header["usage"]))
+        if files.checksum() == header["sha256"]:
             return files
-    except (SafetensorError, ValidationError, ValueError, KeyError, TypeError):
+    except (SafetensorError, ValueError, KeyError, TypeError):
         raise RunError(
             f"{where}: {MODEL} is damaged, or from a later release. Copy it again, or upgrade fedmerit."
         ) from None
-    if not (folder / MANIFEST).exists():
-        return ModelFiles(schema_file, tensors, Usage(), (_NO_USAGE,))
-    manifest = read_manifest(folder)
-    sites = dict.fromkeys(sorted(manifest.inputs))
-    return ModelFiles(schema_file, tensors, Usage.of(manifest.settings, sites))
+    raise RunError(
+        f"{where}: {SCHEMA} and {MODEL} are not of one run, or one was changed. Copy both again."
+    )
 
 
 def _read(path: Path, where: str) -> bytes:

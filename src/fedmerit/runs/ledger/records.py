@@ -1,7 +1,4 @@
-"""The ledger's entries. Results are a function of these alone.
-
-The ledger's bytes: one JSON line an entry, each hashed together with the hash before it.
-"""
+"""The ledger's bytes: one JSON line an entry, each hashed together with the hash before it."""
 
 import hashlib
 import json
@@ -14,6 +11,7 @@ from fedmerit.runs import migrations
 from fedmerit.runs.registry import analyses
 
 FORMAT = 2
+_LINE = re.compile(rb'\{"hash":"([0-9a-f]{64})","entry":(.*)\}\n')
 
 
 class Seal(Record):
@@ -21,9 +19,6 @@ class Seal(Record):
 
     kind: Literal["seal"] = "seal"
     files: dict[str, str]
-
-
-_LINE = re.compile(rb'\{"hash":"([0-9a-f]{64})","entry":(.*)\}\n')
 
 
 def sha256(content: bytes) -> str:
@@ -37,25 +32,15 @@ def line_for(previous: str, record: Record) -> tuple[bytes, str]:
     return b'{"hash":"%s","entry":%s}\n' % (digest.encode(), entry), digest
 
 
-def hashes(content: bytes) -> list[str]:
-    """Of each entry of a chain that has been read."""
-    return [found[1].decode() for found in _LINE.finditer(content)]
-
-
-def read_chain(content: bytes, origin: str) -> tuple[list[Record], str]:
-    """The entries and the last hash. `origin` is the hash that the first entry follows."""
-    kinds: list[type[Record]] = [
-        Plan,
-        Round,
-        Alone,
-        Seal,
-        *(kind for one in analyses() for kind in one.records),
-    ]
-    by_name = {kind.model_fields["kind"].default: kind for kind in kinds}
-    records, previous = [], origin
+def read_chain(content: bytes, origin: str) -> tuple[list[Record], list[str]]:
+    """The entries and their hashes. `origin` is the hash that the first entry follows."""
+    known: list[type[Record]] = [Plan, Round, Alone, Seal]
+    known += (kind for analysis in analyses() for kind in analysis.records)
+    kinds = {kind.model_fields["kind"].default: kind for kind in known}
+    records, hashes = [], [origin]
     for number, line in enumerate(content.splitlines(keepends=True), start=1):
         found = _LINE.fullmatch(line)
-        if found is None or sha256(previous.encode() + found[2]) != found[1].decode():
+        if found is None or sha256(hashes[-1].encode() + found[2]) != found[1].decode():
             also = " or study.json" if number == 1 else ""
             raise RunError(
                 f"Line {number} of ledger.jsonl does not match its hash: the ledger{also} was "
@@ -63,11 +48,11 @@ def read_chain(content: bytes, origin: str) -> tuple[list[Record], str]:
             )
         try:
             entry = migrations.entry(json.loads(found[2]))
-            records.append(by_name[entry["kind"]].model_validate(entry))
+            records.append(kinds[entry["kind"]].model_validate(entry))
         except (ValueError, KeyError, TypeError):
             raise RunError(
                 f"Line {number} of ledger.jsonl is not an entry that this version of fedmerit "
                 "knows. Upgrade fedmerit, or restore the folder from a copy."
             ) from None
-        previous = found[1].decode()
-    return records, previous
+        hashes.append(found[1].decode())
+    return records, hashes[1:]
