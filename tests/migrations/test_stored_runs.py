@@ -7,6 +7,7 @@ from pathlib import Path
 
 import polars as pl
 import pytest
+from report_cache import reports_drawn_once  # noqa: F401
 
 import fedmerit
 from fedmerit.core.files import json_bytes

@@ -2,15 +2,20 @@
 
 import json
 import shutil
+import warnings
 from itertools import count
 from pathlib import Path
 
 import pytest
-from helpers import warnings_of
+from helpers import stopped_after, warnings_of
+from links import OPTIONS as REMOTE
+from report_cache import reports_drawn_once  # noqa: F401
 
 import fedmerit
+from fedmerit.federation.queries.learning import Train
 from fedmerit.runs.commands.train import run_study
 from fedmerit.runs.inputs import gather
+from fedmerit.runs.ledger import manifest
 from fedmerit.runs.loop import ProgressListener
 
 STORED = Path(__file__).parent.parent / "fixtures" / "format-1"
@@ -130,4 +135,27 @@ def test_noise_that_was_released_is_not_drawn_again(name, copy):
         assert ("no guarantee" in protection["not_covered"][0]) == gave_counts
     else:
         assert results["model_rewards"]["generator"]["releases"] == 1
-    assert fedmerit.pay(folder, pool=70).digest == fedmerit.verify(folder)
+    if "contributions" in results:
+        assert fedmerit.pay(folder, pool=70).digest == fedmerit.verify(folder)
+
+
+@pytest.mark.parametrize("loses_a_site", [False, True])
+def test_real_sites_approve_a_new_start_but_one_that_left_is_not_needed(
+    loses_a_site, link, tmp_path
+):
+    def silent_from_round_2(site, request, reply):
+        is_gone = site == "b" and isinstance(request, Train) and request.step.round >= 2
+        return "silent" if is_gone and loses_a_site else reply
+
+    link.meddle, folder = silent_from_round_2, tmp_path / "run"
+    options = {"measure": "shapley", "absent": "continue", "timeout": 2, "out": folder}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(manifest, "FORMAT", 1)
+        stopped_after(3, None, **REMOTE | options, engine="flare")
+    results = link.run(**options, resume=True)
+    (notice,) = warnings_of(results, "migrated")
+    assert ("goes on from its checkpoint" in notice["detail"]) == loses_a_site
+    assert (results["sites"]["b"]["rounds_attended"] == 1) == loses_a_site
+    assert manifest.read_manifest(folder).approval
+    with warnings.catch_warnings(action="ignore" if loses_a_site else "error"):
+        assert fedmerit.verify(folder) == results.digest

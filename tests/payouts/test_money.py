@@ -43,23 +43,24 @@ def random_case(seed):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("reward", ["proportional", "fli", "flexible"])
-def test_payouts_balance_are_not_negative_and_ignore_the_order_of_rows(reward):
+def test_payouts_balance_are_not_negative_and_ignore_the_order_of_rows(reward, settled):
     for seed in range(25):
         rows, pool, random = random_case(seed)
-        paid = pay(rows, "period site contribution cost", pool=pool, reward=reward)
+        paid = settled(rows, "period site contribution cost", pool=pool, reward=reward)
         unspent = Decimal(paid["payment"]["unspent"])
         assert sum(amounts(paid).values()) + unspent == Decimal(pool)
         assert min(amounts(paid).values()) >= 0
         assert unspent == 0 or (reward == "flexible" and unspent > 0)
         shuffled = [rows[place] for place in random.permutation(len(rows))]
-        assert pay(shuffled, "period site contribution cost", pool=pool, reward=reward) == paid
+        read = pay(shuffled, "period site contribution cost", pool=pool, reward=reward)
+        assert dict(read) == paid
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("reward", "costs"), [("proportional", 1), ("fli", 0), ("fli", 1)])
-def test_more_contribution_never_pays_less(reward, costs):
+def test_more_contribution_never_pays_less(reward, costs, settled):
     def earned(rows, site, period):
-        paid = pay(rows, "period site contribution cost", pool=pool, reward=reward)
+        paid = settled(rows, "period site contribution cost", pool=pool, reward=reward)
         # Once there are costs, FLI's queues can later take back more than a rise brought.
         by_period = paid["payment"]["sites"][site]["by_period"][
             : period if reward == "fli" and costs else None

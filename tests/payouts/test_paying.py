@@ -7,6 +7,7 @@ from decimal import Decimal
 import polars as pl
 import pytest
 from helpers import command, sites, values
+from report_cache import reports_drawn_once  # noqa: F401
 
 import fedmerit
 from fedmerit.core import files

@@ -80,9 +80,9 @@ def test_a_cap_never_hands_money_to_a_site_with_no_claim():
 
 
 @pytest.mark.slow
-def test_every_sum_is_exact_and_every_limit_is_kept():
+def test_every_sum_is_exact_and_every_limit_is_kept(settled):
     for rows, terms, random in map(random_case, range(80)):
-        paid = pay(rows, f"period {COLUMNS}", **terms)
+        paid = settled(rows, f"period {COLUMNS}", **terms)
         payment, sites = paid["payment"], paid["payment"]["sites"].values()
         unspent, costs = Decimal(payment["unspent"]), total(own["cost"] for own in sites)
         assert total(paid["payouts"].values()) + unspent == terms["pool"]
@@ -103,7 +103,7 @@ def test_every_sum_is_exact_and_every_limit_is_kept():
             so_far = total(cents for own in sites for cents in own["by_period"][: place + 1])
             assert so_far <= budget + sum(terms["budgets"][:place])
         shuffled = [rows[place] for place in random.permutation(len(rows))]
-        assert pay(shuffled, f"period {COLUMNS}", **terms) == paid
+        assert dict(pay(shuffled, f"period {COLUMNS}", **terms)) == paid
 
 
 def test_limits_agree_with_a_root_finder():
@@ -127,12 +127,12 @@ def test_limits_agree_with_a_root_finder():
 
 
 @pytest.mark.slow
-def test_more_merit_never_pays_less_under_any_terms():
+def test_more_merit_never_pays_less_under_any_terms(settled):
     for rows, terms, random in map(random_case, range(40)):
-        before = pay(rows, f"period {COLUMNS}", **terms)["payouts"]
+        before = settled(rows, f"period {COLUMNS}", **terms)["payouts"]
         period, site, value, *rest = rows[place := random.integers(len(rows))]
         rows[place] = period, site, value + random.exponential(), *rest
-        after = pay(rows, f"period {COLUMNS}", **terms)["payouts"]
+        after = settled(rows, f"period {COLUMNS}", **terms)["payouts"]
         assert Decimal(after[site]) >= Decimal(before[site]) - Decimal("0.02")
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import sites, stopped_after, table
+from helpers import already_read, sites, stopped_after, table
 
 import fedmerit
 from fedmerit.federation.site.learner import Learner
@@ -51,8 +51,9 @@ def test_the_rows_that_judge_the_model_take_no_part_in_the_choice(monkeypatch):
 
 
 def test_a_validation_file_takes_no_part_in_the_choice():
+    tables = already_read(sites())
     first, second = (
-        fedmerit.run(sites(), **AUTO, rounds=2, validation=table(100, seed))["model_choice"]
+        fedmerit.run(tables, **AUTO, rounds=2, validation=table(100, seed))["model_choice"]
         for seed in (7, 8)
     )
     assert first == second and first["scores"]

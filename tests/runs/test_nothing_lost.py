@@ -10,6 +10,7 @@ import polars as pl
 import pytest
 from helpers import sites, write
 from python_calamine import CalamineWorkbook
+from report_cache import reports_drawn_once  # noqa: F401
 
 import fedmerit
 from fedmerit import InputError, RunError

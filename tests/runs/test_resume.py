@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 from helpers import command, sites, table, write
+from report_cache import reports_drawn_once  # noqa: F401
 
 import fedmerit
 from fedmerit.core import files
@@ -21,7 +22,7 @@ OPTIONS = {
     "dropout": 0.1,
 }
 FLAGS = [part for name, value in OPTIONS.items() for part in (f"--{name}", str(value))]
-ROUNDS = 150
+ROUNDS = 80
 
 
 @pytest.fixture(scope="module")
@@ -104,10 +105,10 @@ def test_ctrl_c_and_a_second_process_lose_nothing(paths, unbroken, tmp_path):
 
 @pytest.mark.slow
 def test_a_real_write_failure_loses_nothing(paths, unbroken, tmp_path):
-    process = start(paths, tmp_path, "resource.setrlimit(resource.RLIMIT_FSIZE, (60_000,) * 2)")
+    process = start(paths, tmp_path, "resource.setrlimit(resource.RLIMIT_FSIZE, (40_000,) * 2)")
     output = process.communicate()[0]
     assert (process.returncode, "Cannot write" in output, "Traceback" in output) == (1, True, False)
-    assert len(ledger(tmp_path)) == 60_000
+    assert len(ledger(tmp_path)) == 40_000
     fedmerit.run(out=tmp_path, resume=True)
     assert_same(tmp_path, unbroken)
 

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 from helpers import ALL_MEASURES, ROOT, sites, table, write
+from report_cache import reports_drawn_once  # noqa: F401
 
 import fedmerit
 from fedmerit.core.files import json_bytes
