@@ -139,6 +139,7 @@ def test_noise_that_was_released_is_not_drawn_again(name, copy):
         assert fedmerit.pay(folder, pool=70).digest == fedmerit.verify(folder)
 
 
+@pytest.mark.filterwarnings("ignore:Site .b. left")
 @pytest.mark.parametrize("loses_a_site", [False, True])
 def test_real_sites_approve_a_new_start_but_one_that_left_is_not_needed(
     loses_a_site, link, tmp_path

@@ -117,7 +117,7 @@ def _table_claims(source: Any, given: Mapping[str, Any]) -> tuple[Claims, Terms]
 def last_terms(run: SealedRun) -> Terms:
     """Those of the last payment or, if there was none, those that the run was started with."""
     if run.payment:
-        return run.payment.terms
+        return Terms(**dict(run.payment.terms))  # Without the keys that only a signature needs.
     names = Terms.model_fields.keys() - {"reward", "set", "measure"}
     agreed = {name: value for name, value in run.manifest.settings.items() if name in names}
     return Terms(reward="proportional", **agreed)
