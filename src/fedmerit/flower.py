@@ -74,15 +74,13 @@ class WithContributions(Strategy):
                 "This strategy has a round loop of its own, which wrapping would skip."
             )
         self.strategy, self._score = strategy, score
-        self._rounds = ExternalRounds(
-            self._score_vector,
-            {"utility": utility, "measure": measure, "evaluations": evaluations},
-            None if out is None else Path(out),
-        )
+        options = {"utility": utility, "measure": measure, "evaluations": evaluations}
+        folder = None if out is None else Path(out)
+        self._rounds = ExternalRounds(self._score_vector, options, folder)
         layers = list(_layers(strategy))
         keys = (layer.weighted_by_key for layer in layers if hasattr(layer, "weighted_by_key"))
         self._weight_key = next(keys, "num-examples")
-        self._notices = [_BEFORE_NOISE] * any(isinstance(layer, _NOISING) for layer in layers)
+        self._notices = [_BEFORE_NOISE] if any(isinstance(one, _NOISING) for one in layers) else []
         self._layout: dict[str, np.ndarray] = {}
         self._nodes: set[int] = set()
         self._failure: Exception | None = None
@@ -93,9 +91,8 @@ class WithContributions(Strategy):
         result = super().start(*arguments, **keywords)
         with self._failure_kept():
             if self._failure is None:
-                self.results = self._rounds.finish(
-                    f"Flower {type(self.strategy).__name__}", len(self._nodes), self._notices
-                )
+                trainer = f"Flower {type(self.strategy).__name__}"
+                self.results = self._rounds.finish(trainer, len(self._nodes), self._notices)
                 _announce(self.results)
         if self._failure is not None:
             error = RunError(f"Training finished, but measuring failed: {self._failure}")
@@ -124,9 +121,7 @@ class WithContributions(Strategy):
         arrays, metrics = self.strategy.aggregate_train(server_round, replies)
         if self._failure is None:
             with self._failure_kept(), _random_states_kept():
-                before = np.concatenate(
-                    [array.ravel() for array in self._layout.values()], dtype=np.float32
-                )
+                before = self._vector(self._layout)
                 after = before if arrays is None else self._flatten(arrays, "the server")
                 self._rounds.watch_round(before, local, weights, after)
         return arrays, metrics
@@ -170,13 +165,14 @@ class WithContributions(Strategy):
 
     def _flatten(self, record: ArrayRecord, owner: str) -> np.ndarray:
         arrays = {name: array.numpy() for name, array in record.items()}
-        shapes = [
-            {name: array.size for name, array in found.items()} for found in (arrays, self._layout)
-        ]
-        if shapes[0] != shapes[1] or not all(np.isfinite(array).all() for array in arrays.values()):
+        sizes = [{name: own.size for name, own in one.items()} for one in (arrays, self._layout)]
+        if sizes[0] != sizes[1] or not all(np.isfinite(array).all() for array in arrays.values()):
             raise RunError(
                 f"The model from {quoted(owner)} is not finite, or not of the shape that was sent."
             )
+        return self._vector(arrays)
+
+    def _vector(self, arrays: dict[str, np.ndarray]) -> np.ndarray:
         return np.concatenate([arrays[name].ravel() for name in self._layout], dtype=np.float32)
 
     def _score_vector(self, vector: np.ndarray) -> float:

@@ -7,14 +7,14 @@ from helpers import command
 
 import fedmerit
 from fedmerit.reproduce import adult as claims
-from fedmerit.reproduce import costs, two_users
+from fedmerit.reproduce import closed_forms
 from fedmerit.reproduce.adult import SYMBOLS
 from fedmerit.reproduce.centres import TABLE_1, synthetic_centres
 
 
-@pytest.mark.parametrize("step", two_users.STEPS)
+@pytest.mark.parametrize("step", closed_forms.STEPS)
 def test_section_5_3_matches_its_closed_forms_at_every_round(step):
-    found, rho = two_users.compare(step, 60), two_users.CORRELATION
+    found, rho = closed_forms.compare(step, 60), closed_forms.CORRELATION
     assert found["ML"] == pytest.approx(
         [rho**2 * (1 - (1 - 2 * step) ** r) ** 2 for r in range(1, 61)], abs=1e-6
     )
@@ -24,7 +24,7 @@ def test_section_5_3_matches_its_closed_forms_at_every_round(step):
 
 @pytest.mark.slow
 def test_table_2_is_what_runs_really_cost():
-    rows = costs.count_costs()
+    rows = list(closed_forms.count_costs())
     assert all(row["counted"] == row["paper"] for row in rows)
     at_four = {row["measure"]: row["counted"] for row in rows if row["users"] == 4}
     assert at_four == {"SV": (8, 11), "SVa": (1, 11), "ML": (4, 5), "MLa": (1, 5)}
@@ -80,7 +80,7 @@ def test_the_command_draws_every_figure_and_its_study_file_runs(tmp_path):
 
 
 def test_figure_6_draws_the_paths_whose_losses_the_engine_finds():
-    found, paths = two_users.compare(0.25, 4), two_users.paths(0.25, 4)
+    found, paths = closed_forms.compare(0.25, 4), closed_forms.paths(0.25, 4)
     # The joint loss is a model's squared length, and the intercept's part is the same on both paths.
     without_u1 = np.square(paths["alone"][1]).sum(axis=1) - np.square(paths["shared"]).sum(axis=1)
     assert found["ML"] == pytest.approx(without_u1[1:], abs=1e-5)

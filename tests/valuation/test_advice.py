@@ -41,7 +41,7 @@ def test_identical_sites_get_no_advice(seed):
     assert not any(advice(sites((400, 150, 60, 1000), seed=seed)).values())
 
 
-def test_only_sites_that_opt_in_appear_and_small_counts_are_withheld(tmp_path):
+def test_only_sites_that_opt_in_appear_and_small_counts_are_left_out(tmp_path):
     tables = sites()
     tables["a"] = tables["a"].with_columns(dose=pl.when(pl.int_range(200) > 2).then("dose"))
     assert set(advice(tables, advice="a,b", out=tmp_path)) == {"a", "b"}

@@ -10,7 +10,7 @@ from fedmerit.valuation.aumann_shapley import planning as basis_size
 from fedmerit.valuation.aumann_shapley import value as aumann_shapley
 from fedmerit.valuation.aumann_shapley.basis import PathPoint
 from fedmerit.valuation.aumann_shapley.planning import choose_inputs
-from fedmerit.valuation.aumann_shapley.records import Overlap
+from fedmerit.valuation.aumann_shapley.results import Overlap
 from fedmerit.valuation.aumann_shapley.value import row_weights
 
 MEASURE = "aumann-shapley"

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import shapiq
 
+from fedmerit.contrib import gtg
 from fedmerit.valuation import settings as views
 from fedmerit.valuation.coalitions import designs as coalitions
 from fedmerit.valuation.coalitions import designs as estimators
-from fedmerit.valuation.coalitions import games as gtg
 from fedmerit.valuation.coalitions.designs import (
     Designer,
     coalition_weights,

@@ -1,17 +1,21 @@
 """The measures, through whole runs."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
 import pytest
-from helpers import ALL_MEASURES, sites, table, values, warnings_of, write
+from helpers import ALL_MEASURES, patients, sites, table, values, warnings_of, write
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
 import fedmerit
 from fedmerit.core import limits as chunks
-from fedmerit.valuation.coalitions.budget import choose_budget
+from fedmerit.models.registry import FAMILIES
+from fedmerit.valuation import planning
+from fedmerit.valuation.measures import MEASURES, Measure
+from fedmerit.valuation.planning import affords_retraining, choose_budget
 
 
 def run(tables=None, **options):
@@ -194,12 +198,55 @@ def test_a_label_without_signal_is_called_out():
     assert not warnings_of(run(), "no-signal")
 
 
-def test_the_default_measure_follows_the_cost():
-    assert choose_budget((), None, 4, 4, 10**5).coalitions == {"retraining": 15}
-    assert choose_budget((), None, 12, 12, 10**5).coalitions == {"retraining": 97}
-    costly = choose_budget((), None, 12, 12, 10**8)
-    assert (costly.measures, costly.notices[0].kind) == (("shapley-additive",), "cheaper-measure")
-    assert choose_budget(("shapley",), None, 12, 12, 10**8).measures == ("shapley",)
+def test_the_default_measure_follows_the_cost(monkeypatch):
+    assert affords_retraining(12, 10**5, 0, None) and not affords_retraining(12, 10**8, 0, None)
+    assert choose_budget(("shapley", "loo"), None, 4, 4, 10**5).coalitions == {"retraining": 15}
+    assert choose_budget(("shapley", "loo"), None, 12, 12, 10**5).coalitions == {"retraining": 97}
+    monkeypatch.setattr(planning, "_BEARABLE_STEPS", -1)
+    for options, measures in [({}, ["shapley-additive"]), ({"model": "glm"}, ["loo"])]:
+        results = run(**options)
+        assert list(results["contributions"]) == ["aumann-shapley", *measures]
+        assert not warnings_of(results, "cheaper-measure")[0]["caution"]
+    assert list(run(measure="shapley")["contributions"]) == ["shapley"]
+    monkeypatch.setattr(planning, "plan_basis", lambda *_: (None, []))
+    (notice,) = warnings_of(run(), "cheaper-measure")
+    assert notice["caution"] and "so the measure is shapley-additive. --measure" in notice["detail"]
+
+
+@pytest.fixture
+def added_measures(monkeypatch):
+    def once(view):
+        return {site: rows.rows_train for site, rows in view.plan.sites.items()}
+
+    def each(view):
+        return view.by_site(np.ones(len(view.trained)))
+
+    added = {
+        "once": Measure("Once", "Rows.", "us", reduction="last", code=once, taken="at-start"),
+        "each": Measure("Each", "One.", "us", reduction="mean", code=each),
+    }
+    points = {name: SimpleNamespace(load=lambda own=own: own) for name, own in added.items()}
+    monkeypatch.setattr(MEASURES, "_added", points)
+    return list(added)
+
+
+@pytest.mark.parametrize("secure", [False, True])
+@pytest.mark.parametrize("model", FAMILIES)
+def test_another_packages_measure_works_with_every_family(added_measures, model, secure):
+    tables, options = sites(), {"set": "trees=2"} if model == "trees" else {}
+    if model == "cox":
+        tables = {site: patients(150, seed) for seed, site in enumerate("abc")}
+        options = {"label": "died", "time": "months"}
+    options |= {"rounds": None if model in ("glm", "cox") else 2, "secure_aggregation": secure}
+    results = run(tables, model=model, measure=added_measures, pool=90, skip_pooled=True, **options)
+    assert values(results, "once") == dict(results.sites.select("site", "rows_train").rows())
+    assert values(results, "each") == dict.fromkeys("abc", 1)
+    assert results["payment"]["measure"] == "once"
+
+
+def test_another_packages_measure_is_refused_where_no_server_would_run_it(added_measures):
+    with pytest.raises(fedmerit.InputError, match="once needs a server"):
+        run(measure="once", topology="complete")
 
 
 def test_the_shown_history_follows_the_options():

@@ -1,5 +1,7 @@
 """Each remaining measure in its limiting case, and at its job."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import polars as pl
 import pytest
@@ -8,12 +10,11 @@ from models.test_pytorch import zero_linear
 from sklearn.linear_model import LinearRegression
 
 import fedmerit
-from fedmerit.contrib import measures as learned
+from fedmerit.contrib import measures as less_used
 from fedmerit.runs.commands.train import run_study
 from fedmerit.runs.inputs import gather
 from fedmerit.runs.loop import ProgressListener
 from fedmerit.runs.report import wording
-from fedmerit.valuation import observed as similarity
 from fedmerit.valuation.measures import HORIZONTAL_MEASURES as MEASURES
 from fedmerit.valuation.values import reduce_rounds
 
@@ -120,19 +121,28 @@ def test_variety_falls_with_a_narrow_site_and_self_report_believes_a_free_rider(
     assert values(results, "self-reported")["c"] == 1 > values(results, "self-reported")["a"] > 0
 
 
+def round_of(deltas, shares=None, number=1, **fields):
+    updates = SimpleNamespace(deltas=deltas, shares=shares, number=number)
+    return SimpleNamespace(updates=updates, trained=deltas, by_site=np.asarray, seed=0, **fields)
+
+
+def fedcm(deltas, layers):
+    return less_used.fedcm(round_of(deltas, layers=layers))
+
+
 def test_similarities_by_hand():
     deltas, attended = np.array([[1.0, 0], [0, 1], [0, 0]]), np.ones((1, 3), bool)
-    cosines = similarity.to_average(deltas, np.array([0.6, 0.3, 0.1]))
+    cosines = less_used.cosine(round_of(deltas, np.array([0.6, 0.3, 0.1])))
     assert cosines == pytest.approx([2 / 5**0.5, 1 / 5**0.5, 0])
     assert reduce_rounds("angle", np.array([[1.0, 0, np.pi]]), attended)[1] == pytest.approx(
         [5 * (1 - np.exp(-1)), 5, 0], abs=1e-3
     )
-    assert similarity.fedcm(np.ones((2, 3)), [1, 2]) == pytest.approx([0.5, 0.5])
+    assert fedcm(np.ones((2, 3)), [1, 2]) == pytest.approx([0.5, 0.5])
     parts = np.array([[1.0, -2], [2, -1], [0, 0], [-1, 1]])
-    *honest, idle, opposed = shares = similarity.fedcm(parts, [2])
+    *honest, idle, opposed = shares = fedcm(parts, [2])
     assert min(honest) > idle == 0 > opposed and shares.sum() == pytest.approx(1)
-    assert similarity.fedcm(-parts, [2]) == pytest.approx(shares)
-    near, far = similarity.fedcm(np.array([[1.0], [3.0]]), [1])
+    assert fedcm(-parts, [2]) == pytest.approx(shares)
+    near, far = fedcm(np.array([[1.0], [3.0]]), [1])
     assert far > near
     assert reduce_rounds("decay", np.ones((3, 1)), np.ones((3, 1), bool))[1] == pytest.approx(
         1 + 0.7 + 0.49
@@ -140,7 +150,7 @@ def test_similarities_by_hand():
 
 
 def test_the_learned_estimator_starts_indifferent_and_drops_a_sign_flipper():
-    random, network = np.random.default_rng(0), None
+    random, state = np.random.default_rng(0), {}
     for number in range(1, 31):
         honest = random.normal(size=50)
         deltas = np.array([1, 1, -1, 1])[:, None] * honest + random.normal(0, 0.3, (4, 50))
@@ -148,7 +158,8 @@ def test_the_learned_estimator_starts_indifferent_and_drops_a_sign_flipper():
         def utilities(chosen, gains=deltas @ honest):
             return chosen @ gains / chosen.sum(axis=1).clip(1)
 
-        network, chances = learned.learn(network, deltas, np.full(4, 0.25), utilities, 0, number)
+        view = round_of(deltas, np.full(4, 0.25), number, state=state, utilities=utilities)
+        chances = less_used.learned_value(view)
         assert number > 1 or (chances == 0.5).all()
     assert chances[2] < 0.2 < 0.6 < np.delete(chances, 2).min()
 

@@ -1,7 +1,7 @@
 """Measuring rounds that another framework trains, into the usual ledger and report."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,24 +13,16 @@ from fedmerit.core.files import json_bytes
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.federation.averaging import LocalModels
 from fedmerit.federation.messages import COORDINATOR
-from fedmerit.models.training.records import (
-    Alone,
-    GameName,
-    GameScores,
-    Plan,
-    Record,
-    Round,
-    SiteRows,
-)
+from fedmerit.models.training.records import Alone, GameName, GameScores, Plan, Round, SiteRows
 from fedmerit.runs.base import close_run
 from fedmerit.runs.documents import Results
 from fedmerit.runs.ledger.journal import Journal, open_folder
 from fedmerit.runs.ledger.manifest import MANIFEST, make_manifest
 from fedmerit.runs.study.build import make_study
-from fedmerit.valuation.coalitions.budget import choose_budget
 from fedmerit.valuation.coalitions.designs import Designer
-from fedmerit.valuation.coalitions.games import play
 from fedmerit.valuation.measures import HORIZONTAL_MEASURES, MEASURES
+from fedmerit.valuation.measuring import play
+from fedmerit.valuation.planning import choose_budget
 
 _RANGES = {"auroc": (0, 1), "accuracy": (0, 1), "r2": (-math.inf, 1), "loss": (0, math.inf)}
 
@@ -41,15 +33,11 @@ class ExternalRounds:
     ) -> None:
         if options["utility"] not in _RANGES:
             raise InputError(f"Say what the score is with `utility`: one of {listed(_RANGES)}.")
-        self._score, self._study, self._out = (
-            score,
-            make_study({"algorithm": "fedavg", **options}),
-            out,
-        )
+        self._score, self._out = score, out
+        self._study = make_study({"algorithm": "fedavg", **options})
+        self._asked = self._study.contribution
         per_round = [name for name in HORIZONTAL_MEASURES if MEASURES[name].per_round]
-        if not self._study.contribution.measure or set(self._study.contribution.measure) - set(
-            per_round
-        ):
+        if not self._asked.measure or set(self._asked.measure) - set(per_round):
             raise InputError(
                 f"Only per-round measures leave training untouched: choose from {listed(per_round)}."
             )
@@ -84,55 +72,30 @@ class ExternalRounds:
         number, local = len(self._rounds), dict(sorted(local.items()))
         self._rows |= {site: round(weight) for site, weight in weights.items()}
         self._parameters = len(before)
-        update = LocalModels(number, before, local, weights)
-        scored: dict[GameName, GameScores] = {}
-        if local:
-            average = update.average()
-            self._averages &= bool(np.allclose(average, after, rtol=1e-3, atol=1e-4))
-            ends = self._signed(np.array([before, average]))
-            budget = choose_budget(
-                self._study.contribution.measure,
-                self._study.contribution.evaluations,
-                len(local),
-                len(local),
-                1,
-            )
-            designer = Designer(budget.measures, budget.estimator, self._study.training.seed)
-            for game, count in budget.coalitions.items():
-                if update.players(game):
-                    design, rows = play(
-                        update, game, designer, count, ends, self._signed, np.ones(1)
-                    )
-                    scored[game] = GameScores(**dict(design), scores=rows.tolist())
+        updates = LocalModels(number, before, local, weights)
+        games = self._games(updates, after) if local else {}
+        model, unchanged = self._metrics(after), updates.unchanged
         self._rounds.append(
-            Round(
-                number=number,
-                attended=tuple(local),
-                unchanged=update.unchanged,
-                model=self._metrics(after),
-                games=scored,
-            )
+            Round(number=number, attended=(*local,), unchanged=unchanged, model=model, games=games)
         )
+
+    def _games(self, updates: LocalModels, after: np.ndarray) -> dict[GameName, GameScores]:
+        average, sites, games = updates.average(), len(updates.local), {}
+        self._averages &= bool(np.allclose(average, after, rtol=1e-3, atol=1e-4))
+        ends = self._signed(np.array([updates.start, average]))
+        budget = choose_budget(self._asked.measure, self._asked.evaluations, sites, sites, 1)
+        designer = Designer(budget.measures, budget.estimator, self._study.training.seed)
+        for game, count in budget.coalitions.items():
+            if updates.players(game):
+                design, rows = play(updates, game, designer, count, ends, self._signed, [1])
+                games[game] = GameScores(**dict(design), scores=rows.tolist())
+        return games
 
     def finish(self, trainer: str, nodes: int = 0, more: Sequence[Notice] = ()) -> Results:
         if not self._rows:
             raise RunError("No node returned a model in any round, so there is nothing to measure.")
         settings = {"algorithm": trainer, "rounds": len(self._rounds) - 1, "utility": self._utility}
-        detail = (
-            f"{trainer} does not take the weighted mean of the nodes' models. The values describe "
-            "that mean in each round, so they do not sum to the model's gain. No noise that it adds "
-            "protects them."
-        )
-        notices = [Notice(kind="other-aggregate", detail=detail)] * (not self._averages)
-        if nodes > len(self._rows):
-            detail = f"{nodes - len(self._rows):,} of the {nodes:,} nodes never trained, and are not listed."
-            notices.append(Notice(kind="never-drawn", detail=detail))
-        if any(site.isdigit() and len(site) > 9 for site in self._rows):
-            detail = (
-                "Nodes are named by Flower's ids. To name one, add to its reply a ConfigRecord with a "
-                "`site` entry."
-            )
-            notices.append(Notice(kind="unnamed-nodes", detail=detail))
+        rows = dict(sorted(self._rows.items()))
         plan = Plan(
             settings=settings,
             schema_sha256="",
@@ -142,35 +105,44 @@ class ExternalRounds:
             columns=(),
             parameters=self._parameters,
             epochs=None,
-            sites={
-                site: SiteRows(rows_train=rows, rows_validation=0)
-                for site, rows in sorted(self._rows.items())
-            },
+            sites={site: SiteRows(rows_train=n, rows_validation=0) for site, n in rows.items()},
             validation_rows={COORDINATOR: 1},
             chance=self._rounds[0].model,
             utility=self._utility,
             scorers={COORDINATOR: 1.0},
-            measures=self._study.contribution.measure,
+            measures=self._asked.measure,
             evaluations={},
-            notices=(*more, *notices),
+            notices=(*more, *self._notices(trainer, nodes)),
         )
-        manifest = make_manifest(self._study, {}, {}, self._out).model_copy(
-            update={"settings": settings}
-        )
-        with (
-            open_folder(self._out, resume=False) if self._out else nullcontext(Journal()) as journal
-        ):
-            journal.begin({MANIFEST: json_bytes(manifest.model_dump())})
-            records: list[Record] = [plan, *self._rounds, Alone(utilities={})]
-            for record in records:
+        out, manifest = self._out, make_manifest(self._study, {}, {}, self._out).model_dump()
+        with open_folder(out, resume=False) if out else nullcontext(Journal()) as journal:
+            journal.begin({MANIFEST: json_bytes(manifest | {"settings": settings})})
+            for record in (plan, *self._rounds, Alone(utilities={})):
                 journal.commit(record)
             return close_run(journal, {})
 
+    def _notices(self, trainer: str, nodes: int) -> Iterator[Notice]:
+        if not self._averages:
+            yield Notice(
+                kind="other-aggregate",
+                detail=f"{trainer} does not take the weighted mean of the nodes' models. The values "
+                "describe that mean in each round, so they do not sum to the model's gain. No noise that "
+                "it adds protects them.",
+            )
+        if (unseen := nodes - len(self._rows)) > 0:
+            detail = f"{unseen:,} of the {nodes:,} nodes never trained, and are not listed."
+            yield Notice(kind="never-drawn", detail=detail)
+        if any(site.isdigit() and len(site) > 9 for site in self._rows):
+            yield Notice(
+                kind="unnamed-nodes",
+                detail="Nodes are named by Flower's ids. To name one, add to its reply a ConfigRecord "
+                "with a `site` entry.",
+            )
+
     def _metrics(self, model: np.ndarray) -> dict[str, dict[Metric, float]]:
         if not math.isfinite(score := self._score(model)):
-            raise RunError(
-                f"`score` gave {score} in round {len(self._rounds)}. It must give a finite number."
-            )
+            number = len(self._rounds)
+            raise RunError(f"`score` gave {score} in round {number}. It must give a finite number.")
         least, most = _RANGES[self._utility]
         if not least - 1e-6 <= score <= most + 1e-6:
             raise RunError(

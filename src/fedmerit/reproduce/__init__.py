@@ -6,8 +6,7 @@ from typing import Any
 
 from fedmerit.core.errors import InputError, quoted, suggestion
 from fedmerit.core.files import json_bytes, write_atomically
-from fedmerit.reproduce import adult, centres, costs, figures, two_users
-from fedmerit.reproduce.adult import judge, page
+from fedmerit.reproduce import adult, centres, closed_forms, figures
 
 PARTS = ("table-2", "two-users", "adult", "stroke", "synthetic")
 _MARK = "findings.json"
@@ -23,11 +22,8 @@ def reproduce(
     say: Callable[[str], None],
 ) -> Path:
     """Write figures, findings.json and findings.md. Finished runs in `out` are reused."""
-    for name, known in [
-        *((part, PARTS) for part in parts),
-        *((s, tuple(adult.STEPS)) for s in settings),
-    ]:
-        if name not in known:
+    for names, known in ((parts, PARTS), (settings, adult.STEPS)):
+        for name in (name for name in names if name not in known):
             raise InputError(f"There is no {quoted(name)} to reproduce. {suggestion(name, known)}")
     if "stroke" in parts and not stroke.is_file():
         raise InputError(f"The stroke file {quoted(str(stroke), 300)} is missing. Give --stroke.")
@@ -36,33 +32,27 @@ def reproduce(
     findings: dict[str, Any] = {}
     if "table-2" in parts:
         say("Table 2: counting models and aggregations.")
-        findings["table-2"] = costs.count_costs()
-        pages.append(costs.page(findings["table-2"]))
+        findings["table-2"] = list(closed_forms.count_costs())
+        pages.append(closed_forms.costs_page(findings["table-2"]))
     if "two-users" in parts:
         say("Section 5.3: the two-user case.")
-        findings["two-users"] = [two_users.compare(step, rounds) for step in two_users.STEPS]
+        findings["two-users"] = [closed_forms.compare(step, rounds) for step in closed_forms.STEPS]
         figures.two_users(findings["two-users"], out / "section-5.3.png")
-        figures.descent(two_users.paths(0.15, 6), out / "figure-06.png")
-        pages.append(two_users.page(findings["two-users"]))
+        figures.descent(closed_forms.paths(0.15, 6), out / "figure-06.png")
+        pages.append(closed_forms.two_users_page(findings["two-users"]))
     if "adult" in parts:
-        runs = {
-            s: [adult.run_all(s, seed, rounds, out / "runs", say) for seed in range(seeds)]
-            for s in settings
-        }
-        for setting, by_seed in runs.items():
-            figures.adult(by_seed[0], out, setting)
-        findings["adult"] = {
-            setting: [judge(found) for found in by_seed] for setting, by_seed in runs.items()
-        }
-        pages.append(page(findings["adult"], rounds))
+        for setting in settings:
+            runs = [adult.run_all(setting, n, rounds, out / "runs", say) for n in range(seeds)]
+            figures.adult(runs[0], out, setting)
+            findings.setdefault("adult", {})[setting] = [adult.judge(found) for found in runs]
+        pages.append(adult.page(findings["adult"], rounds))
     for name in (name for name in ("stroke", "synthetic") if name in parts):
         if name == "stroke" and not stroke.is_file():
             say("Figures 7 and 8 on the stroke data are skipped: give its file with --stroke.")
             continue
         say(f"Figures 7 and 8: {centres.TITLES[name]}.")
-        results = centres.run(
-            stroke if name == "stroke" else None, rounds, out / "runs" / f"{name}-{rounds}"
-        )
+        folder = out / "runs" / f"{name}-{rounds}"
+        results = centres.run(stroke if name == "stroke" else None, rounds, folder)
         figures.centres(results, centres.TITLES[name], out, name)
         findings[name] = centres.findings(results)
         pages.append(centres.page(name, findings[name]))
@@ -73,13 +63,13 @@ def reproduce(
 
 
 def _claim_folder(out: Path) -> None:
-    if not (out / _MARK).exists():
-        if out.is_file() or any(out.glob("*")):
-            raise InputError(f"--out {quoted(str(out), 300)} holds other files. Name a new folder.")
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"Cannot create --out {quoted(str(out), 300)}: {error.strerror}."
-            ) from None
-        write_atomically(out / _MARK, json_bytes({}))
+    if (out / _MARK).exists():
+        return
+    shown = quoted(str(out), 300)
+    if out.is_file() or any(out.glob("*")):
+        raise InputError(f"--out {shown} holds other files. Name a new folder.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"Cannot create --out {shown}: {error.strerror}.") from None
+    write_atomically(out / _MARK, json_bytes({}))

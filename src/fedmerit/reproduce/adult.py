@@ -1,10 +1,10 @@
-"""Table 3's experiments on Adult: sizes (SZ), label noise (YN) and feature noise (XN).
+"""Table 3's experiments on Adult, and the paper's claims as tests that one seed's runs pass or fail.
 
-The paper's claims about Adult, each as a test that one seed's runs pass or fail.
+The experiments vary sizes (SZ), label noise (YN) and feature noise (XN).
 """
 
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -43,36 +43,25 @@ _KINDS: dict[str, dict[str, Any]] = {
 }
 # By experiment, then by "federated" or "peers".
 Runs = dict[str, dict[str, Results]]
+# A claim, what its figure is, that figure, and whether the claim holds.
+Verdict = tuple[str, str, float, bool]
+_ORDERS = {"SZ": "more data", "YN": "cleaner labels", "XN": "cleaner features"}
+_WINDOW, _TOLERANCE = 10, 0.1
 
 
 def run_all(setting: str, seed: int, rounds: int, folder: Path, say: Callable[[str], None]) -> Runs:
-    runs: Runs = {}
-    step = STEPS[setting]
+    runs: Runs = {name: {} for name in EXPERIMENTS}
+    common = _AUTHORS | {"learning_rate": STEPS[setting], "rounds": rounds, "seed": seed}
     for name, (shares, faults) in EXPERIMENTS.items():
         tables = site_tables(dict(zip(USERS, shares, strict=True)), seed)
-        options = {
-            **_AUTHORS,
-            "learning_rate": step,
-            "rounds": rounds,
-            "seed": seed,
-            "plant": faults,
-        }
         for kind, own in _KINDS.items():
-            start, out = (
-                time.perf_counter(),
-                folder / f"{setting}-{name}-{kind}-{rounds}-seed-{seed}",
-            )
-            runs.setdefault(name, {})[kind] = run(
-                tables, out=out, resume=True, skip_pooled=True, **options, **own
-            )
-            say(
-                f"Adult {name}, {kind}, step {step}, seed {seed}: {time.perf_counter() - start:.0f} s"
-            )
+            start = time.perf_counter()
+            out = folder / f"{setting}-{name}-{kind}-{rounds}-seed-{seed}"
+            options: dict[str, Any] = common | own | {"plant": faults, "skip_pooled": True}
+            runs[name][kind] = run(tables, out=out, resume=True, **options)
+            seconds = time.perf_counter() - start
+            say(f"Adult {name}, {kind}, step {STEPS[setting]}, seed {seed}: {seconds:.0f} s")
     return runs
-
-
-_ORDERS = {"SZ": "more data", "YN": "cleaner labels", "XN": "cleaner features"}
-_WINDOW, _TOLERANCE = 10, 0.1
 
 
 def history(results: Results, measure: str, viewer: str | None = None) -> np.ndarray:
@@ -90,19 +79,19 @@ def judge(runs: Runs) -> list[dict[str, Any]]:
 
 
 def page(by_setting: Mapping[str, Sequence[list[dict[str, Any]]]], rounds: int) -> str:
-    lines = [
-        "## Adult\n",
-        f"After {rounds} rounds. A cell gives the seeds in which the claim holds, and the mean figure.\n",
-        "| Claim | Figure |" + "".join(f" Step {STEPS[setting]} |" for setting in by_setting),
-        "|---|---|" + "---|" * len(by_setting),
-    ]
-    for index, first in enumerate(next(iter(by_setting.values()))[0]):
-        cells = [first["claim"], first["figure_is"]]
-        for seeds in by_setting.values():
-            holds, figures = ([seed[index][key] for seed in seeds] for key in ("holds", "figure"))
-            cells.append(f"{sum(holds)} of {len(holds)} ({round(np.mean(figures), 6) + 0.0:.3g})")
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+    rows = [[one["claim"], one["figure_is"]] for one in next(iter(by_setting.values()))[0]]
+    for seeds in by_setting.values():
+        for row, *verdicts in zip(rows, *seeds, strict=True):
+            holds, figures = ([one[key] for one in verdicts] for key in ("holds", "figure"))
+            row.append(f"{sum(holds)} of {len(holds)} ({round(np.mean(figures), 6) + 0.0:.3g})")
+    note = "A cell gives the seeds in which the claim holds, and the mean figure."
+    header = "Claim", "Figure", *(f"Step {STEPS[setting]}" for setting in by_setting)
+    return markdown(f"Adult\n\nAfter {rounds} rounds. {note}", header, rows)
+
+
+def markdown(title: str, header: Sequence[str], rows: Iterable[Iterable[Any]]) -> str:
+    first, *lines = (f"| {' | '.join(map(str, cells))} |" for cells in (header, *rows))
+    return "\n".join([f"## {title}\n", first, "|" + "---|" * len(header), *lines, ""])
 
 
 def _order(values: np.ndarray) -> float:
@@ -118,26 +107,15 @@ def _settling_round(values: np.ndarray) -> int:
     return window + int(np.flatnonzero(away).max(initial=-1))
 
 
-def _federated(runs: Runs) -> Iterator[tuple[str, str, float, bool]]:
+def _federated(runs: Runs) -> Iterator[Verdict]:
     sizes = runs["SZ"]["federated"]
     accuracy, lines = sizes["model"]["accuracy"], {m: history(sizes, m) for m in SYMBOLS}
-    yield (
-        "4.1: the model learns (5 points above guessing)",
-        "accuracy",
-        accuracy,
-        accuracy > sizes["chance"]["accuracy"] + 0.05,
-    )
-    settled = {measure: _settling_round(values) for measure, values in lines.items()}
-    latest = max(settled.values())
-    yield (
-        "5.1: every measure settles, by four fifths of the run",
-        "last settling round",
-        latest,
-        latest <= 0.8 * len(lines["loo"]),
-    )
-    lag = (
-        settled["shapley"] + settled["shapley-round"] - settled["loo"] - settled["loo-round"]
-    ) / 2
+    learns = accuracy > sizes["chance"]["accuracy"] + 0.05
+    yield "4.1: the model learns (5 points above guessing)", "accuracy", accuracy, learns
+    settled = {SYMBOLS[measure]: _settling_round(values) for measure, values in lines.items()}
+    latest, claim = max(settled.values()), "5.1: every measure settles, by four fifths of the run"
+    yield claim, "last settling round", latest, latest <= 0.8 * len(lines["loo"])
+    lag = (settled["SV"] + settled["SVa"] - settled["ML"] - settled["MLa"]) / 2
     yield "5.1: Shapley measures settle later than marginal ones", "rounds later", lag, lag > 0
     for whole in ("shapley", "loo"):
         ratio = np.ptp(lines[whole].sum(axis=0)) / np.ptp(lines[f"{whole}-round"].sum(axis=0))
@@ -151,37 +129,26 @@ def _federated(runs: Runs) -> Iterator[tuple[str, str, float, bool]]:
             yield _ordering(f"5.1, {name}", f"cumulative {symbol}", quality, order)
 
 
-def _among_peers(runs: Runs) -> Iterator[tuple[str, str, float, bool]]:
+def _among_peers(runs: Runs) -> Iterator[Verdict]:
+    def seen(name: str, measure: str) -> list[np.ndarray]:
+        return [history(runs[name]["peers"], measure, viewer).sum(axis=0) for viewer in USERS]
+
     for name, quality in _ORDERS.items():
         for measure in PEER_MEASURES:
-            order = np.mean(
-                [_order(history(runs[name]["peers"], measure, v).sum(axis=0)) for v in USERS]
-            )
-            yield _ordering(f"5.2, {name}", f"peers' {SYMBOLS[measure]}", quality, float(order))
+            order = float(np.mean([_order(values) for values in seen(name, measure)]))
+            yield _ordering(f"5.2, {name}", f"peers' {SYMBOLS[measure]}", quality, order)
     for measure in PEER_MEASURES:
-        seen = {
-            viewer: history(runs["YN"]["peers"], measure, viewer).sum(axis=0) for viewer in USERS
-        }
-        orders, symbol = [_order(values) for values in seen.values()], SYMBOLS[measure]
+        views, symbol = seen("YN", measure), SYMBOLS[measure]
+        *others, noisiest = map(_order, views)
         claim = f"5.2, YN: the noisiest peer orders the others worst, by {symbol}"
-        yield claim, "its rank correlation", orders[-1], orders[-1] < min(orders[:-1]) - 1e-9
-        lead = (seen["u4"][0] - seen["u4"][-1]) / seen["u4"].std()
-        yield (
-            f"5.2, YN: yet its {symbol} puts the clean peer above itself",
-            "lead in deviations",
-            lead,
-            lead > 0,
-        )
+        yield claim, "its rank correlation", noisiest, noisiest < min(others) - 1e-9
+        lead = (views[-1][0] - views[-1][-1]) / views[-1].std()
+        claim = f"5.2, YN: yet its {symbol} puts the clean peer above itself"
+        yield claim, "lead in deviations", lead, lead > 0
 
 
-def _ordering(place: str, measure: str, quality: str, order: float) -> tuple[str, str, float, bool]:
+def _ordering(place: str, measure: str, quality: str, order: float) -> Verdict:
     """An order holds with at most one swap of neighbours. The paper found none under XN."""
-    ordered = order > 0.79
-    if place.endswith("XN"):
-        return (
-            f"{place}: {measure} does not follow {quality}",
-            "rank correlation",
-            order,
-            not ordered,
-        )
-    return f"{place}: {measure} rises with {quality}", "rank correlation", order, ordered
+    is_claimed = not place.endswith("XN")
+    claim = f"{place}: {measure} {'rises with' if is_claimed else 'does not follow'} {quality}"
+    return claim, "rank correlation", order, (order > 0.79) == is_claimed

@@ -1,7 +1,4 @@
-"""Invented patients whose centres follow Table 1. Nothing about Ebola can be learned from them.
-
-The analysis of Figures 7 and 8, on open or invented data in place of the Ebola records.
-"""
+"""The analysis of Figures 7 and 8, on open or invented data in place of the Ebola records."""
 
 import tomllib
 from importlib.resources import files
@@ -31,10 +28,18 @@ TABLE_1 = {
     "Nzérékoré": (137, 0.577, 0.489, 28),
 }
 _SIGNS, _MEASUREMENTS = 65, 4
+EBOLA_STUDY = files(__package__).joinpath("ebola.toml")
+TITLES = {
+    "stroke": "twelve countries of the International Stroke Trial",
+    "synthetic": "SYNTHETIC centres that follow Table 1",
+}
 
 
 def synthetic_centres(seed: int = 0) -> pl.DataFrame:
-    """The paper's shape: 2 categorical, 5 numerical and 65 binary columns."""
+    """Invented patients whose centres follow Table 1. Nothing about Ebola can be learned from them.
+
+    They have the paper's shape: 2 categorical, 5 numerical and 65 binary columns.
+    """
     shared = stream(seed, "synthetic effects")
     usual, effects = shared.normal(-1.5, 0.8, _SIGNS), shared.normal(0, 0.4, _SIGNS)
     frames = []
@@ -44,11 +49,8 @@ def synthetic_centres(seed: int = 0) -> pl.DataFrame:
         male = random.permutation(rows) < round(male_share * rows)
         ages = random.lognormal(0, 0.5, rows)
         # Each centre records signs with its own habits and its own link to the label.
-        logits = (
-            usual
-            + random.normal(0, 0.4, _SIGNS)
-            + np.outer(positive, effects + random.normal(0, 0.2, _SIGNS))
-        )
+        habits = usual + random.normal(0, 0.4, _SIGNS)
+        logits = habits + np.outer(positive, effects + random.normal(0, 0.2, _SIGNS))
         signs = random.logistic(size=logits.shape) < logits
         columns = {
             "location": [f"{centre} (synthetic)"] * rows,
@@ -56,32 +58,21 @@ def synthetic_centres(seed: int = 0) -> pl.DataFrame:
             "sex": np.where(male, "male", "female"),
             "referral": random.choice(["self", "clinic", "tracing"], rows),
             "age": (ages * median_age / np.median(ages)).round().clip(0, 99),
-            **{
-                f"measurement_{i + 1}": random.normal(0.2 * positive, 1).round(2)
-                for i in range(_MEASUREMENTS)
-            },
-            **{f"sign_{i + 1}": signs[:, i].astype(int) for i in range(_SIGNS)},
         }
+        for i in range(_MEASUREMENTS):
+            columns[f"measurement_{i + 1}"] = random.normal(0.2 * positive, 1).round(2)
+        columns |= {f"sign_{i + 1}": signs[:, i].astype(int) for i in range(_SIGNS)}
         frames.append(pl.DataFrame(columns))
     return pl.concat(frames)
 
 
-EBOLA_STUDY = files(__package__).joinpath("ebola.toml")
-TITLES = {
-    "stroke": "twelve countries of the International Stroke Trial",
-    "synthetic": "SYNTHETIC centres that follow Table 1",
-}
-
-
 def run(stroke: Path | None, rounds: int, out: Path) -> Results:
-    options = {
-        name.replace("-", "_"): v for name, v in tomllib.loads(EBOLA_STUDY.read_text()).items()
-    }
+    study = tomllib.loads(EBOLA_STUDY.read_text()) | {"rounds": rounds, "resume": True}
+    options: dict[str, Any] = {name.replace("-", "_"): value for name, value in study.items()}
     if stroke is None:
         options |= {"files": synthetic_centres(), "label": "synthetic_label"}
     else:
         options |= {"files": stroke, "site_column": "COUNTRY", "label": "DEAD_OR_DEPENDENT"}
-    options |= {"rounds": rounds, "resume": True}
     return api.run(out=out, **options)
 
 

@@ -10,9 +10,8 @@ from fedmerit.core.figures import pen
 from fedmerit.reproduce.adult import EXPERIMENTS, STEPS, SYMBOLS, USERS, Runs, history
 from fedmerit.reproduce.centres import matrix
 from fedmerit.runs.documents import Results
-from fedmerit.valuation import settings
 from fedmerit.valuation.measures import PEER_MEASURES
-from fedmerit.valuation.settings import NORMALISATIONS
+from fedmerit.valuation.settings import NORMALISATIONS, view
 
 _NUMBERS = {"SZ": (3, 11), "YN": (9, 4), "XN": (10, 12)}
 _LEGENDS = {
@@ -25,7 +24,7 @@ _LEGENDS = {
 def adult(runs: Runs, folder: Path, setting: str) -> None:
     def save(figure: Figure, number: int, title: str) -> None:
         figure.suptitle(f"Figure {number}: {title}, step {STEPS[setting]}")
-        figure.savefig(folder / f"figure-{number:02}-{setting}.png", dpi=110)
+        figure.savefig(folder / f"figure-{number:02}-{setting}.png")
 
     figure, grid = _grid(2, 2, 4.5)
     for axes, (measure, symbol) in zip(grid.flat, SYMBOLS.items(), strict=True):
@@ -34,23 +33,20 @@ def adult(runs: Runs, folder: Path, setting: str) -> None:
     figure, grid = _grid(2, 3, 4.2)
     for (row, column), axes in np.ndenumerate(grid):
         name, measure = list(EXPERIMENTS)[column], PEER_MEASURES[row]
-        _lines(
-            axes, history(runs[name]["peers"], measure, "u1"), f"{SYMBOLS[measure]}, {name}", name
-        )
+        values = history(runs[name]["peers"], measure, "u1")
+        _lines(axes, values, f"{SYMBOLS[measure]}, {name}", name)
     save(figure, 5, "measures by round, as peer u1 sees them")
     for name, (federated, among_peers) in _NUMBERS.items():
         figure, grid = _grid(4, 4, 3)
         for (row, column), axes in np.ndenumerate(grid):
             kind, measure = NORMALISATIONS[row], list(SYMBOLS)[column]
-            shown = settings.view(history(runs[name]["federated"], measure), True, None, kind)
+            shown = view(history(runs[name]["federated"], measure), True, None, kind)
             _violins(axes, shown, f"{SYMBOLS[measure]}, {kind}", name)
         save(figure, federated, f"cumulative measures over all rounds; dots mark the last ({name})")
         figure, grid = _grid(2, 4, 3)
         for (row, column), axes in np.ndenumerate(grid):
             measure, viewer = PEER_MEASURES[row], USERS[column]
-            shown = settings.view(
-                history(runs[name]["peers"], measure, viewer), True, None, "standard"
-            )
+            shown = view(history(runs[name]["peers"], measure, viewer), True, None, "standard")
             _violins(axes, shown, f"{SYMBOLS[measure]}, seen by {viewer}", name)
         save(figure, among_peers, f"standardised cumulative measures among peers ({name})")
 
@@ -59,18 +55,13 @@ def two_users(rows: list[dict[str, Any]], path: Path) -> None:
     figure, ((axes,),) = _grid(1, 1, 6.5)
     for index, row in enumerate(rows):
         ratios = np.divide(row["ML"], row["MLa"])[:40]
-        axes.plot(
-            range(1, len(ratios) + 1), ratios, color=pen(index).colour, label=f"step {row['step']}"
-        )
-        axes.axhline(row["limit"], color=pen(index).colour, linestyle="dotted")
-    axes.set(
-        xlabel="Round",
-        ylabel="ML / MLa",
-        yscale="log",
-        title="Section 5.3: dotted lines mark 1 / (4 step²)",
-    )
+        colour, label = pen(index).colour, f"step {row['step']}"
+        axes.plot(range(1, len(ratios) + 1), ratios, color=colour, label=label)
+        axes.axhline(row["limit"], color=colour, linestyle="dotted")
+    title = "Section 5.3: dotted lines mark 1 / (4 step²)"
+    axes.set(xlabel="Round", ylabel="ML / MLa", yscale="log", title=title)
     axes.legend()
-    figure.savefig(path, dpi=110)
+    figure.savefig(path)
 
 
 def descent(paths: dict[str, np.ndarray], path: Path) -> None:
@@ -89,7 +80,7 @@ def descent(paths: dict[str, np.ndarray], path: Path) -> None:
     title = "Figure 6: each user's gradient step, and their average"
     axes.set(xlabel="Slope", ylabel="Intercept", aspect="equal", title=title)
     axes.legend(fontsize="small")
-    figure.savefig(path, dpi=110)
+    figure.savefig(path)
 
 
 def centres(results: Results, title: str, folder: Path, name: str) -> None:
@@ -100,7 +91,7 @@ def centres(results: Results, title: str, folder: Path, name: str) -> None:
         axes.plot(curve["false_positive_rate"], curve["true_positive_rate"], label=label, **style)
     axes.set(xlabel="False-positive rate", ylabel="True-positive rate", title=f"Figure 7: {title}")
     axes.legend(title="AUROC", fontsize="small", loc="lower right")
-    figure.savefig(folder / f"figure-07-{name}.png", dpi=110)
+    figure.savefig(folder / f"figure-07-{name}.png")
 
     figure, ((axes,),) = _grid(1, 1, 9)
     values, sites = matrix(results), [_literal(site) for site in results["sites"]]
@@ -109,7 +100,7 @@ def centres(results: Results, title: str, folder: Path, name: str) -> None:
     axes.set_yticks(range(len(sites)), sites)
     axes.set(xlabel="Contributor", ylabel="Viewer", title=f"Figure 8: {title}")
     figure.colorbar(image, label="Cumulative MLa, standardised by row")
-    figure.savefig(folder / f"figure-08-{name}.png", dpi=110)
+    figure.savefig(folder / f"figure-08-{name}.png")
 
 
 def _literal(text: str) -> str:
@@ -117,20 +108,16 @@ def _literal(text: str) -> str:
 
 
 def _grid(rows: int, columns: int, width: float) -> tuple[Figure, Any]:
-    figure = Figure(figsize=(width * columns, 0.72 * width * rows), layout="constrained")
+    size = width * columns, 0.72 * width * rows
+    figure = Figure(figsize=size, dpi=110, layout="constrained")
     return figure, figure.subplots(rows, columns, squeeze=False)
 
 
 def _lines(axes: Any, values: np.ndarray, title: str, experiment: str) -> None:
     meaning, labels = _LEGENDS[experiment]
+    rounds = range(1, len(values) + 1)
     for index, label in enumerate(labels):
-        axes.plot(
-            range(1, len(values) + 1),
-            values[:, index],
-            color=pen(index).colour,
-            label=label,
-            linewidth=1,
-        )
+        axes.plot(rounds, values[:, index], color=pen(index).colour, label=label, linewidth=1)
     axes.set(title=title, xlabel="Round")
     if title.startswith("SV"):
         axes.legend(title=meaning, fontsize="small", title_fontsize="small", ncols=2)

@@ -1,11 +1,12 @@
-"""What the sites' summaries say about their variety, and about rows that two of them share.
+"""What the sites' summaries say: their variety, rows that two share, and advice to each.
 
-Where a site's data differs from that of the sites that help it most.
+Advice names where a site's data differs from that of the sites that help it most.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,80 +23,6 @@ Features = Sequence[NumberFeature | CategoryFeature]
 _FEWEST_ROWS, _MOST_SITES = 50, 1000
 # Correlated columns make chance agreement likelier than the test assumes, hence so strict a level.
 _CLOSENESS, _LEVEL = 0.2, 1e-5
-
-
-def variety(summary: Summary, features: Features) -> float:
-    """The mean over columns of the share of categories, or of the pooled deviation, that a site has."""
-    covered = []
-    for feature in features:
-        if isinstance(feature, CategoryFeature):
-            named = (
-                summary.categories[feature.key].counts if feature.key in summary.categories else {}
-            )
-            covered.append(len(named) / len(feature.categories))
-        else:
-            variance = (
-                summary.moments[feature.key].variance if feature.key in summary.moments else 0
-            )
-            covered.append(min(1.0, math.sqrt(variance or 0) / feature.scale))
-    return math.fsum(covered) / len(covered)
-
-
-def find_twins(
-    summaries: Mapping[str, Summary], rows: Mapping[str, int], features: Features
-) -> list[Twins]:
-    """Pairs whose means are closer than independent samples of one population would be."""
-    sites = [site for site in summaries if rows[site] >= _FEWEST_ROWS]
-    if not features or not 1 < len(sites) <= _MOST_SITES:
-        return []
-    means, errors = np.array(
-        [_means(summaries[site], rows[site], features) for site in sites]
-    ).transpose(2, 0, 1)
-    twins, pairs = [], math.comb(len(sites), 2)
-    for first in range(len(sites) - 1):
-        squares = (means[first] - means[first + 1 :]) ** 2 / (errors[first] + errors[first + 1 :])
-        compared, totals = np.isfinite(squares).sum(axis=1), np.nansum(squares, axis=1)
-        alike = (
-            (compared > 1)
-            & (totals < _CLOSENESS * compared)
-            & (pairs * chdtr(compared, totals) < _LEVEL)
-        )
-        for other in np.flatnonzero(alike).tolist():
-            closeness = round(math.sqrt(totals[other] / compared[other]), 3)
-            twins.append(
-                Twins(
-                    sites=(sites[first], sites[first + 1 + other]),
-                    statistics=compared[other],
-                    closeness=closeness,
-                )
-            )
-    return twins
-
-
-def _means(summary: Summary, rows: int, features: Features) -> list[tuple[float, float]]:
-    """Each mean or category share with its squared standard error; NaN where it tells nothing."""
-    found, unknown = [], (math.nan, math.nan)
-    for feature in features:
-        if isinstance(feature, CategoryFeature):
-            counts = (
-                summary.categories[feature.key].counts if feature.key in summary.categories else {}
-            )
-            for count in (counts.get(category, 0) for category in feature.categories[1:]):
-                share = count / rows
-                found.append(
-                    (share, share * (1 - share) / rows) if 20 <= count <= rows - 20 else unknown
-                )
-        else:
-            moments = summary.moments.get(feature.key)
-            usable = moments and moments.variance and moments.count >= _FEWEST_ROWS
-            found.append(
-                (moments.mean or 0.0, (moments.variance or 0) / moments.count)
-                if moments and usable
-                else unknown
-            )
-    return found
-
-
 _HELPERS = 3
 # Many columns are compared at many sites, so a difference must be both large and very unlikely.
 _STANDARD_ERRORS = 4
@@ -116,6 +43,58 @@ _SENTENCES = {
 }
 
 
+def variety(summary: Summary, features: Features) -> float:
+    """The mean over columns of the share of categories, or of the pooled deviation, that a site has."""
+    covered = []
+    for feature in features:
+        if isinstance(feature, CategoryFeature):
+            covered.append(len(_counts(summary, feature)) / len(feature.categories))
+        else:
+            own = summary.moments.get(feature.key)
+            covered.append(min(1.0, math.sqrt((own and own.variance) or 0) / feature.scale))
+    return fmean(covered)
+
+
+def find_twins(
+    summaries: Mapping[str, Summary], rows: Mapping[str, int], features: Features
+) -> list[Twins]:
+    """Pairs whose means are closer than independent samples of one population would be."""
+    sites = [site for site in summaries if rows[site] >= _FEWEST_ROWS]
+    if not features or not 1 < len(sites) <= _MOST_SITES:
+        return []
+    found = np.array([list(_means(summaries[site], rows[site], features)) for site in sites])
+    means, errors = found.transpose(2, 0, 1)
+    twins, pairs = [], math.comb(len(sites), 2)
+    for first in range(len(sites) - 1):
+        squares = (means[first] - means[first + 1 :]) ** 2 / (errors[first] + errors[first + 1 :])
+        compared, totals = np.isfinite(squares).sum(axis=1), np.nansum(squares, axis=1)
+        close = (compared > 1) & (totals < _CLOSENESS * compared)
+        for other in np.flatnonzero(close & (pairs * chdtr(compared, totals) < _LEVEL)).tolist():
+            pair = sites[first], sites[first + 1 + other]
+            closeness = round(math.sqrt(totals[other] / compared[other]), 3)
+            twins.append(Twins(sites=pair, statistics=compared[other], closeness=closeness))
+    return twins
+
+
+def _means(summary: Summary, rows: int, features: Features) -> Iterator[tuple[float, float]]:
+    """Each mean or category share with its squared standard error; NaN where it tells nothing."""
+    unknown = math.nan, math.nan
+    for feature in features:
+        if isinstance(feature, CategoryFeature):
+            counts = _counts(summary, feature)
+            for count in (counts.get(category, 0) for category in feature.categories[1:]):
+                share = count / rows
+                yield (share, share * (1 - share) / rows) if 20 <= count <= rows - 20 else unknown
+        elif (own := summary.moments.get(feature.key)) and own.count >= _FEWEST_ROWS:
+            yield (own.mean or 0.0, own.variance / own.count) if own.variance else unknown
+        else:
+            yield unknown
+
+
+def _counts(summary: Summary, feature: CategoryFeature) -> Mapping[str, int]:
+    return summary.categories[feature.key].counts if feature.key in summary.categories else {}
+
+
 class Difference(NamedTuple):
     kind: str
     column: str
@@ -134,72 +113,54 @@ def advise(
     for helper in helpers:
         for d in _differences(statistics[site], statistics[helper], label):
             found[d.kind, d.column, d.value, d.own > d.theirs][helper] = d
-    items: dict[tuple[str, str], dict[str, str]] = {}
     # Differing from one helper among several says more about that helper.
     agreed = [by_helper for by_helper in found.values() if len(by_helper) > len(helpers) / 2]
-    for by_helper in sorted(
-        agreed, key=lambda seen: -max(abs(d.own - d.theirs) for d in seen.values())
-    ):
-        first = next(iter(by_helper.values()))
-        detail = _SENTENCES[first.kind].format(
-            column=quoted(first.column),
-            value=quoted(first.value),
-            own=first.own,
-            theirs=math.fsum(d.theirs for d in by_helper.values()) / len(by_helper),
-            helpers=listed(by_helper),
+    agreed.sort(key=lambda by_helper: -max(abs(d.own - d.theirs) for d in by_helper.values()))
+    items: dict[tuple[str, str], dict[str, str]] = {}
+    for by_helper in agreed:
+        kind, column, value, own, _ = next(iter(by_helper.values()))
+        theirs, at = fmean(d.theirs for d in by_helper.values()), listed(by_helper)
+        detail = _SENTENCES[kind].format(
+            column=quoted(column), value=quoted(value), own=own, theirs=theirs, helpers=at
         )
-        items.setdefault(
-            (first.kind, first.column),
-            {"kind": first.kind, "column": first.column, "detail": detail},
-        )
+        items.setdefault((kind, column), {"kind": kind, "column": column, "detail": detail})
     return {"helpers": helpers, "items": [items[key] for key in sorted(items)]}
 
 
 def _differences(own: Statistics, other: Statistics, label: str) -> Iterator[Difference]:
-    for column in own.gaps:
-        # A count withheld as too small is near zero or near all, and the moments tell which.
-        theirs = other.gaps.get(column, 0 if _has_values(other, column) else other.rows)
-        shares = _apart(own.gaps[column], own.rows, theirs, other.rows, _LEAST_SHARE)
+    for column, missing in own.gaps.items():
+        # A count that is too small to show is near zero or near all, and the other figures tell which.
+        has_values = column in other.moments or other.categories.get(column)
+        theirs = other.gaps.get(column, 0 if has_values else other.rows)
+        shares = _apart(missing, own.rows, theirs, other.rows, _LEAST_SHARE)
         if shares and shares[0] > shares[1]:
             yield Difference("missing", column, "", *shares)
-    for column in (name for name in own.moments if name in other.moments):
-        mine, typical = _spread(own.moments[column]), _spread(other.moments[column])
+    for column, moments in own.moments.items():
+        mine, typical = _spread(moments), _spread(other.moments.get(column))
         if mine and typical and in_other_units(mine, typical):
             yield Difference("units", column, "", mine[0], typical[0])
-    for column in (
-        name for name in own.categories if other.categories.get(name) and own.categories[name]
-    ):
-        counts = own.categories[column], other.categories[column]
-        totals = own.rows - own.gaps.get(column, 0), other.rows - other.gaps.get(column, 0)
-        for value in sorted(counts[0].keys() | counts[1].keys()):
-            if shares := _apart(
-                counts[0].get(value, 0), totals[0], counts[1].get(value, 0), totals[1], _LEAST_SHARE
-            ):
+    for column, counts in own.categories.items():
+        if not (counts and (others := other.categories.get(column))):
+            continue
+        rows, other_rows = (one.rows - one.gaps.get(column, 0) for one in (own, other))
+        for value in sorted(counts.keys() | others.keys()):
+            count, theirs = counts.get(value, 0), others.get(value, 0)
+            if shares := _apart(count, rows, theirs, other_rows, _LEAST_SHARE):
                 yield Difference("categories", column, value, *shares)
     for value in (name for name in reversed(own.classes) if name in other.classes):
-        if shares := _apart(
-            own.classes[value], own.rows, other.classes[value], other.rows, _LEAST_LABEL_SHARE
-        ):
+        count, theirs = own.classes[value], other.classes[value]
+        if shares := _apart(count, own.rows, theirs, other.rows, _LEAST_LABEL_SHARE):
             yield Difference("label-rate", label, value, *shares)
-    if (
-        own.label
-        and other.label
-        and (mine := _spread(own.label))
-        and (typical := _spread(other.label))
-    ):
+    mine, typical = _spread(own.label), _spread(other.label)
+    if own.label and other.label and mine and typical:
         error = math.sqrt(mine[1] ** 2 / own.label.count + typical[1] ** 2 / other.label.count)
-        if abs(mine[0] - typical[0]) > max(
-            _STANDARD_ERRORS * error, _LEAST_LABEL_SHIFT * typical[1]
-        ):
+        least = max(_STANDARD_ERRORS * error, _LEAST_LABEL_SHIFT * typical[1])
+        if abs(mine[0] - typical[0]) > least:
             yield Difference("label-mean", label, "", mine[0], typical[0])
 
 
-def _has_values(statistics: Statistics, column: str) -> bool:
-    return column in statistics.moments or bool(statistics.categories.get(column))
-
-
-def _spread(moments: Moments) -> tuple[float, float] | None:
-    if moments.mean is None or not moments.variance or moments.count < _ENOUGH_ROWS:
+def _spread(moments: Moments | None) -> tuple[float, float] | None:
+    if not moments or moments.mean is None or not moments.variance or moments.count < _ENOUGH_ROWS:
         return None
     return moments.mean, math.sqrt(moments.variance)
 
@@ -207,7 +168,7 @@ def _spread(moments: Moments) -> tuple[float, float] | None:
 def _apart(
     count: int, rows: int, other: int, other_rows: int, least: float
 ) -> tuple[float, float] | None:
-    """The two shares, if a two-proportion test and the size of the gap both set them apart."""
+    """The two shares, if a two-proportion test and the size of the difference both set them apart."""
     if min(rows, other_rows) < _ENOUGH_ROWS:
         return None
     shares, pooled = (count / rows, other / other_rows), (count + other) / (rows + other_rows)

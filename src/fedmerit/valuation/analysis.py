@@ -1,40 +1,34 @@
-"""Valuation as an analysis. `measuring` observes each round, and this does the rest."""
+"""Valuation as an analysis, and its part of results.json. `measuring` observes each round."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from fedmerit.analysis import Analysis, Session
+from fedmerit.core.files import csv_bytes
 from fedmerit.core.text import Data
+from fedmerit.data.shared_statistics import Statistics
+from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.family import Setup
 from fedmerit.models.registry import family_named
-from fedmerit.models.training.records import (
-    Alone,
-    Plan,
-    Record,
-    Round,
-    first_of,
-    of_kind,
-    own_rounds,
-)
-from fedmerit.valuation import cautions
-from fedmerit.valuation.aumann_shapley.records import RowValues
-from fedmerit.valuation.aumann_shapley.value import value_rows
-from fedmerit.valuation.flags import find_flags
+from fedmerit.models.training.records import Alone, Plan, Record, Round, of_kind, own_rounds
+from fedmerit.valuation.advice import advise
+from fedmerit.valuation.aumann_shapley import results as by_rows
+from fedmerit.valuation.aumann_shapley.value import value_rows_once
+from fedmerit.valuation.flags import Evidence, Review
 from fedmerit.valuation.measures import AUMANN_SHAPLEY
 from fedmerit.valuation.planning import with_measures
-from fedmerit.valuation.results import (
-    CONTRIBUTIONS,
-    add_advice,
-    add_contributions,
-    add_peer_values,
-    add_valuation,
-    contributions_csv,
-)
-from fedmerit.valuation.values import value_by_rows, value_sites
+from fedmerit.valuation.settings import NORMALISATIONS, view
+from fedmerit.valuation.values import ROUNDING_ERROR, Valuation, value_sites
+
+_MOST_COMPARED = 60
+_FIELDS = ("value", "share", "low", "high", "share_low", "share_high")
 
 
 class ValuationAnalysis(Analysis):
-    records = (RowValues,)
+    records = (by_rows.RowValues,)
     queries = ("fedmerit.valuation.aumann_shapley.queries",)
     sections: ClassVar = {
         90: "fedmerit/valuation/advice.html",
@@ -45,44 +39,126 @@ class ValuationAnalysis(Analysis):
         return with_measures(setup, plan, family_named(plan.model))
 
     def before_training(self, run: Session) -> None:
-        if not (size := run.plan.basis) or first_of(run.loop.records, RowValues):
-            return
-
-        def value() -> RowValues:
-            unsafe = run.family.unsafe_columns(run.federation, run.model)
-            return value_rows(run.federation, run.stored.table, size, unsafe)
-
-        run.loop.status("Valuing the sites' rows.")
-        run.loop.commit(run.loop.attempt(value))
+        value_rows_once(run)
 
     def add_results(self, results: dict[str, Any], plan: Plan, records: Sequence[Record]) -> None:
         rounds, alone = own_rounds(records)[1:], of_kind(records, Alone)[0]
-        stayed, by_rows = plan.without(rounds[-1].lost), first_of(records, RowValues)
+        stayed, rows = plan.without(rounds[-1].lost), by_rows.read(plan, records)
+        played = [record for record in of_kind(records, Round) if record.number]
         valuations = {
-            name: value_by_rows(plan, by_rows, rounds[: plan.settings["rounds"]])
-            if by_rows and name == AUMANN_SHAPLEY
-            else value_sites(name, plan, [r for r in of_kind(records, Round) if r.number])
+            name: rows.found if rows and name == AUMANN_SHAPLEY else value_sites(name, plan, played)
             for name in plan.measures
         }
-        results["flags"] = find_flags(stayed, rounds, alone, valuations, by_rows)
-        first = [
-            *cautions.verdicts(results["model"], results["chance"], valuations),
-            *cautions.doubts(stayed, rounds, alone, valuations),
-        ]
-        last = cautions.omissions(stayed, rounds, alone, valuations, by_rows)
-        results["warnings"][:0] = [notice.model_dump() for notice in first]
-        results["warnings"] += [notice.model_dump() for notice in last]
+        review = Review(stayed, rounds, alone, valuations, rows.evidence() if rows else Evidence())
+        results["flags"] = review.flags()
+        results["warnings"][:0] = [notice.model_dump() for notice in review.cautions(results)]
+        results["warnings"] += [notice.model_dump() for notice in review.omissions()]
         if valuations:
-            add_contributions(results, stayed, valuations)
-        if by_rows:
-            add_valuation(results, stayed, by_rows, valuations[AUMANN_SHAPLEY])
-        if valuations and plan.graph is not None:
-            add_peer_values(results, plan, rounds, valuations)
+            _add_contributions(results, stayed, valuations)
+            _add_histories(results, plan, valuations)
+        if rows:
+            rows.add_results(results)
         if plan.statistics is not None:
-            add_advice(results, plan.statistics)
+            _add_advice(results, plan.statistics)
 
     def files(self, results: Data) -> dict[str, bytes]:
-        return {CONTRIBUTIONS: contributions_csv(results)}
+        rows = (
+            (measure, site, *(found[field] for field in _FIELDS))
+            for measure, sites in results.get("contributions", {}).items()
+            for site, found in sites.items()
+        )
+        return {"contributions.csv": csv_bytes(("measure", "site", *_FIELDS), rows)}
 
 
 VALUATION = ValuationAnalysis()
+
+
+def by_site(plan: Plan, values: np.ndarray, viewer: str | None = None) -> dict[str, Any]:
+    """Each site's number or list, with null where undefined. A peer sees only its neighbourhood."""
+    plain = np.where(np.isnan(values), np.array(None), values + 0.0).tolist()
+    found = dict(zip(plan.sites, plain, strict=True))
+    if viewer is None or plan.graph is None:
+        return found
+    return {site: found[site] for site in sorted({viewer, *plan.graph[viewer]})}
+
+
+def _add_contributions(
+    results: dict[str, Any], plan: Plan, valuations: Mapping[str, Valuation]
+) -> None:
+    paid, sites = valuations[plan.measures[0]], list(plan.sites)
+    results |= {"measure": plan.measures[0], "contributions": {}, "estimators": {}, "agreement": {}}
+    for name, found in valuations.items():
+        results["contributions"][name] = _contributions(plan, found)
+        results["estimators"][name] = {
+            "name": found.estimator,
+            "evaluations": found.evaluations,
+            "interval_covers": list(found.uncertainty.sources) if found.uncertainty else [],
+        }
+        results["agreement"][name] = _rank_correlation(paid.values, found.values)
+    if paid.uncertainty is not None and len(sites) <= _MOST_COMPARED:
+        margins = paid.uncertainty.lead_margins(len(sites)) + ROUNDING_ERROR
+        apart = np.abs(paid.values - paid.values[:, None]) > margins
+        results["ties"] = {
+            site: [other for j, other in enumerate(sites) if other != site and not apart[i, j]]
+            for i, site in enumerate(sites)
+        }
+    for owner in sorted(set(plan.owners.values())):
+        own = [site for site in sites if plan.owners.get(site, site) == owner]
+        places = [sites.index(site) for site in own]
+        value, share = math.fsum(paid.values[places]), math.fsum(paid.shares[places])
+        totals = {"sites": own, "value": value, "share": None if math.isnan(share) else share}
+        results.setdefault("owners", {})[owner] = totals
+    if COORDINATOR not in plan.scorers:
+        results["peers"] = {
+            name: {s: by_site(plan, found.by_scorer[:, i], s) for i, s in enumerate(plan.scorers)}
+            for name, found in valuations.items()
+            if found.by_scorer is not None
+        }
+
+
+def _add_histories(
+    results: dict[str, Any], plan: Plan, valuations: Mapping[str, Valuation]
+) -> None:
+    history, temperature = results["history"], plan.settings.get("temperature")
+    shown: Any = {name: plan.settings.get(name) for name in ("cumulative", "smooth", "normalise")}
+    for name, found in valuations.items():
+        history.setdefault("contributions", {})[name] = by_site(plan, found.history.T)
+        results.setdefault("normalised", {})[name] = {
+            kind: by_site(plan, view(found.history, True, None, kind, temperature)[-1])
+            for kind in NORMALISATIONS
+        }
+        if any(shown.values()):
+            lines = view(found.history, temperature=temperature, **shown).T
+            history.setdefault("shown", {})[name] = by_site(plan, lines)
+
+
+def _contributions(plan: Plan, found: Valuation) -> dict[str, dict[str, float | None]]:
+    values, shares = found.values, found.shares
+    margins, ranges = np.full(len(values), np.nan), np.full((2, len(values)), np.nan)
+    if found.uncertainty is not None:
+        margins = found.uncertainty.margins()
+        if not np.isnan(shares).any():
+            ranges = found.uncertainty.share_ranges(values)
+    table = np.column_stack([values, shares, values - margins, values + margins, *ranges])
+    rows = by_site(plan, table)
+    return {site: dict(zip(_FIELDS, row, strict=True)) for site, row in rows.items()}
+
+
+def _rank_correlation(one: np.ndarray, other: np.ndarray) -> float | None:
+    """Spearman's; undefined if either gives every site the same value."""
+    ranks = []
+    for values in (one.round(12), other.round(12)):
+        ordered = np.sort(values)
+        ranks.append(ordered.searchsorted(values, "left") + ordered.searchsorted(values, "right"))
+    return round(float(np.corrcoef(ranks)[0, 1]), 6) if np.ptp(ranks, axis=1).all() else None
+
+
+def _add_advice(results: dict[str, Any], statistics: Mapping[str, Statistics]) -> None:
+    """A site with no score of its own goes by the contributions overall."""
+    paid = results["measure"]
+    overall = {site: found["value"] for site, found in results["contributions"][paid].items()}
+    by_viewer = results.get("peers", {}).get(paid, {})
+    results["advice"] = {
+        site: advise(site, by_viewer.get(site, overall), statistics, results["label"])
+        for site in statistics
+    }

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from fedmerit.core.errors import listed, quoted
-from fedmerit.valuation.measures import AUMANN_SHAPLEY
+from fedmerit.core.text import Data
+from fedmerit.valuation.aumann_shapley.results import is_clearly_negative, slope_sentence
 
 _MOST_ALIKE = 4
 # Gravest first: the tag, and what is said of one site and of several.
@@ -19,8 +19,9 @@ _KINDS = {
     "decides-ranking": ("decides ranking", "decides the ranking", "each decide the ranking"),
     "differs": ("differs", "differs from the others", "differ from the others"),
 }
-_GRAVE = ("harmful", "free-rider")
+_GRAVE, _OF_LABELS = ("harmful", "free-rider"), ("differs", "label-noise")
 _NOT_HARMFUL = "This alone does not show harm to the model."
+_NEGATIVE = "Its rows are valued below zero, but there is too little evidence to call it harmful."
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class Item:
         return f"{self.headline} {self.detail}".strip()
 
 
-def site_tags(results: Mapping[str, Any]) -> dict[str, list[tuple[str, str]]]:
+def site_tags(results: Data) -> dict[str, list[tuple[str, str]]]:
     """For each flagged site, the text and tone of its tags."""
     tags: dict[str, list[tuple[str, str]]] = {}
     for kind, sites in _findings(results).items():
@@ -45,7 +46,7 @@ def site_tags(results: Mapping[str, Any]) -> dict[str, list[tuple[str, str]]]:
     return tags
 
 
-def flag_items(results: Mapping[str, Any]) -> Iterator[Item]:
+def flag_items(results: Data) -> Iterator[Item]:
     for kind, sites in _findings(results).items():
         _, of_one, of_several = _words(kind)
         items = tuple(
@@ -54,16 +55,15 @@ def flag_items(results: Mapping[str, Any]) -> Iterator[Item]:
         if len(items) <= _MOST_ALIKE:
             yield from _by_pair(sites, items) if kind == "near-duplicate" else items
             continue
-        detail = f"They are {listed(sites, 8)}." + f" {_NOT_HARMFUL}" * (kind == "differs")
+        detail = f"They are {listed(sites, 8)}." + (f" {_NOT_HARMFUL}" if kind == "differs" else "")
         yield Item(detail, f"{len(items):,} sites {of_several}.", _tone(kind), items)
 
 
-def is_called_negative(results: Mapping[str, Any], site: str) -> bool:
+def is_called_negative(results: Data, site: str) -> bool:
     """Whether the site's own item says that it sets the model back."""
     kinds = {flag["kind"] for flag in results["flags"] if flag["site"] == site}
-    return "harmful" in kinds or (
-        bool(kinds & {"differs", "label-noise"}) and _is_clearly_negative(results, site)
-    )
+    differs = not kinds.isdisjoint(_OF_LABELS)
+    return "harmful" in kinds or (differs and is_clearly_negative(results, site))
 
 
 def _by_pair(details: Mapping[str, str], items: tuple[Item, ...]) -> Iterator[Item]:
@@ -84,44 +84,21 @@ def _tone(kind: str) -> str:
     return "grave" if kind in _GRAVE else "mild" if kind == "differs" else "plain"
 
 
-def _findings(results: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+def _findings(results: Data) -> dict[str, dict[str, str]]:
     """By kind and site. Odd labels are further evidence against a harmful site, and else a difference."""
-    found: dict[str, dict[str, list[str]]] = {kind: {} for kind in _KINDS}
-    harmful = {flag["site"] for flag in results["flags"] if flag["kind"] == "harmful"}
-    noisy = {flag["site"] for flag in results["flags"] if flag["kind"] == "label-noise"}
+    found: dict[str, dict[str, str]] = {kind: {} for kind in _KINDS}
+    flagged = {(flag["site"], flag["kind"]) for flag in results["flags"]}
     for flag in results["flags"]:
         site, kind, detail = flag["site"], flag["kind"], flag["detail"]
         if kind == "differs":
-            detail = _slope_sentence(results["valuation"]["sites"][site])
-            if site not in noisy:
+            detail = slope_sentence(results, site)
+            if (site, "label-noise") not in flagged:
                 detail += " Some may be wrong, or its people or practice may really differ."
-        if kind in ("differs", "label-noise"):
-            kind = "harmful" if site in harmful else "differs"
-        found.setdefault(kind, {}).setdefault(site, []).append(detail)
-    return {
-        kind: {
-            site: " ".join([*details, *[_verdict(results, site)] * (kind == "differs")])
-            for site, details in sites.items()
-        }
-        for kind, sites in found.items()
-    }
-
-
-def _is_clearly_negative(results: Mapping[str, Any], site: str) -> bool:
-    by_rows = results.get("contributions", {}).get(AUMANN_SHAPLEY)
-    return bool(by_rows and by_rows[site]["high"] < 0)
-
-
-def _verdict(results: Mapping[str, Any], site: str) -> str:
-    if _is_clearly_negative(results, site):
-        return (
-            "Its rows are valued below zero, but there is too little evidence to call it harmful."
-        )
-    return _NOT_HARMFUL
-
-
-def _slope_sentence(valued: Mapping[str, float]) -> str:
-    return (
-        "Its labels follow the predictions less closely than others' do (calibration slope "
-        f"{valued['calibration_slope']:.2f}, against {valued['typical_slope']:.2f})."
-    )
+        if kind in _OF_LABELS:
+            kind = "harmful" if (site, "harmful") in flagged else "differs"
+        sites = found.setdefault(kind, {})
+        sites[site] = f"{sites[site]} {detail}" if site in sites else detail
+    for site in found["differs"]:
+        verdict = _NEGATIVE if is_clearly_negative(results, site) else _NOT_HARMFUL
+        found["differs"][site] += f" {verdict}"
+    return found

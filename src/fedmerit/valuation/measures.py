@@ -1,4 +1,4 @@
-"""The register of contribution measures."""
+"""The register of contribution measures, and of the estimators of Shapley values."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ PER_ROUND_GAMES: tuple[GameName, ...] = ("round", "additive")
 AUMANN_SHAPLEY = "aumann-shapley"
 # The defaults among peers.
 PEER_MEASURES = ("shapley-round", "loo-round")
-# How each round's numbers become the value; see `reductions`.
+# How each round's numbers become the value; see `values.reduce_rounds`.
 Reduction = Literal["last", "sum", "mean", "share", "unit-sum", "discounted", "angle", "decay"]
 
 
@@ -21,7 +21,7 @@ class Measure(Method):
     """A measure with a game applies `rule` to coalition scores; any other is observed directly.
 
     Attributes:
-        code: Where no game is played, its function or "module:name"; see `observed`.
+        code: Where no game is played, its function of an `observed.RoundView`, or "module:name".
         taken: When it is measured. One that is taken once has no history to show.
         caveat: What to know before paying on it.
     """
@@ -32,6 +32,10 @@ class Measure(Method):
     code: str | Callable[[Any], dict[str, float]] = ""
     taken: Literal["each-round", "before-training", "at-start", "at-end"] = "each-round"
     caveat: str = ""
+
+    def __post_init__(self) -> None:
+        if self.code:  # Only a server's rounds run it, so peers and vertical studies refuse it.
+            object.__setattr__(self, "needs", self.needs | {Need.HORIZONTAL, Need.SERVER})
 
     @property
     def per_round(self) -> bool:
@@ -236,12 +240,7 @@ SHAPLEY_ESTIMATORS = {
 }
 # fmt: on
 MEASURES = Registry[Measure]("measures", _BUILT_IN)
-
-
-def _measures_needing(need: Need) -> tuple[str, ...]:
-    return tuple(name for name, measure in _BUILT_IN.items() if need in measure.needs)
-
-
-VERTICAL_MEASURES = _measures_needing(Need.VERTICAL)
-OWN_MEASURES = _measures_needing(Need.SECURE_SUMS)
-HORIZONTAL_MEASURES = [name for name in _BUILT_IN if name not in VERTICAL_MEASURES + OWN_MEASURES]
+OWN_MEASURES = [name for name, one in _BUILT_IN.items() if Need.SECURE_SUMS in one.needs]
+HORIZONTAL_MEASURES = [
+    name for name, one in _BUILT_IN.items() if not one.needs & {Need.VERTICAL, Need.SECURE_SUMS}
+]

@@ -1,10 +1,6 @@
-"""Measures that compare the sites' updates with one another. They never change the average.
+"""What is read from a round directly, with no game: measures, and the evidence for free-rider flags.
 
-What each round's updates say about how they were made: the evidence for free-rider flags.
-
-The measures that are read from a round directly, with no game. Each is one function.
-
-A function takes a view of the round, and returns each site's number.
+Such a measure is one function. It takes a view of the round, and returns each site's number.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,86 +10,20 @@ import numpy as np
 
 from fedmerit.core.randomness import stream
 from fedmerit.core.registry import load
-from fedmerit.federation.averaging import LocalModels
+from fedmerit.federation.averaging import LocalModels, path_gradient, path_nodes
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.messages import SelfReported
+from fedmerit.federation.messages import Gradients, SelfReported
+from fedmerit.federation.queries.learning import Differentiate
 from fedmerit.models.training.records import Plan, Signals, State
-from fedmerit.valuation import derivatives
 from fedmerit.valuation.measures import MEASURES
 
-_FEDCM_STEP = 1.2
-
-
-def cosines(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Row by row; zero where a vector is empty."""
-    vectors, others = vectors.astype(float), others.astype(float)
-    lengths = np.linalg.norm(vectors, axis=-1) * np.linalg.norm(others, axis=-1)
-    return ((vectors * others).sum(axis=-1) / np.where(lengths > 0, lengths, np.inf)).clip(-1, 1)
-
-
-def to_average(deltas: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    return cosines(deltas, np.einsum("n,np->p", shares, deltas))
-
-
-def fedcm(deltas: np.ndarray, layers: list[int]) -> np.ndarray:
-    """Each site's part of the attention-weighted step (Liu et al. 2020), averaged over the layers.
-
-    The article divides entry by entry, which turns on the signs of the weights. This projects instead.
-    """
-    shares = []
-    for layer in np.split(deltas.astype(float), np.cumsum(layers)[:-1], axis=1):
-        distances = np.linalg.norm(layer, axis=1)
-        parts = np.exp(distances - distances.max())[:, None] * layer
-        if (step := parts.sum(axis=0)).any():
-            shares.append(parts @ step / (step @ step))
-    return np.mean(shares or [np.zeros(len(deltas))], axis=0)
-
-
-def sketch(vectors: np.ndarray, width: int, random: np.random.Generator) -> np.ndarray:
-    """A count sketch: at most `width` numbers a row, which keep lengths and angles roughly."""
-    width = min(width, vectors.shape[1])
-    signed = vectors * random.choice(np.array([-1, 1], np.float32), vectors.shape[1])
-    padded = np.pad(signed, ((0, 0), (0, -vectors.shape[1] % width)))
-    return padded.reshape(len(vectors), -1, width).sum(axis=1, dtype=float)
-
-
-WIDTH = 512
-
-
-def read_signals(
-    updates: LocalModels, sites: Sequence[str], earlier: np.ndarray | None
-) -> tuple[dict[str, Signals], np.ndarray]:
-    """`earlier` holds a sketch of each site's last update, and then of the last average."""
-    now = sketch(updates.deltas, WIDTH, stream(0, "signals"))
-    earlier = np.zeros((len(sites) + 1, now.shape[1])) if earlier is None else earlier
-    places = {site: place for place, site in enumerate(sites)}
-    rows, average = [places[site] for site in updates.local], updates.shares @ now
-    lengths = np.linalg.norm(now, axis=1).clip(1e-30)
-    gaps = [np.linalg.norm(now - before, axis=1) for before in (earlier[rows], earlier[-1])]
-    columns = (
-        cosines(now, average - updates.shares[:, None] * now),
-        cosines(now, earlier[rows]),
-        np.minimum(*gaps) / lengths,
-    )
-    signals = {
-        site: Signals(with_others=_brief(a), with_own_last=_brief(b), novelty=_brief(min(c, 1)))
-        for site, a, b, c in zip(updates.local, *columns, strict=True)
-    }
-    latest = earlier.copy()
-    latest[rows], latest[-1] = now, average
-    return signals, latest
-
-
-def _brief(value: float) -> float:
-    return float(f"{value:.3g}")
-
-
 Values = dict[str, float]
+SKETCH_WIDTH = 512
 
 
 @dataclass(frozen=True)
 class RoundView:
-    """What any round shows. `trained` names the sites that sent an update."""
+    """What any round shows, of any family. `trained` names the sites that took part in it."""
 
     plan: Plan
     trained: tuple[str, ...]
@@ -123,6 +53,12 @@ class OpenRound(RoundView):
     utilities: Callable[[np.ndarray], np.ndarray]
     seed: int
 
+    def gradients(self, request: Differentiate, weights: Mapping[str, float]) -> np.ndarray:
+        """The weighted sum of those that these sites compute on their own rows."""
+        replies = self.federation.ask(dict.fromkeys(weights, request), Gradients)
+        parts = (np.float64(weights[site]) * reply.gradients for site, reply in replies.items())
+        return sum(parts, np.zeros(request.models.shape))
+
 
 @dataclass(frozen=True)
 class MaskedRound(RoundView):
@@ -132,20 +68,15 @@ class MaskedRound(RoundView):
 
 
 def observe_all(names: Iterable[str], view: RoundView, is_last: bool) -> dict[str, Values]:
-    observed = {name: _observe(name, view, is_last) for name in names}
-    return {name: values for name, values in observed.items() if values is not None}
-
-
-def _observe(name: str, view: RoundView, is_last: bool) -> Values | None:
-    """Run the code that the measure's entry names, if this round is one for it."""
-    measure = MEASURES[name]
-    if measure.taken == "before-training":
-        return None
-    if measure.taken == "at-end" and not is_last:
-        return {}
-    if measure.taken == "each-round" and not view.trained:
-        return None
-    return load(measure.code)(view)
+    """Run each measure's code, if this round is one for it."""
+    observed: dict[str, Values] = {}
+    for name in names:
+        measure = MEASURES[name]
+        if measure.taken == "at-end" and not is_last:
+            observed[name] = {}
+        elif measure.code and (view.trained or measure.taken != "each-round"):
+            observed[name] = load(measure.code)(view)
+    return observed
 
 
 def volume(view: RoundView) -> Values:
@@ -153,19 +84,27 @@ def volume(view: RoundView) -> Values:
 
 
 def variety(view: RoundView) -> Values:
-    return _times_volume(view, view.plan.variety)
+    return {site: own * view.plan.sites[site].rows_train for site, own in view.plan.variety.items()}
 
 
 def rounds(view: RoundView) -> Values:
-    return _times_volume(view, dict.fromkeys(view.trained, 1.0))
-
-
-def _times_volume(view: RoundView, values: Values) -> Values:
-    return {site: value * view.plan.sites[site].rows_train for site, value in values.items()}
+    return {site: float(view.plan.sites[site].rows_train) for site in view.trained}
 
 
 def gradient_path(view: OpenRound) -> Values:
-    return view.by_site(derivatives.gradient_path(view.federation, view.plan, view.updates))
+    """Additive Shapley values, by integrating the utility's gradient along the round's step.
+
+    It is exact for a quadratic utility, and costs the same for any number of sites.
+    """
+    plan, steps, slopes = view.plan, view.updates.shares[:, None] * view.updates.deltas, {}
+    for scorer, weight in plan.scorers.items():
+        # R squared is one less the loss over the label's variance, which the chance level reveals.
+        chance = plan.chance[scorer]
+        unit = chance["loss"] / (1 - chance["r2"]) if plan.utility == "r2" else 1
+        slopes[scorer] = -weight / unit
+    models = path_nodes(view.updates.start, steps.sum(axis=0))
+    gradients = view.gradients(Differentiate(models=models, rows="validation"), slopes)
+    return view.by_site(np.einsum("np,p->n", steps, path_gradient(gradients)))
 
 
 def path_own(view: MaskedRound) -> Values:
@@ -173,21 +112,55 @@ def path_own(view: MaskedRound) -> Values:
 
 
 def loo_own(view: MaskedRound) -> Values:
-    return _reported(view, "loo-own")
+    return {site: report.values["loo-own"] for site, report in view.reports.items()}
 
 
 def fair_private(view: MaskedRound) -> Values:
-    return _reported(view, "fair-private")
+    return {site: report.values["fair-private"] for site, report in view.reports.items()}
 
 
 def everybody_else(view: MaskedRound) -> Values:
-    reported, others = _reported(view, "everybody-else"), max(1, len(view.trained) - 1)
-    return {
-        site: float(np.mean([said for other, said in reported.items() if other != site] or [0]))
-        / others
-        for site in view.trained
+    said = {site: report.values["everybody-else"] for site, report in view.reports.items()}
+    means = [np.mean([said[s] for s in said if s != site] or [0]) for site in view.trained]
+    return view.by_site(np.array(means) / max(1, len(view.trained) - 1))
+
+
+def cosines(vectors: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Row by row; zero where a vector is empty."""
+    vectors, others = vectors.astype(float), others.astype(float)
+    lengths = np.linalg.norm(vectors, axis=-1) * np.linalg.norm(others, axis=-1)
+    return ((vectors * others).sum(axis=-1) / np.where(lengths > 0, lengths, np.inf)).clip(-1, 1)
+
+
+def folded(vectors: np.ndarray, most: int) -> np.ndarray:
+    """At most that many columns, each the sum of every so many of the given ones."""
+    width = min(most, vectors.shape[1])
+    padded = np.pad(vectors, ((0, 0), (0, -vectors.shape[1] % width)))
+    return padded.reshape(len(vectors), -1, width).sum(axis=1, dtype=float)
+
+
+def sketch(vectors: np.ndarray, width: int, random: np.random.Generator) -> np.ndarray:
+    """A count sketch: at most `width` numbers a row, which keep lengths and angles roughly."""
+    return folded(vectors * random.choice(np.array([-1, 1], np.float32), vectors.shape[1]), width)
+
+
+def read_signals(
+    updates: LocalModels, sites: Sequence[str], earlier: np.ndarray | None
+) -> tuple[dict[str, Signals], np.ndarray]:
+    """`earlier` holds a sketch of each site's last update, and then of the last average."""
+    now = sketch(updates.deltas, SKETCH_WIDTH, stream(0, "signals"))
+    last = np.zeros((len(sites) + 1, now.shape[1])) if earlier is None else earlier.copy()
+    places = {site: place for place, site in enumerate(sites)}
+    rows, average = [places[site] for site in updates.local], updates.shares @ now
+    distances = [np.linalg.norm(now - before, axis=1) for before in (last[rows], last[-1])]
+    columns = {
+        "with_others": cosines(now, average - updates.shares[:, None] * now),
+        "with_own_last": cosines(now, last[rows]),
+        "novelty": (np.minimum(*distances) / np.linalg.norm(now, axis=1).clip(1e-30)).clip(max=1),
     }
-
-
-def _reported(view: MaskedRound, name: str) -> Values:
-    return {site: report.values[name] for site, report in view.reports.items()}
+    signals = {
+        site: Signals(**{name: float(f"{column[row]:.3g}") for name, column in columns.items()})
+        for row, site in enumerate(updates.local)
+    }
+    last[rows], last[-1] = now, average
+    return signals, last

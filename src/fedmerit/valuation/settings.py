@@ -1,8 +1,9 @@
-"""Views of a measure's history, `[rounds, sites]` (Berdoz et al. 2021, sections 4.2 and 5.1).
+"""How a study values its sites, and the views of a measure's history that it may ask for.
 
-How a study values its sites.
+The views are those of Berdoz et al. 2021, sections 4.2 and 5.1.
 """
 
+from contextlib import suppress
 from typing import Literal, get_args
 
 import numpy as np
@@ -29,35 +30,23 @@ def view(
     normalise: Normalisation | None = None,
     temperature: float | None = None,
 ) -> np.ndarray:
-    """Sum, then smooth, then normalise across sites. An undefined normalisation is NaN."""
+    """Sum `[rounds, sites]`, then smooth, then normalise across sites. NaN where that is undefined."""
     values = history.cumsum(axis=0) if cumulative else history
     if smooth is not None:
-        values = _smoothed(values, *parse_smoothing(smooth))
+        values = _smoothed(values, *_parse_smoothing(smooth))
     if normalise is not None:
         usual = _CUMULATIVE_SOFTMAX_FACTOR if cumulative else _SOFTMAX_FACTOR
         values = _normalised(values, normalise, temperature or usual)
     return values
 
 
-def shares(values: np.ndarray) -> np.ndarray:
-    """Values clipped at zero, over their total; NaN if no value is above rounding error.
-
-    >>> shares(np.array([3.0, 1.0, -2.0])).tolist()
-    [0.75, 0.25, 0.0]
-    """
-    clipped = values.clip(min=0)
-    return clipped / clipped.sum() if clipped.sum() > 1e-12 else np.full(len(values), np.nan)
-
-
-def parse_smoothing(text: str) -> tuple[str, float]:
+def _parse_smoothing(text: str) -> tuple[str, float]:
     kind, _, amount = text.partition(":")
-    try:
-        if (kind == "mean" and int(amount) >= 1) or (
-            kind == "exponential" and 0 < float(amount) <= 1
-        ):
+    with suppress(ValueError):
+        if kind == "mean" and int(amount) >= 1:
             return kind, float(amount)
-    except ValueError:
-        pass
+        if kind == "exponential" and 0 < float(amount) <= 1:
+            return kind, float(amount)
     raise ValueError(
         f"{text!r} is not a filter. Use mean:5 (a window of rounds) or exponential:0.3 "
         "(the weight of the newest round, up to 1)."
@@ -140,9 +129,8 @@ class ContributionSettings(Frozen):
     def _known_measures(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         for name in names:
             if name not in (*MEASURES, "none"):
-                raise ValueError(
-                    f"no measure is called {quoted(name)}. {suggestion(name, MEASURES)}"
-                )
+                remedy = suggestion(name, MEASURES)
+                raise ValueError(f"no measure is called {quoted(name)}. {remedy}")
         if "none" in names and len(set(names)) > 1:
             raise ValueError("'none' cannot be combined with a measure.")
         return tuple(dict.fromkeys(names))
@@ -151,5 +139,5 @@ class ContributionSettings(Frozen):
     @classmethod
     def _known_filter(cls, text: str | None) -> str | None:
         if text is not None:
-            parse_smoothing(text)
+            _parse_smoothing(text)
         return text

@@ -1,21 +1,19 @@
-"""A differentially private generator of rows: noisy histograms of each column, by class.
+"""Mutual credibility and the trade in update entries (Lyu et al. 2020a).
 
-A row adds one to a single bin of each column, so the Gaussian mechanism applies with a
+Sites rate each other on rows from differentially private generators: noisy histograms of each column,
+by class. A row adds one to a single bin of each column, so the Gaussian mechanism applies with a
 sensitivity of the root of their number. Sampling from the noisy counts spends nothing more.
-
-The statistics that two of the model rewards need.
-
-Mutual credibility and the trade in update entries (Lyu et al. 2020a).
 """
 
 import math
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field, PositiveInt
 
-from fedmerit.contrib.model_rewards.base import Figures, Scheme, largest, normalised, shortened
+from fedmerit.contrib.model_rewards.analysis import Figures, Release, RewardStep, Scheme
+from fedmerit.contrib.model_rewards.reputation import largest, normalised
 from fedmerit.core.randomness import stream
 from fedmerit.core.runtime import require_extra
 from fedmerit.data.encoding import Rows
@@ -24,11 +22,15 @@ from fedmerit.data.scoring.tasks import log_probabilities
 from fedmerit.federation.messages import Sums
 from fedmerit.federation.query import NOBODY, Statistic, registered
 from fedmerit.federation.site.site_data import SiteData
-from fedmerit.models.training.records import State
+from fedmerit.models.training.records import Record, State, of_kind
 from fedmerit.valuation.observed import cosines
 
 # In standard deviations. They are fixed, so that they reveal nothing.
 _EDGES = np.linspace(-3, 3, 13)
+_MEMORY = 0.2
+# In the first rounds a model mostly learns its site's base rate, and honest sites can disagree.
+_GRACE = 5
+_FEWEST_ROWS, _MOST_ROWS = 50, 2000
 
 
 def table_shape(schema: Schema) -> tuple[int, int]:
@@ -38,10 +40,10 @@ def table_shape(schema: Schema) -> tuple[int, int]:
 def histograms(rows: Rows, schema: Schema) -> np.ndarray:
     features, widths = len(schema.numbers), _widths(schema)
     bins = np.digitize(rows.numbers[:, :features], _EDGES[1:-1])
-    gaps = np.flatnonzero([feature.has_missing for feature in schema.numbers])
-    bins[:, gaps] = np.where(rows.numbers[:, features:] > 0, len(_EDGES) - 1, bins[:, gaps])
+    marked = np.flatnonzero([feature.has_missing for feature in schema.numbers])
+    bins[:, marked] = np.where(rows.numbers[:, features:] > 0, len(_EDGES) - 1, bins[:, marked])
     cells = np.hstack([bins, rows.codes]) + np.cumsum([0, *widths])[:-1].astype(int)
-    classes = rows.targets.astype(int) * bool(schema.target.classes)
+    classes = rows.targets.astype(int) if schema.target.classes else np.zeros(len(rows), int)
     counts = np.zeros(table_shape(schema))
     np.add.at(counts, (classes[:, None], cells), 1)
     return counts
@@ -53,22 +55,14 @@ def sample_rows(counts: np.ndarray, schema: Schema, size: int, random: np.random
     totals = counts.sum(axis=1).clip(1e-9)
     sizes, columns = random.multinomial(size, totals / totals.sum()), []
     for table in np.split(counts.clip(1e-9), np.cumsum(widths)[:-1], axis=1):
-        drawn = (
-            random.choice(len(row), n, p=row / row.sum())
-            for row, n in zip(table, sizes, strict=True)
-        )
-        columns.append(np.concatenate(list(drawn)))
-    bins = np.column_stack(columns)
-    is_missing = bins[:, :features] == len(_EDGES) - 1
-    values = (
-        _EDGES[bins[:, :features]] + random.random(is_missing.shape) * (_EDGES[1] - _EDGES[0])
-    ) * ~is_missing
-    numbers = np.hstack(
-        [values, is_missing[:, [feature.has_missing for feature in schema.numbers]]]
-    )
-    return Rows(
-        numbers.astype(np.float32), bins[:, features:].astype(np.int32), np.zeros(size, np.float32)
-    )
+        chances = zip(table / table.sum(axis=1, keepdims=True), sizes, strict=True)
+        columns.append(np.concatenate([random.choice(len(own), n, p=own) for own, n in chances]))
+    bins, codes = np.hsplit(np.column_stack(columns), [features])
+    is_missing = bins == len(_EDGES) - 1
+    values = (_EDGES[bins] + random.random(bins.shape) * (_EDGES[1] - _EDGES[0])) * ~is_missing
+    marks = is_missing[:, [feature.has_missing for feature in schema.numbers]]
+    numbers = np.hstack([values, marks], dtype=np.float32)
+    return Rows(numbers, codes.astype(np.int32), np.zeros(size, np.float32))
 
 
 def noise_multiplier(epsilon: float, delta: float) -> float:
@@ -76,14 +70,6 @@ def noise_multiplier(epsilon: float, delta: float) -> float:
     from dp_accounting import get_sigma_gaussian
 
     return float(get_sigma_gaussian(epsilon, delta))
-
-
-def spent_epsilon(epsilon: float, delta: float, releases: int) -> float:
-    """Several Gaussian releases compose exactly into one with less noise."""
-    multiplier = noise_multiplier(epsilon, delta) / math.sqrt(releases)
-    from dp_accounting import get_epsilon_gaussian
-
-    return float(get_epsilon_gaussian(multiplier, delta))
 
 
 def _widths(schema: Schema) -> list[int]:
@@ -119,72 +105,55 @@ class Tabulate(Statistic):
         return noise_multiplier(self.epsilon, self.delta)
 
 
-_MEMORY = 0.2
-# In the first rounds a model mostly learns its site's base rate, and honest sites can disagree.
-_GRACE = 5
-_FEWEST_SAMPLES, _MOST_SAMPLES = 50, 2000
-
-
 class Credibility(Scheme):
     """Step 1 releases the generators, and each later step is a round. "credibility" is `[rater, site]`."""
 
     @property
-    def steps(self) -> int:
+    def rounds(self) -> int:
         return 1 + self.training.rounds
 
-    def releases(self, number: int) -> dict[str, Any]:
-        return {name: self.settings[name] for name in ("epsilon", "delta")} if number == 1 else {}
+    def spending(self, past: Sequence[RewardStep], records: Sequence[Record]) -> Release | None:
+        """Several Gaussian releases compose exactly into one with less noise."""
+        if past:
+            return None
+        delta, count = self.settings["delta"], 1 + len(of_kind(records, Release))
+        multiplier = noise_multiplier(self.settings["epsilon"], delta) / math.sqrt(count)
+        from dp_accounting import get_epsilon_gaussian
 
-    def step(self, state: State, number: int) -> tuple[State, Figures]:
+        return Release(epsilon=float(get_epsilon_gaussian(multiplier, delta)), delta=delta)
+
+    def advance(self, state: State, number: int) -> tuple[State, Figures]:
         if number == 1:
             return self._open(), {}
-        active = self.active(state)
-        deltas = shortened(self.updates(state["models"], active, number - 1), self.settings["norm"])
+        active, deltas = self.active(state), self.short_updates(state, number - 1)
         local = (state["models"] + deltas).astype(np.float32)
-        fresh = np.array(
-            [self._ratings(rater, state, local, active) for rater in range(len(local))]
-        )
+        fresh = np.array([self._ratings(i, state, local, active) for i in range(len(local))])
         blend = fresh if number == 2 else _MEMORY * state["credibility"] + (1 - _MEMORY) * fresh
         others = active & active[:, None] & ~np.eye(len(local), dtype=bool)
-        credibility = np.array(
-            [normalised(row, among) for row, among in zip(blend, others, strict=True)]
-        )
+        credibility = np.array(list(map(normalised, blend, others)))
         distrusted = others & (3 * (active.sum() - 1) * credibility < 1)
         leaving = active & (3 * distrusted.sum(axis=0) >= 2 * max(1, active.sum() - 1))
         leaving &= number > 1 + _GRACE
         active &= ~leaving
-        steps, points = trade(
-            deltas, credibility * active * active[:, None], state["points"], self._offered
-        )
-        changed = {
-            "models": state["models"] + steps,
-            "credibility": credibility,
-            "points": points,
-            "removed": state["removed"] + (number - 1) * leaving,
-        }
-        return changed, {
-            "reputation": normalised(credibility.sum(axis=0), active),
-            "points": points,
-        }
+        among_active = credibility * active * active[:, None]
+        steps, points = trade(deltas, among_active, state["points"], self._offered)
+        changed = {"models": state["models"] + steps, "credibility": credibility, "points": points}
+        changed["removed"] = state["removed"] + (number - 1) * leaving
+        reputation = normalised(credibility.sum(axis=0), active)
+        return changed, {"reputation": reputation, "points": points}
 
     @property
     def _offered(self) -> int:
         return max(1, round(self.settings["upload"] * self.model.size))
 
     def _open(self) -> State:
-        sites, shape = list(self.plan.sites), table_shape(self.schema)
-        replies = self.federation.ask(
-            dict.fromkeys(
-                sites, Tabulate(**self.releases(1), shape=shape, columns=len(self.schema.features))
-            ),
-            Sums,
-        )
+        budget = {name: self.settings[name] for name in ("epsilon", "delta")}
+        shape, count = table_shape(self.schema), len(self.sites)
+        query = Tabulate(**budget, shape=shape, columns=len(self.schema.features))
         return {
-            "counts": np.array(
-                [replies[s].sums if s in replies else np.zeros(shape) for s in sites]
-            ),
-            "credibility": np.zeros((len(sites), len(sites))),
-            "points": np.full(len(sites), self._offered * (len(sites) - 1)),
+            "counts": self.sums(query, self.sites),
+            "credibility": np.zeros((count, count)),
+            "points": np.full(count, self._offered * (count - 1)),
         }
 
     def _ratings(
@@ -193,9 +162,7 @@ class Credibility(Scheme):
         """How well each site's logits correlate with the median site's, on the rater's samples."""
         if not active[rater]:
             return np.zeros(len(local))
-        size = int(
-            np.clip(self.settings["upload"] * self.sizes[rater], _FEWEST_SAMPLES, _MOST_SAMPLES)
-        )
+        size = min(max(int(self.settings["upload"] * self.sizes[rater]), _FEWEST_ROWS), _MOST_ROWS)
         random = stream(self.training.seed, "samples", rater)
         samples = sample_rows(state["counts"][rater], self.schema, size, random)
         logs = log_probabilities(self.model.predictor(samples)(local))
@@ -217,9 +184,7 @@ def trade(
     wanted = np.minimum((credibility * points[:, None] + 1e-9).astype(int), offered)
     steps, bought = deltas.copy(), np.zeros_like(wanted)
     for buyer, counts in enumerate(wanted):
-        parts = np.array(
-            [largest(delta, count) for delta, count in zip(deltas, counts, strict=True)]
-        )
+        parts = np.array(list(map(largest, deltas, counts)))
         bought[buyer] = (parts != 0).sum(axis=1)
         steps[buyer] = (deltas[buyer] + parts.sum(axis=0)) / (1 + (parts != 0).sum(axis=0))
     return steps, points - bought.sum(axis=1) + bought.sum(axis=0)

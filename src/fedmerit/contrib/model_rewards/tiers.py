@@ -1,21 +1,13 @@
-"""Hierarchically fair federated learning (Zhang et al. 2020, Algorithm 1).
-
-Model rewards by information gain (Sim et al. 2020), for Bayesian linear regression.
-
-The article's centre holds the rows. Sums of products are enough: noise of variance eta on the
-others' labels adds a Gaussian of covariance eta X'X to their X'y.
-
-The built-in linear model as least squares, which sums of products determine.
-"""
+"""Schemes in which a site's model sees more of the others' rows, the more it brings."""
 
 import math
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.optimize import brentq
 
-from fedmerit.contrib.model_rewards.base import Figures, Scheme
+from fedmerit.contrib.model_rewards.analysis import Figures, Scheme
 from fedmerit.core.randomness import stream
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import Schema
@@ -26,74 +18,67 @@ from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.training.records import State
 from fedmerit.valuation.coalitions.designs import Designer, coalition_weights
 
+_COALITIONS, _ROWS_AT_ONCE = 4095, 4096
+
 
 class Hffl(Scheme):
-    """Each level trains for the study's rounds. Higher levels hold the lower level's model meanwhile."""
+    """Hierarchically fair federated learning (Zhang et al. 2020, Algorithm 1).
+
+    Each level trains for the study's rounds. Higher levels hold the lower level's model meanwhile.
+    """
 
     @cached_property
     def levels(self) -> np.ndarray:
         """From 1, by training rows, in groups as even as equal sizes allow. A free rider has none."""
-        eligible = ~np.isin(list(self.plan.sites), list(self.flagged))
+        eligible = self.outside(self.flagged)
         ranks = np.sort(self.sizes[eligible]).searchsorted(self.sizes)
         groups = ranks * int(self.settings["levels"]) // max(1, eligible.sum())
         return (1 + np.unique(groups[eligible]).searchsorted(groups)) * eligible
 
     @property
-    def steps(self) -> int:
+    def rounds(self) -> int:
         return self.training.rounds * max(1, int(self.levels.max()))
 
-    def step(self, state: State, number: int) -> tuple[State, Figures]:
+    def advance(self, state: State, number: int) -> tuple[State, Figures]:
         done, past = divmod(number - 1, self.training.rounds)
         members, models = (self.levels > done) & self.active(state), state["models"].astype(float)
         if members.any():
             rows = int(self.sizes[self.levels == done + 1].min())
-            models[members] += self.updates(state["models"], members, past + 1, rows)[members].mean(
-                axis=0
-            )
+            deltas = self.updates(state["models"], members, past + 1, rows)
+            models[members] += deltas[members].mean(axis=0)
         return {"models": models, "removed": (self.levels == 0).astype(int)}, {"level": self.levels}
 
 
-_COALITIONS = 4095
-
-
 class Sim(Scheme):
+    """Model rewards by information gain (Sim et al. 2020), for Bayesian linear regression.
+
+    The article's centre holds the rows. Sums of products are enough: noise of variance eta on the
+    others' labels adds a Gaussian of covariance eta X'X to their X'y.
+    """
+
     @property
-    def steps(self) -> int:
+    def rounds(self) -> int:
         return 1
 
-    def step(self, state: State, number: int) -> tuple[State, Figures]:
-        sites, size = list(self.plan.sites), self.model.size
-        request = Multiply(model=self.shared, shape=(size + 1, size + 1))
-        asked = {site: request for site in sites if site not in self.flagged}
-        replies = self.federation.ask(asked, Sums)
-        nothing = np.zeros((size + 1, size + 1))
-        sums = (
-            np.array([replies[s].sums if s in replies else nothing for s in sites])
-            / self.settings["variance"]
-        )
+    def advance(self, state: State, number: int) -> tuple[State, Figures]:
+        size, eligible = self.model.size, self.outside(self.flagged)
+        query = Multiply(model=self.shared, shape=(size + 1, size + 1))
+        sums = self.sums(query, compress(self.sites, eligible)) / self.settings["variance"]
         grams, moments = sums[:, :-1, :-1], sums[:, :-1, -1]
         values, targets = self._targets(grams)
-        models = np.zeros((len(sites), size))
-        for place, site in enumerate(sites):
-            others, their_moments = (
-                grams.sum(axis=0) - grams[place],
-                moments.sum(axis=0) - moments[place],
-            )
-            trust = _trust(grams[place], others, targets[place])
+        models = np.zeros((len(self.sites), size))
+        for place in np.flatnonzero(eligible):
+            gram, moment = grams[place], moments[place]
+            others, theirs = grams.sum(axis=0) - gram, moments.sum(axis=0) - moment
+            trust = _trust(gram, others, targets[place])
             spreads, axes = np.linalg.eigh(others)
-            noise = axes @ (
-                spreads.clip(0) ** 0.5 * stream(self.training.seed, "sim", site).normal(size=size)
-            )
-            evidence = (
-                moments[place] + trust * their_moments + math.sqrt(trust * (1 - trust)) * noise
-            )
-            models[place] = np.linalg.solve(np.eye(size) + grams[place] + trust * others, evidence)
+            draws = stream(self.training.seed, "sim", self.sites[place]).normal(size=size)
+            noise = axes @ (spreads.clip(0) ** 0.5 * draws)
+            evidence = moment + trust * theirs + math.sqrt(trust * (1 - trust)) * noise
+            models[place] = np.linalg.solve(np.eye(size) + gram + trust * others, evidence)
         gains = np.maximum(targets, [information_gain(gram) for gram in grams])
-        removed = np.array([site in self.flagged for site in sites], int)
-        return {"models": models * (1 - removed[:, None]), "removed": removed}, {
-            "shapley_information": values,
-            "information": gains,
-        }
+        figures = {"shapley_information": values, "information": gains}
+        return {"models": models, "removed": (~eligible).astype(int)}, figures
 
     def _targets(self, grams: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each site's Shapley value of the information gain, and the gain that it is due."""
@@ -103,9 +88,7 @@ class Sim(Scheme):
         players = [str(place) for place in np.flatnonzero(giving)]
         designer = Designer(["shapley"], "auto", self.training.seed)
         design = designer.design("retraining", players, max(_COALITIONS, 8 * len(players) + 1), 1)
-        gains = np.array(
-            [information_gain(grams[giving][mask].sum(axis=0)) for mask in design.masks]
-        )
+        gains = np.array([information_gain(grams[giving][m].sum(axis=0)) for m in design.masks])
         values[giving] = (coalition_weights(design, "shapley") @ gains).clip(1e-12)
         whole, ratios = gains[1], values / values.max()
         bounds = [
@@ -128,23 +111,13 @@ def _trust(own: np.ndarray, others: np.ndarray, target: float) -> float:
 
     if surplus(0) >= 0 or surplus(1) <= 0:
         return float(surplus(0) < 0)
+    from scipy.optimize import brentq
+
     return float(brentq(surplus, 0, 1, xtol=1e-14))
 
 
-_ROWS_AT_ONCE = 4096
-
-
-def product_sums(rows: Rows, schema: Schema, model: np.ndarray) -> np.ndarray:
-    """Z'Z, where Z holds the inputs in the order of the model's parameters, and then the label."""
-    starts = range(0, max(len(rows), 1), _ROWS_AT_ONCE)
-    parts = (
-        _design(rows.take(np.arange(len(rows))[i : i + _ROWS_AT_ONCE]), schema, model)
-        for i in starts
-    )
-    return np.asarray(sum(part.T @ part for part in parts))
-
-
 def _design(rows: Rows, schema: Schema, model: np.ndarray) -> np.ndarray:
+    """The inputs in the order of the linear model's parameters, and then the label."""
     columns = zip(rows.codes.T, schema.categories, strict=True)
     one_hot = [codes[:, None] == np.arange(feature.codes) for codes, feature in columns]
     inputs = np.column_stack([*one_hot, rows.numbers, np.ones(len(rows))])
@@ -154,9 +127,8 @@ def _design(rows: Rows, schema: Schema, model: np.ndarray) -> np.ndarray:
     logits = inputs @ model
     chances = (1 + np.tanh(logits / 2)) / 2
     weights = (chances * (1 - chances)).clip(1e-3)
-    return np.sqrt(weights)[:, None] * np.column_stack(
-        [inputs, logits + (rows.targets - chances) / weights]
-    )
+    responses = logits + (rows.targets - chances) / weights
+    return np.sqrt(weights)[:, None] * np.column_stack([inputs, responses])
 
 
 @registered
@@ -170,7 +142,11 @@ class Multiply(Statistic):
 
     def sums(self, site: SiteData) -> np.ndarray:
         site.learner.require_stack(self.model[None])
-        return product_sums(site.learner.own_rows("training"), site.learner.schema, self.model)
+        rows, schema = site.learner.own_rows("training"), site.learner.schema
+        starts = range(0, max(len(rows), 1), _ROWS_AT_ONCE)
+        parts = (rows.take(slice(start, start + _ROWS_AT_ONCE)) for start in starts)
+        designs = (_design(part, schema, self.model) for part in parts)
+        return np.asarray(sum(design.T @ design for design in designs))
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         return behind_own_rows(site.learner, "training")

@@ -1,14 +1,8 @@
-"""Peer-to-peer rounds.
-
-A site as a peer (Berdoz et al. 2021, Algorithm 2): it trains, shares and mixes its own model.
+"""A site as a peer: it trains, shares and mixes its own model.
 
 A peer's model leaves only in envelopes: one for each neighbour, and one addressed to itself. The
 coordinator routes and checkpoints them, and at real sites cannot open them.
-
-Peer-to-peer rounds.
 """
-
-from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,7 +14,6 @@ from fedmerit.core.limits import chunks
 from fedmerit.data.scoring.ranking import ROC_GRID
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.federation.averaging import LocalModels
-from fedmerit.federation.crypto.envelopes import Channel
 from fedmerit.federation.messages import Step
 from fedmerit.federation.queries.learning import (
     ON_MERGED_ROWS,
@@ -29,7 +22,6 @@ from fedmerit.federation.queries.learning import (
     behind_own_rows,
 )
 from fedmerit.federation.query import Query, is_envelope, registered
-from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import SiteData
 
 
@@ -54,73 +46,26 @@ class Revealed(Frozen):
     model: np.ndarray
 
 
-class Peer:
-    def __init__(self, name: str, learner: Learner, post: Channel) -> None:
-        self._name, self._learner, self._post = name, learner, post
-
-    def share(self, state: np.ndarray | None, step: Step, to: tuple[str, ...]) -> Shared:
-        start = self.own(state)
-        trained = self._learner.train(start[None], step)
-        (model,), purpose = trained.models, f"update {step.round}"
-        return Shared(
-            envelopes={peer: self._seal(peer, purpose, model) for peer in to},
-            loss=float(trained.losses[0])
-            if np.isfinite([*trained.losses, model.sum()]).all()
-            else None,
-            unchanged=np.array_equal(model, start),
-        )
-
-    def received(
-        self,
-        round: int,
-        state: np.ndarray | None,
-        envelopes: Mapping[str, np.ndarray],
-        weights: Mapping[str, float],
-    ) -> LocalModels:
-        local = {peer: self._open(peer, f"update {round}", own) for peer, own in envelopes.items()}
-        return LocalModels(round, self.own(state), local, weights)
-
-    def mix(
-        self,
-        updates: LocalModels,
-        masks: np.ndarray,
-        utility: Metric,
-        metrics: tuple[Metric, ...],
-        with_roc: bool,
-    ) -> Mixed:
-        model, scores = updates.average(), [np.zeros(0)]
-        for part in chunks(len(masks), 2 * model.nbytes):
-            stack = updates.models("round", masks[part], list(updates.local))
-            scores.append(self._learner.score(stack, (utility,)).metrics[utility])
-        return Mixed(
-            state=self._seal(self._name, "state", model),
-            metrics=self._learner.score(model[None], metrics).metrics,
-            scores=np.concatenate(scores),
-            roc=self._learner.roc(model) if with_roc else None,
-        )
-
-    def own(self, state: np.ndarray | None) -> np.ndarray:
-        return self._learner.initial if state is None else self._open(self._name, "state", state)
-
-    def _seal(self, to: str, purpose: str, model: np.ndarray) -> np.ndarray:
-        return np.frombuffer(self._post.seal(to, purpose, model.tobytes()), np.uint8)
-
-    def _open(self, sender: str, purpose: str, envelope: np.ndarray) -> np.ndarray:
-        content = self._post.open(sender, purpose, envelope.tobytes())
-        if content is not None and len(content) == self._learner.initial.nbytes:
-            model = np.frombuffer(content, np.float32)
-            if np.isfinite(model).all():
-                return model
-        raise RunError(
-            f"Site {quoted(self._name)} got a malformed model from site {quoted(sender)}. "
-            "Check that both have the same model code, and the kits that the run started with."
-        )
-
-
-def _peer(site: SiteData) -> Peer:
+def _own_model(site: SiteData, state: np.ndarray | None) -> np.ndarray:
     if not site.learner.is_peer:
         raise site.out_of_turn()
-    return site.learner.remembered(Peer, lambda: Peer(site.name, site.learner, site.post))
+    return site.learner.initial if state is None else _open(site, site.name, "state", state)
+
+
+def _seal(site: SiteData, to: str, purpose: str, model: np.ndarray) -> np.ndarray:
+    return np.frombuffer(site.post.seal(to, purpose, model.tobytes()), np.uint8)
+
+
+def _open(site: SiteData, sender: str, purpose: str, envelope: np.ndarray) -> np.ndarray:
+    content = site.post.open(sender, purpose, envelope.tobytes())
+    if content is not None and len(content) == site.learner.initial.nbytes:
+        model = np.frombuffer(content, np.float32)
+        if np.isfinite(model).all():
+            return model
+    raise RunError(
+        f"Site {quoted(site.name)} got a malformed model from site {quoted(sender)}. "
+        "Check that both have the same model code, and the kits that the run started with."
+    )
 
 
 @registered
@@ -137,15 +82,22 @@ class Share(Query):
 
     def compute(self, site: SiteData) -> Shared:
         site.begin_training()
-        return _peer(site).share(self.state, self.step, self.to)
+        start = _own_model(site, self.state)
+        trained = site.learner.train(start[None], self.step)
+        (model,), purpose = trained.models, f"update {self.step.round}"
+        is_finite = np.isfinite([*trained.losses, model.sum()]).all()
+        return Shared(
+            envelopes={peer: _seal(site, peer, purpose, model) for peer in self.to},
+            loss=float(trained.losses[0]) if is_finite else None,
+            unchanged=np.array_equal(model, start),
+        )
 
     def people(self, reply: Shared, site: SiteData) -> ArrayLike:
         return behind_own_rows(site.learner, "training")
 
     def accepts(self, reply: Shared) -> bool:
-        return reply.envelopes.keys() == set(self.to) and all(
-            map(is_envelope, reply.envelopes.values())
-        )
+        sealed = reply.envelopes
+        return sealed.keys() == set(self.to) and all(map(is_envelope, sealed.values()))
 
 
 @registered
@@ -166,9 +118,18 @@ class Mix(Query):
     with_roc: bool
 
     def compute(self, site: SiteData) -> Mixed:
-        updates = _peer(site).received(self.round, self.state, self.envelopes, self.weights)
-        return _peer(site).mix(
-            updates, self.coalitions.astype(bool), self.utility, self.metrics, self.with_roc
+        learner, start, purpose = site.learner, _own_model(site, self.state), f"update {self.round}"
+        local = {peer: _open(site, peer, purpose, own) for peer, own in self.envelopes.items()}
+        updates = LocalModels(self.round, start, local, self.weights)
+        model, scores = updates.average(), [np.zeros(0)]
+        for part in chunks(len(self.coalitions), 2 * model.nbytes):
+            stack = updates.models("round", self.coalitions[part].astype(bool), list(local))
+            scores.append(learner.score(stack, (self.utility,)).metrics[self.utility])
+        return Mixed(
+            state=_seal(site, site.name, "state", model),
+            metrics=learner.score(model[None], self.metrics).metrics,
+            scores=np.concatenate(scores),
+            roc=learner.roc(model) if self.with_roc else None,
         )
 
     def people(self, reply: Mixed, site: SiteData) -> ArrayLike:
@@ -198,7 +159,7 @@ class Reveal(Query):
     size: PositiveInt
 
     def compute(self, site: SiteData) -> Revealed:
-        return Revealed(model=_peer(site).own(self.state))
+        return Revealed(model=_own_model(site, self.state))
 
     def people(self, reply: Revealed, site: SiteData) -> ArrayLike:
         return behind_own_rows(site.learner, "training")

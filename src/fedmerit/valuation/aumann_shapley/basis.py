@@ -1,6 +1,7 @@
-"""The fixed inputs on which rows are valued. They depend on the schema alone, never on a label.
+"""What sites and coordinator compute alike: the inputs, a point of the path, and the sums there.
 
-The Aumann-Shapley path, as sites are told of it.
+The inputs depend on the schema alone, never on a label. The sums are a loss's derivatives by fold,
+and add up over sites. A label of several classes has one equation for each, against the rest.
 """
 
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 from pydantic import Field, NonNegativeInt, PositiveInt
 from scipy import sparse
 
@@ -17,13 +19,15 @@ from fedmerit.data.design import DesignMatrix
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import Schema
 from fedmerit.models.census.queries import Folds
+from fedmerit.models.likelihood import triangle_places
 
 if TYPE_CHECKING:
     from fedmerit.data.sparse_inputs import SparseInputs
 
-
-def linear_width(schema: Schema) -> int:
-    return DesignMatrix(schema).width - 1
+# Errors come from this many replicates. Replicate k weighs the rows of fold k, modulo the number of
+# folds, at random.
+GROUPS = 20
+SKETCH_BUCKETS = 256
 
 
 class BasisShape(Frozen):
@@ -65,21 +69,14 @@ class Basis:
         inputs, shape = self.design.of(rows), self.shape
         numbers = inputs[:, inputs.shape[1] - rows.numbers.shape[1] :]
         numbers[:] = drawn_in(numbers)
-        found, linear = (
-            np.empty((len(inputs), shape.width - first)),
-            inputs[:, self._kept[1 + first :]],
-        )
+        found = np.empty((len(inputs), shape.width - first))
+        linear = inputs[:, self._kept[1 + first :]]
         start, end = shape.linear - first, found.shape[1] - shape.has_constant
-        found[:, :start], found[:, end:] = (
-            linear if self._hashing is None else linear @ self._hashing,
-            1,
-        )
+        found[:, :start] = linear if self._hashing is None else linear @ self._hashing
+        found[:, end:] = 1
         if shape.features:
-            np.maximum(
-                np.matmul(inputs, self._weights, out=found[:, start:end]),
-                0,
-                out=found[:, start:end],
-            )
+            features = np.matmul(inputs, self._weights, out=found[:, start:end])
+            np.maximum(features, 0, out=features)
         return found
 
     def as_sparse(self, rows: Rows) -> "SparseInputs":
@@ -90,9 +87,8 @@ class Basis:
         elif self.shape.withheld:
             indicators, ones = int(self._kept.searchsorted(indicators)), self._places.take(ones)
             ones.sort(axis=1)
-        return plain._replace(
-            indicators=indicators, ones=ones, numbers=self.of(rows, indicators - 1)
-        )
+        numbers = self.of(rows, indicators - 1)
+        return plain._replace(indicators=indicators, ones=ones, numbers=numbers)
 
     @cached_property
     def _kept(self) -> np.ndarray:
@@ -139,9 +135,6 @@ def basis_of(schema: Schema, shape: BasisShape) -> Basis:
     return Basis(DesignMatrix(schema), shape)
 
 
-SKETCH_BUCKETS = 256
-
-
 class PathPoint(Frozen):
     """An `[equations, width]` model on the valuation's basis.
 
@@ -160,3 +153,75 @@ class PathPoint(Frozen):
     cuts: np.ndarray
     scores: np.ndarray
     rare_classes: tuple[NonNegativeInt, ...] = ()
+
+
+@dataclass(frozen=True)
+class FoldSums:
+    """
+    Attributes:
+        units: The rows, or people.
+        gradients: `[folds, equations, width]`.
+        deviations: `[GROUPS, equations, width]`, random sums of gradients about the site's mean.
+        hessians: `[folds, equations, width, width]`.
+    """
+
+    units: float
+    gradients: np.ndarray
+    deviations: np.ndarray
+    hessians: np.ndarray
+
+    @staticmethod
+    def length(folds: int, equations: int, width: int) -> int:
+        return 1 + equations * (width * (folds + GROUPS) + folds * width * (width + 1) // 2)
+
+    @staticmethod
+    def packed(*parts: ArrayLike) -> np.ndarray:
+        """The fields in their order, with only the upper triangle of each Hessian."""
+        return np.concatenate([np.ravel(part) for part in parts])
+
+    @classmethod
+    def unpacked(cls, sums: np.ndarray, folds: int, equations: int, width: int) -> "FoldSums":
+        middle, end = (1 + equations * width * count for count in (folds, folds + GROUPS))
+        return cls(
+            sums[0],
+            sums[1:middle].reshape(folds, equations, width),
+            sums[middle:end].reshape(GROUPS, equations, width),
+            sums[end:].reshape(folds, equations, -1).take(triangle_places(width), axis=2),
+        )
+
+    def by_fold(self, shifts: np.ndarray) -> np.ndarray:
+        """Each fold's gradient at that fold's model.
+
+        Both are `[folds, equations, width, 1 + GROUPS]`: on all rows, and then in each replicate.
+        `shifts` lead from the shared point to the models.
+        """
+        return self._replicates() + self.hessians @ shifts
+
+    def outside_fold(self, shifts: np.ndarray | None = None) -> np.ndarray:
+        """The same over the rows that train each fold's model. Without shifts, at the shared point."""
+        gradients = complement(self._replicates())
+        return gradients if shifts is None else gradients + complement(self.hessians) @ shifts
+
+    def _replicates(self) -> np.ndarray:
+        found, groups = np.repeat(self.gradients[..., None], 1 + GROUPS, axis=3), np.arange(GROUPS)
+        found[groups % len(found), :, :, 1 + groups] -= self.deviations
+        return found
+
+
+def complement(by_fold: np.ndarray) -> np.ndarray:
+    """The sum over the other folds. A single fold trains on itself: other rows judge its model."""
+    return by_fold.sum(axis=0) - by_fold if len(by_fold) > 1 else by_fold
+
+
+def marginal_value(sums: FoldSums, shifts: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """How fast the judges' loss falls as these rows gain weight, `[1 + GROUPS]`."""
+    return np.einsum("fewr,fewr->r", sums.outside_fold(shifts), directions)
+
+
+def value_weights(shifts: np.ndarray, directions: np.ndarray) -> np.ndarray:
+    """The value on all rows is the packed sums times these, for `[folds, equations, width]` arrays."""
+    (_, equations, width), (row, column) = shifts.shape, np.triu_indices(shifts.shape[2])
+    by_hessian = directions[:, :, row] * shifts[:, :, column]
+    by_hessian += directions[:, :, column] * shifts[:, :, row] * (row != column)
+    unused = np.zeros((GROUPS, equations, width))
+    return FoldSums.packed(0, complement(directions), unused, complement(by_hessian))

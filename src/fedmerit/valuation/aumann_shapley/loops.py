@@ -58,9 +58,8 @@ def calibrated(logits: np.ndarray, shares: np.ndarray, rates: np.ndarray) -> np.
         for _ in range(50):
             mean = spread = 0.0
             for row in range(len(shares)):
-                chance = chances[row, equation] = 1 / (
-                    1 + math.exp(-logits[row, equation] - intercept)
-                )
+                chance = 1 / (1 + math.exp(-logits[row, equation] - intercept))
+                chances[row, equation] = chance
                 mean += shares[row] * chance
                 spread += shares[row] * chance * (1 - chance)
             mean = min(max(mean, 1e-15), 1 - 1e-15)

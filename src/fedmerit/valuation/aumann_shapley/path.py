@@ -1,27 +1,36 @@
-"""Where the Aumann-Shapley path ends: at the peak of the held-out utility.
+"""Following the path on the sites' masked totals, up to the peak of the held-out utility.
 
-Following the Aumann-Shapley path on the sites' masked totals.
-
-Each site's value, which it computes itself from the totals, and the check that it told the truth.
+Each site then computes its own value from the totals, and is checked for telling the truth.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import compress
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from scipy.special import softmax
 
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR, Ring, Routed, Sums
-from fedmerit.valuation.aumann_shapley.basis import PathPoint
-from fedmerit.valuation.aumann_shapley.queries import OwnValue, PadProducts, PathSums
-from fedmerit.valuation.aumann_shapley.records import (
-    MOST_UNEXPLAINED,
+from fedmerit.valuation.aumann_shapley.basis import (
     FoldSums,
+    PathPoint,
     complement,
     marginal_value,
     value_weights,
 )
+from fedmerit.valuation.aumann_shapley.queries import FoldGradients, OwnValue, PadProducts, PathSums
+from fedmerit.valuation.aumann_shapley.results import MOST_UNEXPLAINED
+
+AtPoint = TypeVar("AtPoint", PathSums, OwnValue, FoldGradients)
+# A first rise, from the plain columns, can end before that from their interactions begins.
+_FIRST_STOP, _FLAT = 0.3, 0.02
+# One site's terms may be this many bits larger than the total's, in which gradients cancel.
+_HEADROOM = 10
+_MOST_HELD_BYTES = 2**28
+# Rounding moves a value that is derived from masked sums by far less than this share of all values.
+_MISREPORTED = 0.002
 
 
 def weights_to_peak(heights: np.ndarray) -> tuple[np.ndarray, float]:
@@ -36,12 +45,12 @@ def weights_to_peak(heights: np.ndarray) -> tuple[np.ndarray, float]:
     (array([0.5  , 0.875, 0.125, 0.   ]), 1.5)
     """
     own, last = heights[:, 0], len(heights) - 1
-    ends = [1.0] * bool(own[1] <= 0) + [float(last)] * bool(own[last] > 0)
+    ends = [1.0] if own[1] <= 0 else []
+    ends += [float(last)] if own[last] > 0 else []
     ends += [i + own[i] / (own[i] - own[i + 1]) for i in range(1, last) if own[i] > 0 >= own[i + 1]]
     covered = (np.array(ends)[:, None] - np.arange(last)).clip(0, 1)
-    rules = np.pad(covered - covered**2 / 2, ((0, 0), (0, 1))) + np.pad(
-        covered**2 / 2, ((0, 0), (1, 0))
-    )
+    later = covered**2 / 2
+    rules = np.pad(covered - later, ((0, 0), (0, 1))) + np.pad(later, ((0, 0), (1, 0)))
     gains = rules @ heights
     best = int(gains[:, 0].argmax())
     leads = gains - gains[best]
@@ -49,29 +58,21 @@ def weights_to_peak(heights: np.ndarray) -> tuple[np.ndarray, float]:
     return rules.T @ softmax(leads / errors.clip(1e-12), axis=0), float(ends[best])
 
 
-# A first rise, from the plain columns, can end before that from their interactions begins.
-_FIRST_STOP, _FLAT = 0.3, 0.02
-# One site's terms may be this many bits larger than the total's, in which gradients cancel.
-_HEADROOM = 10
-_MOST_HELD_BYTES = 2**28
-
-
-@dataclass(frozen=True)
-class Commitment:
+class Commitment(NamedTuple):
     """The masked sums were sent before anyone knew how they would be valued, and so bind each site.
 
     Attributes:
         weights: The value is `unit` times these whole numbers, times a site's words.
-        products: By site, its ring and that product on its masked words.
+        rings, products: By site, its ring and that product on its masked words.
     """
 
     weights: np.ndarray
     unit: float
-    products: dict[str, tuple[Ring, int]]
+    rings: dict[str, Ring]
+    products: dict[str, int]
 
 
-@dataclass(frozen=True)
-class Node:
+class Node(NamedTuple):
     """Derivatives by t at one point of the path. Last axes are on all rows, and then by replicate.
 
     Attributes:
@@ -108,30 +109,20 @@ class Path:
             if time > _FIRST_STOP and time * node.total[0] <= _FLAT * steepest:
                 break
             slope = following * total.gradients.sum(axis=0) + point.model
-            step = np.linalg.solve(
-                following * total.hessians.sum(axis=0) + identity, slope[..., None]
-            )
-            point = point.model_copy(update={"model": point.model - step[..., 0]})
+            hessian = following * total.hessians.sum(axis=0) + identity
+            step = np.linalg.solve(hessian, slope[..., None])[..., 0]
+            point = point.model_copy(update={"model": point.model - step})
 
-    def points(self, point: PathPoint) -> dict[str, PathPoint]:
-        """For each site. Those of one weight share an object, which is then encoded once."""
-        distinct = {w: point.model_copy(update={"weight": w}) for w in set(self.weights.values())}
-        return {
-            site: distinct[w]
-            for site, w in self.weights.items()
-            if site not in self.federation.lost
-        }
+    def to_sites(self, query: AtPoint) -> dict[str, AtPoint]:
+        """With each site's weight. Those of one weight share an object, which is then encoded once."""
+        points = {w: query.point.model_copy(update={"weight": w}) for w in {*self.weights.values()}}
+        queries = {w: query.model_copy(update={"point": point}) for w, point in points.items()}
+        return {s: queries[w] for s, w in self.weights.items() if s not in self.federation.lost}
 
     def _node(self, point: PathPoint, time: float) -> tuple[Node, FoldSums]:
         federation, shape = self.federation, (point.folds, *point.model.shape)
-        query, masked = (
-            PathSums(shape=(FoldSums.length(*shape),), point=point),
-            dict[str, tuple[Ring, np.ndarray]](),
-        )
-        queries = {
-            site: query.model_copy(update={"point": own})
-            for site, own in self.points(point).items()
-        }
+        query = PathSums(shape=(FoldSums.length(*shape),), point=point)
+        queries, masked = self.to_sites(query), dict[str, tuple[Ring, np.ndarray]]()
         if federation.totals or 8 * query.shape[0] * len(queries) > _MOST_HELD_BYTES:
             packed = federation.total(queries)
         else:
@@ -139,60 +130,40 @@ class Path:
         total = judge = FoldSums.unpacked(packed, *shape)
         judges = sum(self.rows.values())
         if federation.has_validator:
-            judging = query.model_copy(
-                update={"point": point.model_copy(update={"own_intercept": True})}
-            )
-            judge = FoldSums.unpacked(federation.sums({COORDINATOR: judging})[COORDINATOR], *shape)
+            judging = point.model_copy(update={"own_intercept": True})
+            own = PathSums(shape=query.shape, point=judging)
+            judge = FoldSums.unpacked(federation.sums({COORDINATOR: own})[COORDINATOR], *shape)
             judges = judge.units
         inverse = np.linalg.inv(time * complement(total.hessians) + np.eye(shape[2]))
         shifts = -inverse @ (time * total.outside_fold() + point.model[..., None])
         directions = inverse @ judge.by_fold(shifts) / judges
-        commitment = (
-            _commitment(masked, packed, shifts[..., 0], directions[..., 0]) if masked else None
-        )
-        return Node(
-            point,
-            marginal_value(total, shifts, directions),
-            shifts,
-            directions,
-            inverse,
-            commitment,
-        ), total
+        bound = None
+        if masked:
+            bound = _commitment(masked, packed, value_weights(shifts[..., 0], directions[..., 0]))
+        value = marginal_value(total, shifts, directions)
+        return Node(point, value, shifts, directions, inverse, bound), total
 
 
 def _commitment(
-    masked: Mapping[str, tuple[Ring, np.ndarray]],
-    total: np.ndarray,
-    shifts: np.ndarray,
-    directions: np.ndarray,
+    masked: Mapping[str, tuple[Ring, np.ndarray]], total: np.ndarray, exact: np.ndarray
 ) -> Commitment:
-    exact, bits = value_weights(shifts, directions), PathSums.bits or 0
+    bits = PathSums.bits or 0
     step = max(float(np.abs(exact) @ (1 + np.abs(total))), 1e-300) / 2.0 ** (62 - _HEADROOM - bits)
     weights = np.rint(exact / step).astype(np.int64).view(np.uint64)
-    products = {site: (ring, int(words @ weights)) for site, (ring, words) in masked.items()}
-    return Commitment(weights, step / 2.0**bits, products)
+    rings = {site: ring for site, (ring, _) in masked.items()}
+    products = {site: int(words @ weights) for site, (_, words) in masked.items()}
+    return Commitment(weights, step / 2.0**bits, rings, products)
 
 
-# Rounding moves a value that is derived from masked sums by far less than this share of all values.
-_MISREPORTED = 0.002
+def own_values(
+    path: Path, steps: np.ndarray, is_small: np.ndarray
+) -> tuple[np.ndarray, float, list[str]]:
+    """`steps` weigh the nodes. Sites too small for a figure of their own share theirs by rows.
 
-
-@dataclass(frozen=True)
-class OwnValues:
+    Returns:
+        `[sites, 1 + GROUPS]`, on all rows and then by replicate; how far these miss their total, as a
+        share of their size; and the sites whose own figure was replaced by that of their masked sums.
     """
-    Attributes:
-        values: `[sites, 1 + GROUPS]`, on all rows and then by replicate.
-        unexplained: How far they miss their total, as a share of their size.
-        corrected: The sites whose own figure was replaced by that of their masked sums.
-    """
-
-    values: np.ndarray
-    unexplained: float
-    corrected: list[str] = field(default_factory=list)
-
-
-def own_values(path: Path, steps: np.ndarray, is_small: np.ndarray) -> OwnValues:
-    """`steps` weigh the nodes. Sites too small for a figure of their own share theirs by rows."""
     federation, nodes, sites = path.federation, path.nodes, list(path.weights)
     (used,) = np.nonzero(steps.any(axis=1))
     query = OwnValue(
@@ -202,69 +173,46 @@ def own_values(path: Path, steps: np.ndarray, is_small: np.ndarray) -> OwnValues
         shifts=np.array([nodes[n].shifts for n in used]),
         directions=np.array([nodes[n].directions * steps[n] for n in used]),
     )
-    points, small = (
-        path.points(query.point),
-        {s for s, is_one in zip(sites, is_small, strict=True) if is_one},
-    )
-    distinct = {id(point): query.model_copy(update={"point": point}) for point in points.values()}
-    queries = {site: distinct[id(point)] for site, point in points.items()}
+    small = set(compress(sites, is_small))
     ask = federation.totals.summing.ask if federation.totals else federation.ask
-    replies = ask({site: own for site, own in queries.items() if site not in small}, Sums)
+    replies = ask({s: own for s, own in path.to_sites(query).items() if s not in small}, Sums)
     values = np.array([replies[s].sums if s in replies else np.zeros(query.shape) for s in sites])
     shares = np.array([path.rows[site] for site in sites]) * is_small
     if small:
-        together = {
-            s: own.model_copy(update={"of_small_sites": True}) for s, own in queries.items()
-        }
+        together = path.to_sites(query.model_copy(update={"of_small_sites": True}))
         values += np.outer(shares / shares.sum(), federation.total(together))
+    claimed, totals = values[:, 0].copy(), np.array([node.total[0] for node in nodes])
     # A site that left may be in the totals without a value to check against them.
-    whole = (
-        values[:, 0].sum()
-        if federation.lost & {*sites}
-        else steps[:, 0] @ [n.total[0] for n in nodes]
-    )
-    size = max(
-        np.abs(values[:, 0]).sum(), np.abs(steps[:, 0] * [n.total[0] for n in nodes]).sum(), 1e-9
-    )
-    if (missed := abs(values[:, 0].sum() - whole) / size) <= MOST_UNEXPLAINED:
-        return OwnValues(values, missed)
+    whole = claimed.sum() if federation.lost & {*sites} else steps[:, 0] @ totals
+    size = max(np.abs(claimed).sum(), np.abs(steps[:, 0] * totals).sum(), 1e-9)
+    if (missed := abs(claimed.sum() - whole) / size) <= MOST_UNEXPLAINED:
+        return values, missed, []
     derived = [_derived(federation, nodes[n].commitment, sites) for n in used]
     if any(own is None for own in derived):
-        return OwnValues(values, missed)
+        return values, missed, []
     true = steps[used, 0] @ np.array(derived)
     true = np.where(is_small, shares / max(1, shares.sum()) * true[is_small].sum(), true)
-    is_wrong = np.abs(true - values[:, 0]) > min(
-        _MISREPORTED * np.abs(true).sum(), missed * size / 2
-    )
+    rounding = _MISREPORTED * np.abs(true).sum()
+    is_wrong = np.abs(true - claimed) > min(rounding, missed * size / 2)
     # What the honest sites leave of the total is exact, and the derived values only nearly.
-    rest = (whole - values[~is_wrong, 0].sum() - true[is_wrong].sum()) / max(1, is_wrong.sum())
-    if not is_wrong.any() or abs(rest) > _MISREPORTED * np.abs(true).sum():
-        return OwnValues(values, missed)
-    values[is_wrong] += (true + rest - values[:, 0])[is_wrong, None]
-    return OwnValues(
-        values, 0, [site for site, wrong in zip(sites, is_wrong, strict=True) if wrong]
-    )
+    rest = (whole - claimed[~is_wrong].sum() - true[is_wrong].sum()) / max(1, is_wrong.sum())
+    if not is_wrong.any() or abs(rest) > rounding:
+        return values, missed, []
+    values[is_wrong] += (true + rest - claimed)[is_wrong, None]
+    return values, 0, list(compress(sites, is_wrong))
 
 
 def _derived(
-    federation: Federation, commitment: Commitment | None, sites: list[str]
+    federation: Federation, bound: Commitment | None, sites: list[str]
 ) -> np.ndarray | None:
     """Both holders of a pad say what it adds. None if they disagree, since either may be lying."""
-    if commitment is None:
+    if bound is None:
         return None
-    asked = {
-        site: PadProducts(ring=ring, weights=commitment.weights)
-        for site, (ring, _) in commitment.products.items()
-    }
-    said = {
-        s: {other: int(own[0]) for other, own in r.clear.items()}
-        for s, r in federation.ask(asked, Routed).items()
-    }
+    asked = {s: PadProducts(ring=ring, weights=bound.weights) for s, ring in bound.rings.items()}
+    replies = federation.ask(asked, Routed)
+    said = {s: {other: int(own[0]) for other, own in r.clear.items()} for s, r in replies.items()}
     if any(said[other][site] != pad for site in said for other, pad in said[site].items()):
         return None
-    words = [
-        commitment.products[site][1]
-        - sum(pad if site < other else -pad for other, pad in said[site].items())
-        for site in sites
-    ]
-    return np.array([word % 2**64 for word in words], np.uint64).view(np.int64) * commitment.unit
+    pads = {s: sum(pad if s < other else -pad for other, pad in said[s].items()) for s in sites}
+    words = [(bound.products[site] - pads[site]) % 2**64 for site in sites]
+    return np.array(words, np.uint64).view(np.int64) * bound.unit

@@ -1,4 +1,4 @@
-"""A site's part in the Aumann-Shapley value."""
+"""What a site is asked for the Aumann-Shapley value, and what may leave it."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar, Literal
@@ -15,8 +15,14 @@ from fedmerit.federation.query import NOBODY, Query, Statistic, are_counts, regi
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.census.queries import Folds, Summed, parts_of, sizes_of
-from fedmerit.valuation.aumann_shapley.basis import BasisShape, PathPoint, basis_of, drawn_in
-from fedmerit.valuation.aumann_shapley.records import FoldSums, marginal_value
+from fedmerit.valuation.aumann_shapley.basis import (
+    BasisShape,
+    FoldSums,
+    PathPoint,
+    basis_of,
+    drawn_in,
+    marginal_value,
+)
 from fedmerit.valuation.aumann_shapley.valued_rows import ValuedRows
 
 if TYPE_CHECKING:
@@ -28,7 +34,7 @@ class _OfValuedRows(Statistic):
     only_in: ClassVar[tuple[str, ...]] = ("exact", "horizontal")
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
-        return [valued_rows(site).units * bool(reply.sums.any())]
+        return [valued_rows(site).units if reply.sums.any() else 0]
 
 
 @registered
@@ -53,7 +59,7 @@ class RowSketch(_OfValuedRows):
         return np.array([rows.units, rows.copies, rows.fingerprint, *sketch], float)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
-        return [valued_rows(site).units * bool(reply.sums[2:].any())]
+        return [valued_rows(site).units if reply.sums[2:].any() else 0]
 
     @property
     def hides_own_part(self) -> bool:
@@ -88,12 +94,9 @@ class _AtPoint(_OfValuedRows):
     point: PathPoint
 
     def rows(self, site: SiteData) -> ValuedRows:
-        learner, shape = site.learner, self.point.model.shape
-        if (
-            shape != (learner.schema.target.outputs, self.point.basis.width)
-            or shape[1] > limits.NEWTON_PARAMETERS
-        ):
-            raise learner.mismatch()
+        shape = site.learner.schema.target.outputs, self.point.basis.width
+        if self.point.model.shape != shape or shape[1] > limits.NEWTON_PARAMETERS:
+            raise site.learner.mismatch()
         return valued_rows(site)
 
     def own_figures(self, site: SiteData) -> bool:
@@ -152,13 +155,9 @@ class OwnValue(_AtPoint):
         rows, total, point = self.rows(site), np.zeros(self.shape), self.point
         if self.own_figures(site) == self.of_small_sites:
             return total
-        for model, shifts, directions in zip(
-            self.models, self.shifts, self.directions, strict=True
-        ):
+        for model, *node in zip(self.models, self.shifts, self.directions, strict=True):
             sums = rows.sums(point.model_copy(update={"model": model}))
-            total += marginal_value(
-                FoldSums.unpacked(sums, point.folds, *model.shape), shifts, directions
-            )
+            total += marginal_value(FoldSums.unpacked(sums, point.folds, *model.shape), *node)
         return total
 
     @property
@@ -187,9 +186,8 @@ class PadProducts(Query):
 
     def compute(self, site: SiteData) -> Routed:
         pads = site.ring_masks.pads(self.ring, len(self.weights))
-        return Routed(
-            mail={}, clear={other: (pad @ self.weights)[None] for other, pad in pads.items()}
-        )
+        products = {other: (pad @ self.weights)[None] for other, pad in pads.items()}
+        return Routed(mail={}, clear=products)
 
     def people(self, reply: Routed, site: SiteData) -> ArrayLike:
         return NOBODY
@@ -213,12 +211,9 @@ class FoldGradients(_AtPoint):
     shifts: np.ndarray
 
     def sums(self, site: SiteData) -> np.ndarray:
-        view = self.rows(site).own_view(self.point.folds)
-        return (
-            np.zeros(self.shape)
-            if view is None
-            else view.fold_gradients(self.point, self.models, self.shifts)
-        )
+        if (view := self.rows(site).own_view(self.point.folds)) is None:
+            return np.zeros(self.shape)
+        return view.fold_gradients(self.point, self.models, self.shifts)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         folds = valued_rows(site).by_fold(self.point.folds) if reply.sums.any() else []
@@ -239,11 +234,9 @@ class FoldSlope(_AtPoint):
     models: np.ndarray
 
     def sums(self, site: SiteData) -> np.ndarray:
-        return (
-            self.rows(site).slope(self.point, self.models)
-            if self.own_figures(site)
-            else np.zeros(2)
-        )
+        if not self.own_figures(site):
+            return np.zeros(2)
+        return self.rows(site).slope(self.point, self.models)
 
 
 def valued_rows(site: SiteData) -> ValuedRows:

@@ -1,34 +1,20 @@
-"""A numeric label's normal scores, from pooled ranks. On its own scale a few large values decide.
-
-Rows that two sites both hold. They count once, in equal parts for each.
-
-The Aumann-Shapley value (Aumann and Shapley 1974), with every row a vanishing player.
-
-Give site i's loss L_i the weight t_i, and let θ(t) minimise Σ t_i L_i(θ) + |θ|²/2. With U minus the
-held-out loss, g_i the site's gradient and H the total Hessian,
-
-    φ_i = ∫ ∂U/∂t_i dt = -∫ ∇U(θ(t))ᵀ (tH + I)⁻¹ g_i dt,  along t_1 = ... = t_N = t.
-
-Each fold judges a model of the others, which is one Newton step from the shared θ(t). So the sums
-that train are the sums that judge, and no site reports a score. The path ends where U is greatest:
-beyond that point rows only overfit. The coordinator sees only totals, and each site works out its φ_i.
-"""
+"""The coordinator's steps: weigh the rows, score the label, follow the path and record the values."""
 
 import math
 from collections.abc import Mapping
-from itertools import combinations
+from itertools import combinations, compress
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from fedmerit.analysis import Session
 from fedmerit.core.errors import InputError
 from fedmerit.core.limits import chunks
 from fedmerit.data.design import DesignMatrix
-from fedmerit.data.schema import Schema
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import Sums
-from fedmerit.models.training.records import BasisSize
-from fedmerit.valuation.aumann_shapley.basis import SKETCH_BUCKETS, PathPoint
+from fedmerit.models.training.records import BasisSize, first_of
+from fedmerit.valuation.aumann_shapley.basis import GROUPS, SKETCH_BUCKETS, PathPoint
 from fedmerit.valuation.aumann_shapley.path import Node, Path, own_values, weights_to_peak
 from fedmerit.valuation.aumann_shapley.planning import TOO_FEW, choose_folds, choose_inputs
 from fedmerit.valuation.aumann_shapley.queries import (
@@ -37,19 +23,21 @@ from fedmerit.valuation.aumann_shapley.queries import (
     LabelCounts,
     RowSketch,
 )
-from fedmerit.valuation.aumann_shapley.records import (
-    GROUPS,
-    Overlap,
-    RowValues,
-    ValuedInputs,
-    ValuedSite,
-)
+from fedmerit.valuation.aumann_shapley.results import Overlap, RowValues, ValuedInputs, ValuedSite
 
 _LEVELS, _REFINEMENTS = ndtr(np.linspace(-2.3, 2.3, 15)), 5
+# In standard errors, beyond the largest overlap that chance gives among all pairs.
+_SAFETY = 2.5
+# Nodes lie evenly in log(t + t0), this far apart. t0 is _START over the number of rows.
+_SPACING, _START, _LAST_TIME = 0.9, 0.3, 30
+_MOST_IN_MATRIX = 60
 
 
 def normal_scores(federation: Federation) -> tuple[np.ndarray, np.ndarray]:
-    """Cuts of the standardised label, and a score of unit variance for each bin between them."""
+    """Cuts of the standardised label, and a score of unit variance for each bin between them.
+
+    On the label's own scale, a few large values would decide.
+    """
     # The outermost cuts hold all but a billionth of any distribution (Chebyshev).
     asked, found = np.sinh(np.linspace(-11, 11, 23)), dict[float, float]()
     for _ in range(_REFINEMENTS):
@@ -65,12 +53,8 @@ def normal_scores(federation: Federation) -> tuple[np.ndarray, np.ndarray]:
     return cuts, scores / max(1e-9, (shares @ scores**2) ** 0.5)
 
 
-# In standard errors, beyond the largest that chance gives among all pairs.
-_SAFETY = 2.5
-
-
 def find_overlaps(sketches: Mapping[str, np.ndarray]) -> list[Overlap]:
-    """From each site's `RowSketch`."""
+    """From each site's `RowSketch`. Rows that two sites hold count once, in equal parts for each."""
     found, holders = {}, dict[float, list[str]]()
     sites = [site for site, own in sketches.items() if own[4:].any()]
     if len(sites) > 1:
@@ -84,9 +68,8 @@ def find_overlaps(sketches: Mapping[str, np.ndarray]) -> list[Overlap]:
             for row, other in np.argwhere(cosines > least).tolist():
                 if (one := part.start + row) < other:
                     pair = sizes[[one, other]]
-                    found[sites[one], sites[other]] = min(
-                        cosines[row, other] * pair.prod() ** 0.5, *pair
-                    )
+                    estimate = cosines[row, other] * pair.prod() ** 0.5
+                    found[sites[one], sites[other]] = min(estimate, *pair)
     for site, own in sketches.items():
         if fingerprint := own[2]:
             holders.setdefault(fingerprint, []).append(site)
@@ -107,19 +90,17 @@ def row_weights(units: Mapping[str, int], overlaps: list[Overlap]) -> dict[str, 
     return {site: 1 - part / 2 if part <= 1 else 1 / (1 + part) for site, part in shared.items()}
 
 
-# Nodes lie evenly in log(t + t0), this far apart. t0 is _START over the number of rows.
-_SPACING, _START, _LAST_TIME = 0.9, 0.3, 30
-_MOST_IN_MATRIX = 60
+def value_rows_once(run: Session) -> None:
+    """If the plan asks for it, and the ledger does not have it yet."""
+    if (size := run.plan.basis) and not first_of(run.loop.records, RowValues):
+        run.loop.status("Valuing the sites' rows.")
+        run.loop.commit(run.loop.attempt(lambda: _value_rows(run, size)))
 
 
-def value_rows(
-    federation: Federation, schema: Schema, size: BasisSize, also_withheld: np.ndarray | None = None
-) -> RowValues:
-    """`also_withheld` are columns of the design that other totals of the study would otherwise show."""
-    sites, target = (
-        [site for site in federation.sites if site not in federation.lost],
-        schema.target,
-    )
+def _value_rows(run: Session, size: BasisSize) -> RowValues:
+    federation, schema, target = run.federation, run.stored.table, run.stored.table.target
+    unsafe = run.family.unsafe_columns(federation, run.model)
+    sites = [site for site in federation.sites if site not in federation.lost]
     request = RowSketch(shape=(3 if federation.totals else 4 + SKETCH_BUCKETS,))
     sketches = {s: r.sums for s, r in federation.ask(dict.fromkeys(sites, request), Sums).items()}
     units, overlaps = {site: int(sketches[site][0]) for site in sites}, find_overlaps(sketches)
@@ -127,8 +108,9 @@ def value_rows(
     if (chosen := choose_folds(federation, schema)) is None:
         raise InputError(f"aumann-shapley {TOO_FEW}. Start again with another --measure.")
     # Validation rows have no site. With intercepts by site, nobody could teach their subgroups' rates.
-    is_shared, (folds, rare_classes) = federation.has_validator and target.time is None, chosen
-    basis = choose_inputs(federation, schema, size, folds, is_shared, also_withheld)
+    is_shared = federation.has_validator and target.time is None
+    folds, rare_classes = chosen
+    basis = choose_inputs(federation, schema, size, folds, is_shared, unsafe)
     cuts, scores = (np.zeros(0), np.zeros(1)) if target.classes else normal_scores(federation)
     point = PathPoint(
         model=np.zeros((target.outputs, basis.width)),
@@ -146,14 +128,12 @@ def value_rows(
     places = places[: len(path.nodes)]
     parts, end = weights_to_peak(np.array([node.total for node in path.nodes]) * places[:, None])
     steps = parts * places[:, None] * _SPACING
-    found = own_values(path, steps, federation.rule.is_few(list(units.values())))
-    values = found.values
+    is_small = federation.rule.is_few(list(units.values()))
+    values, unexplained, corrected = own_values(path, steps, is_small)
     errors = (values[:, 1:] - values[:, :1]) * math.sqrt(GROUPS / (GROUPS - 1))
-    slopes = {} if federation.totals else _slopes(path, path.nodes[round(end)])
-    has_matrix = (
-        not (federation.totals or federation.has_validator) and len(sites) <= _MOST_IN_MATRIX
-    )
-    by_judge = _by_judge(path, steps[:, 0], values[:, 0]) if has_matrix else {}
+    slopes, by_judge = {} if federation.totals else _slopes(path, path.nodes[round(end)]), {}
+    if not (federation.totals or federation.has_validator) and len(sites) <= _MOST_IN_MATRIX:
+        by_judge = _by_judge(path, steps[:, 0], values[:, 0])
     return RowValues(
         number=0,
         lost=tuple(sorted(federation.lost)),
@@ -172,8 +152,8 @@ def value_rows(
         overlaps=tuple(overlaps),
         folds=point.folds,
         penalty=_rounded(1 / (start * math.exp(end * _SPACING)), 3),
-        unexplained=round(found.unexplained, 6),
-        corrected=tuple(found.corrected),
+        unexplained=round(unexplained, 6),
+        corrected=tuple(corrected),
         inputs=ValuedInputs(
             linear=basis.linear,
             features=basis.features - len(basis.idle),
@@ -191,10 +171,7 @@ def _slopes(path: Path, node: Node) -> dict[str, tuple[float, float]]:
 
 def _by_judge(path: Path, steps: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:
     """Every site's value as each judge's rows see it. Weighted by those rows, they add up to `values`."""
-    nodes, steps = (
-        [node for node, step in zip(path.nodes, steps, strict=True) if step],
-        steps[steps != 0],
-    )
+    nodes, steps = list(compress(path.nodes, steps)), steps[steps != 0]
     shifts = np.array([node.shifts[..., 0] for node in nodes])
     if not shifts.size:
         return {}
@@ -204,17 +181,9 @@ def _by_judge(path: Path, steps: np.ndarray, values: np.ndarray) -> dict[str, np
         models=np.array([node.point.model for node in nodes]),
         shifts=shifts,
     )
-    asked = {
-        site: query.model_copy(update={"point": own})
-        for site, own in path.points(query.point).items()
-    }
-    own, rows = (
-        np.array(list(path.federation.sums(asked).values())),
-        np.array(list(path.rows.values())),
-    )
-    judged = [
-        node.inverse @ np.moveaxis(own[:, n, 1], 0, -1) * steps[n] for n, node in enumerate(nodes)
-    ]
+    own = np.array(list(path.federation.sums(path.to_sites(query)).values()))
+    rows, inside = np.array(list(path.rows.values())), np.moveaxis(own[:, :, 1], 0, -1)
+    judged = [node.inverse @ inside[n] * steps[n] for n, node in enumerate(nodes)]
     matrix = own[:, :, 0].reshape(len(own), -1) @ np.reshape(judged, (-1, len(own))) / rows
     if not (judges := np.count_nonzero(own.reshape(len(own), -1), axis=1) > 0).any():
         return {}

@@ -15,8 +15,14 @@ from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.risk_sets import RiskSets
 from fedmerit.federation.disclosure.rows import merged
 from fedmerit.federation.disclosure.rule import Rule, people_in_each
-from fedmerit.valuation.aumann_shapley.basis import SKETCH_BUCKETS, Basis, PathPoint, basis_of
-from fedmerit.valuation.aumann_shapley.records import GROUPS, FoldSums
+from fedmerit.valuation.aumann_shapley.basis import (
+    GROUPS,
+    SKETCH_BUCKETS,
+    Basis,
+    FoldSums,
+    PathPoint,
+    basis_of,
+)
 
 if TYPE_CHECKING:
     from fedmerit.data.sparse_inputs import SparseInputs
@@ -33,18 +39,15 @@ class ValuedRows:
 
     def __init__(self, rows: Rows, schema: Schema, name: str, seed: int, rule: Rule) -> None:
         originals, self._schema, self._rule = find_originals(rows), schema, rule
-        common, own = (
-            int(stream(seed, *site, "valuation").integers(2**62)) for site in ((), (name,))
-        )
+        common = int(stream(seed, "valuation").integers(2**62))
+        own = int(stream(seed, name, "valuation").integers(2**62))
         # Hashes of a few rows would help to guess them, and could agree by chance.
-        enough, distinctive = (
-            max(_FEWEST_HASHED, rule.least),
-            originals.hashes[originals.distinctive],
-        )
-        self.fingerprint = int(originals.hashes.sum()) % 2**48 * (len(originals.hashes) >= enough)
+        enough, hashes = max(_FEWEST_HASHED, rule.least), originals.hashes
+        self.fingerprint = int(hashes.sum()) % 2**48 if len(hashes) >= enough else 0
+        distinctive = hashes[originals.distinctive]
         self._distinctive = distinctive if len(distinctive) >= enough else distinctive[:0]
         # Honest repeats at several sites are independent, and must not fall into one fold together.
-        units = mixed(originals.hashes, np.where(originals.distinctive, common, own))
+        units = mixed(hashes, np.where(originals.distinctive, common, own))
         if rows.persons is not None:
             units = mixed(rows.persons[originals.places], common)
         units, which, counts = np.unique(units, return_inverse=True, return_counts=True)
@@ -65,11 +68,9 @@ class ValuedRows:
         return [self._rows.take(slice(*ends[fold : fold + 2])) for fold in range(count)]
 
     def sketch(self) -> np.ndarray:
-        hashes, buckets = self._distinctive, SKETCH_BUCKETS
-        signs = 1 - 2.0 * (hashes >> np.uint64(63))
-        return np.append(
-            len(hashes), np.bincount((hashes % np.uint64(buckets)).astype(int), signs, buckets)
-        )
+        signs = 1 - 2.0 * (self._distinctive >> np.uint64(63))
+        buckets = (self._distinctive % np.uint64(SKETCH_BUCKETS)).astype(int)
+        return np.append(len(signs), np.bincount(buckets, signs, SKETCH_BUCKETS))
 
     def label_counts(self, cuts: np.ndarray) -> np.ndarray:
         counts = np.array([self._weights @ (self._rows.targets <= cut) for cut in cuts])
@@ -89,20 +90,15 @@ class ValuedRows:
         from fedmerit.valuation.aumann_shapley import loops
 
         (equations, width), folds, basis = point.model.shape, point.folds, self._basis(point)
-        outputs, places, draws = (
-            self._outputs(basis, point.model),
-            self.folds(folds),
-            GROUPS // folds,
-        )
+        places, draws = self.folds(folds), GROUPS // folds
+        outputs = self._outputs(basis, point.model)
         residuals, curvatures = self._derivatives(outputs, point, point.own_intercept)
         # One person whom the model weighs far above the rest would show in every row of a Hessian.
         if len(curvatures) >= 4 * (least := self._rule.least):
             curvatures = np.minimum(curvatures, np.partition(curvatures, -least, axis=0)[-least])
         # The first input is a constant, so its sums are those of the derivatives themselves.
-        sums, drawn = (
-            np.zeros((folds, (1 + draws) * equations, 1 + width)),
-            np.zeros((folds, draws)),
-        )
+        sums = np.zeros((folds, (1 + draws) * equations, 1 + width))
+        drawn = np.zeros((folds, draws))
         hessians = np.zeros((equations, folds, (1 + width) * (2 + width) // 2))
         for part, inputs in self._inputs(basis):
             factors = _factors(self._hashes[part], draws)
@@ -111,9 +107,8 @@ class ValuedRows:
             drawn += (places[part] == np.c_[:folds]) * self._weights[part] @ factors[:, 1:]
             for own, weights in zip(hessians, curvatures[part].T, strict=True):
                 inputs.add_products(own, weights, places[part], 1 + width)
-        sums, hessians = loops.centred(
-            sums.reshape(-1, equations, 1 + width), hessians, point.own_intercept
-        )
+        sums = sums.reshape(-1, equations, 1 + width)
+        sums, hessians = loops.centred(sums, hessians, point.own_intercept)
         gradients, *_ = sums = sums.reshape(folds, 1 + draws, equations, width).swapaxes(0, 1)
         deviations = sums[1:] - drawn.T[..., None, None] * gradients.sum(axis=0) / self.units
         return FoldSums.packed(self.units, gradients, _widening(self.units) * deviations, hessians)
@@ -139,10 +134,8 @@ class ValuedRows:
     ) -> np.ndarray:
         """`[nodes, 2, folds, equations, width]`: at each fold's model, outside that fold and inside it."""
         (nodes, folds, equations, width), places = shifts.shape, self.folds(point.folds)
-        inputs, found = (
-            self._basis(point).as_sparse(self._rows),
-            np.zeros((nodes, 2, *shifts.shape[1:])),
-        )
+        inputs = self._basis(point).as_sparse(self._rows)
+        found = np.zeros((nodes, 2, folds, equations, width))
         self._without_few(inputs.numbers, places, point)
         for own, model, shift in zip(found, models, shifts, strict=True):
             stack = np.pad(np.concatenate([model[None], shift]), ((0, 0), (0, 0), (1, 0)))
@@ -185,9 +178,8 @@ class ValuedRows:
         if information < 1e-9 or not gradient(-_STEEPEST) < 0 < gradient(_STEEPEST):
             return np.zeros(2)
         variance = max(information, np.square((residuals * outputs).sum(axis=1)).sum())
-        return np.array(
-            [brentq(gradient, -_STEEPEST, _STEEPEST, xtol=1e-6), variance**0.5 / information]
-        )
+        slope = brentq(gradient, -_STEEPEST, _STEEPEST, xtol=1e-6)
+        return np.array([slope, variance**0.5 / information])
 
     def _basis(self, point: PathPoint) -> Basis:
         """Looking one up hashes the whole schema."""
@@ -219,9 +211,7 @@ class ValuedRows:
         if not target.classes:
             return point.scores[point.cuts.searchsorted(targets)]
         if point.rare_classes:
-            sizes = [
-                own.rows * (i not in point.rare_classes) for i, own in enumerate(target.classes)
-            ]
+            sizes = [0 if i in point.rare_classes else c.rows for i, c in enumerate(target.classes)]
             targets[np.isin(targets, point.rare_classes)] = np.argmax(sizes)
         return targets if target.outputs == 1 else (targets == np.arange(target.outputs)) * 1.0
 

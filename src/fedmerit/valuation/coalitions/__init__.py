@@ -1,1 +1,1 @@
-"""TODO"""
+"""Games among the sites, and estimators of their values."""

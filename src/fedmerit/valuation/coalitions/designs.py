@@ -1,20 +1,15 @@
-"""Drawing coalitions. A coalition is a row of booleans, one a player.
+"""Which coalitions a game evaluates, and the estimators that turn their scores into values.
 
-Estimators. They know coalitions and nothing of learning.
-
-Each is linear: it maps `[K, N]` coalitions to `[N, K]` weights, and the players' values are those
-weights times the coalitions' values. So one set of weights gives the values by each site's
-validation rows, their mean, and their errors. `draws` lists the independent draws of a sample,
-each as the rows that it touched.
-
-A design: the coalitions that a game evaluates, and how each measure will use them.
+A coalition is a row of booleans, one a player. Estimators know nothing of learning. Each is linear:
+it maps `[K, N]` coalitions to `[N, K]` weights, and the players' values are those weights times the
+coalitions' values. So one set of weights gives the values by each site's validation rows, their
+mean, and their errors.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -22,8 +17,12 @@ from fedmerit.core.randomness import stream
 from fedmerit.models.training.records import Design, GameName, as_text
 from fedmerit.valuation.measures import MEASURES
 
+# The independent draws of a sample, each as the rows of the coalitions that it touched.
+Draws = Sequence[Sequence[int]]
+SAMPLED = ("banzhaf-sampled", "regression", "permutation", "gtg", "group-testing")
 # With fewer independent draws than this, an interval would be a guess.
 _FEWEST_DRAWS = 8
+_JACKKNIFE_GROUPS = 24
 
 
 def every_coalition(players: int) -> np.ndarray:
@@ -44,38 +43,31 @@ def smallest_budget(estimator: str, players: int) -> int:
     return min(2**players - 1, 2 * players + 1 + 2 * max(_FEWEST_DRAWS, players + 4))
 
 
-def required(estimator: str, players: int) -> np.ndarray:
+def _required(estimator: str, players: int) -> np.ndarray:
     """The coalitions that an estimator always needs, besides no one and everyone."""
     alone = np.eye(players, dtype=bool)
     if estimator in ("exact", "banzhaf-exact"):
         return every_coalition(players)
     if estimator in ("regression", "banzhaf-sampled"):
         return np.concatenate([alone, ~alone])
-    return {"leave-one-out": ~alone, "individual": alone, "permutation": alone}.get(
-        estimator, alone[:0]
-    )
+    if estimator in ("individual", "permutation"):
+        return alone
+    return ~alone if estimator == "leave-one-out" else alone[:0]
 
 
-def draw(
-    estimator: str, players: int, budget: int, random: np.random.Generator
-) -> list[np.ndarray]:
+def _draw(name: str, players: int, budget: int, random: np.random.Generator) -> list[np.ndarray]:
     """An estimator's independent draws, each a few coalitions."""
-    if estimator == "regression":
-        pairs = _sample_pairs(players, (budget - 2 * players - 1) // 2, random)
-        return [np.array([mask, ~mask]) for mask in pairs]
-    if estimator == "banzhaf-sampled":
+    pairs = (budget - 2 * players - 1) // 2
+    if name == "regression":
+        return [np.array([mask, ~mask]) for mask in _sample_pairs(players, pairs, random)]
+    if name == "banzhaf-sampled":
         tosses = (random.random(players) < 0.5 for _ in itertools.count())
         inner = (mask for mask in tosses if 1 < mask.sum() < players - 1)
-        return [
-            np.array([mask, ~mask])
-            for mask in itertools.islice(inner, (budget - 2 * players - 1) // 2)
-        ]
-    if estimator == "permutation":
-        return [
-            chain(random.permutation(players))
-            for _ in range((budget - players - 1) // (players - 2))
-        ]
-    if estimator == "group-testing":
+        return [np.array([mask, ~mask]) for mask in itertools.islice(inner, pairs)]
+    if name == "permutation":
+        orders = (budget - players - 1) // (players - 2)
+        return [chain(random.permutation(players)) for _ in range(orders)]
+    if name == "group-testing":
         sizes = np.arange(1, players)
         odds = 1 / sizes + 1 / (players - sizes)
         drawn = random.choice(sizes, budget - 1, p=odds / odds.sum())
@@ -93,15 +85,12 @@ def _sample_pairs(players: int, count: int, random: np.random.Generator) -> np.n
     # Each size has its own intercept, so it says little until it has several coalitions.
     sizes = range(2, players // 2 + 1)
     chosen = np.unique(np.linspace(2, players // 2, max(1, min(len(sizes), count // 4))).round())
-    room = {int(s): math.comb(players, int(s)) // (2 if 2 * s == players else 1) for s in chosen}
+    # The middle size holds both sides of its pairs, so it takes half as many.
+    sides = {int(size): 2 if 2 * size == players else 1 for size in chosen}
+    room = {size: math.comb(players, size) // sides[size] for size in sides}
     quota = dict.fromkeys(room, 0)
     for _ in range(min(count, sum(room.values()))):
-        # The middle size holds both sides of its pairs, so it takes half as many.
-        size = min(
-            (s for s in room if quota[s] < room[s]),
-            key=lambda s: quota[s] * (2 if 2 * s == players else 1),
-        )
-        quota[size] += 1
+        quota[min((s for s in room if quota[s] < room[s]), key=lambda s: quota[s] * sides[s])] += 1
     masks: dict[bytes, np.ndarray] = {}
     for size, wanted in quota.items():
         goal = len(masks) + wanted
@@ -109,10 +98,6 @@ def _sample_pairs(players: int, count: int, random: np.random.Generator) -> np.n
             mask = random.permutation(players) < size
             masks.setdefault((mask ^ mask[0]).tobytes(), mask)
     return np.array(list(masks.values()), bool).reshape(-1, players)
-
-
-Draws = Sequence[Sequence[int]]
-_JACKKNIFE_GROUPS = 24
 
 
 def exact(masks: np.ndarray, draws: Draws = ()) -> np.ndarray:
@@ -147,7 +132,7 @@ def regression(masks: np.ndarray, draws: Draws) -> np.ndarray:
 def chains(masks: np.ndarray, draws: Draws) -> np.ndarray:
     """Mean marginals along chains of growing coalitions. Past a chain's end they count as zero."""
     weights = np.zeros(masks.T.shape)
-    for before, after in (step for chain in draws for step in pairwise(chain)):
+    for before, after in (step for chain in draws for step in itertools.pairwise(chain)):
         player = np.argmax(masks[after] & ~masks[before])
         weights[player, [before, after]] += (-1 / len(draws), 1 / len(draws))
     return weights
@@ -180,11 +165,8 @@ def banzhaf(masks: np.ndarray, draws: Draws = ()) -> np.ndarray:
     players, sizes = masks.shape[1], masks.sum(axis=1)
     chances = np.full(len(masks), 0.5**players)
     if rows := [row for draw in draws for row in draw]:
-        inner = (
-            (1 - (2 * players + 2) * 0.5**players)
-            * np.bincount(rows, minlength=len(masks))
-            / len(rows)
-        )
+        counts = np.bincount(rows, minlength=len(masks))
+        inner = (1 - (2 * players + 2) * 0.5**players) * counts / len(rows)
         chances = np.where((sizes <= 1) | (sizes >= players - 1), chances, inner)
     return np.where(masks.T, 2.0, -2.0) * chances
 
@@ -211,7 +193,6 @@ ESTIMATORS: dict[str, Callable[[np.ndarray, Draws], np.ndarray]] = {
     "gtg": chains,
     "group-testing": group_testing,
 }
-SAMPLED = ("banzhaf-sampled", "regression", "permutation", "gtg", "group-testing")
 
 
 def sampling_errors(name: str, masks: np.ndarray, draws: Draws, values: np.ndarray) -> np.ndarray:
@@ -221,9 +202,8 @@ def sampling_errors(name: str, masks: np.ndarray, draws: Draws, values: np.ndarr
     estimates = np.array([ESTIMATORS[name](masks, rest) @ values for rest in kept]).T
     # Only the regression draws without replacement.
     unseen = 1 - 2 * len(draws) / (2**players - 2 * players - 2) if name == "regression" else 1
-    return (estimates - estimates.mean(axis=1, keepdims=True)) * math.sqrt(
-        unseen * (groups - 1) / groups
-    )
+    deviations = estimates - estimates.mean(axis=1, keepdims=True)
+    return deviations * math.sqrt(unseen * (groups - 1) / groups)
 
 
 def _equal_split(masks: np.ndarray) -> np.ndarray:
@@ -246,18 +226,9 @@ def coalition_weights(design: Design, measure: str) -> np.ndarray:
     return ESTIMATORS[name](design.masks, design.draws.get(name, ()))
 
 
-class CoalitionIndex:
-    """Numbers each distinct coalition in the order in which it is first asked for."""
-
-    def __init__(self, players: int) -> None:
-        self._rows = {"0" * players: 0, "1" * players: 1}
-
-    def rows(self, masks: np.ndarray) -> list[int]:
-        return [self._rows.setdefault(text, len(self._rows)) for text in as_text(masks)]
-
-    @property
-    def coalitions(self) -> tuple[str, ...]:
-        return tuple(self._rows)
+def numbered(rows: dict[str, int], masks: np.ndarray) -> list[int]:
+    """Each coalition's row. One that is not yet among `rows` is added, and gets the next."""
+    return [rows.setdefault(text, len(rows)) for text in as_text(masks)]
 
 
 @dataclass(frozen=True)
@@ -267,20 +238,19 @@ class Designer:
     seed: int
 
     def design(self, game: GameName, players: Sequence[str], budget: int, number: int) -> Design:
-        count, roster, draws = len(players), CoalitionIndex(len(players)), {}
+        count, draws = len(players), {}
+        rows = {"0" * count: 0, "1" * count: 1}
         estimators = {
             name: self._estimator(MEASURES[name].rule, count, budget)
             for name in self.measures
             if MEASURES[name].game == game
         }
         for estimator in sorted(set(estimators.values())):
-            roster.rows(required(estimator, count))
+            numbered(rows, _required(estimator, count))
             random = stream(self.seed, "coalitions", estimator, number)
-            if drawn := draw(estimator, count, budget, random):
-                draws[estimator] = [roster.rows(masks) for masks in drawn]
-        return Design(
-            players=tuple(players), coalitions=roster.coalitions, estimators=estimators, draws=draws
-        )
+            if drawn := _draw(estimator, count, budget, random):
+                draws[estimator] = [numbered(rows, masks) for masks in drawn]
+        return Design(players=(*players,), coalitions=(*rows,), estimators=estimators, draws=draws)
 
     def _estimator(self, rule: str | None, players: int, budget: int) -> str:
         affordable = budget >= 2**players - 1
