@@ -233,4 +233,5 @@ def test_at_its_defaults_no_scheme_rewards_a_cheat_or_removes_an_honest_site(rew
 def test_no_stroke_country_is_removed_for_its_base_rate(reward):
     rows = pl.read_csv(real_data("stroke/twelve_countries.csv")).sample(4000, seed=0)
     options = {"site_column": "COUNTRY", "label": "DEAD_OR_DEPENDENT", "measure": "none"}
+    options["skip_pooled"] = True
     assert not any(rewarded(fedmerit.run(rows, **options, reward=reward), "removed").values())

@@ -5,7 +5,7 @@ import numpy as np
 import polars as pl
 import pytest
 import safetensors.numpy
-from helpers import command, sites, table, values, write
+from helpers import already_read, command, sites, table, values, write
 from sklearn.metrics import roc_curve
 
 import fedmerit
@@ -15,9 +15,12 @@ from fedmerit.runs.commands.train import run_study
 from fedmerit.runs.inputs import gather
 from fedmerit.runs.loop import ProgressListener
 
+SITES = already_read(sites())
+QUICK = {"label": "outcome", "rounds": 4, "skip_pooled": True}
+
 
 def run(tables=None, **options):
-    return fedmerit.run(tables or sites(), **{"label": "outcome", "rounds": 4, **options})
+    return fedmerit.run(tables or SITES, **QUICK | options)
 
 
 def clusters(rows=300):
@@ -73,7 +76,7 @@ def test_a_large_neighbourhood_is_sampled():
 
 @pytest.mark.slow
 def test_peers_find_their_cluster_and_the_second_phase_beats_one_shared_model(tmp_path):
-    tables = clusters()
+    tables = already_read(clusters())
     results = run(tables, topology="complete", rounds=10, second_phase=10, out=tmp_path)
     shared = run(tables, rounds=20, measure="none")
     for peer in tables:
@@ -137,17 +140,15 @@ def test_peers_resume_in_either_phase(stop, tmp_path):
                 raise KeyboardInterrupt
 
     options = {
-        "label": "outcome",
-        "rounds": 4,
+        **QUICK,
         "topology": "ring",
         "second_phase": 2,
         "advice": "all",
     }
+    tables = already_read(clusters(60))
     with pytest.raises(KeyboardInterrupt):
-        run_study(gather(clusters(60), {**options, "out": tmp_path}), Interrupt())
-    assert dict(run(clusters(60), **options, out=tmp_path, resume=True)) == dict(
-        run(clusters(60), **options)
-    )
+        run_study(gather(tables, {**options, "out": tmp_path}), Interrupt())
+    assert dict(run(tables, **options, out=tmp_path, resume=True)) == dict(run(tables, **options))
     assert fedmerit.verify(tmp_path)
 
 

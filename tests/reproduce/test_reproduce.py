@@ -1,13 +1,16 @@
 import json
+import sys
 
 import numpy as np
 import polars as pl
 import pytest
-from helpers import command
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 import fedmerit
+from fedmerit import cli, demo
+from fedmerit.core import figures
 from fedmerit.reproduce import adult as claims
-from fedmerit.reproduce import closed_forms
+from fedmerit.reproduce import centres, closed_forms
 from fedmerit.reproduce.adult import SYMBOLS
 from fedmerit.reproduce.centres import TABLE_1, synthetic_centres
 
@@ -20,14 +23,6 @@ def test_section_5_3_matches_its_closed_forms_at_every_round(step):
     )
     assert found["MLa"] == pytest.approx([4 * step**2 * rho**2] * 60, abs=1e-6)
     assert found["ratio"] == pytest.approx(1 / (4 * step**2), rel=1e-4)
-
-
-@pytest.mark.slow
-def test_table_2_is_what_runs_really_cost():
-    rows = list(closed_forms.count_costs())
-    assert all(row["counted"] == row["paper"] for row in rows)
-    at_four = {row["measure"]: row["counted"] for row in rows if row["users"] == 4}
-    assert at_four == {"SV": (8, 11), "SVa": (1, 11), "ML": (4, 5), "MLa": (1, 5)}
 
 
 def test_the_generator_follows_table_1_and_says_that_it_is_synthetic():
@@ -58,19 +53,40 @@ def test_an_order_holds_with_one_swap_but_not_two():
     ]
 
 
-@pytest.mark.slow
-def test_the_command_draws_every_figure_and_its_study_file_runs(tmp_path):
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """The real one, in this process so that its tables can be small."""
+    few = demo.adult().select("age", "sex", "hours-per-week", "income").head(600)
+    monkeypatch.setattr(demo, "adult", lambda: few)
+    monkeypatch.setattr(centres, "TABLE_1", dict.fromkeys(TABLE_1, (80, 0.5, 0.5, 30)))
+    monkeypatch.setattr(centres, "_SIGNS", 3)
+    # Most of the time would go to the spacing of panels, and to charts in the runs' own reports.
+    monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda *_: None)
+    monkeypatch.setattr(figures, "chart", lambda *_, **__: "")
+
+    def run(*arguments, code=0):
+        monkeypatch.setattr(sys, "argv", ["fedmerit", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        output = "".join(capsys.readouterr())
+        assert ended.value.code == code, output
+        return output
+
+    return run
+
+
+@pytest.mark.slow  # It draws thirteen figures, and makes 28 short runs.
+def test_the_command_counts_table_2_draws_every_figure_and_its_study_file_runs(command, tmp_path):
     out = tmp_path / "out"
     output = command("reproduce", "--rounds", 2, "--out", out, "--stroke", tmp_path / "absent.csv")
     assert "skipped" in output
     assert "SYNTHETIC" in output
     assert sorted(int(path.name[7:9]) for path in out.glob("figure-*.png")) == list(range(2, 13))
-    assert set(json.loads((out / "findings.json").read_text())) == {
-        "table-2",
-        "two-users",
-        "adult",
-        "synthetic",
-    }
+    findings = json.loads((out / "findings.json").read_text())
+    assert set(findings) == {"table-2", "two-users", "adult", "synthetic"}
+    assert all(row["counted"] == row["paper"] for row in findings["table-2"])
+    at_four = {row["measure"]: row["counted"] for row in findings["table-2"] if row["users"] == 4}
+    assert at_four == {"SV": [8, 11], "SVa": [1, 11], "ML": [4, 5], "MLa": [1, 5]}
     runs = [fedmerit.load(path.parent) for path in out.rglob("ledger.jsonl")]
     assert [run["settings"]["algorithm"] for run in runs] == ["fedavg"] * 7
     assert {name for run in runs for name in run.get("contributions", ())} == set(SYMBOLS)

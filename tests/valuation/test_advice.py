@@ -8,7 +8,9 @@ import fedmerit
 
 
 def advice(tables, **options):
-    results = fedmerit.run(tables, **{"label": "outcome", "rounds": 3, "advice": "all", **options})
+    results = fedmerit.run(
+        tables, **{"label": "outcome", "rounds": 3, "advice": "all", "skip_pooled": True} | options
+    )
     return {
         site: {(item["kind"], item["column"]) for item in found["items"]}
         for site, found in results["advice"].items()

@@ -1,7 +1,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import sites, stopped_after, table
+from helpers import already_read, sites, stopped_after, table
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
@@ -114,7 +114,7 @@ def test_it_is_paid_on_by_default_beside_shapley_and_loo():
 
 @pytest.mark.parametrize("kind", LABELS)
 def test_shares_follow_rows_and_fall_with_wrong_labels(kind):
-    tables = drawn([2800, 800, 400], LABELS[kind])
+    tables = already_read(drawn([2800, 800, 400], LABELS[kind]))
     clean, noisy = run(tables), run(tables, plant={"b": "label-noise:0.4"})
     assert column(clean) == pytest.approx([0.7, 0.2, 0.1], abs=0.06)
     assert not flags(clean)
@@ -124,7 +124,8 @@ def test_shares_follow_rows_and_fall_with_wrong_labels(kind):
 
 def test_splitting_and_copying_do_not_pay():
     tables = drawn([1500, 1500, 1500])
-    own, honest = tables["c"], column(run(tables))[2]
+    own, tables = tables["c"], already_read(tables)
+    honest = column(run(tables))[2]
     cheats = {
         "split": ({f"c{i or ''}": own[i::4] for i in range(4)}, None),
         "tripled": ({"c": pl.concat([own] * 3)}, "copied-rows"),
@@ -231,7 +232,7 @@ def test_without_signal_merit_cannot_be_measured():
         assert any("cannot be measured" in notice["detail"] for notice in results["warnings"])
 
 
-@pytest.mark.slow
+@pytest.mark.slow  # A coverage takes many fresh samples.
 def test_intervals_match_the_spread_over_fresh_samples():
     runs = [run(drawn([600, 300, 60], seed=s), model="linear", seed=s) for s in range(100)]
     values, highs = (np.array([column(r, field) for r in runs]) for field in ("value", "high"))
@@ -262,7 +263,7 @@ def test_an_owner_cannot_shed_its_worthless_rows_as_a_site_of_their_own():
     assert column(joined)[1:].sum() < column(apart)[1:].sum()
 
 
-@pytest.mark.slow
+@pytest.mark.slow  # It reads 251 sites.
 def test_hundreds_of_tiny_sites_and_many_categories_are_valued(monkeypatch):
     monkeypatch.setattr(basis_size, "_MOST_INPUTS", 100)
     codes = np.random.default_rng(0).integers(700, size=7000)
@@ -277,7 +278,10 @@ def test_hundreds_of_tiny_sites_and_many_categories_are_valued(monkeypatch):
 def test_like_sites_with_a_heavy_tailed_label_are_paid_alike_and_not_flagged():
     for seed in range(5):
         results = fedmerit.run(
-            drawn([600] * 3, LABELS["heavy tail"], seed), label="outcome", seed=seed
+            drawn([600] * 3, LABELS["heavy tail"], seed),
+            label="outcome",
+            seed=seed,
+            skip_pooled=True,
         )
         assert not flags(results)
         assert column(results) == pytest.approx([1 / 3] * 3, abs=0.06)

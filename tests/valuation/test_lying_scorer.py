@@ -1,15 +1,16 @@
 import pytest
-from helpers import sites
+from helpers import already_read, sites
 
 import fedmerit
 from fedmerit import demo
 
 MEASURE, LIE = "aumann-shapley", {"b": "lying-scorer"}
+SITES = already_read(sites((400, 400, 400)))
 
 
 def run(**options):
     quick = {"label": "outcome", "rounds": 3, "skip_pooled": True}
-    return fedmerit.run(sites((400, 400, 400)), **quick | options)
+    return fedmerit.run(SITES, **quick | options)
 
 
 def share(results, measure):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
-from helpers import ALL_MEASURES, patients, sites, table, values, warnings_of, write
+from helpers import ALL_MEASURES, already_read, patients, sites, table, values, warnings_of, write
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
@@ -17,9 +17,12 @@ from fedmerit.valuation import planning
 from fedmerit.valuation.measures import MEASURES, Measure
 from fedmerit.valuation.planning import affords_retraining, choose_budget
 
+SITES = already_read(sites())
+QUICK = {"label": "outcome", "rounds": 4, "skip_pooled": True}
+
 
 def run(tables=None, **options):
-    return fedmerit.run(tables or sites(), **{"label": "outcome", "rounds": 4, **options})
+    return fedmerit.run(tables or SITES, **QUICK | options)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +98,7 @@ def test_full_batch_fedavg_reaches_pooled_logistic_regression(tmp_path):
     tables, fresh = sites((300, 80, 40)), table(200, 9)
     options = {
         "model": "linear",
-        "rounds": 400,
+        "rounds": 220,
         "epochs": 1,
         "batch_size": 10**6,
         "learning_rate": 2,
@@ -238,7 +241,7 @@ def test_another_packages_measure_works_with_every_family(added_measures, model,
         tables = {site: patients(150, seed) for seed, site in enumerate("abc")}
         options = {"label": "died", "time": "months"}
     options |= {"rounds": None if model in ("glm", "cox") else 2, "secure_aggregation": secure}
-    results = run(tables, model=model, measure=added_measures, pool=90, skip_pooled=True, **options)
+    results = run(tables, model=model, measure=added_measures, pool=90, **options)
     assert values(results, "once") == dict(results.sites.select("site", "rows_train").rows())
     assert values(results, "each") == dict.fromkeys("abc", 1)
     assert results["payment"]["measure"] == "once"

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
-from helpers import sites, table, values
+from helpers import already_read, sites, table, values
 from models.test_pytorch import zero_linear
 from sklearn.linear_model import LinearRegression
 
@@ -18,9 +18,12 @@ from fedmerit.runs.report import wording
 from fedmerit.valuation.measures import HORIZONTAL_MEASURES as MEASURES
 from fedmerit.valuation.values import reduce_rounds
 
+SITES = already_read(sites())
+QUICK = {"label": "outcome", "rounds": 4, "skip_pooled": True}
+
 
 def run(tables=None, **options):
-    return fedmerit.run(tables or sites(), **{"label": "outcome", "rounds": 4, **options})
+    return fedmerit.run(tables or SITES, **QUICK | options)
 
 
 def array(results, measure):
@@ -40,8 +43,7 @@ def test_every_measure_resumes_verifies_is_reported_and_leaves_training_alone(tm
                 raise KeyboardInterrupt
 
     options = {
-        "label": "outcome",
-        "rounds": 4,
+        **QUICK,
         "measure": list(MEASURES),
         "repeats": 2,
         "participation": 0.6,
@@ -205,7 +207,7 @@ def test_the_gradient_path_matches_exact_additive_values(task, options, toleranc
 @pytest.mark.parametrize("estimator", ["regression", "permutation", "group-testing", "gtg"])
 def test_each_estimator_runs_says_so_and_lands_near_the_exact_values(estimator):
     tables, options = (
-        sites((200, 150, 100, 80, 60, 50)),
+        already_read(sites((200, 150, 100, 80, 60, 50))),
         {"measure": "shapley-additive", "utility": "loss"},
     )
     budget = {"regression": 45, "gtg": None}.get(estimator, 3000)
@@ -256,8 +258,10 @@ def test_variety_and_rounds_follow_the_volume(measure):
 
 
 def test_noise_is_planted_in_categories_or_in_one_named_column():
+    tables = already_read(sites((1500, 300)))
+
     def alone(fault):
-        results = run(sites((1500, 300)), measure="none", plant=f"a={fault}", rounds=10)
+        results = run(tables, measure="none", plant=f"a={fault}", rounds=10)
         return results["sites"]["a"]["utility_alone"]
 
     clean = alone("category-noise:0")

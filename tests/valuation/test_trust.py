@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import sites, table, values, warnings_of
+from helpers import already_read, sites, table, values, warnings_of
 
 import fedmerit
 from fedmerit.data.scoring.tasks import TASKS
@@ -12,7 +12,7 @@ from fedmerit.runs.report import wording
 
 
 def run(tables, **options):
-    return fedmerit.run(tables, **{"label": "outcome", "rounds": 8, **options})
+    return fedmerit.run(tables, **{"label": "outcome", "rounds": 8, "skip_pooled": True} | options)
 
 
 def flags(results):
@@ -63,9 +63,10 @@ def test_group_errors_give_the_spread_of_a_difference_over_fresh_samples(metric,
 def test_intervals_from_few_rows_cover_the_values_on_many(utility):
     measures = ["shapley", "loo", "shapley-additive", "shapley-round"]
     options = {"measure": measures, "rounds": 3, "utility": utility}
-    truth, covered = run(sites(), validation=table(40_000, 99), **options), []
+    tables = already_read(sites())
+    truth, covered = run(tables, validation=table(40_000, 99), **options), []
     for seed in range(15):
-        found = run(sites(), validation=table(400, [50, seed]), **options)
+        found = run(tables, validation=table(400, [50, seed]), **options)
         covered += [
             f["low"] <= values(truth, m)[s] <= f["high"]
             for m in measures
@@ -77,7 +78,7 @@ def test_intervals_from_few_rows_cover_the_values_on_many(utility):
 
 @pytest.mark.slow
 def test_repeats_and_small_budgets_widen_the_intervals():
-    tables, options = sites((60,) * 7), {"validation": table(30_000, 9), "rounds": 3}
+    tables, options = already_read(sites((60,) * 7)), {"validation": table(30_000, 9), "rounds": 3}
     once, sampled, repeated = (
         run(tables, **options),
         run(tables, evaluations=37, **options),

@@ -46,7 +46,7 @@ def extend(
                 if len(walked) == size and unfinished(walked[-1]):
                     walked += designs.numbered(numbers, path[size : size + 1])
             if new := list(numbers)[len(rows) :]:
-                rows += evaluate(from_text(new))
+                rows.extend(evaluate(from_text(new)))
         chains += batch
         if not batch or _converged(from_text(numbers), chains, np.array(rows) @ factors):
             break
