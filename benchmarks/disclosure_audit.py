@@ -1,7 +1,7 @@
 """Can an analyst who keeps every reply read anyone? `python benchmarks/disclosure_audit.py [DATA] [MODEL]`
 
 It plants people with a level of their own, a lone missing value and an extreme number, and also goes after
-the data's real rare people: whoever is alone at their site with a level or a gap. Each study runs at the
+the data's real rare people: whoever is alone at their site with a level or a missing value. Each study runs at the
 default --min-count, where nobody may be read, and with the rule off, where people must be. It also
 counts those who show "by weight alone", which the rule does not cover: see `disclosure_readers.Inputs`.
 """
@@ -51,11 +51,11 @@ def planted_sites(table, sites, rows, planted, seed=0):
     marked = [("real rare person", *own) for own in _alone(whole, rows)]
     free = iter(np.setdiff1d(np.arange(rows), [row for _, row, _ in marked])[::-1].tolist())
     for number in range(planted):
-        level, gap = f"level{number:02}", f"gap{number:02}"
+        level, hole = f"level{number:02}", f"hole{number:02}"
         columns[level] = random.choice(["left", "right"], len(whole)).tolist()
-        columns[gap] = random.normal(50, 10, len(whole)).round(2).tolist()
-        marked += [("lone level", next(free), level), ("lone gap", next(free), gap)]
-        columns[level][marked[-2][1]], columns[gap][marked[-1][1]] = LONE_LEVEL, None
+        columns[hole] = random.normal(50, 10, len(whole)).round(2).tolist()
+        marked += [("lone level", next(free), level), ("lone missing value", next(free), hole)]
+        columns[level][marked[-2][1]], columns[hole][marked[-1][1]] = LONE_LEVEL, None
     for number in range(2):
         columns[name := f"far{number}"] = random.normal(50, 10, len(whole)).round(2).tolist()
         marked.append(("extreme number", next(free), name))

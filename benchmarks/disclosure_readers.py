@@ -37,7 +37,7 @@ _FEWEST_GUESSES, _SURE = 12, 0.95
 
 @dataclass(frozen=True)
 class Target:
-    """Someone whom `value` in `column` sets apart at their site. A gap is None."""
+    """Someone whom `value` in `column` sets apart at their site. A missing value is None."""
 
     kind: str
     site: str
@@ -205,8 +205,8 @@ class Cells:
             guesses.extend((digits[:, 1] @ 2.0 ** (32.0 * np.arange(digits.shape[2]) - 256)) ** 0.5)
         is_read = str(int(EXTREME)) + "." in text or np.isclose(guesses, EXTREME, 0.01).any()
         is_read |= any(np.isclose(own, EXTREME, 1e-9).any() for own in numbers)
-        kinds = ["extreme number"] * bool(is_read) + ["lone level"] * (LONE_LEVEL in text)
-        self.found |= {target for target in self._targets if target.kind in kinds}
+        shown = {"extreme number": is_read, "lone level": LONE_LEVEL in text}
+        self.found |= {target for target in self._targets if shown.get(target.kind)}
 
 
 class Leaves:
@@ -246,7 +246,7 @@ class Leaves:
 
 
 def _code(schema, target):
-    """The place of the target's column, and their code in it. That of a number's gap is None."""
+    """The place of the target's column, and their code in it. That of a missing number is None."""
     names = [feature.name for feature in schema.features]
     if target.column not in names or target.kind == "extreme number":
         return None

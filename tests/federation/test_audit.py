@@ -64,6 +64,12 @@ STUDIES = {
 VERTICAL = "align join move predict"
 
 
+@pytest.fixture(autouse=True)
+def uncompressed(monkeypatch):
+    """Compressing would take a fifth of the time. `test_release.py` reads the files as they are."""
+    monkeypatch.setattr(np, "savez_compressed", np.savez)
+
+
 def planted(options, sites=3, seed=0):
     """Three people of the first site live in a town of their own."""
     frame, place = people(sites * ROWS, seed), pl.int_range(pl.len())
@@ -108,11 +114,21 @@ def test_nor_with_two_sites(name):
 @pytest.mark.parametrize(
     ("name", "ways"),
     [
-        ("glm", {("inputs", "lone level"), ("inputs", "lone gap"), ("inputs", "extreme number")}),
-        ("glm", {("counts", "count"), ("cells", "lone level"), ("cells", "extreme number")}),
-        ("cox, by person", {("inputs", "lone level"), ("inputs", "lone gap")}),
-        ("trees", {("leaves", "lone level"), ("leaves", "lone gap"), ("counts", "histograms")}),
-        ("sim", {("labels", "lone level"), ("labels", "lone gap")}),
+        (
+            "glm",
+            {
+                ("inputs", "lone level"),
+                ("inputs", "lone missing value"),
+                ("inputs", "extreme number"),
+            }
+            | {("counts", "count"), ("cells", "lone level"), ("cells", "extreme number")},
+        ),
+        ("cox, by person", {("inputs", "lone level"), ("inputs", "lone missing value")}),
+        (
+            "trees",
+            {("leaves", "lone level"), ("leaves", "lone missing value"), ("counts", "histograms")},
+        ),
+        ("sim", {("labels", "lone level"), ("labels", "lone missing value")}),
         ("describe", {("counts", "baseline"), ("counts", "quantiles")}),
         ("audit", {("counts", "audit")}),
     ],

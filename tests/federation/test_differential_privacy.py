@@ -364,7 +364,7 @@ def test_the_command_reports_epsilon_and_what_it_leaves_out(tmp_path):
             for name in ("epsilon", "delta", "row_clip")
             for bad in (0, -1, math.nan, math.inf)
         ),
-        ({"epsilon": None, "delta": 1e-6}, "belong to --epsilon"),
+        ({"epsilon": None, "delta": 1e-6}, "--delta needs --epsilon"),
         ({"epsilon": 1e-4, "delta": 1e-15}, "No amount of noise"),
         ({"algorithm": "afl"}, "exact counts, losses"),
         ({"measure": "influence"}, "without noise"),

@@ -39,7 +39,8 @@ def test_such_a_column_can_be_asked_for():
 @pytest.mark.parametrize("model", ["linear", "glm", "trees"])
 def test_a_category_of_one_site_is_named_as_not_hidden(model, tmp_path):
     burns = FRAMES["c"].with_columns(pl.col("ward").replace({"icu": "burns"}))
-    results = fedmerit.run(FRAMES | {"c": burns}, **SECURE | {"model": model}, out=tmp_path / "r")
+    options = SECURE | {"model": model, "set": {"trees": 2} if model == "trees" else ()}
+    results = fedmerit.run(FRAMES | {"c": burns}, **options, out=tmp_path / "r")
     assert lone(results) == [("c", "ward")] and results["protection"]["threshold"] == 3
     assert "only one site adds anything" in (tmp_path / "r" / "report.html").read_text()
 

@@ -64,7 +64,7 @@ def test_a_level_that_is_rare_at_one_site_alone_stays_exact():
     assert {"shapley", "loo"} <= results["contributions"].keys()
 
 
-def test_a_lone_gap_counts_as_the_mean():
+def test_a_lone_missing_value_counts_as_the_mean():
     tables = changed(sites(), "dose", None, a=1)
     results = fedmerit.run(tables, **GLM)
     assert results["missing"]["sites"]["a"] == 5 and results["missing"]["at_most"] == ["a"]

@@ -28,7 +28,7 @@ from fedmerit.federation.queries.reading import CountCells, CountRows, Describe,
 from fedmerit.federation.queries.summaries import NoisedSummary
 from fedmerit.federation.release import Release
 from fedmerit.federation.settings import PrivacySettings
-from fedmerit.federation.site import private, private_rows
+from fedmerit.federation.site import private
 from fedmerit.models.glm.bounded_sums import NoisedNewtonSums
 
 PRIVATE = TEMPLATE.replace("# epsilon = 3.1", "epsilon = 1000")
@@ -307,7 +307,7 @@ def test_removing_an_example_moves_no_other_between_the_sides():
     def held(start):
         examples = read_table(Augmented(inputs[start:], labels[start:]), BY_CELL).examples
         empty = np.zeros((200 - start, 0), np.int32)
-        return private_rows.held_out(Rows(empty, empty, np.zeros(len(empty)), examples), 0.3, True)
+        return private.held_out(Rows(empty, empty, np.zeros(len(empty)), examples), 0.3, True)
 
     assert (held(0)[1:] == held(1)).all() and 40 < held(0).sum() < 80
 

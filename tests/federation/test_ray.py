@@ -159,7 +159,7 @@ import os, signal, site, socket, time
 from pathlib import Path
 import pytest
 from fedmerit import InputError, RunError
-from fedmerit.federation.engines import ray_cluster
+from fedmerit.federation.engines import ray as ray_module
 from fedmerit.federation.engines.ray import ray_engine
 from fedmerit.federation.settings import EngineSettings
 
@@ -174,7 +174,7 @@ def busy(_):
     time.sleep(600)
 
 with socket.create_server(("127.0.0.1", 0)) as no_ray, pytest.raises(InputError, match="No Ray cluster"):
-    ray_cluster._JOIN_SECONDS = 2
+    ray_module._JOIN_SECONDS = 2
     engine(address=f"127.0.0.1:{no_ray.getsockname()[1]}").__enter__()
 
 with engine(timeout=0.1) as first:

@@ -13,13 +13,14 @@ from fedmerit.deploy import messages as wire
 from fedmerit.deploy.site.policy import TEMPLATE
 from fedmerit.fairness.queries import Count
 from fedmerit.federation.crypto import masks
+from fedmerit.federation.crypto.envelopes import OpenChannel
 from fedmerit.federation.crypto.fixed_point import decode
 from fedmerit.federation.messages import Routed, SelfReported
-from fedmerit.federation.queries import numbers
 from fedmerit.federation.queries.learning import Train
 from fedmerit.federation.queries.masking import SelfReport, Sum
 from fedmerit.federation.queries.numbers import PooledMoments
 from fedmerit.federation.site.learner import Learner
+from fedmerit.federation.site.masking import Masking
 
 FRAMES = sites((200, 150, 100, 120, 90))
 SITES = already_read(FRAMES)
@@ -63,11 +64,11 @@ def test_fifty_sites_of_a_million_rows_do_not_overflow_and_nothing_is_clipped(mo
         own = {"x": (10**6, mean, 1e206), "y": (10**6, 1e9 + 0.1, 1e-6)}
         columns = {
             key: SimpleNamespace(
-                whole=whole, gaps=(0, 0), tails=SimpleNamespace(within=lambda *_, w=whole: w)
+                whole=whole, missing=(0, 0), tails=SimpleNamespace(within=lambda *_, w=whole: w)
             )
             for key, whole in own.items()
         }
-        monkeypatch.setattr(numbers, "number_columns", lambda *_, columns=columns: columns)
+        monkeypatch.setattr(PooledMoments, "numbers", lambda *_, columns=columns: columns)
         words.append(request.words(request.sums(site), site, 50))
     pooled = request.moments(request.read(np.sum(words, axis=0), 50))
     assert (pooled["x"].mean, pooled["x"].variance) == pytest.approx(
@@ -297,3 +298,27 @@ def test_a_label_spelt_in_two_ways_is_still_refused():
 def test_what_would_expose_a_site_is_refused(options, message):
     with pytest.raises(fedmerit.InputError, match=message):
         fedmerit.run(**{"files": SITES} | SECURE | options)
+
+
+def test_a_site_remembers_a_sum_across_a_restart_and_takes_its_stages_in_turn(tmp_path):
+    def site(name):
+        return Masking(name, OpenChannel(), tmp_path / name)
+
+    def words(sites):
+        return np.ones(2, np.uint64), np.array([0.5])
+
+    with pytest.raises(fedmerit.RunError, match="did not start"):
+        site("a").share("one", {}, 0)
+    keys = {name: site(name).greet().clear["key"] for name in "abcd"}
+    mail = {name: site(name).share("one", keys, 0).mail["shares"]["a"] for name in keys}
+    for early in (
+        lambda: site("a").unmask("one", keys),
+        lambda: site("a").mask("two", mail, words),
+    ):
+        with pytest.raises(fedmerit.RunError, match="did not start"):
+            early()
+    first, again = (site("a").mask("one", mail, words).clear["masked"] for _ in range(2))
+    assert (first == again).all() and site("a").last_update.tolist() == [0.5]
+    site("a").unmask("one", keys)
+    with pytest.raises(fedmerit.RunError, match="in two ways"):
+        site("a").unmask("one", "abc")

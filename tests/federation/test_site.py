@@ -12,6 +12,7 @@ from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import LabelClass, NumberFeature, Schema, Target
 from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.federation.messages import Trained
+from fedmerit.federation.queries.learning import Score, Train
 from fedmerit.federation.release import Release
 from fedmerit.federation.site import sampling
 from fedmerit.runs.study.settings import Fault
@@ -133,3 +134,26 @@ def test_a_reply_of_the_wrong_shape_is_rejected_by_name(monkeypatch):
     monkeypatch.setattr(Release, "answer", truncate)
     with pytest.raises(fedmerit.RunError, match="Site 'b' sent a malformed reply"):
         fedmerit.run(sites(), label="outcome", rounds=1)
+
+
+@pytest.mark.parametrize("ways", [2, 5])
+def test_a_stack_cut_into_parts_gives_the_same_replies(ways, monkeypatch):
+    answer, cut = Release.answer, set()
+
+    def compared(site, request):
+        whole = answer(site, request)
+        if isinstance(request, Train | Score) and len(parts := request.in_parts(ways)) > 1:
+            joined = request.joined([answer(site, part) for part in parts])
+            np.testing.assert_equal(joined.model_dump(), whole.model_dump())
+            cut.add(type(request))
+        return whole
+
+    monkeypatch.setattr(Release, "answer", compared)
+    options = {"model": "linear", "algorithm": "scaffold", "measure": "shapley"}
+    fedmerit.run(sites(), label="outcome", rounds=2, **options)
+    assert cut == {Train, Score}
+
+
+def test_the_pooled_model_has_every_row_though_the_first_site_rides_free():
+    options = {"label": "outcome", "model": "trees", "set": {"trees": 3}, "measure": "none"}
+    assert fedmerit.run(sites(), **options, plant="a=free-rider")["pooled"]["utility"] > 0.7

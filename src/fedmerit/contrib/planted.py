@@ -4,7 +4,7 @@ No real site runs or imports any of this.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -16,34 +16,17 @@ from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import CategoryFeature, NumberFeature, Schema
 from fedmerit.data.scoring.tasks import TASKS, Metric
 from fedmerit.data.spelling import name_key
-from fedmerit.federation.messages import (
-    Gradients,
-    Noise,
-    Scores,
-    SelfReported,
-    Step,
-    Sums,
-    Trained,
-)
+from fedmerit.federation.messages import Noise, Scores, SelfReported, Step, Sums, Trained
 from fedmerit.federation.model import StepModifiers
 from fedmerit.federation.queries.learning import Score
+from fedmerit.federation.queries.reading import CountRows
 from fedmerit.federation.query import Query, Statistic
 from fedmerit.federation.release import Policy, Release
-from fedmerit.federation.site.learner import Learner, Side
+from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import Held, SiteData
-from fedmerit.models.census.queries import (
-    ColumnCensus,
-    ColumnReach,
-    OwnColumns,
-    PairCensus,
-    RelationCensus,
-)
-from fedmerit.models.cox.rounds import HazardTrends, SurvivalCurves
-from fedmerit.models.glm.bounded_sums import NoisedNewtonSums
-from fedmerit.models.regression.queries import FitAlone, NewtonSums, PersonSums
 from fedmerit.runs.study.settings import Fault
 from fedmerit.valuation.aumann_shapley.basis import PathPoint
-from fedmerit.valuation.aumann_shapley.queries import FoldGradients, FoldSlope, OwnValue, PathSums
+from fedmerit.valuation.aumann_shapley.queries import LabelCounts, OwnValue, RowSketch
 from fedmerit.valuation.aumann_shapley.valued_rows import ValuedRows
 from fedmerit.vertical.party.party import Party
 
@@ -51,50 +34,41 @@ _REPLAYED_RATE = 0.01
 _RUINED_LOSS = 3
 # What a liar adds to a value that is checked against a total, as a multiple of its size.
 _INFLATION = 2
+# A free rider answers statistics under these permissions with zeros, as if it had no rows.
+_OF_ROWS = "prepare", "differentiate", "appraise"
+# It still says truly what rows it has.
+_TOLD_TRULY = CountRows, RowSketch, LabelCounts
 
 
-# What a free rider answers with zeros, as if it had no rows.
-_OF_ROWS = (
-    *(ColumnCensus, ColumnReach, RelationCensus),
-    *(PairCensus, OwnColumns),
-    *(NewtonSums, NoisedNewtonSums, PersonSums),
-    *(HazardTrends, SurvivalCurves, FitAlone),
-    *(PathSums, OwnValue, FoldGradients, FoldSlope),
-)
-
-
-@dataclass
-class PlantedData(SiteData):
-    faults: tuple[Fault, ...] = ()
-
-    def has(self, kind: str) -> bool:
-        return any(fault.kind.partition(":")[0] == kind for fault in self.faults)
+class _PlantedData(SiteData):
+    faults: Sequence[Fault]
 
     def make(self, kind: type[Held], *given: Any) -> Any:
         if kind is ValuedRows:
-            return (_Mirrored if self.has("sign-flip") else ValuedRows)(*given)
+            return (_Mirrored if _has(self.faults, "sign-flip") else ValuedRows)(*given)
         return (_PlantedLearner if kind is Learner else _PlantedParty)(self.faults, *given)
 
 
-def planted_site(faults: tuple[Fault, ...], *given: Any, **named: Any) -> Release:
-    data = PlantedData(*given, **named)
+def planted_site(faults: Sequence[Fault], honest: SiteData) -> Release:
+    data = _PlantedData(**{f.name: getattr(honest, f.name) for f in fields(honest) if f.init})
     data.faults = faults
-    return PlantedRelease(data, Policy())
+    return _PlantedRelease(data, Policy())
 
 
-class PlantedRelease(Release):
-    data: PlantedData
+class _PlantedRelease(Release):
+    data: _PlantedData
 
     def _compute(self, query: Query) -> Any:
-        if (
-            self.data.has("free-rider")
-            and isinstance(query, _OF_ROWS)
-            and isinstance(query, Statistic)
-        ):
+        is_of_rows = query.permission in _OF_ROWS and not isinstance(query, _TOLD_TRULY)
+        if _has(self.data.faults, "free-rider") and isinstance(query, Statistic) and is_of_rows:
             return Sums(sums=np.zeros(query.shape))
         reply = super()._compute(query)
-        is_lying = self.data.has("lying-scorer") and self.data.prepared
-        return misreported(query, reply, self.data.learner) if is_lying else reply
+        is_lying = _has(self.data.faults, "lying-scorer") and self.data.prepared
+        return _misreported(query, reply, self.data.learner) if is_lying else reply
+
+
+def _has(faults: Sequence[Fault], kind: str) -> bool:
+    return any(fault.kind.partition(":")[0] == kind for fault in faults)
 
 
 class _Mirrored(ValuedRows):
@@ -109,7 +83,7 @@ class _Mirrored(ValuedRows):
 
 class _PlantedLearner(Learner):
     def __init__(self, faults: Sequence[Fault], *given: Any) -> None:
-        self._faults, self._flips = faults, any(fault.kind == "sign-flip" for fault in faults)
+        self._faults = faults
         self._ride = next((f.kind for f in faults if f.kind.startswith("free-rider")), None)
         self.uses_rows = self._ride is None
         super().__init__(*given)
@@ -131,29 +105,21 @@ class _PlantedLearner(Learner):
             return Trained(models=models, losses=nothing)
         if self._ride == "free-rider:replay":
             first = step.model_copy(update={"round": 1, "learning_rate": _REPLAYED_RATE})
-            return Trained(
-                models=models + (super().train(self.initial[None], first).models - self.initial),
-                losses=nothing,
-            )
+            update = super().train(self.initial[None], first).models - self.initial
+            return Trained(models=models + update, losses=nothing)
         trained = super().train(models, step, modifiers, noise)
-        if self._flips:
-            return Trained(
-                models=models + flipped(trained.models - models, trained.losses),
-                losses=trained.losses,
-            )
+        honest = trained.models - models
+        if _has(self._faults, "sign-flip"):
+            # It eases off on a ruined model, which would otherwise overflow.
+            scales = np.where(trained.losses < _RUINED_LOSS, 1, 0.001).astype(np.float32)
+            return Trained(models=models - honest * scales[:, None], losses=trained.losses)
         if self._ride == "free-rider:random":
-            update = random_update(
-                trained.models - models, self._stream("noise", step.round, step.repeat)
-            )
+            # As long as the honest update, so that length alone would not reveal it.
+            direction = self._stream("noise", step.round, step.repeat).normal(size=honest.shape[1])
+            lengths = np.linalg.norm(honest.astype(float), axis=1, keepdims=True)
+            update = (lengths * direction / np.linalg.norm(direction)).astype(np.float32)
             return Trained(models=models + update, losses=nothing)
         return trained
-
-    def differentiate(
-        self, models: np.ndarray, side: Side, direction: np.ndarray | None
-    ) -> Gradients:
-        if self._ride and side == "training":
-            return Gradients(gradients=np.zeros_like(models))
-        return super().differentiate(models, side, direction)
 
 
 class _PlantedParty(Party):
@@ -167,9 +133,8 @@ class _PlantedParty(Party):
 
     def _as_used(self, rows: Rows) -> Rows:
         for fault in self._faults:
-            rows = plant(
-                fault, rows, self.schema, stream(self.setup.model.seed, self.name, fault.kind)
-            )
+            random = stream(self.setup.model.seed, self.name, fault.kind)
+            rows = plant(fault, rows, self.schema, random)
         return rows
 
     def _inputs_of(self, rows: Rows) -> np.ndarray:
@@ -178,10 +143,16 @@ class _PlantedParty(Party):
 
 def plant(fault: Fault, rows: Rows, schema: Schema, random: np.random.Generator) -> Rows:
     """Before any rows are held out."""
-    if fault.kind == "label-noise" and rows.times is not None:
-        return _swapped_outcomes(rows, fault.level, random)
     if fault.kind == "label-noise":
-        return replace(rows, targets=_wrong_labels(rows.targets, fault.level, schema, random))
+        wrong, targets = _some(rows, fault.level, random), rows.targets.copy()
+        if rows.times is None and (classes := len(schema.target.classes)):
+            targets[wrong] = (targets[wrong] + random.integers(1, classes, len(wrong))) % classes
+            return replace(rows, targets=targets)
+        # Rows get each other's label and time together, so the site's distribution of them stays.
+        places = np.arange(len(rows))
+        places[wrong] = np.roll(wrong, 1)
+        swapped = rows.take(places)
+        return replace(rows, targets=swapped.targets, times=swapped.times)
     if fault.kind == "feature-noise" and (schema.numbers or fault.column):
         numbers, features = rows.numbers.copy(), len(schema.numbers)
         noise = random.normal(0, fault.level, (len(rows), features))
@@ -192,7 +163,7 @@ def plant(fault: Fault, rows: Rows, schema: Schema, random: np.random.Generator)
         codes = rows.codes.copy()
         for column in _columns(fault, schema.categories):
             # Rows get each other's categories, so the column's own distribution stays.
-            wrong = random.permutation(len(rows))[: round(fault.level * len(rows))]
+            wrong = _some(rows, fault.level, random)
             codes[wrong, column] = codes[np.roll(wrong, 1), column]
         return replace(rows, codes=codes)
     return rows
@@ -212,39 +183,11 @@ def _columns(fault: Fault, features: Sequence[NumberFeature | CategoryFeature]) 
     )
 
 
-def _swapped_outcomes(rows: Rows, share: float, random: np.random.Generator) -> Rows:
-    """These rows get each other's time and event together, so the site's survival curve stays."""
-    wrong, owners = random.permutation(len(rows))[: round(share * len(rows))], np.arange(len(rows))
-    owners[wrong] = np.roll(wrong, 1)
-    swapped = rows.take(owners)
-    return replace(rows, targets=swapped.targets, times=swapped.times)
+def _some(rows: Rows, share: float, random: np.random.Generator) -> np.ndarray:
+    return random.permutation(len(rows))[: round(share * len(rows))]
 
 
-def _wrong_labels(
-    targets: np.ndarray, share: float, schema: Schema, random: np.random.Generator
-) -> np.ndarray:
-    wrong = random.permutation(len(targets))[: round(share * len(targets))]
-    targets, classes = targets.copy(), len(schema.target.classes)
-    if classes:
-        targets[wrong] = (targets[wrong] + random.integers(1, classes, len(wrong))) % classes
-    else:
-        targets[wrong] = targets[np.roll(wrong, 1)]
-    return targets
-
-
-def flipped(honest: np.ndarray, losses: np.ndarray) -> np.ndarray:
-    """The opposite updates. They ease off on a ruined model, which would otherwise overflow."""
-    return -honest * np.where(losses < _RUINED_LOSS, 1, 0.001).astype(np.float32)[:, None]
-
-
-def random_update(honest: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Noise as long as each of `[K, P]` honest updates, so that length alone would not reveal it."""
-    direction = random.normal(size=honest.shape[1])
-    lengths = np.linalg.norm(honest.astype(float), axis=1, keepdims=True)
-    return (lengths * direction / np.linalg.norm(direction)).astype(np.float32)
-
-
-def misreported(request: Query, honest: Frozen, site: Learner) -> Frozen:
+def _misreported(request: Query, honest: Frozen, site: Learner) -> Frozen:
     """The reply of a lying scorer. Its updates and its sums over rows stay true."""
     match request, honest:
         case Score(models=models), Scores(metrics=metrics) if len(models) > 1:
@@ -254,9 +197,8 @@ def misreported(request: Query, honest: Frozen, site: Learner) -> Frozen:
         case _, SelfReported(along=along, values=values):
             # Under `everybody-else` its report is what the others are paid on.
             claims = {name: -1.0 if name == "everybody-else" else 1.0 for name in values}
-            return honest.model_copy(
-                update={"along": along + _INFLATION * abs(along), "values": claims}
-            )
+            inflated = along + _INFLATION * abs(along)
+            return honest.model_copy(update={"along": inflated, "values": claims})
         case OwnValue(), Sums(sums=sums):
             return Sums(sums=sums + _INFLATION * abs(sums[0]))
     return honest

@@ -1,1 +1,1 @@
-"""The server's one verb, with secure aggregation and the privacy budget as layers on it."""
+"""Between the coordinator and the sites: queries, their one way out, and the engines that carry them."""

@@ -16,7 +16,7 @@ from fedmerit.core.errors import InputError
 from fedmerit.core.frozen import Frozen
 
 ORDERS = (*range(2, 65), 96, 128, 256, 512)
-# The label and the columns are summarised apart. Stored runs were planned for one more.
+# The label and the columns are summarised apart. One share is to spare.
 _MOST_SUMMARIES = 3
 
 
@@ -31,6 +31,14 @@ class Event(Frozen):
     count: int
     rate: float = 1
     delta: float = 0
+
+
+class Noises(Frozen):
+    """A site's noise multipliers, and what its summaries had already cost."""
+
+    summaries: tuple[Event, ...]
+    training: float
+    scores: dict[str, float]
 
 
 def schedule(rows: int, batch_size: int, epochs: int) -> tuple[float, int]:
@@ -86,17 +94,7 @@ def least_noise(earlier: tuple[Event, ...], planned: Event, epsilon: float, delt
 
 @lru_cache(4096)
 def _divergences(rate: float, noise: float) -> np.ndarray:
-    import dp_accounting as accounting
+    from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, rdp
 
-    accountant = accounting.rdp.RdpAccountant(ORDERS)
-    return accountant.compose(
-        accounting.PoissonSampledDpEvent(rate, accounting.GaussianDpEvent(noise))
-    ).rdp
-
-
-class Noises(Frozen):
-    """A site's noise multipliers, and what its summaries had already cost."""
-
-    summaries: tuple[Event, ...]
-    training: float
-    scores: dict[str, float]
+    event = PoissonSampledDpEvent(rate, GaussianDpEvent(noise))
+    return rdp.RdpAccountant(ORDERS).compose(event).rdp

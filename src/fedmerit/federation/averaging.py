@@ -1,7 +1,4 @@
-"""Federated averaging (McMahan et al. 2017): w <- w + sum_i p_i (w_i - w).
-
-The mean of a gradient along a round's step, by Gauss-Legendre quadrature.
-"""
+"""A round's step by federated averaging (McMahan et al. 2017): w <- w + sum_i p_i (w_i - w)."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +8,7 @@ import numpy as np
 
 # How far a round's combined step may go past the sites' local optima. At 2 it would oscillate.
 _OVERSHOOT = 1.5
+_NODES = 4
 
 
 @dataclass(frozen=True)
@@ -91,9 +89,7 @@ class LocalModels:
 
     @cached_property
     def unchanged(self) -> tuple[str, ...]:
-        return tuple(
-            site for site, model in self.local.items() if np.array_equal(model, self.start)
-        )
+        return tuple(site for site, own in self.local.items() if np.array_equal(own, self.start))
 
     @cached_property
     def shares(self) -> np.ndarray:
@@ -141,15 +137,13 @@ class LocalModels:
         return aggregate(np.tile(self.start, (len(masks), 1)), replies, total, scales)
 
 
-_NODES = 4
-
-
 def path_nodes(start: np.ndarray, step: np.ndarray) -> np.ndarray:
+    """Where Gauss-Legendre quadrature takes the gradients along a step."""
     nodes, _ = np.polynomial.legendre.leggauss(_NODES)
     return (start + np.outer((nodes + 1) / 2, step)).astype(np.float32)
 
 
 def path_gradient(gradients: np.ndarray) -> np.ndarray:
-    """From the gradients at `path_nodes`."""
+    """The mean along the step, from the gradients at `path_nodes`."""
     _, widths = np.polynomial.legendre.leggauss(len(gradients))
     return np.einsum("k,kp->p", widths / 2, gradients.astype(float))

@@ -1,14 +1,6 @@
-"""The plain data that crosses the boundary between the coordinator and a site, and its form as bytes.
+"""The plain data that crosses the boundary between the coordinator and a site.
 
 Only envelopes sealed for another party grow with a site's rows.
-
-What the families of messages share.
-
-Before training: describing, summarising and encoding a site's table.
-
-Training and scoring stacks of models.
-
-Secure aggregation.
 """
 
 from typing import ClassVar, Literal
@@ -24,6 +16,12 @@ from fedmerit.federation.model import ModelSpec
 
 # The address of the --validation file's holder. No site can have an empty name.
 COORDINATOR = ""
+# Stands for a site where only a total is known.
+ALL_SITES = "all sites"
+# The simulated site that holds everyone's training rows, for comparison.
+POOLED = "\0pooled"
+# Envelopes, by topic and then by sender in a request, or by recipient in a reply.
+Mail = dict[str, dict[str, np.ndarray]]
 
 
 class Request(Frozen):
@@ -46,15 +44,11 @@ class Noise(Frozen):
     rows: PositiveInt = 1
 
 
-# Envelopes, by topic and then by sender in a request, or by recipient in a reply.
-Mail = dict[str, dict[str, np.ndarray]]
-
-
 class Routed(Frozen):
     """`mail` is sealed for other parties, or for the party itself. Only `clear` is for the coordinator."""
 
-    mail: Mail
-    clear: dict[str, np.ndarray]
+    mail: Mail = Field(default_factory=dict)
+    clear: dict[str, np.ndarray] = Field(default_factory=dict)
 
 
 class Failure(Frozen):
@@ -115,10 +109,10 @@ class Prepared(Frozen):
 
     rows_train: NonNegativeInt
     rows_validation: NonNegativeInt
-    chance: dict[Metric, float]
-    predictive_power: dict[str, float]
+    chance: dict[Metric, float] = Field(default_factory=dict)
+    predictive_power: dict[str, float] = Field(default_factory=dict)
     telling_missing: tuple[str, ...] = ()
-    groups: int = Field(ge=0, le=100)
+    groups: int = Field(default=0, ge=0, le=100)
     rows_incomplete: NonNegativeInt | None = None
     people: tuple[NonNegativeInt, NonNegativeInt] | None = None
 
@@ -197,28 +191,7 @@ class Gradients(Frozen):
     gradients: np.ndarray
 
 
-class Stage(Frozen):
-    """One stage of the secure sum with this `id`. Greeting is needed only once.
-
-    `absent` counts the study's sites that are not among the `keys`. They still set the threshold.
-    """
-
-    stage: Literal["greet", "share", "mask", "unmask"]
-    id: str = ""
-    keys: dict[str, np.ndarray] = Field(default_factory=dict)
-    absent: NonNegativeInt = 0
-    mail: Mail = Field(default_factory=dict)
-    survivors: tuple[str, ...] = ()
-
-
 class SelfReported(Frozen):
     along: float
     values: dict[str, float]
     unchanged: bool
-
-
-# Stands for a site where only a total is known.
-ALL_SITES = "all sites"
-
-# The simulated site that holds everyone's training rows, for comparison.
-POOLED = "\0pooled"

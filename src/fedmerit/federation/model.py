@@ -46,25 +46,11 @@ class StepModifiers(Frozen):
     corrections: np.ndarray | None = None
 
     def part(self, rows: slice) -> "StepModifiers":
-        return StepModifiers(
-            **{name: None if array is None else array[rows] for name, array in self}
-        )
+        return StepModifiers(**{name: array[rows] for name, array in self if array is not None})
 
     def fits(self, models: np.ndarray) -> bool:
-        return all(
-            array is None
-            or (
-                array.shape
-                == (
-                    models.shape[:1]
-                    if name in ("rate_scales", "proximal_weights")
-                    else models.shape
-                )
-                and array.dtype == np.float32
-                and np.isfinite(array).all()
-            )
-            for name, array in self
-        )
+        shapes = dict.fromkeys(("rate_scales", "proximal_weights"), models.shape[:1])
+        return all(a is None or are_parameters(a, shapes.get(n, models.shape)) for n, a in self)
 
 
 # From `[K, P]` models to trained ones and their mean training losses.
@@ -152,3 +138,7 @@ def layer_numbers(model: Model) -> np.ndarray:
     owners = [name.rpartition(".")[0] for name in tensors]
     order = list(dict.fromkeys(reversed(owners)))
     return np.repeat([order.index(owner) for owner in owners], [t.size for t in tensors.values()])
+
+
+def are_parameters(values: np.ndarray, shape: tuple[int, ...]) -> bool:
+    return values.shape == shape and values.dtype == np.float32 and bool(np.isfinite(values).all())

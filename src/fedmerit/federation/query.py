@@ -1,17 +1,16 @@
 """A query: one thing that the coordinator may ask of a site, with all that belongs to it.
 
 It owns its fields, its computation, what it hides, the people behind its numbers, the check of its
-reply and the sentences that a site approves. `site.release` runs its steps, for every engine.
+reply and the sentences that a site approves. `release` runs its steps, for every engine.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable
-from inspect import isabstract
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any, ClassVar, Literal, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import BeforeValidator, PlainSerializer, PositiveInt
+from pydantic import PositiveInt
 
 from fedmerit.core.errors import DivergedError, quoted
 from fedmerit.federation.accounting import Event
@@ -99,20 +98,25 @@ class Query(Request):
     @classmethod
     def sentence(cls) -> str:
         """As the plan and the manual give it."""
-        masked = " They leave masked, so only the total over the sites can be read." * cls.is_total
-        return f"{cls.leaves}{masked} {cls.behind}"
+        masked = " They leave masked, so only the total over the sites can be read."
+        return f"{cls.leaves}{masked if cls.is_total else ''} {cls.behind}"
 
     def in_parts(self, ways: int) -> list["Query"]:
-        """Parts that several workers can answer, and whose replies join along their first axis."""
+        """Parts that several workers can answer, without changing a bit of the reply."""
         return [self]
+
+    def joined(self, replies: Sequence[Any]) -> Any:
+        """The reply, from those to several parts. Their arrays join along the first axis."""
+        arrays = [name for name, field in replies[0] if isinstance(field, np.ndarray)]
+        whole = {name: np.concatenate([getattr(one, name) for one in replies]) for name in arrays}
+        return replies[0].model_copy(update=whole)
 
 
 def registered(query: Declared) -> Declared:
     """Sites answer no other. It must say what leaves, and how many people stand behind that."""
-    lacking = [
-        n for n in ("name", "permission", "reply", "leaves", "behind") if not hasattr(query, n)
-    ]
-    lacking += sorted(query.__abstractmethods__) if isabstract(query) else []
+    declared = "name", "permission", "reply", "leaves", "behind"
+    lacking = [name for name in declared if not hasattr(query, name)]
+    lacking += sorted(query.__abstractmethods__)
     if lacking:
         raise TypeError(f"The query {query.__name__} does not declare: {', '.join(lacking)}.")
     if QUERIES.setdefault(query.name, query) is not query:
@@ -135,9 +139,8 @@ class Statistic(Query):
     def sums(self, site: SiteData) -> np.ndarray: ...
 
     def compute(self, site: SiteData) -> Sums:
-        learner = site.prepared
         # For little work, handing over to another thread would take longer.
-        if learner is None or learner.is_tiny or self.is_brief(site):
+        if site.is_tiny or self.is_brief(site):
             return Sums(sums=self.sums(site))
         return Sums(sums=site.workers.submit(self.sums, site).result())
 
@@ -183,6 +186,10 @@ class Statistic(Query):
     def is_plausible(self, sums: np.ndarray) -> bool:
         """Whether any rows could give these finite sums."""
         return True
+
+    def readable(self, total: np.ndarray) -> dict[str, Any]:
+        """A total as --keep-replies stores it."""
+        return {"sums": total}
 
 
 class NoisedStatistic(Statistic):
@@ -250,14 +257,16 @@ class Poll(Statistic):
     def words(self, sums: np.ndarray, site: SiteData, sites: int) -> np.ndarray:
         assert self.ring is not None
         needed = _POLL_GRAIN * self.needed
-        parts = np.concatenate(
-            [needed * (sums.ravel() > 0) * self.tells_anyone, _POLL_GRAIN * sums.ravel()]
-        )
-        return site.ring_masks.blinded(parts.clip(0, needed), needed, self.ring)
+        anyone = needed * (sums.ravel() > 0) * self.tells_anyone
+        parts = np.concatenate([anyone, _POLL_GRAIN * sums.ravel()]).clip(0, needed)
+        return site.ring_masks.blinded(parts, needed, self.ring)
 
     def read(self, words: np.ndarray, sites: int) -> np.ndarray:
         """`[2, *shape]`: any, and enough."""
         return (words.view(np.int64) > 0).reshape(2, *self.shape)
+
+    def readable(self, total: np.ndarray) -> dict[str, Any]:
+        return {"anyone": total[0], "enough": total[1]}
 
     def accepts(self, reply: Sums) -> bool:
         return reply.sums.shape == (2 * np.prod(self.shape),) and reply.sums.dtype == np.uint64
@@ -265,21 +274,6 @@ class Poll(Statistic):
 
 def _fraction_bits(sites: int) -> int:
     return min(_FRACTION_BITS, 62 - sites.bit_length())
-
-
-def _by_name(given: Any) -> Any:
-    if isinstance(given, dict) and given.get("name") in QUERIES:
-        return QUERIES[given["name"]].model_validate(
-            {k: v for k, v in given.items() if k != "name"}
-        )
-    return given
-
-
-AnyStatistic = Annotated[
-    Statistic,
-    BeforeValidator(_by_name),
-    PlainSerializer(lambda query: {"name": query.name, **query.model_dump()}),
-]
 
 
 def require_within(site: str, values: np.ndarray, limit: float) -> None:

@@ -45,9 +45,8 @@ class Release:
         if not (isinstance(query, Statistic) and (ring := query.ring)):
             return self._released(query, is_masked=False)
         sums = self._released(query, bool(ring.neighbours) or self._policy.stands_alone).sums
-        return Sums(
-            sums=self.data.ring_masks.masked(query.words(sums, self.data, ring.sites), ring)
-        )
+        words = query.words(sums, self.data, ring.sites)
+        return Sums(sums=self.data.ring_masks.masked(words, ring))
 
     def _admit(self, query: Query) -> Query:
         data = self.data

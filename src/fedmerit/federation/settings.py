@@ -1,7 +1,4 @@
-"""Where a study runs. None of this changes what it asks.
-
-Which protections a study asks for.
-"""
+"""The options that say where a study runs, and which protections it asks for."""
 
 from typing import Annotated, Literal
 

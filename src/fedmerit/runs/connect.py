@@ -3,8 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -19,10 +19,14 @@ from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.reading.typed import is_frame
 from fedmerit.data.settings import SITE_BY_SITE, Dialect
 from fedmerit.data.spelling import name_key
-from fedmerit.federation.coordinator.kept_replies import KeptReplies
+from fedmerit.federation.coordinator.connection import KeptReplies
+from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
+from fedmerit.federation.coordinator.secure_aggregation import SecureSum, Totals
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.engines import Engine
+from fedmerit.federation.crypto.masks import FEWEST_SITES, MOST_SITES
+from fedmerit.federation.engines import Engine, Status
 from fedmerit.federation.engines.local import Simulation, SourceReader, local_engine
+from fedmerit.federation.engines.ray import ray_engine
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.federation.site.site_data import Reader
 from fedmerit.models.registry import build_model
@@ -61,58 +65,50 @@ class Scope:
         return self.command in ("run", "compare")
 
 
-Status = Callable[[str], None]
-
-
 @contextmanager
 def connect(
     inputs: Inputs, status: Status = to_stderr, scope: Scope | None = None
 ) -> Iterator[Federation]:
     """Real sites are first asked to approve the `scope`, unless the inputs hold their approval."""
     study, build = inputs.study, partial(build_model, factory=inputs.factory)
-    kept = (
-        None if study.engine.keep_replies is None else KeptReplies(Path(study.engine.keep_replies))
-    )
+    settings = study.engine
+    kept = None if settings.keep_replies is None else KeptReplies(Path(settings.keep_replies))
     if kept and inputs.with_baselines:
         status(f"Every reply is kept, and listed in {quoted(str(kept.index), 300)}.")
-    # Whoever checks their own files may see their exact counts and cells.
-    is_own_check = scope is not None and scope.command == "check" and kept is None
-    planted = {s: partial(load(PLANTED_SITE), own) for s, own in study.simulation.faults.items()}
-    simulation = Simulation(build, planted, guarded=not is_own_check)
-    approval, absences = None, []
     with ExitStack() as stack:
-        engine: Engine
-        if study.engine.name == "flare":
-            engine, approval, absences = stack.enter_context(
-                load(REAL_SITES)(inputs, status, scope)
-            )
+        approval, absences, validator = None, [], None
+        if settings.name == "flare":
+            real_sites = load(REAL_SITES)(inputs, status, scope)
+            engine, approval, absences = stack.enter_context(real_sites)
             study = with_approval(inputs, approval).study
-        elif study.engine.name == "ray":
-            require_extra("ray", "--engine ray")
-            from fedmerit.federation.engines.ray import ray_engine
-
-            engine = stack.enter_context(
-                ray_engine(_simulated_sites(inputs), study.engine, simulation, status)
-            )
         else:
-            engine = stack.enter_context(
-                local_engine(
-                    _simulated_sites(inputs),
-                    study.engine.workers,
-                    replace(simulation, tables_on_disk=_is_large(inputs)),
-                )
-            )
+            # Whoever checks their own files may see their exact counts and cells.
+            is_own_check = scope is not None and scope.command == "check" and kept is None
+            faults = study.simulation.faults
+            planted = {site: partial(load(PLANTED_SITE), own) for site, own in faults.items()}
+            simulation = Simulation(build, planted, guarded=not is_own_check)
+            engine = stack.enter_context(_simulating(inputs, simulation, status))
         require_known_sites(study, engine.sites, inputs.validation is not None)
-        validator = None
         if inputs.validation is not None:
             own = {COORDINATOR: SourceReader(inputs.validation, None)}
-            validator = stack.enter_context(
-                local_engine(own, study.engine.workers, Simulation(build, guarded=False))
-            )
+            holder = local_engine(own, settings.workers, Simulation(build, guarded=False))
+            validator = stack.enter_context(holder)
         federation = Federation(engine, validator, kept)
         federation.approval, federation.absences = approval, absences
         _protect(federation, study, status)
         yield federation
+
+
+def _simulating(
+    inputs: Inputs, simulation: Simulation, status: Status
+) -> AbstractContextManager[Engine]:
+    settings = inputs.study.engine
+    if settings.name == "ray":
+        require_extra("ray", "--engine ray")
+        return ray_engine(_simulated_sites(inputs), settings, simulation, status)
+    readers, sources = _simulated_sites(inputs), inputs.files.values()
+    is_large = len(sources) > 1 and sum(map(_cells, sources)) > _MANY_CELLS
+    return local_engine(readers, settings.workers, replace(simulation, tables_on_disk=is_large))
 
 
 def approved(inputs: Inputs, status: Status, scope: Scope) -> Inputs:
@@ -126,33 +122,24 @@ def approved(inputs: Inputs, status: Status, scope: Scope) -> Inputs:
 def _protect(federation: Federation, study: Study, status: Status) -> None:
     if study.privacy.epsilon is not None:
         require_extra("privacy", "--epsilon")
-        from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
-
         federation.budget = PrivacyBudget(study.privacy, study.training.rounds)
     if study.privacy.secure_aggregation:
-        from fedmerit.federation.coordinator.secure_aggregation import SecureSum, Totals
-        from fedmerit.federation.crypto.masks import FEWEST_SITES, MOST_SITES
-
         if not FEWEST_SITES <= len(federation.sites) <= MOST_SITES:
             raise InputError(
                 f"--secure-aggregation takes {FEWEST_SITES} to {MOST_SITES} sites, not "
                 f"{len(federation.sites):,}: of two, each could work out the other's update, and the "
                 "cost grows with their square. Change the sites, or leave it out."
             )
-        federation.totals = Totals(
-            federation, SecureSum(federation, study.engine.absent == "continue", status)
-        )
+        federation.totals = Totals(SecureSum(federation, study.engine.absent == "continue", status))
 
 
 def already_read(inputs: Inputs) -> Inputs:
     """The same inputs, for several simulations, with each file read just once."""
-    study, tables = inputs.study, {}
+    study, data, tables = inputs.study, inputs.study.data, {}
+    expected = [column for column in (data.site_column, data.label) if column]
     for name, source in inputs.files.items():
-        site, expected = (
-            None if study.data.site_column else name,
-            filter(None, (study.data.site_column, study.data.label)),
-        )
-        tables[name] = read_table(source, study.reading.dialect(site), site, list(expected))
+        site = None if data.site_column else name
+        tables[name] = read_table(source, study.reading.dialect(site), site, expected)
     return replace(inputs, files=tables)
 
 
@@ -180,17 +167,10 @@ def _simulated_sites(inputs: Inputs) -> dict[str, Reader]:
     return {site: partial(_held, part) for site, part in parts.items()}
 
 
-def _is_large(inputs: Inputs) -> bool:
-    def cells(source: Any) -> int:
-        if is_frame(source):
-            return math.prod(source.shape)
-        return (
-            Path(source).stat().st_size // 4
-            if isinstance(source, str | os.PathLike) and Path(source).is_file()
-            else 0
-        )
-
-    return len(inputs.files) > 1 and sum(map(cells, inputs.files.values())) > _MANY_CELLS
+def _cells(source: Any) -> int:
+    if isinstance(source, str | os.PathLike) and Path(source).is_file():
+        return Path(source).stat().st_size // 4
+    return math.prod(source.shape) if is_frame(source) else 0
 
 
 def _held(table: Table, dialect: Dialect, label: str | None) -> Table:
@@ -201,7 +181,8 @@ def require_known_sites(study: Study, sites: Collection[str], has_validation: bo
     for option in ("plant", "owner", *SITE_BY_SITE):
         known = list(sites)
         if option in SITE_BY_SITE:
-            known = known * (study.data.site_column is None) + ["validation"] * has_validation
+            known = known if study.data.site_column is None else []
+            known += ["validation"] if has_validation else []
         for site, _ in by_site(study.option(option)):
             if site is not None and site not in known:
                 remedy = suggestion(site, known) if known else "There is one file: leave SITE= out."

@@ -1,1 +1,1 @@
-"""TODO"""
+"""The analyst's side: asking the sites, reading masked totals, and spending a privacy budget."""

@@ -1,44 +1,128 @@
-"""The server's one verb: ask named sites, and check what they answer."""
+"""Every exchange with the sites: asking them, checking their replies, and storing those for an audit."""
 
-from collections.abc import Collection, Iterable, Mapping
+import io
+import json
+import re
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
-from fedmerit.core.errors import Notice, RunError, quoted
+from fedmerit.core.errors import InputError, Notice, RunError, quoted
+from fedmerit.core.files import csv_bytes, write_atomically
 from fedmerit.core.frozen import Frozen
-from fedmerit.federation.coordinator.kept_replies import KeptReplies
 from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
 from fedmerit.federation.engines import Engine
-from fedmerit.federation.messages import COORDINATOR, POOLED
-from fedmerit.federation.query import Query
+from fedmerit.federation.messages import ALL_SITES, COORDINATOR, POOLED
+from fedmerit.federation.queries.masking import Sum
+from fedmerit.federation.query import Query, Statistic
 
+INDEX, ASKED = "index.csv", "asked"
+COLUMNS = ("file", "site", "query", "form", "arrays", "holds", "behind", "fields", "asked", "begun")
+_MOST_SHOWN = 4000
 Reply = TypeVar("Reply", bound=Frozen)
+
+
+class KeptReplies:
+    """`--keep-replies`: every reply as the analyst receives it, with an index that says what each is.
+
+    Each file has the reply's arrays by name, and its other fields as JSON under `fields`.
+    A folder that already has an index is continued, as when a run resumes.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.index = index = folder / INDEX
+        self._begun = datetime.now(UTC).isoformat(timespec="seconds")
+        is_used = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+        if is_used and not index.exists():
+            raise InputError(
+                f"--keep-replies {quoted(str(folder), 300)} already holds something else. Name a new folder."
+            )
+        self._folder, self._lock = folder, threading.Lock()
+        self._count = max((int(p.name[:7]) for p in folder.glob("[0-9]" * 7 + "-*.npz")), default=0)
+
+    def keep(self, requests: Mapping[str, Query], replies: Mapping[str, Frozen]) -> None:
+        with self._lock:
+            asked: dict[int, str] = {}
+            for site, reply in replies.items():
+                if id(query := requests[site]) not in asked:
+                    asked[id(query)] = self._save_query(query)
+                is_masked = getattr(query, "ring", None) is not None or isinstance(query, Sum)
+                form = "masked" if is_masked else "own"
+                self._add(site, query, form, reply.model_dump(), asked[id(query)])
+
+    def keep_total(self, query: Statistic, total: np.ndarray) -> None:
+        """What the analyst reads by adding the masked replies before it."""
+        with self._lock:
+            self._add(ALL_SITES, query, "total", query.readable(total), self._save_query(query))
+
+    def _save_query(self, query: Query) -> str:
+        self._save(name := f"{ASKED}/{self._count + 1:07}-{query.name}.npz", query.model_dump())
+        return name
+
+    def _add(self, site: str, query: Query, form: str, fields: dict[str, Any], asked: str) -> None:
+        self._count += 1
+        arrays, text = self._save(name := f"{self._count:07}-{query.name}.npz", fields)
+        shapes = "; ".join(f"{key} {_shape(own)}" for key, own in arrays.items())
+        if len(text) > _MOST_SHOWN:
+            text = f"{text[:_MOST_SHOWN]}... (the rest is in the file)"
+        holds = shapes, query.leaves, query.behind, text
+        line = name, site, query.name, form, *holds, asked, self._begun
+        header, _, row = csv_bytes(COLUMNS, [line]).partition(b"\n")
+        with self.index.open("ab") as index:
+            index.write(row if index.tell() else header + b"\n" + row)
+
+    def _save(self, name: str, fields: dict[str, Any]) -> tuple[dict[str, np.ndarray], str]:
+        arrays, content = dict(_arrays(fields, "")), io.BytesIO()
+        text = json.dumps(fields, default=lambda own: f"array {_shape(own)}", ensure_ascii=False)
+        saved: dict[str, Any] = arrays | {"fields": np.array(text)}
+        np.savez_compressed(content, **saved)
+        if not (self._folder / ASKED).exists():
+            try:
+                (self._folder / ASKED).mkdir(parents=True)
+                self.index.touch()
+            except OSError as error:
+                raise InputError(
+                    f"--keep-replies {quoted(str(self._folder), 300)} cannot be made ({error.strerror}). "
+                    "Name another folder."
+                ) from None
+        write_atomically(self._folder / name, content.getvalue())
+        return arrays, text
+
+
+def _shape(array: np.ndarray) -> str:
+    return "x".join(map(str, array.shape))
+
+
+def _arrays(fields: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, np.ndarray]]:
+    for key, value in fields.items():
+        if isinstance(value, np.ndarray | dict):
+            # A site's or a column's name becomes part of an entry's, which must not read as a path.
+            name = prefix + re.sub(r"[^\w-]", lambda found: f"%{ord(found[0]):x}", str(key))
+            yield from _arrays(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
 
 
 class Connection:
     def __init__(
         self, engine: Engine, validator: Engine | None = None, kept: KeptReplies | None = None
     ) -> None:
-        self._engine, self._validator, self._kept = engine, validator, kept
-        self.sites = engine.sites
+        self.engine, self._validator, self._kept = engine, validator, kept
+        self.sites, self.can_pool = engine.sites, engine.can_pool
         self.has_validator = validator is not None
-        self.can_pool = engine.can_pool
         self.lost: set[str] = set()
         # Of real sites: their approval as a run stores it, and who of those invited takes no part.
         self.approval: dict[str, Any] | None = None
         self.absences: list[Notice] = []
         self.budget: PrivacyBudget | None = None
 
-    @property
-    def engine(self) -> Engine:
-        return self._engine
-
     def go_on_without(self, sites: Collection[str]) -> None:
         """From now on, requests to these sites are dropped and get no reply."""
         self.lost |= set(sites)
-        self._engine.drop(sites)
+        self.engine.drop(sites)
 
     def ask(self, requests: Mapping[str, Query], expected: type[Reply]) -> dict[str, Reply]:
         requests = {site: request for site, request in requests.items() if site not in self.lost}
@@ -47,25 +131,20 @@ class Connection:
             for_sites = self.budget.protect(for_sites)
             requests |= for_sites
         announce = partial(self.budget.count, for_sites) if self.budget else lambda: None
-        replies = self._engine.exchange(for_sites, announce) if for_sites else {}
+        replies: dict[str, Any] = self.engine.exchange(for_sites, announce) if for_sites else {}
         if self._kept:
-            self._kept.keep(
-                for_sites, {site: own for site, own in replies.items() if site != POOLED}
-            )
+            self._kept.keep(for_sites, {s: own for s, own in replies.items() if s != POOLED})
         if self._validator is not None and COORDINATOR in requests:
             replies |= self._validator.exchange({COORDINATOR: requests[COORDINATOR]}, lambda: None)
-        checked = {}
         for site, request in requests.items():
-            reply = replies[site]
-            if not isinstance(reply, expected) or not request.accepts(reply):
+            if not isinstance(replies[site], expected) or not request.accepts(replies[site]):
                 raise RunError(
                     f"Site {quoted(site)} sent a malformed reply to a {type(request).__name__} "
                     "request. Check that it runs the same version of fedmerit, then --resume."
                 )
-            checked[site] = reply
-        return checked
+        return {site: replies[site] for site in requests}
 
-    def keep_total(self, query: Query, total: np.ndarray) -> None:
+    def keep_total(self, query: Statistic, total: np.ndarray) -> None:
         if self._kept:
             self._kept.keep_total(query, total)
 

@@ -16,8 +16,6 @@ from fedmerit.federation.settings import PrivacySettings
 
 # Parts of the budget, in the sense in which Gaussian releases add up.
 _PARTS: dict[type[Query], float] = {NoisedSummary: 0.06, CountCells: 0.03, CountRows: 0.02}
-
-
 # Takes the releases about to be made, and each site's epsilon with them.
 Recorder = Callable[[dict[str, list[Event]], dict[str, float]], None]
 
@@ -30,7 +28,6 @@ class PrivacyBudget:
         self.events: dict[str, list[Event]] = defaultdict(list)
         self._noises: Mapping[str, Noises] = {}
         self.labelled_rows: Mapping[str, int] = {}
-        # By site, changes to the dialect, for a stored run that began with another way of reading.
         self._rows: Mapping[str, tuple[int, int]] = {}
         self._record: Recorder | None = None
         self._is_final = False
@@ -54,17 +51,15 @@ class PrivacyBudget:
 
     def count(self, requests: Mapping[str, Query]) -> None:
         """Before they are sent, since a reply that is lost may still have been seen."""
-        events = {site: [event] for site, request in requests.items() if (event := request.event)}
-        if events:
+        if events := {site: [own] for site, request in requests.items() if (own := request.event)}:
             self._write(events)
 
     def _write(self, events: dict[str, list[Event]]) -> None:
         for site, own in events.items():
             self.events[site] += own
         if self._record is not None:
-            self._record(
-                events, {s: epsilon_of(self.events[s], self.privacy.delta) for s in events}
-            )
+            spent = {site: epsilon_of(self.events[site], self.privacy.delta) for site in events}
+            self._record(events, spent)
 
     def protect(self, requests: Mapping[str, Query]) -> dict[str, Query]:
         return {site: self._noised(site, request) for site, request in requests.items()}
@@ -88,16 +83,11 @@ class PrivacyBudget:
             case CountCells() | CountRows():
                 noise = Noise(multiplier=self.multiplier(request))
             case NoisedSummary():
-                noise = Noise(
-                    multiplier=self.multiplier(request),
-                    delta=summary_delta(privacy.delta),
-                    rows=self.labelled_rows[site],
-                )
+                delta, rows = summary_delta(privacy.delta), self.labelled_rows[site]
+                noise = Noise(multiplier=self.multiplier(request), delta=delta, rows=rows)
             case Train() if noises:
-                self._is_final = request.step.round == self._rounds
-                noise = Noise(
-                    multiplier=noises.training, clip=privacy.row_clip, rows=self._rows[site][0]
-                )
+                self._is_final, rows = request.step.round == self._rounds, self._rows[site][0]
+                noise = Noise(multiplier=noises.training, clip=privacy.row_clip, rows=rows)
             case NoisedStep() if noises:
                 self._is_final = request.round == self._rounds
                 noise = Noise(multiplier=noises.training)

@@ -1,9 +1,8 @@
-"""The totals of an ordinary study. Each site masks its part, so the coordinator reads only the total.
+"""The sites as the coordinator sees them: one by one, or only in total.
 
-Sites stand on a ring in the order of their names. A total that a site misses cannot be read, and is
-asked again under new masks. `secure_sum` is the stronger protocol, which also outlasts a dropout.
-
-The sites as the server sees them: one by one, or only in total.
+For a total, the sites stand on a ring in the order of their names, and each masks its part. A total that
+a site misses cannot be read, and is asked again under new masks. `secure_aggregation` is the stronger
+protocol, which also outlasts a dropout.
 """
 
 import threading
@@ -11,15 +10,16 @@ import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from fedmerit.core.errors import RunError
 from fedmerit.core.limits import chunks
 from fedmerit.data.summaries import Profile
-from fedmerit.federation.coordinator.connection import Connection
-from fedmerit.federation.coordinator.kept_replies import KeptReplies
+from fedmerit.federation.coordinator.connection import Connection, KeptReplies
+from fedmerit.federation.coordinator.secure_aggregation import Totals
 from fedmerit.federation.disclosure.rule import Rule
 from fedmerit.federation.engines import Engine
 from fedmerit.federation.messages import ALL_SITES, COORDINATOR, Among, Ring, Routed, Sums
@@ -31,45 +31,25 @@ from fedmerit.federation.query import Poll, Query, Statistic
 _NEIGHBOURS = 2
 # Takes a site, the ring under which it masked, and its masked words.
 Witness = Callable[[str, Ring, np.ndarray], None]
-
-
-@dataclass(frozen=True)
-class _Keys:
-    """By site: what its neighbours and the lead sealed for it."""
-
-    session: str
-    greetings: dict[str, dict[str, np.ndarray]]
-    blinds: dict[str, np.ndarray]
+Asked = TypeVar("Asked", bound=Query)
 
 
 class MaskedSums:
     def __init__(self, connection: Connection) -> None:
         self._connection, self._lock = connection, threading.Lock()
-        self._keys: dict[tuple[str, ...], _Keys] = {}
+        self._rings: dict[tuple[str, ...], dict[str, Ring]] = {}
 
     def total(self, queries: Mapping[str, Statistic], witness: Witness | None = None) -> np.ndarray:
         """Over the sites that are left."""
         sites = tuple(sorted(queries.keys() - self._connection.lost))
         with self._lock:
-            keys = self._keys.get(sites) or self._keys.setdefault(sites, self._exchange_keys(sites))
-        first, nonce = queries[sites[0]], uuid.uuid4().hex
-        total: np.ndarray = np.zeros(1, np.uint64)
+            if sites not in self._rings:
+                self._rings[sites] = self._exchange_keys(sites)
+        first, total = queries[sites[0]], np.zeros(1, np.uint64)
+        fresh = {"nonce": uuid.uuid4().hex} | ({} if isinstance(first, Poll) else {"blind": None})
         for part in chunks(len(sites), 16 * int(np.prod(first.shape))):
-            rings = {
-                site: Ring.model_construct(
-                    session=keys.session,
-                    nonce=nonce,
-                    sites=len(sites),
-                    neighbours=keys.greetings[site],
-                    lead=sites[0],
-                    blind=keys.blinds.get(site) if isinstance(first, Poll) else None,
-                )
-                for site in sites[part]
-            }
-            masked = {
-                site: queries[site].model_copy(update={"ring": ring})
-                for site, ring in rings.items()
-            }
+            rings = {s: self._rings[sites][s].model_copy(update=fresh) for s in sites[part]}
+            masked = {s: queries[s].model_copy(update={"ring": own}) for s, own in rings.items()}
             for site, reply in self._connection.ask(masked, Sums).items():
                 total = total + reply.sums
                 if witness:
@@ -84,37 +64,28 @@ class MaskedSums:
             )
         return found
 
-    def _exchange_keys(self, sites: Sequence[str]) -> _Keys:
+    def _exchange_keys(self, sites: Sequence[str]) -> dict[str, Ring]:
+        """Each site's ring, which still lacks a nonce."""
         session, lead, others = uuid.uuid4().hex, sites[0], sites[1:]
+        ring = partial(Ring, session=session, nonce="", sites=len(sites), lead=lead)
         if not others:
-            return _Keys(session, {lead: {}}, {})
-        steps = [*range(-_NEIGHBOURS, 0), *range(1, _NEIGHBOURS + 1)]
-        near = {
-            s: sorted({sites[(i + step) % len(sites)] for step in steps} - {s})
-            for i, s in enumerate(sites)
-        }
-        asked = {
-            s: ExchangeKeys(session=session, sites=tuple(sorted({*near[s], lead} - {s})))
-            for s in sites
-        }
-        sent = {
-            site: reply.mail["keys"] for site, reply in self._connection.ask(asked, Routed).items()
-        }
-        blinding = ExchangeKeys(
-            session=session, greetings={site: sent[site][lead] for site in others}
-        )
-        blinds = self._connection.ask({lead: blinding}, Routed)[lead].mail["keys"]
-        return _Keys(
-            session,
-            {site: {other: sent[other][site] for other in near[site]} for site in sites},
-            blinds,
-        )
+            return {lead: ring(neighbours={})}
 
+        def sealed(asked: Mapping[str, ExchangeKeys]) -> dict[str, dict[str, np.ndarray]]:
+            return {s: own.mail["keys"] for s, own in self._connection.ask(asked, Routed).items()}
 
-if TYPE_CHECKING:
-    from fedmerit.federation.coordinator.secure_aggregation import Totals
-
-Asked = TypeVar("Asked", bound=Query)
+        near, asked, steps = {}, {}, range(-_NEIGHBOURS, _NEIGHBOURS + 1)
+        for place, site in enumerate(sites):
+            near[site] = sorted({sites[(place + step) % len(sites)] for step in steps} - {site})
+            greeted = tuple(sorted({*near[site], lead} - {site}))
+            asked[site] = ExchangeKeys(session=session, sites=greeted)
+        sent = sealed(asked)
+        greetings = {site: sent[site][lead] for site in others}
+        blinds = sealed({lead: ExchangeKeys(session=session, greetings=greetings)})[lead]
+        return {
+            site: ring(neighbours={s: sent[s][site] for s in near[site]}, blind=blinds.get(site))
+            for site in sites
+        }
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Masks, secret sharing, Paillier and envelopes, on library primitives."""
+"""Masks, secret sharing, envelopes and fixed-point numbers, on library primitives."""

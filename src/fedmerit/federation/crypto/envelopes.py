@@ -1,7 +1,4 @@
-"""How one party seals bytes for another.
-
-Authenticated encryption between two parties who share a key from provisioning.
-"""
+"""How one party seals bytes for another: authenticated encryption under a key from provisioning."""
 
 import secrets
 from collections.abc import Mapping
@@ -9,6 +6,8 @@ from typing import Protocol
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+
+_NONCE_BYTES = 12
 
 
 class Channel(Protocol):
@@ -25,9 +24,6 @@ class OpenChannel:
 
     def open(self, sender: str, purpose: str, envelope: bytes) -> bytes | None:
         return envelope
-
-
-_NONCE_BYTES = 12
 
 
 def seal(key: str, purpose: str, content: bytes) -> bytes:

@@ -48,22 +48,22 @@ def expand(key: bytes, count: int) -> np.ndarray:
     return np.frombuffer(stream.update(bytes(8 * count)), "<u8")
 
 
+def add_pad(words: np.ndarray, pad: np.ndarray, site: str, other: str) -> None:
+    """In place. Of each pair of sites, one adds their common pad and the other subtracts it."""
+    (np.add if site < other else np.subtract)(words, pad, out=words)
+
+
 def pair_masks(site: str, own: Identity, others: Mapping[str, bytes], count: int) -> np.ndarray:
-    """Of each pair, one adds their common mask and the other subtracts it."""
     total = np.zeros(count, np.uint64)
     for other, public in others.items():
-        (np.add if site < other else np.subtract)(
-            total, expand(own.agree(public), count), out=total
-        )
+        add_pad(total, expand(own.agree(public), count), site, other)
     return total
 
 
 def split_secret(secret: bytes, holders: int, needed: int) -> list[bytes]:
     """Shamir's shares, for the holders 1, 2, ..."""
-    coefficients, shares = (
-        [*(secrets.randbelow(_PRIME) for _ in range(needed - 1)), int.from_bytes(secret)],
-        [],
-    )
+    coefficients = [*(secrets.randbelow(_PRIME) for _ in range(needed - 1)), int.from_bytes(secret)]
+    shares = []
     for place in range(1, holders + 1):
         value = 0
         for coefficient in coefficients:
@@ -90,6 +90,5 @@ def _lagrange(places: tuple[int, ...]) -> list[int]:
 
 
 def derived(key: bytes, purpose: str) -> bytes:
-    return hashlib.blake2b(
-        purpose.encode(errors="backslashreplace"), key=key, digest_size=SECRET_BYTES
-    ).digest()
+    label = purpose.encode(errors="backslashreplace")
+    return hashlib.blake2b(label, key=key, digest_size=SECRET_BYTES).digest()

@@ -57,14 +57,12 @@ def blended(rows: Rows, schema: Schema, rule: Rule) -> Rows:
 
 
 def fewest_behind(rows: Rows, schema: Schema, rule: Rule) -> np.ndarray:
-    """The people in all, with each level, and on either side of each gap."""
+    """The people in all, with each level, and with and without each missing value."""
     if rule.is_off:
         return np.zeros(0)
     owners, empty = owners_of(rows.persons), (rows.numbers[:, len(schema.numbers) :] > 0).T
-    levels = [
-        people_by(own, f.codes, owners)
-        for own, f in zip(rows.codes.T, schema.categories, strict=True)
-    ]
+    columns = zip(rows.codes.T, schema.categories, strict=True)
+    levels = [people_by(codes, feature.codes, owners) for codes, feature in columns]
     sides = [people_in(side, owners) for own in empty for side in (own, ~own)]
     return np.concatenate([[rows.people or len(rows)], *levels, sides])
 
@@ -86,10 +84,10 @@ def _merge_levels(codes: np.ndarray, size: int, owners: np.ndarray | None, rule:
     if not rule.is_few(counts[other]):
         return
     whose = np.arange(len(codes)) if owners is None else owners
-    common, missing = codes == counts.argmax(), rule.least - counts[other]
+    common, lacking = codes == counts.argmax(), rule.least - counts[other]
     candidates = np.setdiff1d(whose[common], whose[codes == other])
-    if min(counts.max() - rule.least, len(candidates)) >= missing:
-        spread = np.linspace(0, len(candidates) - 1, missing).astype(int)
+    if min(counts.max() - rule.least, len(candidates)) >= lacking:
+        spread = np.linspace(0, len(candidates) - 1, lacking).astype(int)
         common &= np.isin(whose, candidates[spread])
     codes[common] = other
 

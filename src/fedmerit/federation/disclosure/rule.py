@@ -1,15 +1,19 @@
-"""The rule: no number stands for fewer than `least` people, unless it stands for none.
+"""The smallest count: no number stands for fewer than `least` people, unless it stands for none.
 
-Numbers that a few people dominate.
-
-A sum of a number times the other inputs is, in effect, over those whose values outweigh the rest:
-one person at 10⁶ among others near 50, or the only two who are not at zero.
+A few people may also dominate a number. A sum of it times the other inputs is, in effect, over those whose
+values outweigh the rest: one person at 10⁶ among others near 50, or the only two who are not at zero.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
+
+# A person dominates at this many times the root of the others' summed squares.
+DOMINANCE = 2.0
+_MOST_RUNS = 2048
+# A count, a mean, and the summed squares about it.
+Spread = tuple[int, float, float]
 
 
 @dataclass(frozen=True)
@@ -87,11 +91,6 @@ def people_by(cells: np.ndarray, size: int, owners: np.ndarray | None) -> np.nda
     return np.bincount(cells.ravel(), minlength=size)
 
 
-# A person dominates at this many times the root of the others' summed squares.
-DOMINANCE = 2.0
-_MOST_RUNS = 2048
-
-
 def dominating(squares: np.ndarray, rest: float, rule: Rule, ratio: float = DOMINANCE) -> int:
     """How many people, if too few, each outweigh all the others together.
 
@@ -129,12 +128,12 @@ class Tails:
     middle: float
     values: np.ndarray
     owners: np.ndarray
-    core: tuple[int, float, float]
+    core: Spread
     span: tuple[float, float]
 
     @staticmethod
     def of(values: np.ndarray, owners: np.ndarray | None, rule: Rule) -> "Tails":
-        """Gaps are left out."""
+        """Missing values are left out."""
         if not (known := np.isfinite(values)).all():
             values, owners = values[known], None if owners is None else owners[known]
         values, middle = values.astype(float, copy=False), _middle(values, rule.least)
@@ -163,7 +162,7 @@ class Tails:
     def beyond(self, centre: float, reach: float) -> int:
         return int(np.count_nonzero(self._squares(centre)[0] > reach**2))
 
-    def within(self, centre: float, reach: float) -> tuple[int, float, float]:
+    def within(self, centre: float, reach: float) -> Spread:
         """The moments without the far people who lie beyond this."""
         near = (self._squares(centre)[0] <= reach**2)[self.owners]
         return joined(self.core, moments_of(self.values[near]))
@@ -173,7 +172,7 @@ class Tails:
         kept = self._ordinary_values()
         return float(kept.min(initial=self.span[0])), float(kept.max(initial=self.span[1]))
 
-    def ordinary_moments(self) -> tuple[int, float, float]:
+    def ordinary_moments(self) -> Spread:
         return joined(self.core, moments_of(self._ordinary_values()))
 
     def _ordinary_values(self) -> np.ndarray:
@@ -204,17 +203,14 @@ def in_runs(values: np.ndarray, below: np.ndarray, rule: Rule) -> tuple[np.ndarr
         end = int(values.searchsorted(values[end - 1], "right"))
         start = int(values.searchsorted(values[end - 1]))
         # A common value is not merged into the run before it, if that can stand alone.
-        end = (
-            start
-            if below[start] - below[ends[-1]] >= least and below[end] - below[start] >= size
-            else end
-        )
+        if below[start] - below[ends[-1]] >= least and below[end] - below[start] >= size:
+            end = start
         ends.append(end if below[-1] - below[end] >= least else len(values))
     places = np.array(ends)
     return values[(places[:-1] + places[1:]) // 2], below[places]
 
 
-def moments_of(values: np.ndarray) -> tuple[int, float, float]:
+def moments_of(values: np.ndarray) -> Spread:
     if not len(values):
         return 0, 0.0, 0.0
     if np.ptp(values) == 0:
@@ -222,7 +218,7 @@ def moments_of(values: np.ndarray) -> tuple[int, float, float]:
     return len(values), float(values.mean()), float(values.var()) * len(values)
 
 
-def joined(*parts: tuple[int, float, float]) -> tuple[int, float, float]:
+def joined(*parts: Spread) -> Spread:
     count, mean, squares = 0, 0.0, 0.0
     for more, centre, own in (part for part in parts if part[0]):
         shift, count = centre - mean, count + more

@@ -9,18 +9,20 @@ from fedmerit.core.frozen import Frozen
 if TYPE_CHECKING:
     from fedmerit.federation.messages import Request
 
+# Tells the user what a wait is for.
+Status = Callable[[str], None]
+
 
 class Engine(Protocol):
+    # The sites' names, sorted.
+    sites: tuple[str, ...]
     can_pool: bool
     # How many threads may call `exchange` at the same time, to some gain.
     at_once: int
 
-    @property
-    def sites(self) -> tuple[str, ...]:
-        """The sites' names, sorted."""
-
     def drop(self, sites: Collection[str]) -> None:
         """Stop waiting for these sites; they will get no further request."""
+        return  # No simulated site is ever waited for.
 
     def exchange(
         self, requests: Mapping[str, "Request"], announce: Callable[[], None]

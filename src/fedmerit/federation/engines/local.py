@@ -1,10 +1,10 @@
-"""Making a simulated site. It runs the same release as a real one, under a policy that allows any study.
+"""Simulation: every site is an object in this process, behind the same boundary as a real one.
 
-Simulation: every site is an object in this process, behind the same boundary as a real one.
+It runs the same release, under a policy that allows any study.
 """
 
 import secrets
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import copy
@@ -18,14 +18,18 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.core.runtime import available_cores
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.settings import Dialect
+from fedmerit.federation.engines import Engine
 from fedmerit.federation.messages import POOLED
-from fedmerit.federation.queries.masking import Sum
 from fedmerit.federation.queries.numbers import NumberCensus
 from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.federation.queries.summaries import NameClasses, NoisedSummary, Summarise
 from fedmerit.federation.release import Policy, Release
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import Build, Reader, SiteData
+
+_CROWD, _ROOM_FOR_TWO = 30, 8
+_ON_TABLES = Describe, NameClasses, NumberCensus, Summarise, NoisedSummary, Prepare
+_thread_pools = cache(ThreadpoolController)
 
 
 @dataclass(frozen=True)
@@ -44,38 +48,25 @@ class Simulation:
     """What all its sites share. See `SiteData` for the fields."""
 
     build: Build
-    # By site, what makes it if it has planted faults. It takes the fields of `SiteData`.
-    planted: Mapping[str, Callable[..., Release]] = field(default_factory=dict)
+    # By site, what turns an honest one into one with planted faults.
+    planted: Mapping[str, Callable[[SiteData], Release]] = field(default_factory=dict)
     tables_on_disk: bool = False
     guarded: bool = True
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))
 
     def site(self, name: str, read: Reader, workers: Executor) -> Release:
-        given = name, read, workers, self.build, self.secret
-        if name in self.planted:
-            return self.planted[name](
-                *given, tables_on_disk=self.tables_on_disk, guarded=self.guarded
-            )
-        return Release(
-            SiteData(*given, tables_on_disk=self.tables_on_disk, guarded=self.guarded), Policy()
-        )
+        data = SiteData(name, read, workers, self.build, self.secret)
+        data.tables_on_disk, data.guarded = self.tables_on_disk, self.guarded
+        return self.planted[name](data) if name in self.planted else Release(data, Policy())
 
 
-_CROWD, _ROOM_FOR_TWO = 30, 8
-_ON_TABLES = Describe, NameClasses, NumberCensus, Summarise, NoisedSummary, Prepare
-
-
-class LocalEngine:
+class LocalEngine(Engine):
     can_pool, at_once = True, 1
 
-    def __init__(
-        self, sites: Mapping[str, Release], callers: Executor, tables_on_disk: bool
-    ) -> None:
-        self._sites, self._callers, self._tables_on_disk = sites, callers, tables_on_disk
+    def __init__(self, sites: Mapping[str, Release], callers: Executor) -> None:
+        self._sites, self._callers = sites, callers
         self.sites = tuple(sorted(sites))
-
-    def drop(self, sites: Collection[str]) -> None:
-        pass
+        self._tables_on_disk = any(site.data.tables_on_disk for site in sites.values())
 
     def exchange(
         self, requests: Mapping[str, Any], announce: Callable[[], None]
@@ -83,19 +74,14 @@ class LocalEngine:
         announce()
         if self._tables_on_disk and all(isinstance(one, _ON_TABLES) for one in requests.values()):
             return self._few_at_a_time(requests)
-        # The stages of a secure sum are all work for the interpreter.
-        in_turn = any(isinstance(one, Sum) and one.addend is None for one in requests.values())
         # Tiny sites mostly contend for the interpreter, so one thread serves them faster than two.
-        is_crowd = len(requests) > _CROWD
-        apart = [
-            name
-            for name, data in ((name, self._site(name).data) for name in requests)
-            if not (
-                in_turn or (is_crowd and _is_tiny(data.prepared)) or requests[name].is_brief(data)
-            )
-        ]
+        is_crowd, sizes = len(requests) > _CROWD, {}
+        for name, request in requests.items():
+            data = self._site(name).data
+            if not ((is_crowd and data.is_tiny) or request.is_brief(data)):
+                sizes[name] = len(data.prepared.rows("training")) if data.prepared else 0
         # The largest start first, so that none is left working alone at the end.
-        apart.sort(key=lambda name: -_size(self._site(name).data.prepared))
+        apart = sorted(sizes, key=lambda name: -sizes[name])
         started = {n: self._callers.submit(self._site(n).answer, requests[n]) for n in apart}
         own = {n: self._site(n).answer(one) for n, one in requests.items() if n not in started}
         return {name: own[name] if name in own else started[name].result() for name in requests}
@@ -120,17 +106,6 @@ class LocalEngine:
         return Release(data, Policy())
 
 
-def _is_tiny(learner: Learner | None) -> bool:
-    return learner is None or learner.is_tiny
-
-
-def _size(learner: Learner | None) -> int:
-    return 0 if learner is None else len(learner.rows("training"))
-
-
-_thread_pools = cache(ThreadpoolController)
-
-
 @contextmanager
 def local_engine(
     readers: Mapping[str, Reader], workers: int | None, simulation: Simulation
@@ -143,7 +118,7 @@ def local_engine(
     try:
         # The workers already fill the cores, and BLAS's own threads would only spin beside them.
         with _thread_pools().limit(limits=1, user_api="blas"):
-            yield LocalEngine(sites, callers, simulation.tables_on_disk)
+            yield LocalEngine(sites, callers)
     finally:
         computers.shutdown(cancel_futures=True)
         callers.shutdown(cancel_futures=True)

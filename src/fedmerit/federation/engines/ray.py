@@ -1,88 +1,39 @@
-"""Cutting a request for a stack of models into parts, and joining their replies.
-
-No model's result depends on the others in its stack, so this changes no bit.
-
-Simulation on a Ray cluster. Workers read their own files, or else get the table from the driver.
+"""Simulation on a Ray cluster. Workers read their own files, or else get the table from the driver.
 
 A worker holds nothing that it cannot build again, so Ray may restart it anywhere and repeat its task.
 """
 
 import hashlib
+import os
+import socket
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from site import getuserbase
 from typing import Any
 
-import numpy as np
-
-from fedmerit.core.errors import DivergedError, FedmeritError, InputError, RunError
+from fedmerit.core.errors import DivergedError, FedmeritError, InputError, RunError, quoted
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.runtime import available_cores
+from fedmerit.federation.engines import Engine, Status
 from fedmerit.federation.engines.local import Simulation, SourceReader
-from fedmerit.federation.engines.ray_cluster import connected
-from fedmerit.federation.messages import Scores, Sums, Trained
-from fedmerit.federation.queries.learning import Score, Train
 from fedmerit.federation.queries.reading import Describe
 from fedmerit.federation.query import Query
 from fedmerit.federation.release import Release
 from fedmerit.federation.settings import EngineSettings
 from fedmerit.federation.site.site_data import Reader
 
-
-def split(request: Query, ways: int) -> list[Query]:
-    if len(parts := request.in_parts(ways)) > 1:
-        return parts
-    # Noised scores are accounted by the request.
-    if (
-        ways == 1
-        or not isinstance(request, Train | Score)
-        or (isinstance(request, Score) and request.noise)
-    ):
-        return [request]
-    parts = list[Query]()
-    for part in _slices(len(request.models), ways):
-        modifiers = getattr(request, "modifiers", None)
-        changes = {"models": request.models[part]} | (
-            {"modifiers": modifiers.part(part)} if modifiers else {}
-        )
-        parts.append(request.model_copy(update=changes))
-    return parts
-
-
-def _slices(count: int, ways: int) -> list[slice]:
-    size = -(-count // ways)
-    return [slice(start, start + size) for start in range(0, count, size)]
-
-
-def join(replies: Sequence[Any]) -> Any:
-    first, *rest = replies
-    if not rest:
-        return first
-    if isinstance(first, Sums):
-        return Sums(sums=np.concatenate([reply.sums for reply in replies]))
-    if isinstance(first, Trained):
-        names = (name for name, array in first if array is not None)
-        return Trained(
-            **{name: np.concatenate([getattr(reply, name) for reply in replies]) for name in names}
-        )
-    # Each part ends with the errors of guessing.
-    errors = (
-        None
-        if first.errors is None
-        else np.concatenate([*(r.errors[:-1] for r in replies), first.errors[-1:]])
-    )
-    return Scores(
-        metrics={m: np.concatenate([r.metrics[m] for r in replies]) for m in first.metrics},
-        errors=errors,
-    )
-
-
 _RETRIES = 5
-_PULSE_SECONDS, _NOTICE_SECONDS = 1, 20
+_PULSE_SECONDS, _NOTICE_SECONDS, _JOIN_SECONDS = 1, 20, 60
+_QUIET = {"logging_level": "error", "log_to_driver": False}
 _RESUME = "Finished rounds are saved: continue with --resume."
 # A site's name, how many set-up requests it has had, the request, and what to build the site from.
 Job = tuple[str, int, Query, tuple[Any, list[Query]] | None]
@@ -104,6 +55,10 @@ class _File:
             return None
 
 
+def _sets_up(request: Query) -> bool:
+    return request.prepares or isinstance(request, Describe)
+
+
 class Worker:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation, self._thread = simulation, ThreadPoolExecutor(1)
@@ -114,13 +69,12 @@ class Worker:
 
     def answer(self, jobs: list[Job]) -> list[Any]:
         """For each: a reply, an error's type and text, None if it lacks the site, or False the file."""
-        return [self._answer(*job) for job in jobs]
+        return list(map(self._answer, jobs))
 
-    def _answer(
-        self, name: str, stage: int, request: Query, source: tuple[Any, list[Query]] | None
-    ) -> Any:
+    def _answer(self, job: Job) -> Any:
         import ray
 
+        name, stage, request, source = job
         try:
             if source is not None:
                 origin, earlier = source
@@ -141,21 +95,18 @@ class Worker:
         except FedmeritError as error:
             kind = next(k for k in (InputError, DivergedError, RunError) if isinstance(error, k))
             return kind, str(error)
-        self._sites[name] = stage + (request.prepares or isinstance(request, Describe)), site
+        self._sites[name] = stage + _sets_up(request), site
         return reply
 
 
-class RayEngine:
+class RayEngine(Engine):
     can_pool = False
 
     def __init__(
-        self,
-        ray: Any,
-        readers: Mapping[str, Reader],
-        workers: list[Any],
-        timeout: float,
-        status: Callable[[str], None],
+        self, readers: Mapping[str, Reader], workers: list[Any], timeout: float, status: Status
     ) -> None:
+        import ray
+
         self._ray, self._readers, self._workers = ray, readers, workers
         self._timeout, self._status = timeout, status
         self.sites, self.at_once = tuple(sorted(readers)), len(workers)
@@ -164,9 +115,6 @@ class RayEngine:
         self._tables: dict[str, Any] = {}
         self._first: dict[str, Describe] = {}
         self._setup: dict[str, list[Query]] = defaultdict(list)
-
-    def drop(self, sites: Collection[str]) -> None:
-        pass
 
     def exchange(
         self, requests: Mapping[str, Any], announce: Callable[[], None]
@@ -179,16 +127,15 @@ class RayEngine:
             if isinstance(request, Describe) and site not in self._tables:
                 self._first[site], self._tables[site] = request, self._file(site)
                 self._tables[site] = self._tables[site] or self._placed(site)
-            for index, part in enumerate(split(request, ways), start=caller):
+            for index, part in enumerate(request.in_parts(ways), start=caller):
                 worker = self._homes[site] + index % ways * len(self.sites)
                 parts.append((worker % len(self._workers), site, part))
         replies = self._send(parts, False)
         while unknown := [p for p, reply in enumerate(replies) if reply is None or reply is False]:
             for site in {parts[place][1] for place in unknown if replies[place] is False}:
                 self._tables[site] = self._placed(site)
-            for place, reply in zip(
-                unknown, self._send([parts[p] for p in unknown], True), strict=True
-            ):
+            again = self._send([parts[place] for place in unknown], True)
+            for place, reply in zip(unknown, again, strict=True):
                 replies[place] = reply
         by_site = defaultdict(list)
         for (_, site, _), reply in zip(parts, replies, strict=True):
@@ -196,18 +143,17 @@ class RayEngine:
                 raise reply[0](reply[1])
             by_site[site].append(reply)
         for site, request in requests.items():
-            if request.prepares or isinstance(request, Describe):
+            if _sets_up(request):
                 self._setup[site].append(request)
-        return {site: join(by_site[site]) for site in requests}
+        return {s: requests[s].joined(own) if own[1:] else own[0] for s, own in by_site.items()}
 
     def _file(self, site: str) -> _File | None:
         source = getattr(self._readers[site], "source", None)
         return _File.of(Path(source).absolute()) if isinstance(source, str | Path) else None
 
     def _placed(self, site: str) -> Any:
-        return self._ray.put(
-            self._readers[site](self._first[site].dialect, self._first[site].label)
-        )
+        first = self._first[site]
+        return self._ray.put(self._readers[site](first.dialect, first.label))
 
     def _send(self, parts: list[tuple[int, str, Query]], with_sources: bool) -> list[Any]:
         jobs: dict[int, list[Job]] = defaultdict(list)
@@ -215,9 +161,7 @@ class RayEngine:
             source = (self._tables[site], self._setup[site]) if with_sources else None
             jobs[worker].append((site, len(self._setup[site]), request, source))
         try:
-            tasks = {
-                worker: self._workers[worker].answer.remote(own) for worker, own in jobs.items()
-            }
+            tasks = {w: self._workers[w].answer.remote(own) for w, own in jobs.items()}
             done = [self._result(task, self._workers[worker]) for worker, task in tasks.items()]
         except self._ray.exceptions.RayError as error:
             raise RunError(
@@ -234,10 +178,8 @@ class RayEngine:
             with suppress(ray.exceptions.GetTimeoutError):
                 return ray.get(task, timeout=_PULSE_SECONDS)
             if pulse is None:
-                pulse, heard = (
-                    worker.pulse.options(concurrency_group="pulse").remote(),
-                    time.monotonic(),
-                )
+                pulse = worker.pulse.options(concurrency_group="pulse").remote()
+                heard = time.monotonic()
             elif ray.wait([pulse], timeout=0)[0]:
                 ray.get(pulse)
                 pulse = None
@@ -255,13 +197,10 @@ class RayEngine:
 
 @contextmanager
 def ray_engine(
-    readers: Mapping[str, Reader],
-    settings: EngineSettings,
-    simulation: Simulation,
-    status: Callable[[str], None],
+    readers: Mapping[str, Reader], settings: EngineSettings, simulation: Simulation, status: Status
 ) -> Iterator[RayEngine]:
     with ExitStack() as stack:
-        ray = connected(stack, settings.address, settings.workers)
+        ray = _connected(stack, settings.address, settings.workers)
         cores = int(ray.cluster_resources().get("CPU", 0))
         if not cores:
             raise InputError("The Ray cluster has no node with a CPU. Add one.")
@@ -279,4 +218,66 @@ def ray_engine(
         kind = remote(Worker)
         actors = [kind.remote(simulation) for _ in range(min(settings.workers or cores, cores))]
         stack.callback(lambda: [ray.kill(actor) for actor in actors])
-        yield RayEngine(ray, readers, actors, settings.timeout, status)
+        yield RayEngine(readers, actors, settings.timeout, status)
+
+
+def _connected(stack: ExitStack, address: str | None, workers: int | None) -> Any:
+    """Left to itself, Ray reports usage, asks a public resolver and probes cloud metadata addresses."""
+    quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
+    if address is None or address.startswith(("127.", "localhost")):
+        quiet["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    with _environment(quiet):
+        import ray
+
+        if ray.is_initialized():
+            return ray
+        if address is None:
+            _start(ray, stack.enter_context(tempfile.TemporaryDirectory()), workers)
+        else:
+            _require_answer(address)
+            try:
+                ray.init(address, **_QUIET)
+            except (ConnectionError, RuntimeError, ValueError) as error:
+                raise InputError(
+                    f"--address {quoted(address)}: {error} Run this on a node of the cluster."
+                ) from None
+    stack.callback(ray.shutdown)
+    return ray
+
+
+def _start(ray: Any, folder: str, workers: int | None) -> None:
+    """Only a file in the home folder stops the probes, so Ray's own services get a private one.
+
+    They still find packages installed with `pip install --user`, and workers get the user's home back.
+    """
+    Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    home = "USERPROFILE" if os.name == "nt" else "HOME"
+    restored = {"env_vars": {home: str(Path.home())}}
+    with _environment({home: folder, "PYTHONUSERBASE": getuserbase()}):
+        cores = workers or available_cores()
+        ray.init("local", num_cpus=cores, include_dashboard=False, runtime_env=restored, **_QUIET)
+
+
+def _require_answer(address: str) -> None:
+    """Ray would retry for many minutes and cannot be interrupted, so another process tries first."""
+    host, _, port = address.rpartition("/")[2].rpartition(":")
+    trial = [sys.executable, "-c", "import ray, sys; ray.init(sys.argv[1])", address]
+    try:
+        if address != "auto":
+            socket.create_connection((host.strip("[]"), int(port)), 10).close()
+        subprocess.run(trial, capture_output=True, timeout=_JOIN_SECONDS)
+    except (OSError, ValueError, OverflowError, subprocess.TimeoutExpired):
+        raise InputError(
+            f"No Ray cluster answers at --address {quoted(address)}. Give its HOST:PORT."
+        ) from None
+
+
+@contextmanager
+def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})

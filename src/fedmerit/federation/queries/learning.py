@@ -1,20 +1,20 @@
 """Training, scoring and differentiating stacks of models."""
 
-from collections.abc import Collection, Mapping
-from typing import Literal
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
 from fedmerit.core.errors import RunError, quoted
-from fedmerit.data.encoding import Rows
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.data.treatment import Treatment
 from fedmerit.federation.accounting import Event, schedule
 from fedmerit.federation.disclosure.rows import fewest_behind
 from fedmerit.federation.messages import Gradients, Noise, Scores, Step, Trained
-from fedmerit.federation.model import StepModifiers
+from fedmerit.federation.model import StepModifiers, are_parameters
 from fedmerit.federation.query import Query, registered
 from fedmerit.federation.site import private
 from fedmerit.federation.site.learner import Learner, Side
@@ -27,10 +27,8 @@ ON_MERGED_ROWS = (
 
 
 def behind_own_rows(learner: Learner, side: Side) -> np.ndarray:
-    rows: Rows = learner.own_rows(side)
-    return learner.remembered(
-        ("behind rows", side), lambda: fewest_behind(rows, learner.schema, learner.guard)
-    )
+    count = partial(fewest_behind, learner.own_rows(side), learner.schema, learner.guard)
+    return learner.remembered(("behind rows", side), count)
 
 
 @registered
@@ -87,9 +85,15 @@ class Train(Query):
         if self.noise is None:
             return None
         rate, steps = schedule(self.noise.rows, self.step.batch_size, self.step.epochs)
-        return Event(
-            rows="training", noise=self.noise.multiplier, count=steps * len(self.models), rate=rate
-        )
+        count = steps * len(self.models)
+        return Event(rows="training", noise=self.noise.multiplier, count=count, rate=rate)
+
+    def in_parts(self, ways: int) -> list[Query]:
+        own = self.modifiers
+        return [
+            self.model_copy(update={"models": self.models[p], "modifiers": own and own.part(p)})
+            for p in _slices(len(self.models), ways)
+        ]
 
 
 @registered
@@ -127,9 +131,8 @@ class Score(Query):
         return [people] if reply.errors is None else [people, people // reply.errors.shape[1]]
 
     def accepts(self, reply: Scores) -> bool:
-        return are_scores(
-            reply, self.metrics, len(self.models), self.groups if self.errors_of else 0
-        )
+        groups = self.groups if self.errors_of else 0
+        return are_scores(reply, self.metrics, len(self.models), groups)
 
     @property
     def is_private(self) -> bool:
@@ -137,12 +140,23 @@ class Score(Query):
 
     @property
     def event(self) -> Event | None:
+        if self.noise is None:
+            return None
         numbers = len(self.models) * len(self.metrics) + ("auroc" in self.metrics)
-        return (
-            Event(rows="validation", noise=self.noise.multiplier, count=numbers)
-            if self.noise
-            else None
-        )
+        return Event(rows="validation", noise=self.noise.multiplier, count=numbers)
+
+    def in_parts(self, ways: int) -> list[Query]:
+        # Noised scores are accounted by the request.
+        parts = _slices(len(self.models), 1 if self.noise else ways)
+        return [self.model_copy(update={"models": self.models[part]}) for part in parts]
+
+    def joined(self, replies: Sequence[Any]) -> Scores:
+        errors, names = replies[0].errors, replies[0].metrics
+        if errors is not None:
+            # Each part ends with the errors of guessing.
+            errors = np.concatenate([*(reply.errors[:-1] for reply in replies), errors[-1:]])
+        metrics = {m: np.concatenate([reply.metrics[m] for reply in replies]) for m in names}
+        return Scores(metrics=metrics, errors=errors)
 
 
 @registered
@@ -155,14 +169,14 @@ class Differentiate(Query):
     leaves = "For some measures, a network's gradient, or its Hessian times a vector."
     behind = "They are over the same merged rows as a trained model."
     models: np.ndarray
-    rows: Literal["training", "validation"]
+    rows: Side
     direction: np.ndarray | None = None
 
     def compute(self, site: SiteData) -> Gradients:
         site.learner.require_stack(self.models)
         if self.direction is not None:
             site.learner.require_stack(self.direction[None])
-        return site.learner.differentiate(self.models, self.rows, self.direction)
+        return Gradients(gradients=site.learner.gradients(self.models, self.rows, self.direction))
 
     def people(self, reply: Gradients, site: SiteData) -> ArrayLike:
         return behind_own_rows(site.learner, self.rows)
@@ -184,8 +198,9 @@ def are_metrics(found: Mapping[Metric, np.ndarray], asked: Collection[Metric], m
     )
 
 
-def are_parameters(values: np.ndarray, shape: tuple[int, ...]) -> bool:
-    return values.shape == shape and values.dtype == np.float32 and bool(np.isfinite(values).all())
+def _slices(count: int, ways: int) -> list[slice]:
+    size = -(-count // ways)
+    return [slice(start, start + size) for start in range(0, count, size)]
 
 
 def _one_number_a_model(values: np.ndarray, models: int) -> bool:

@@ -1,41 +1,50 @@
-"""The keys from which sites make the masks of an ordinary study.
-
-Secure aggregation: the stages of a sum, what goes into one, and what a site says of its own update.
-"""
+"""Keys for masks, the stages of a secure sum, and what a site then says of its own update."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PlainSerializer, PositiveInt
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.federation.accounting import Event
 from fedmerit.federation.averaging import path_gradient
 from fedmerit.federation.crypto import fixed_point
-from fedmerit.federation.messages import Routed, SelfReported, Stage
+from fedmerit.federation.messages import Mail, Routed, SelfReported
 from fedmerit.federation.queries.learning import Differentiate, Score, Train
 from fedmerit.federation.query import (
     NOBODY,
-    AnyStatistic,
+    QUERIES,
     Query,
+    Statistic,
     are_envelopes,
     registered,
     require_within,
 )
 from fedmerit.federation.site.site_data import SiteData
 
+BITS = 32
+
+
+class _Sealed(Query):
+    """Its reply holds only keys and masked words."""
+
+    reply = Routed
+    hides_own_part: ClassVar[bool] = True
+
+    def people(self, reply: Routed, site: SiteData) -> ArrayLike:
+        return NOBODY
+
 
 @registered
-class ExchangeKeys(Query):
+class ExchangeKeys(_Sealed):
     """Seal your public key for these `sites`. As the lead, answer their `greetings` with the blind."""
 
     name = "keys"
     permission = "summarise"
-    reply = Routed
     only_in = ("exact",)
     leaves = "Keys for masks, sealed for other sites."
     behind = "They do not depend on any row."
@@ -44,25 +53,22 @@ class ExchangeKeys(Query):
     greetings: dict[str, np.ndarray] = Field(default_factory=dict)
 
     def compute(self, site: SiteData) -> Routed:
-        masks = site.ring_masks
-        sealed = masks.greetings(self.session, self.sites) | masks.blinds(
-            self.session, self.greetings
-        )
-        return Routed(mail={"keys": sealed}, clear={})
-
-    def people(self, reply: Routed, site: SiteData) -> ArrayLike:
-        return NOBODY
+        sealed = site.ring_masks.greetings(self.session, self.sites)
+        return Routed(mail={"keys": sealed | site.ring_masks.blinds(self.session, self.greetings)})
 
     def accepts(self, reply: Routed) -> bool:
         wanted = {*self.sites, *self.greetings}
         return reply.mail.get("keys", {}).keys() == wanted and are_envelopes(reply.mail)
 
-    @property
-    def hides_own_part(self) -> bool:
-        return True
+
+def _by_name(given: Any) -> Any:
+    if isinstance(given, dict) and given.get("name") in QUERIES:
+        fields = dict(given)
+        return QUERIES[fields.pop("name")].model_validate(fields)
+    return given
 
 
-BITS = 32
+_WITH_NAME = PlainSerializer(lambda query: {"name": query.name, **query.model_dump()})
 
 
 class Addend(Frozen):
@@ -75,7 +81,7 @@ class Addend(Frozen):
 
     weight: float = Field(default=1, ge=0, le=1)
     train: Train | None = None
-    statistic: AnyStatistic | None = None
+    statistic: Annotated[Statistic, BeforeValidator(_by_name), _WITH_NAME] | None = None
     score: Score | None = None
     of_guessing: bool = False
     sites: PositiveInt = 1
@@ -96,9 +102,8 @@ class Addend(Frozen):
             parts.append(update)
         if self.score:
             found = site.learner.chance if self.of_guessing else answer(self.score).metrics
-            parts += [
-                np.append(found[m], 1) if m in found else np.zeros(2) for m in self.score.metrics
-            ]
+            for metric in self.score.metrics:
+                parts.append(np.append(found[metric], 1) if metric in found else np.zeros(2))
         if self.path:
             parts.append(path_gradient(answer(self.path).gradients))
         values = self.weight * np.concatenate(parts)
@@ -113,18 +118,36 @@ def read_metrics(values: np.ndarray, metrics: Sequence[Metric]) -> dict[Metric, 
 
 
 @registered
-class Sum(Stage, Query):
+class Sum(_Sealed):
+    """One stage of the secure sum with this `id`. Greeting is needed only once.
+
+    `absent` counts the study's sites that are not among the `keys`. They still set the threshold.
+    """
+
     name = permission = "sum"
-    reply = Routed
     leaves = "Keys and masked parts of secure sums."
     behind = "Each part is the answer to another of these queries."
+    stage: Literal["greet", "share", "mask", "unmask"]
+    id: str = ""
+    keys: dict[str, np.ndarray] = Field(default_factory=dict)
+    absent: NonNegativeInt = 0
+    mail: Mail = Field(default_factory=dict)
+    survivors: tuple[str, ...] = ()
     addend: Addend | None = None
 
     def compute(self, site: SiteData) -> Routed:
-        return site.masking.answer(self, partial(self.addend.words, site) if self.addend else None)
+        if self.stage == "greet":
+            return site.masking.greet()
+        if self.stage == "share":
+            return site.masking.share(self.id, self.keys, self.absent)
+        if self.stage == "unmask":
+            return site.masking.unmask(self.id, self.survivors)
+        words = partial(self.addend.words, site) if self.addend else None
+        return site.masking.mask(self.id, self.mail.get("shares", {}), words)
 
-    def people(self, reply: Routed, site: SiteData) -> ArrayLike:
-        return NOBODY
+    def is_brief(self, site: SiteData) -> bool:
+        # The other stages are all work for the interpreter.
+        return self.addend is None
 
     def accepts(self, reply: Routed) -> bool:
         return are_envelopes(reply.mail)
@@ -145,10 +168,6 @@ class Sum(Stage, Query):
         return next((part.event for part in self.parts if part.event), None)
 
     @property
-    def hides_own_part(self) -> bool:
-        return True
-
-    @property
     def parameters(self) -> int:
         return max((part.parameters for part in self.parts), default=0)
 
@@ -163,6 +182,7 @@ class SelfReport(Query):
     name = "self-report"
     permission = "appraise"
     reply = SelfReported
+    hides_own_part: ClassVar[bool] = True
     only_in = ("sgd",)
     leaves = (
         "Under secure aggregation, this site's own figures for what its update adds to the model."
@@ -202,7 +222,3 @@ class SelfReport(Query):
     @property
     def is_private(self) -> bool:
         return not self.measures
-
-    @property
-    def hides_own_part(self) -> bool:
-        return True

@@ -1,10 +1,8 @@
-"""From a site's table to the rows that a study uses.
-
-Reading a site's table, and encoding it for a model.
-"""
+"""Reading a site's table, and encoding it as the rows that a study uses."""
 
 import math
 from dataclasses import replace
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,31 +22,15 @@ from fedmerit.federation.disclosure.rule import Rule, people_in
 from fedmerit.federation.messages import COORDINATOR, Preparation, Prepared
 from fedmerit.federation.model import Model
 from fedmerit.federation.query import NoisedStatistic, Query, registered
-from fedmerit.federation.site import private_rows
+from fedmerit.federation.site import private
 from fedmerit.federation.site.site_data import SiteData
 
-
-def usable_rows(site: str, table: Table, request: Preparation, model: Model) -> tuple[Rows, int]:
-    """The encoded rows, and how many of the table's have a missing input."""
-    schema = request.agreed
-    rows = replace(encode(table, schema, dtype=model.dtype), site=site)
-    if problem := model.label_problem(rows.targets):
-        table.refuse(table.require(schema.target.name, "--label"), *problem)
-    missing = missing_inputs(rows, schema)
-    complete = missing.sum(axis=1) == 0
-    if request.complete_cases and not complete.any():
-        counts = missing.sum(axis=0)
-        worst = [schema.features[i].name for i in np.argsort(-counts, stable=True) if counts[i]]
-        raise InputError(
-            f"{table.where}: no row is complete, so --complete-cases leaves nothing. The columns most "
-            f"often missing are {listed(worst, 3)}. Give them to --drop, or remove --complete-cases."
-        )
-    return rows.take(complete) if request.complete_cases else rows, int((~complete).sum())
+_COUNTS = "distinct", "numbers", "distinct_numbers", "dates"
 
 
 @registered
 class Describe(Query):
-    """Read your table, and say how many cells of each column are numbers, dates or gaps.
+    """Read your table, and say how many cells of each column are numbers, dates or missing.
 
     Of the `person` column, say only how many different ids it has. Leave out rows without a `time`.
     `min_count` holds for the rest of the study. A dialect that reads `by_cell` starts a private one:
@@ -57,6 +39,7 @@ class Describe(Query):
 
     name = permission = "describe"
     reply = Profile
+    hides_own_part: ClassVar[bool] = True
     leaves = (
         "The file's name, fingerprint and numbers of rows and people. The name of every column that the "
         "policy shows, used or not, with how many of its cells are numbers, dates, distinct or empty."
@@ -76,7 +59,8 @@ class Describe(Query):
             whole = with_known_persons(whole, self.person) if self.person else whole
             whole.require(self.label or "", "--label")
             site.hold(whole, self.label)
-            return private_rows.profile(whole).model_copy(update={"min_count": self.min_count})
+            columns = {key: _unread(own.name) for key, own in whole.columns.items()}
+            return self._profile(whole, columns=columns, sha256="", doubts=(), rows=0, unlabelled=0)
         table = whole if self.label is None else summarising.labelled_rows(whole, self.label)
         unlabelled = len(whole) - len(table)
         table = timed_rows(table, self.time) if self.time else table
@@ -84,19 +68,25 @@ class Describe(Query):
         if self.person and (site.name != COORDINATOR or name_key(self.person) in table.columns):
             table = with_persons(table, self.person)
         site.hold(table, self.label)
-        return Profile(
-            file=table.file,
+        return self._profile(
+            table,
+            columns={key: summarising.profile_column(c) for key, c in table.columns.items()},
             sha256=table.sha256,
-            reading=table.reading,
             doubts=table.doubts,
             rows=len(table),
-            min_count=self.min_count,
             unlabelled=unlabelled,
             untimed=len(whole) - unlabelled - len(table),
             people=None if table.persons is None else len(np.unique(table.persons)),
-            columns={key: summarising.profile_column(c) for key, c in table.columns.items()},
+        )
+
+    def _profile(self, table: Table, **of_rows: Any) -> Profile:
+        return Profile(
+            file=table.file,
+            reading=table.reading,
+            min_count=self.min_count,
             example_shape=table.examples.shape if table.examples else None,
             example_is_integer=bool(table.examples and table.examples.is_integer),
+            **of_rows,
         )
 
     def suppress(self, reply: Profile, site: SiteData) -> Profile:
@@ -113,11 +103,8 @@ class Describe(Query):
     def people(self, reply: Profile, site: SiteData) -> ArrayLike:
         sides = [n for own in reply.columns.values() for n in (own.filled, reply.rows - own.filled)]
         # A site too small for two such parts says only whether a column has each kind of cell.
-        return [
-            reply.unlabelled,
-            reply.untimed,
-            *(sides if reply.rows >= 2 * site.rule.least else ()),
-        ]
+        is_small = reply.rows < 2 * site.rule.least
+        return [reply.unlabelled, reply.untimed, *(() if is_small else sides)]
 
     def accepts(self, reply: Profile) -> bool:
         labelled = self.label is None or name_key(self.label) in reply.columns
@@ -128,25 +115,22 @@ class Describe(Query):
     def is_private(self) -> bool:
         return self.dialect.by_cell and self.label is not None and self.time is None
 
-    @property
-    def hides_own_part(self) -> bool:
-        return True
+
+def _unread(name: str) -> ColumnProfile:
+    nothing = dict.fromkeys(("filled", *_COUNTS), 0)
+    return ColumnProfile(name=name, whole=False, counts_rows=False, unit="", **nothing)
 
 
 def _with_filled(column: ColumnProfile, filled: int) -> ColumnProfile:
     """Counts that were of all its filled cells still are, and the others still are not."""
     if filled == column.filled:
         return column
-    counts = {
-        name: getattr(column, name) for name in ("distinct", "numbers", "distinct_numbers", "dates")
-    }
-    if column.filled < filled:
-        # Two values in five cells must not pass for five different ones.
-        counts = {name: counts[name] for name in ("numbers", "dates")}
-    moved = {
-        n: filled if own == column.filled else min(own, filled - 1) for n, own in counts.items()
-    }
-    return column.model_copy(update={"filled": filled, **moved})
+    moved = {"filled": filled}
+    # Two values in five cells must not pass for five different ones.
+    for name in ("numbers", "dates") if column.filled < filled else _COUNTS:
+        own = getattr(column, name)
+        moved[name] = filled if own == column.filled else min(own, filled - 1)
+    return column.model_copy(update=moved)
 
 
 @registered
@@ -167,11 +151,28 @@ class Prepare(Preparation, Query):
     def compute(self, site: SiteData) -> Prepared:
         model, table, incomplete = site.build(self.model, self.agreed), site.table(), 0
         if site.is_private:
-            rows, site.other_rows = private_rows.usable_rows(site.name, table, self, model.dtype)
+            rows, site.other_rows = private.usable_rows(site.name, table, self, model.dtype)
         else:
-            rows, incomplete = usable_rows(site.name, table, self, model)
+            rows, incomplete = self._usable_rows(site.name, table, model)
         counted = {"rows_incomplete": incomplete} if self.protection != "noise" else {}
         return site.prepare(rows, self, model).ready().model_copy(update=counted)
+
+    def _usable_rows(self, site: str, table: Table, model: Model) -> tuple[Rows, int]:
+        """The encoded rows, and how many of the table's have a missing input."""
+        schema = self.agreed
+        rows = replace(encode(table, schema, dtype=model.dtype), site=site)
+        if problem := model.label_problem(rows.targets):
+            table.refuse(table.require(schema.target.name, "--label"), *problem)
+        missing = missing_inputs(rows, schema)
+        complete = missing.sum(axis=1) == 0
+        if self.complete_cases and not complete.any():
+            counts = missing.sum(axis=0)
+            worst = [schema.features[i].name for i in np.argsort(-counts, stable=True) if counts[i]]
+            raise InputError(
+                f"{table.where}: no row is complete, so --complete-cases leaves nothing. The columns most "
+                f"often missing are {listed(worst, 3)}. Give them to --drop, or remove --complete-cases."
+            )
+        return rows.take(complete) if self.complete_cases else rows, int((~complete).sum())
 
     def suppress(self, reply: Prepared, site: SiteData) -> Prepared:
         raised = reply.rows_incomplete and site.rule.raised(reply.rows_incomplete)
@@ -201,10 +202,7 @@ class Prepare(Preparation, Query):
 
 class _NoisedCounts(NoisedStatistic):
     only_in = ("epsilon",)
-
-    @property
-    def hides_own_part(self) -> bool:
-        return True
+    hides_own_part: ClassVar[bool] = True
 
 
 @registered
@@ -215,9 +213,18 @@ class CountCells(_NoisedCounts):
     columns: tuple[str, ...]
 
     def sums(self, site: SiteData) -> np.ndarray:
-        return private_rows.cell_counts(
-            private_rows.labelled(site.table(), site.label), self.columns
-        )
+        """A word such as "no" or "F" counts as a word."""
+        table = private.labelled(site.table(), site.label)
+        counts = [len(table)]
+        for key in self.columns:
+            if (column := table.columns.get(key)) is None:
+                counts += [0, 0, 0]
+                continue
+            is_number = np.isfinite(column.numbers) & column.cells.str.contains(r"\d").to_numpy()
+            is_date = np.isfinite(column.days) & ~is_number
+            kinds = is_number, is_date, ~(is_number | is_date | column.blank)
+            counts += [column.counts[cells].sum() for cells in kinds]
+        return np.array(counts, float)
 
     @property
     def sensitivity(self) -> float:
@@ -234,10 +241,8 @@ class CountRows(_NoisedCounts):
     shape: tuple[PositiveInt, ...] = (5,)
 
     def sums(self, site: SiteData) -> np.ndarray:
-        learner = site.learner
-        return np.append(
-            [learner.people("training"), learner.people("validation")], site.other_rows
-        )
+        used = [site.learner.people("training"), site.learner.people("validation")]
+        return np.append(used, site.other_rows)
 
     @property
     def sensitivity(self) -> float:

@@ -13,33 +13,31 @@ from fedmerit.data import summarising
 from fedmerit.data.kinds import Kind
 from fedmerit.data.spelling import name_key
 from fedmerit.data.summaries import Categories, Classes, Moments, Oddity, Summary
-from fedmerit.data.summarising import of_categories
 from fedmerit.federation.accounting import Event
 from fedmerit.federation.disclosure.rule import Rule, people_in
 from fedmerit.federation.messages import Among, Noise, Sums
-from fedmerit.federation.queries.numbers import NumberColumn, number_columns
+from fedmerit.federation.queries.numbers import NumberColumn, OfNumbers, OfTable
 from fedmerit.federation.query import NOBODY, Poll, Query, Statistic, are_counts, registered
-from fedmerit.federation.site import private, private_rows
+from fedmerit.federation.site import private
 from fedmerit.federation.site.site_data import SiteData
 
 _UNNAMED = {"cell": "", "rows": 1}
 
 
 @registered
-class Summarise(Query):
+class Summarise(OfNumbers):
     """Summarise these columns.
 
     Attributes:
         names_only: Every count stands as the smallest that it could be, and there are no moments.
         without_wild: Take each mean and variance without the values that are far from all the rest.
-        trims: Take them without the few who outweigh the rest, in place of withholding them.
+        trims: Take them without the few who outweigh the rest, in place of giving none.
         quiet, coarse: Give no mean and variance for these, or rounded ones. Exact ones, taken from
             the total, would leave those of a few people at another site.
     """
 
-    name = permission = "summarise"
+    name = "summarise"
     reply = Summary
-    only_in = ("exact",)
     leaves = (
         "Each number's mean and variance. The names and rounded counts of categories. The line of any "
         "cell that looks like a slip or a stand-in."
@@ -48,65 +46,53 @@ class Summarise(Query):
         "A category, or such a cell, is named only if enough people have it. A mean is withheld if too "
         "few people have a value. If a few outweigh the rest, it is withheld or leaves them out."
     )
-    kinds: dict[str, Kind]
     names_only: bool = False
     without_wild: bool = False
     trims: bool = False
     quiet: tuple[str, ...] = ()
     coarse: tuple[str, ...] = ()
-    among: Among | None = None
 
     def compute(self, site: SiteData) -> Summary:
-        numbers, categories = self._numbers(site), {}
+        numbers, categories = self._held(site), {}
         odd = {key: own.oddities for key, own in numbers.items()}
         if words := [key for key, kind in self.kinds.items() if kind == "category"]:
             table = site.table(self.among)
             for key in (key for key in words if key in table.columns):
                 table.require_sound(column := table.columns[key])
-                odd[key] = tuple(of_categories(table, column))
+                odd[key] = tuple(summarising.of_categories(table, column))
                 categories[key] = summarising.categories(table, column, site.rule.least)
-        odd = {key: found for key, found in odd.items() if found}
-        if not self.names_only:
-            moments = {key: self._moments(key, own, site.rule) for key, own in numbers.items()}
-            trimmed = tuple(key for key, own in numbers.items() if self._is_trimmed(own))
-            return Summary(
-                moments=moments, categories=categories, classes=None, oddities=odd, trimmed=trimmed
-            )
+        if self.names_only:
+            numbers, categories = {}, {k: _names(own, site.rule) for k, own in categories.items()}
+            odd = {k: tuple(o.model_copy(update=_UNNAMED) for o in own) for k, own in odd.items()}
         return Summary(
-            moments={},
-            categories={key: _names(own, site.rule) for key, own in categories.items()},
+            moments={key: self._moments(own, site.rule) for key, own in numbers.items()},
+            categories=categories,
             classes=None,
-            oddities={
-                key: tuple(o.model_copy(update=_UNNAMED) for o in own) for key, own in odd.items()
-            },
+            oddities={key: found for key, found in odd.items() if found},
+            trimmed=tuple(key for key, own in numbers.items() if self._is_trimmed(own)),
         )
 
     def suppress(self, reply: Summary, site: SiteData) -> Summary:
-        rule, numbers, moments = site.rule, self._numbers(site), {}
+        rule, numbers, moments = site.rule, self._held(site), {}
         for key, own in reply.moments.items():
             column = numbers[key]
-            people = column.tails.people, column.gaps[1]
-            count = rule.part(own.count, own.count + column.gaps[0], people)
+            people = column.tails.people, column.missing[1]
+            count = rule.part(own.count, own.count + column.missing[0], people)
             if key in self.quiet or self._is_telling(column):
                 own = own.model_copy(update={"mean": None, "variance": None})
             elif key in self.coarse or count != own.count:
                 own = _rounded(own, rule)
             moments[key] = own.model_copy(update={"count": count})
         categories = {key: self._blurred(key, own, site) for key, own in reply.categories.items()}
-        odd = {
-            key: tuple(_unnamed(one, rule) for one in own) for key, own in reply.oddities.items()
-        }
-        return reply.model_copy(
-            update={"moments": moments, "categories": categories, "oddities": odd}
-        )
+        odd = {key: tuple(_unnamed(o, rule) for o in own) for key, own in reply.oddities.items()}
+        changes = {"moments": moments, "categories": categories, "oddities": odd}
+        return reply.model_copy(update=changes)
 
     def people(self, reply: Summary, site: SiteData) -> ArrayLike:
-        numbers = self._numbers(site)
+        numbers = self._held(site)
         means = [numbers[key].tails for key, own in reply.moments.items() if own.mean is not None]
         counts = [n for own in reply.categories.values() for n in (own.rare, *own.counts.values())]
-        cells = [
-            one.people or one.rows for own in reply.oddities.values() for one in own if one.cell
-        ]
+        cells = [o.people or o.rows for own in reply.oddities.values() for o in own if o.cell]
         dominated = [] if self.without_wild or self.trims else [own.dominating() for own in means]
         return [*(own.people for own in means), *dominated, *counts, *cells]
 
@@ -117,26 +103,19 @@ class Summarise(Query):
     def hides_own_part(self) -> bool:
         return self.names_only
 
-    def _numbers(self, site: SiteData) -> dict[str, NumberColumn]:
-        return {
-            key: own
-            for key, own in number_columns(site, self.kinds, self.among).items()
-            if own.is_held
-        }
+    def _held(self, site: SiteData) -> dict[str, NumberColumn]:
+        return {key: own for key, own in self.numbers(site).items() if own.is_held}
 
     def _is_telling(self, column: NumberColumn) -> bool:
         # A site that a few wild cells dominate gave no moments with them to subtract these from.
-        return (
-            column.is_dominated
-            and not (self.without_wild and column.wild)
-            and not self._is_trimmed(column)
-        )
+        is_tamed = self.without_wild and column.wild
+        return column.is_dominated and not (is_tamed or self._is_trimmed(column))
 
     def _is_trimmed(self, column: NumberColumn) -> bool:
         tails = column.tails
         return self.trims and 0 < tails.dominating() <= tails.people - tails.rule.least
 
-    def _moments(self, key: str, column: NumberColumn, rule: Rule) -> Moments:
+    def _moments(self, column: NumberColumn, rule: Rule) -> Moments:
         count, mean, squares = column.tame if self.without_wild else column.whole
         if self._is_trimmed(column):
             count, mean, squares = column.tails.ordinary_moments()
@@ -147,18 +126,14 @@ class Summarise(Query):
     def _blurred(self, key: str, own: Categories, site: SiteData) -> Categories:
         if self.names_only or own.filled is None:
             return own
-        rule, (rows, people) = (
-            site.rule,
-            site.kept(("sides", self.among is None), lambda: self._sides(site)),
-        )
+        rule = site.rule
+        rows, people = site.kept(("sides", self.among is None), lambda: self._sides(site))
         counts = {name: rule.rounded(count) for name, count in own.counts.items()}
-        filled = rule.part(own.filled, rows, people.get(key))
-        return own.model_copy(
-            update={"counts": counts, "rare": rule.rounded(own.rare), "filled": filled}
-        )
+        filled, rare = rule.part(own.filled, rows, people.get(key)), rule.rounded(own.rare)
+        return own.model_copy(update={"counts": counts, "rare": rare, "filled": filled})
 
     def _sides(self, site: SiteData) -> tuple[int, dict[str, tuple[int, int]]]:
-        """The rows and, with --person, the people with a value and with a gap in each column."""
+        """The rows and, with --person, the people with and without a value in each column."""
         table, found = site.table(self.among), {}
         for key, column in table.columns.items() if table.persons is not None else ():
             empty = (column.missing | column.missing_word)[column.codes]
@@ -173,11 +148,8 @@ def _names(own: Categories, rule: Rule) -> Categories:
 
 def _unnamed(own: Oddity, rule: Rule) -> Oddity:
     """The line is enough for the site to find the cell."""
-    return (
-        own.model_copy(update=_UNNAMED | {"people": None})
-        if rule.is_few(own.people or own.rows)
-        else own
-    )
+    is_few = rule.is_few(own.people or own.rows)
+    return own.model_copy(update=_UNNAMED | {"people": None}) if is_few else own
 
 
 def _rounded(own: Moments, rule: Rule) -> Moments:
@@ -190,44 +162,45 @@ def _rounded(own: Moments, rule: Rule) -> Moments:
         return round(value / step) * step
 
     variance = to_step(own.variance, own.variance / 2) or own.variance
-    return own.model_copy(
-        update={"mean": to_step(own.mean, own.variance**0.5), "variance": variance}
-    )
+    mean = to_step(own.mean, own.variance**0.5)
+    return own.model_copy(update={"mean": mean, "variance": variance})
+
+
+class _OfClasses(OfTable):
+    numeric: bool
+
+    def held(self, site: SiteData) -> tuple[Classes, dict[str, int]]:
+        return classes_of(site, self.numeric, self.among)
 
 
 @registered
-class NameClasses(Query):
+class NameClasses(_OfClasses):
     """Name the label's common classes or, given those that are `known` already, all the others."""
 
     name = "classes"
-    permission = "summarise"
     reply = Classes
-    only_in = ("exact",)
     leaves = "The names and rounded counts of the label's classes."
     behind = (
         "A class that too few people have here goes without its count, and is not named at all if another "
         "site has enough people to name it."
     )
-    numeric: bool
     known: tuple[str, ...] | None = None
     names_only: bool = False
-    among: Among | None = None
 
     def compute(self, site: SiteData) -> Classes:
-        found, people = classes_of(site, self.numeric, self.among)
+        found, people = self.held(site)
         least = site.rule.least
-        names = [
-            n
-            for n in found.counts
-            if (people[n] >= least if self.known is None else n not in self.known)
-        ]
+        if self.known is None:
+            names = [name for name in found.counts if people[name] >= least]
+        else:
+            names = [name for name in found.counts if name not in self.known]
         return Classes(
             counts={name: least if self.names_only else found.counts[name] for name in names},
             spellings={name: found.spellings[name] for name in names},
         )
 
     def suppress(self, reply: Classes, site: SiteData) -> Classes:
-        rule, people = site.rule, classes_of(site, self.numeric, self.among)[1]
+        rule, people = site.rule, self.held(site)[1]
         counts = {
             n: rule.rounded(min(own, people[n]) if rule.is_few(people[n]) else own)
             for n, own in reply.counts.items()
@@ -238,7 +211,7 @@ class NameClasses(Query):
         return list(reply.counts.values())
 
     def accepts(self, reply: Classes) -> bool:
-        return all(reply.counts.values()) and len(reply.counts) <= limits.CLASSES
+        return _are_classes(reply)
 
     @property
     def hides_own_part(self) -> bool:
@@ -254,47 +227,42 @@ def classes_of(
         table = site.table(among)
         column = table.require(site.label or "", "--label")
         found = summarising.classes(table, column, numeric)
-        return found, summarising.people_by_key(
-            table, column, summarising.class_keys(column, numeric)
-        )
+        keys = summarising.class_keys(column, numeric)
+        return found, summarising.people_by_key(table, column, keys)
 
     return site.kept(("classes", numeric, among is None), count)
 
 
+def _are_classes(found: Classes) -> bool:
+    return all(found.counts.values()) and len(found.counts) <= limits.CLASSES
+
+
 @registered
-class ClassSizes(Poll):
+class ClassSizes(_OfClasses, Poll):
     name = "class-sizes"
-    permission = "summarise"
-    only_in = ("exact",)
     leaves = "The people in each of the label's classes."
-    numeric: bool
     classes: tuple[str, ...]
-    among: Among | None = None
 
     def sums(self, site: SiteData) -> np.ndarray:
-        people = classes_of(site, self.numeric, self.among)[1]
+        people = self.held(site)[1]
         return np.array([people.get(name, 0) for name in self.classes], float)
 
 
 @registered
-class ClassCounts(Statistic):
+class ClassCounts(_OfClasses, Statistic):
     name = "class-counts"
-    permission = "summarise"
-    only_in = ("exact",)
     is_total = True
     bits = 0
     leaves = "The rows in each of the label's classes."
     behind = "A class is counted only if all sites together have enough people in it."
-    numeric: bool
     classes: tuple[str, ...]
-    among: Among | None = None
 
     def sums(self, site: SiteData) -> np.ndarray:
-        counts = classes_of(site, self.numeric, self.among)[0].counts
+        counts = self.held(site)[0].counts
         return np.array([counts.get(name, 0) for name in self.classes], float)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
-        return list(classes_of(site, self.numeric, self.among)[1].values())
+        return list(self.held(site)[1].values())
 
     def is_plausible(self, sums: np.ndarray) -> bool:
         return are_counts(sums)
@@ -353,7 +321,7 @@ class NoisedSummary(Query):
     def compute(self, site: SiteData) -> Summary:
         if not (self.noise and site.is_private):
             raise site.out_of_turn()
-        table, numbers, words = private_rows.labelled(site.table(), site.label), {}, {}
+        table, numbers, words = private.labelled(site.table(), site.label), {}, {}
         for key in (key for key in self.kinds if key in table.columns):
             column, kind = table.columns[key], self.kinds[key]
             if kind == "category":
@@ -364,17 +332,14 @@ class NoisedSummary(Query):
         if self.classes and site.label:
             column = table.columns[name_key(site.label)]
             classes = Counter(column.cells.gather(column.codes).to_list())
-        return private.summary(
-            len(self.kinds), site.rule.least, self.noise, numbers, words, classes
-        )
+        columns, least = len(self.kinds), site.rule.least
+        return private.summary(columns, least, self.noise, numbers, words, classes)
 
     def people(self, reply: Summary, site: SiteData) -> ArrayLike:
         return NOBODY
 
     def accepts(self, reply: Summary) -> bool:
-        if reply.classes is None:
-            return self.classes is None
-        return all(reply.classes.counts.values()) and len(reply.classes.counts) <= limits.CLASSES
+        return self.classes is None if reply.classes is None else _are_classes(reply.classes)
 
     @property
     def is_private(self) -> bool:
@@ -382,7 +347,6 @@ class NoisedSummary(Query):
 
     @property
     def event(self) -> Event | None:
-        noise = self.noise
-        return (
-            Event(rows="all", noise=noise.multiplier, count=1, delta=noise.delta) if noise else None
-        )
+        if self.noise is None:
+            return None
+        return Event(rows="all", noise=self.noise.multiplier, count=1, delta=self.noise.delta)

@@ -33,13 +33,14 @@ def predictive_power(
 
 
 def telling_missing(rows: Rows, schema: Schema, rule: Rule) -> tuple[str, ...]:
-    """The columns whose filled cells, or whose gaps, all lie in one class, as chance would not have it."""
+    """The columns whose filled or missing cells all lie in one class, as chance would not have it."""
     if not TASKS[schema.target.task].has_classes or len(rows) < _FEWEST_ROWS:
         return ()
     keys = [feature.key for feature in schema.numbers if feature.has_missing]
-    gaps = dict(zip(keys, (rows.numbers[:, len(schema.numbers) :] > 0).T, strict=True))
+    missing = dict(zip(keys, (rows.numbers[:, len(schema.numbers) :] > 0).T, strict=True))
     for feature, codes in zip(schema.categories, rows.codes.T, strict=True):
-        gaps |= {feature.key: codes == len(feature.categories)} if feature.has_missing else {}
+        if feature.has_missing:
+            missing[feature.key] = codes == len(feature.categories)
 
     def tells(part: np.ndarray) -> bool:
         labels = rows.targets[part]
@@ -47,7 +48,7 @@ def telling_missing(rows: Rows, schema: Schema, rule: Rule) -> tuple[str, ...]:
             return False
         return bool(np.mean(rows.targets == labels[0]) ** len(labels) < _BY_CHANCE)
 
-    return tuple(key for key, empty in gaps.items() if tells(empty) or tells(~empty))
+    return tuple(key for key, empty in missing.items() if tells(empty) or tells(~empty))
 
 
 def _of_the_label(rows: Rows, schema: Schema, rule: Rule) -> dict[str, float]:

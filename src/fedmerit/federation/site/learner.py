@@ -18,7 +18,6 @@ from fedmerit.federation.disclosure.rows import merged
 from fedmerit.federation.disclosure.rule import Rule, people_in
 from fedmerit.federation.messages import (
     COORDINATOR,
-    Gradients,
     Noise,
     Preparation,
     Prepared,
@@ -27,11 +26,12 @@ from fedmerit.federation.messages import (
     Trained,
 )
 from fedmerit.federation.model import LocalRound, Model, SgdModel, StepModifiers
-from fedmerit.federation.site import private, private_rows, sampling
+from fedmerit.federation.site import private, sampling
 from fedmerit.federation.site.leaks import predictive_power, telling_missing
-from fedmerit.federation.site.sampling import deal_groups, group_errors, secret_of
+from fedmerit.federation.site.sampling import group_errors, secret_of
 
 Result = TypeVar("Result")
+Predictor = Callable[[np.ndarray], np.ndarray]
 Side = Literal["training", "validation"]
 _ROWS_A_TASK, _TINY = 32_768, 256
 _OUTPUTS_A_TASK = 2**20
@@ -61,75 +61,76 @@ class Learner:
         self.schema, self._target = request.agreed, request.agreed.target
         self.model, self._treatment = model, Treatment()
         self.rule, self.guard = rule, rule if guarded and not is_private else Rule()
-        self._own: dict[Side, Rows] = {}
-        self._remembered: dict[object, Any] = {}
         self.folds, self.is_peer = request.model.folds, request.as_peer
-        self._predictive_power = (
-            {}
-            if is_private
-            or (request.trial and request.trial.nested)
-            or len(rows) < request.leak_rows
-            else predictive_power(rows, request.agreed, self.guard, self._stream("leaks"))
-        )
-        self._telling_missing = () if is_private else telling_missing(rows, request.agreed, rule)
-        split_seed = request.trial.split_seed if request.trial else request.seed
-        rows = self._as_used(rows, split_seed)
-        by_class = TASKS[self._target.task].has_classes
-
-        def hold_out(rows: Rows, seed: int, purpose: str) -> np.ndarray:
-            def part(share: float) -> np.ndarray:
-                if rows.persons is not None:
-                    return sampling.hold_out_people(rows, by_class, share, stream(seed, purpose))
-                return sampling.hold_out(rows.targets, by_class, share, stream(seed, name, purpose))
-
-            held, least, people = part(request.holdout), self.guard.least, rows.people or len(rows)
-            # It could give no score of too few. So it holds out enough, or else they all train.
-            for count in range(least, people // 2 + 1) if request.holdout and least > 1 else ():
-                if people_in(held, rows.persons) >= least:
-                    break
-                held = part(count / people)
-            return held & ~self.guard.is_few(people_in(held, rows.persons))
-
-        self._holds_out = request.holdout > 0
-        self._protection = request.protection
-        if request.protection == "noise":
-            held = private_rows.held_out(rows, request.holdout, by_example=is_private)
-        else:
-            held = hold_out(rows, split_seed, "hold out")
-        if request.trial and request.trial.nested:
-            rows = rows.take(~held)
-            held = hold_out(rows, self.seed, "nested")
-        self._training, self._validation = rows.take(~held), rows.take(held)
-        if is_private and (scored := self._validation.persons) is not None:
-            self._validation = self._validation.take(private_rows.one_each(scored))
-        if request.model.folds:
-            count, own = request.model.folds, stream(split_seed, name, "folds")
-            folds = (
-                sampling.deal_folds(rows.targets, count, own)
-                if rows.persons is None
-                else sampling.deal_people(rows, by_class, count, stream(split_seed, "folds"), own)
-            )
-            self._training = self._validation = replace(rows, folds=folds)
-        elif request.every_row:
-            self._training, self._validation = rows, self._validation if held.any() else rows
+        self._request, self._task = request, TASKS[self._target.task]
+        self._own: dict[Side, Rows] = {}
+        self._predictors: dict[Side, Predictor] = {}
+        self._remembered: dict[object, Any] = {}
+        is_nested, self._power = request.trial and request.trial.nested, {}
+        if not (is_private or is_nested or len(rows) < request.leak_rows):
+            self._power = predictive_power(rows, self.schema, self.guard, self._stream("leaks"))
+        self._telling = () if is_private else telling_missing(rows, self.schema, rule)
+        self._training, self._validation = self._split(rows, is_private)
         if self.guard.is_few(self.people("validation")):
             self._validation = self._validation.take(slice(0))
-        self.metrics = TASKS[self._target.task].defined_metrics(self._validation.outcomes)
-        guess = (
-            best_guess(self._target, self._validation.targets)
-            if name == COORDINATOR
-            else TASKS[self._target.task].chance_outputs(self._target)
-        )
+        self.metrics = self._task.defined_metrics(self._validation.outcomes)
+        guess = self._task.chance_outputs(self._target)
+        if name == COORDINATOR:
+            guess = best_guess(self._target, self._validation.targets)
         self._guesses = np.tile(guess, (1, len(self._validation), 1))
-        self._groups, self._grouping = deal_groups(
+        self._groups, self._grouping = sampling.deal_groups(
             self._target.task, self._validation, rule.least, self._stream("groups")
         )
+
+    def _split(self, rows: Rows, is_private: bool) -> tuple[Rows, Rows]:
+        """Into those for training and those for validation."""
+        request = self._request
+        seed = request.trial.split_seed if request.trial else request.seed
+        rows = self._as_used(rows, seed)
+        if request.protection == "noise":
+            held = private.held_out(rows, request.holdout, by_example=is_private)
+        else:
+            held = self._held_out(rows, seed, "hold out")
+        if request.trial and request.trial.nested:
+            rows = rows.take(~held)
+            held = self._held_out(rows, self.seed, "nested")
+        if self.folds:
+            own, common = stream(seed, self.name, "folds"), stream(seed, "folds")
+            if rows.persons is None:
+                folds = sampling.deal_folds(rows.targets, self.folds, own)
+            else:
+                folds = sampling.deal_people(rows, self._task.has_classes, self.folds, common, own)
+            rows = replace(rows, folds=folds)
+            return rows, rows
+        validation = rows.take(held)
+        if is_private and validation.persons is not None:
+            validation = validation.take(private.one_each(validation.persons))
+        if request.every_row:
+            return rows, validation if held.any() else rows
+        return rows.take(~held), validation
+
+    def _held_out(self, rows: Rows, seed: int, purpose: str) -> np.ndarray:
+        def part(share: float) -> np.ndarray:
+            by_class, own = self._task.has_classes, stream(seed, self.name, purpose)
+            if rows.persons is None:
+                return sampling.hold_out(rows.targets, by_class, share, own)
+            return sampling.hold_out_people(rows, by_class, share, stream(seed, purpose))
+
+        share, least, people = self._request.holdout, self.guard.least, rows.people or len(rows)
+        held = part(share)
+        # It could give no score of too few. So it holds out enough, or else they all train.
+        for count in range(least, people // 2 + 1) if share and least > 1 else ():
+            if people_in(held, rows.persons) >= least:
+                break
+            held = part(count / people)
+        return held & ~self.guard.is_few(people_in(held, rows.persons))
 
     @staticmethod
     def pooling(learners: Sequence["Learner"]) -> "Learner":
         pooled = copy(learners[0])
         pooled.__class__, pooled.name, pooled.guard, pooled._own = Learner, "", Rule(), {}
         pooled._training = join_rows([learner._training for learner in learners])
+        pooled._predictors = {}
         return pooled
 
     def treated(self, treatment: Treatment | None, to_train: bool = False) -> "Learner":
@@ -141,45 +142,28 @@ class Learner:
                 f"Site {quoted(self.name)} got a mitigation that does not fit its columns. "
                 "Check that both sides run the same fedmerit."
             )
-        changed, own = (
-            copy(self),
-            treatment.inputs(self.own_rows("training"), self.schema) if to_train else None,
-        )
-        changed._treatment, changed._own = treatment, {}
+        changed = copy(self)
+        changed._treatment, changed._own, changed._predictors = treatment, {}, {}
         changed._training = treatment.inputs(self._training, self.schema)
         changed._validation = treatment.inputs(self._validation, self.schema)
-        if own is not None and len(own):
-            changed._own["training"] = treatment.training_rows(
-                own, self.schema, self._stream("synthetic")
-            )
-        for cached in ("_predictor", "_training_predictor"):
-            vars(changed).pop(cached, None)
+        if to_train and len(own := treatment.inputs(self.own_rows("training"), self.schema)):
+            random = self._stream("synthetic")
+            changed._own["training"] = treatment.training_rows(own, self.schema, random)
         return changed
 
     def ready(self) -> Prepared:
-        rows: dict[str, Any] = {
-            "rows_train": len(self._training),
-            "rows_validation": len(self._validation),
-        }
-        if self._training.persons is not None:
-            rows["people"] = self._training.people, self._validation.people
-        if self._protection is None:
-            return Prepared(
-                **rows,
-                chance=self.chance,
-                predictive_power=self._predictive_power,
-                telling_missing=self._telling_missing,
-                groups=self._groups,
-            )
-        if self._protection == "masks":
-            return Prepared(**rows, chance={}, predictive_power={}, groups=0)
-        return Prepared(
-            rows_train=0,
-            rows_validation=0,
-            chance=private.chance_levels(self._target) if self._holds_out else {},
-            predictive_power={},
-            groups=private.ERROR_DRAWS * self._holds_out,
-        )
+        request, training, validation = self._request, self._training, self._validation
+        if request.protection == "noise":
+            chance = private.chance_levels(self._target) if request.holdout else {}
+            groups = private.ERROR_DRAWS if request.holdout else 0
+            return Prepared(rows_train=0, rows_validation=0, chance=chance, groups=groups)
+        said: dict[str, Any] = {"rows_train": len(training), "rows_validation": len(validation)}
+        if training.persons is not None:
+            said["people"] = training.people, validation.people
+        if request.protection is None:
+            said |= {"chance": self.chance, "groups": self._groups}
+            said |= {"predictive_power": self._power, "telling_missing": self._telling}
+        return Prepared(**said)
 
     def people(self, side: Side) -> int:
         return self._people[side] if self._training.persons is not None else len(self.rows(side))
@@ -221,11 +205,8 @@ class Learner:
 
     @property
     def chance(self) -> dict[Metric, float]:
-        task, targets = self._target.task, self._validation.outcomes
-        return {
-            metric: float(TASKS[task].score(metric, self._guesses, targets)[0])
-            for metric in self.metrics
-        }
+        targets = self._validation.outcomes
+        return {m: float(self._task.score(m, self._guesses, targets)[0]) for m in self.metrics}
 
     def train(
         self,
@@ -234,23 +215,45 @@ class Learner:
         modifiers: StepModifiers | None = None,
         noise: Noise | None = None,
     ) -> Trained:
+        no_losses = np.zeros(len(models))
         if noise is not None:
-            return self._train_privately(models, step, modifiers, noise)
+
+            def train_privately(part: slice) -> np.ndarray:
+                start, own = models[part][0], modifiers and modifiers.part(part)
+                return private.train(self._sgd_model, self._training, start, step, noise, own)
+
+            trained = np.stack(self._in_parts(train_privately, len(models), 1))
+            return Trained(models=trained, losses=no_losses)
         rows = self.own_rows("training")
         if step.rows is not None and step.rows < len(rows):
             rows = rows.take(self._stream("part").permutation(len(rows))[: step.rows])
             rows = merged(rows, self.schema, self.guard)
         if not len(rows):
-            return Trained(models=models, losses=np.zeros(len(models)))
-        return self._train(rows, models, step, modifiers)
+            return Trained(models=models, losses=no_losses)
+        random = self._stream("round", step.round, *([step.repeat] if step.repeat else []))
+        order = sampling.batches(len(rows), step.batch_size, step.epochs, random)
+        seed = int(random.integers(2**32))
+        work = LocalRound(order, step.rate(len(rows)), step.clip, seed, step.decay)
+        train = self._sgd_model.trainer(rows, work)
+        parts = self._in_parts(
+            lambda part: train(models[part], modifiers and modifiers.part(part)),
+            len(models),
+            _ROWS_A_TASK // order.size,
+        )
+        trained, losses = map(np.concatenate, zip(*parts, strict=True))
+        return Trained(models=trained, losses=losses)
 
     def losses(self, models: np.ndarray) -> np.ndarray:
         """Each model's mean over the training rows."""
         if self.guard.is_few(self.people("training")):
             return np.zeros(len(models))
-        return np.concatenate(
-            self._in_parts(lambda part: self._losses(models[part]), len(models), 8)
-        )
+
+        def of_part(part: slice) -> np.ndarray:
+            with np.errstate(all="ignore"):
+                outputs = self.predict("training", models[part])
+                return self._task.score("loss", outputs, self._training.targets)
+
+        return np.concatenate(self._in_parts(of_part, len(models), 8))
 
     def score(
         self, models: np.ndarray, metrics: Sequence[Metric], errors_of: Metric | None = None
@@ -259,15 +262,11 @@ class Learner:
         wanted = [metric for metric in metrics if metric in self.metrics]
         if not wanted:
             return Scores(metrics={})
-        task, targets, predict = self._target.task, self._validation.outcomes, self._predictor
+        targets, predict = self._validation.outcomes, self._predictor("validation")
         errors_of = errors_of if errors_of in wanted and self._groups else None
 
-        def errors(outputs: np.ndarray) -> list[np.ndarray]:
-            return (
-                [group_errors(errors_of, task, outputs, targets, self._grouping)]
-                if errors_of
-                else []
-            )
+        def errors(metric: Metric, outputs: np.ndarray) -> np.ndarray:
+            return group_errors(metric, self._target.task, outputs, targets, self._grouping)
 
         def score_part(part: slice) -> list[np.ndarray]:
             outputs = self._treatment.outputs(predict(models[part]), self._validation, self.schema)
@@ -275,85 +274,47 @@ class Learner:
             broken = ~np.isfinite(outputs).all(axis=(1, 2))
             with np.errstate(all="ignore"):
                 judged = {metric: judged_by(metric, outputs, self._target) for metric in wanted}
-                scores = [TASKS[task].score(metric, judged[metric], targets) for metric in wanted]
-                spread = errors(judged[errors_of]) if errors_of else []
+                scores = [self._task.score(metric, judged[metric], targets) for metric in wanted]
+                spread = [errors(errors_of, judged[errors_of])] if errors_of else []
                 return [np.where(broken, np.nan, values) for values in scores] + spread
 
         most = _OUTPUTS_A_TASK // (len(targets) * self._target.outputs * 8)
-        columns = [
-            np.concatenate(c)
-            for c in zip(*self._in_parts(score_part, len(models), most), strict=True)
-        ]
-        found = np.concatenate([columns.pop(), *errors(self._guesses)]) if errors_of else None
+        parts = self._in_parts(score_part, len(models), most)
+        columns, found = list(map(np.concatenate, zip(*parts, strict=True))), None
+        if errors_of:
+            found = np.concatenate([columns.pop(), errors(errors_of, self._guesses)])
         return Scores(metrics=dict(zip(wanted, columns, strict=True)), errors=found)
 
-    def differentiate(
-        self, models: np.ndarray, side: Side, direction: np.ndarray | None
-    ) -> Gradients:
-        if not len(rows := self.own_rows(side)):
-            return Gradients(gradients=np.zeros_like(models))
+    def gradients(self, models: np.ndarray, side: Side, direction: np.ndarray | None) -> np.ndarray:
+        if not len(rows := self.own_rows(side)) or (side == "training" and not self.uses_rows):
+            return np.zeros_like(models)
         parts = self._in_parts(
             lambda part: self._sgd_model.gradients(rows, models[part], direction),
             len(models),
             len(models) if len(rows) <= _TINY else 1,
         )
-        return Gradients(gradients=np.concatenate(parts, dtype=np.float32))
+        return np.concatenate(parts, dtype=np.float32)
 
     def rows(self, side: Side) -> Rows:
         return self._training if side == "training" else self._validation
 
     def predict(self, side: Side, models: np.ndarray) -> np.ndarray:
-        return (self._training_predictor if side == "training" else self._predictor)(models)
+        return self._predictor(side)(models)
 
     def roc(self, model: np.ndarray) -> np.ndarray | None:
-        task = TASKS[self._target.task]
-        if "auroc" not in self.metrics or not isinstance(task, Classification):
+        if "auroc" not in self.metrics or not isinstance(self._task, Classification):
             return None
-        return task.roc_curve(self._predictor(model[None])[0], self._validation.targets)
+        outputs = self.predict("validation", model[None])[0]
+        return self._task.roc_curve(outputs, self._validation.targets)
 
     @cached_property
     def initial(self) -> np.ndarray:
         return self.model.initial()
 
-    @cached_property
-    def _predictor(self) -> Callable[[np.ndarray], np.ndarray]:
-        return self.model.predictor(self._validation)
-
-    @cached_property
-    def _training_predictor(self) -> Callable[[np.ndarray], np.ndarray]:
-        return self.model.predictor(self._training)
-
-    def _losses(self, models: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            outputs = self._training_predictor(models)
-            return TASKS[self._target.task].score("loss", outputs, self._training.targets)
-
-    def _train(
-        self, rows: Rows, models: np.ndarray, step: Step, modifiers: StepModifiers | None
-    ) -> Trained:
-        random = self._stream("round", step.round, *[step.repeat] * bool(step.repeat))
-        order = sampling.batches(len(rows), step.batch_size, step.epochs, random)
-        work = LocalRound(
-            order, step.rate(len(rows)), step.clip, int(random.integers(2**32)), step.decay
-        )
-        train = self._sgd_model.trainer(rows, work)
-        parts = self._in_parts(
-            lambda part: train(models[part], modifiers and modifiers.part(part)),
-            len(models),
-            _ROWS_A_TASK // order.size,
-        )
-        trained, losses = (np.concatenate(part) for part in zip(*parts, strict=True))
-        return Trained(models=trained, losses=losses)
-
-    def _train_privately(
-        self, models: np.ndarray, step: Step, modifiers: StepModifiers | None, noise: Noise
-    ) -> Trained:
-        def train_one(part: slice) -> np.ndarray:
-            own = modifiers and modifiers.part(part)
-            return private.train(self._sgd_model, self._training, models[part][0], step, noise, own)
-
-        count = len(models)
-        return Trained(models=np.stack(self._in_parts(train_one, count, 1)), losses=np.zeros(count))
+    def _predictor(self, side: Side) -> Predictor:
+        if side not in self._predictors:
+            self._predictors[side] = self.model.predictor(self.rows(side))
+        return self._predictors[side]
 
     def require_stack(self, models: np.ndarray) -> None:
         fits = models.shape[1:] == (self.model.size,) and models.dtype == self.model.dtype

@@ -1,21 +1,32 @@
-"""A site's differentially private answers. Noise and sampling never come from the study's seed."""
+"""A site under differential privacy: which rows it uses, and its noised answers about them.
+
+Whether a row is used, and on which side, depends on that row alone. With `--person` it depends on that
+person's rows alone, and whatever is counted counts people. Noise and sampling never come from the seed.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import ndtri
 
 from fedmerit.core import limits
-from fedmerit.data.encoding import Rows
-from fedmerit.data.schema import Target
+from fedmerit.core.randomness import mixed
+from fedmerit.data import encoding
+from fedmerit.data.encoding import Rows, encode, is_complete
+from fedmerit.data.reading.table import Table
+from fedmerit.data.reading.values import read_each_number
+from fedmerit.data.schema import NumberFeature, Target
 from fedmerit.data.scoring import ranking
 from fedmerit.data.scoring.tasks import TASKS, Metric
+from fedmerit.data.spelling import name_key
 from fedmerit.data.summaries import Categories, Classes, Moments, Summary
+from fedmerit.data.summarising import class_keys
 from fedmerit.federation.accounting import schedule
 from fedmerit.federation.crypto.fixed_point import random_words
-from fedmerit.federation.messages import Noise, Scores, Step
+from fedmerit.federation.messages import Noise, Preparation, Scores, Step
 from fedmerit.federation.model import SgdModel, StepModifiers
 
 # Fixed edges, a factor of four apart, by which a number's range is found.
@@ -58,9 +69,8 @@ def train(
         turns = (random_words(len(drawn)) % sizes[drawn].astype(np.uint64)).astype(int)
         batch = rows.take(order[starts[drawn] + turns])
         total = model.clipped_gradient(batch, vector.astype(np.float32), noise.clip)
-        slope = (total + noise.multiplier * noise.clip * gaussian(model.size)) / (
-            chance * noise.rows
-        )
+        noised = total + noise.multiplier * noise.clip * gaussian(model.size)
+        slope = noised / (chance * noise.rows)
         if modifiers and modifiers.anchors is not None:
             slope += modifiers.proximal_weights[0] * (vector - modifiers.anchors[0])
         if modifiers and modifiers.corrections is not None:
@@ -71,13 +81,10 @@ def train(
 
 def chance_levels(target: Target) -> dict[Metric, float]:
     """From the schema alone."""
-    shares = np.array([found.rows for found in target.classes]) / sum(
-        c.rows for c in target.classes
-    )
-    levels: dict[Metric, float] = {
-        "loss": float(-shares @ np.log(shares)),
-        "accuracy": float(shares.max()),
-    }
+    rows = np.array([found.rows for found in target.classes])
+    shares = rows / rows.sum()
+    loss, accuracy = float(-shares @ np.log(shares)), float(shares.max())
+    levels: dict[Metric, float] = {"loss": loss, "accuracy": accuracy}
     return {"auroc": 0.5, **levels} if target.task == "binary" else levels
 
 
@@ -121,12 +128,10 @@ def _bounded_sums(
     if not len(labels):
         return np.zeros(len(outputs))
     if metric != "auroc":
-        by_row = TASKS[target.task].by_row(
-            "accuracy" if metric == "accuracy" else "loss", outputs, labels
-        )
-        return (
-            2 * (by_row / (1 if metric == "accuracy" else LOSS_CAPS[target.task])).clip(0, 1) - 1
-        ).sum(axis=1)
+        cap = 1 if metric == "accuracy" else LOSS_CAPS[target.task]
+        score = TASKS[target.task].by_row
+        by_row = score("accuracy" if metric == "accuracy" else "loss", outputs, labels)
+        return (2 * (by_row / cap).clip(0, 1) - 1).sum(axis=1)
     pairs = int((labels > 0).sum()) * int((labels == 0).sum())
     areas = ranking.auroc(outputs[..., 0], labels > 0) if pairs else np.zeros(len(outputs))
     return (2 * areas - 1) * pairs / len(labels)
@@ -152,11 +157,8 @@ def summary(
 
     def common(counts: Mapping[str, int]) -> dict[str, int]:
         noised = np.array(list(counts.values())) + deviation * gaussian(len(counts))
-        return {
-            name: round(count)
-            for name, count in sorted(zip(counts, noised.tolist(), strict=True))
-            if count > least
-        }
+        pairs = sorted(zip(counts, noised.tolist(), strict=True))
+        return {name: round(count) for name, count in pairs if count > least}
 
     named = {key: common(counts) for key, counts in categories.items()}
     kept = dict(sorted(Counter(common(classes or {})).most_common(limits.CLASSES)))
@@ -186,10 +188,81 @@ def _moments(values: np.ndarray, rows: int, deviation: float) -> Moments:
             low, high = edges[[filled[0], filled[-1] + 1]]
     centre, radius = (low + high) / 2, (high - low) / 2
     scaled = ((values - centre) / radius).clip(-1, 1)
-    count, total, squares = np.array(
-        [len(scaled), scaled.sum(), scaled @ scaled]
-    ) + deviation * gaussian(3)
+    exact = np.array([len(scaled), scaled.sum(), scaled @ scaled])
+    count, total, squares = exact + deviation * gaussian(3)
     count = rows if count > rows - _CLEAR * deviation else max(count, 1)
     mean = float(np.clip(total / count, -1, 1))
     variance = np.clip(squares / count - mean**2, deviation / count, 1)
     return Moments(count=round(count), mean=centre + radius * mean, variance=radius**2 * variance)
+
+
+def labelled(table: Table, label: str | None) -> Table:
+    """The rows that are summarised: one for each person, if there are people."""
+    column = table.columns[name_key(label or "")]
+    table = table.take(np.flatnonzero(~column.missing[column.codes]))
+    return table if table.persons is None else table.take(one_each(table.persons))
+
+
+def one_each(persons: np.ndarray) -> np.ndarray:
+    """The place of one row of each person. It goes by their hash, as a first visit is not typical."""
+    people, counts = np.unique(persons, return_counts=True)
+    turns = (mixed(people, 1) % counts.astype(np.uint64)).astype(int)
+    return np.argsort(persons, stable=True)[np.cumsum(counts) - counts + turns]
+
+
+def usable_rows(
+    site: str, table: Table, request: Preparation, dtype: type
+) -> tuple[Rows, np.ndarray]:
+    """The encoded rows, and the last three of `CountRows`. What cannot be read is missing."""
+    schema, columns = request.agreed.model_copy(update={"groupings": ()}), dict(table.columns)
+    unreadable = np.zeros(len(table), bool)
+    for feature in (feature for feature in schema.numbers if feature.key in columns):
+        column, values = columns[feature.key], _values(table, feature)
+        unreadable |= (np.isnan(values) & ~column.blank)[column.codes]
+        columns[feature.key] = replace(column, numbers=values, days=values, blank=np.isnan(values))
+    known, unknown = _labels(table, schema.target)
+    units = np.arange(len(table)) if table.persons is None else table.persons
+    table = replace(table, columns=columns).take(np.flatnonzero(known))
+    # Rows that `held_out` hashes alike must be alike, and it hashes single precision.
+    rows = replace(encode(table, schema), site=site)
+    rows = replace(rows, numbers=rows.numbers.astype(dtype), targets=rows.targets.astype(dtype))
+    used = units[known]
+    if request.complete_cases:
+        complete = is_complete(rows, schema)
+        rows, used = rows.take(complete), used[complete]
+    unused = np.setdiff1d(units, used)
+    strange = np.isin(unused, units[unknown]).sum()
+    others = [len(unused) - strange, strange, len(np.unique(units[unreadable & known]))]
+    return rows, np.array(others, float)
+
+
+def held_out(rows: Rows, share: float, by_example: bool) -> np.ndarray:
+    """By each row's hash. An even split would let one row move many others between the two sides."""
+    if rows.persons is not None:
+        return (mixed(rows.persons, 0) >> np.uint64(11)) / 2.0**53 < share
+    whole = replace(rows, numbers=np.column_stack([rows.numbers, rows.targets]))
+    if by_example and rows.examples is not None and share:
+        whole = replace(whole, codes=np.column_stack([rows.codes, rows.examples.hashes()]))
+    return encoding.lot(whole) < share
+
+
+def _values(table: Table, feature: NumberFeature) -> np.ndarray:
+    column = table.columns[feature.key]
+    if feature.is_date:
+        return column.days
+    if not feature.unit:
+        return column.numbers
+    units = read_each_number(column.cells.str.to_lowercase())[1]
+    return np.where(np.isin(units, ["", feature.unit]), column.numbers, np.nan)
+
+
+def _labels(table: Table, target: Target) -> tuple[np.ndarray, np.ndarray]:
+    """The rows with a label that the schema knows, and those with another."""
+    column = table.require(target.name, "--label")
+    missing = column.blank if target.numeric else column.missing
+    if target.task == "regression":
+        known = np.isfinite(column.numbers)
+    else:
+        classes = {key for group in target.classes for key in group.keys}
+        known = np.array([key in classes for key in class_keys(column, target.numeric)], bool)
+    return (known & ~missing)[column.codes], (~known & ~missing)[column.codes]

@@ -1,11 +1,7 @@
-"""A site's lasting secrets, for noise that must not average out when a request is repeated.
+"""A site's random choices among its rows: which to hold out, their folds, batches and groups.
 
-A site's random choices among its rows: which to hold out, and the order of training.
-
-How much a score would vary over other samples of a site's validation rows.
-
-Each row's influence on the score is summed within a few random groups: a jackknife over groups
-that needs no second pass. Only those sums leave the site.
+The groups tell how much a score would vary over other samples. Each row's influence on the score is
+summed within its group: a jackknife that needs no second pass. Only those sums leave the site.
 """
 
 import hashlib
@@ -19,12 +15,14 @@ from fedmerit.core.randomness import mixed
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import TaskName
 from fedmerit.data.scoring.tasks import TASKS, Metric
+from fedmerit.federation.disclosure.rule import owners_of, people_in
 
-KEY = "noise.key"
+_MOST_GROUPS, _SMALLEST_GROUP = 24, 5
 
 
 def own_key(folder: Path) -> bytes:
-    if not (path := folder / KEY).exists():
+    """A real site's lasting secret, for noise that must not average out when a request is repeated."""
+    if not (path := folder / "noise.key").exists():
         write_atomically(path, secrets.token_bytes(32))
     return path.read_bytes()
 
@@ -105,16 +103,16 @@ def batches(rows: int, batch_size: int, epochs: int, random: np.random.Generator
     return np.concatenate(orders).reshape(-1, batch_size)
 
 
-_MOST_GROUPS, _SMALLEST_GROUP = 24, 5
-
-
-def count_groups(task: TaskName, targets: np.ndarray, min_count: int) -> int:
-    groups = min(_MOST_GROUPS, len(targets) // max(_SMALLEST_GROUP, min_count))
+def count_groups(
+    task: TaskName, targets: np.ndarray, min_count: int, persons: np.ndarray | None = None
+) -> int:
+    everyone = people_in(np.ones(len(targets), bool), persons)
+    groups = min(_MOST_GROUPS, everyone // max(_SMALLEST_GROUP, min_count))
     # The groups set the degrees of freedom, and a few cases among many rows give only a few.
     if task == "survival":
-        groups = min(groups, int(np.count_nonzero(targets)))
-    elif TASKS[task].has_classes and len(counts := np.unique(targets, return_counts=True)[1]) > 1:
-        groups = min(groups, int(counts.sum() - counts.max()))
+        groups = min(groups, people_in(targets != 0, persons))
+    elif TASKS[task].has_classes and len((found := np.unique_counts(targets)).values) > 1:
+        groups = min(groups, people_in(targets != found.values[found.counts.argmax()], persons))
     return groups if groups > 1 else 0
 
 
@@ -122,20 +120,9 @@ def deal_groups(
     task: TaskName, rows: Rows, min_count: int, random: np.random.Generator
 ) -> tuple[int, np.ndarray]:
     """How many groups there are, and each row's. A person's rows are not independent, and share one."""
-    groups, units, which = (
-        count_groups(task, rows.targets, min_count),
-        len(rows),
-        np.arange(len(rows)),
-    )
-    if rows.persons is not None and len(rows):
-        _, first, which = np.unique(rows.persons, return_index=True, return_inverse=True)
-        groups = min(groups, len(first) // max(_SMALLEST_GROUP, min_count))
-        labels, counts = np.unique(rows.targets, return_counts=True)
-        if TASKS[task].has_classes and len(labels) > 1:
-            plentiful = 0 if task == "survival" else labels[counts.argmax()]
-            groups = min(groups, len(np.unique(which[rows.targets != plentiful])))
-        groups, units = groups * (groups > 1), len(first)
-    return groups, (random.permutation(units) % max(1, groups))[which]
+    groups = count_groups(task, rows.targets, min_count, rows.persons)
+    dealt = random.permutation(rows.people or len(rows)) % max(1, groups)
+    return groups, dealt if rows.persons is None else dealt[owners_of(rows.persons)]
 
 
 def group_errors(

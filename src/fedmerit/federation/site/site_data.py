@@ -1,7 +1,4 @@
-"""Where a site keeps its table between the first requests.
-
-All that one site holds, from its table to its prepared rows.
-"""
+"""All that one site holds, from its table to its prepared rows."""
 
 import pickle
 import tempfile
@@ -11,7 +8,7 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -27,38 +24,14 @@ from fedmerit.federation.disclosure.rule import Rule
 from fedmerit.federation.messages import Among, Preparation
 from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.federation.site.learner import Learner
-from fedmerit.federation.site.masking import RingMasks
-
-
-class TableStore:
-    """As text, a table takes many times the memory of its encoded rows. So when many large sites share
-    one machine, each puts its table in a nameless temporary file that only this process can open.
-    """
-
-    def __init__(self, table: Table, on_disk: bool) -> None:
-        self._table = None if on_disk else table
-        if on_disk:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-            pickle.dump(table, self._file, pickle.HIGHEST_PROTOCOL)
-
-    @property
-    def table(self) -> Table:
-        if self._table is not None:
-            return self._table
-        self._file.seek(0)
-        return pickle.load(self._file)
-
-
-if TYPE_CHECKING:
-    from fedmerit.federation.site.masking import Masking
+from fedmerit.federation.site.masking import Masking, RingMasks
 
 Build = Callable[[ModelSpec, Schema], Model]
 # From the dialect and the label. No query can name another table.
 Reader = Callable[[Dialect, str | None], Table]
 Held = TypeVar("Held")
 _MATCHED_ROWS = "fedmerit.vertical.party.alignment:matched_rows"
-SECRETS = "secure-sum.json"
+_SECRETS = "secure-sum.json"
 
 
 @dataclass
@@ -70,7 +43,8 @@ class SiteData:
         secret: From which its masks derive. It must outlast a restart.
         post: Seals and opens what it exchanges with peers.
         folder: A real site's kit.
-        tables_on_disk: Keep the table on disk until it is encoded.
+        tables_on_disk: Keep the table in a nameless temporary file that only this process can open.
+            As text it takes many times the memory of its encoded rows.
         guarded: False for a file that whoever runs the study holds and reads anyway.
         rule: The study's smallest count, or the site's own if that is larger.
         summed: Answers a query whose reply goes into a secure sum.
@@ -92,16 +66,23 @@ class SiteData:
     # In a private study: its rows that are unused, of an unknown class, and with an unread cell.
     other_rows: np.ndarray = field(default_factory=lambda: np.zeros(3), init=False)
     prepared: Learner | None = field(default=None, init=False)
-    _store: TableStore | None = field(default=None, init=False)
+    _store: Table | IO[bytes] | None = field(default=None, init=False)
     # What it is in a study without a server of the usual kind, such as a party or a peer.
     _role: Any = field(default=None, init=False)
     _kept: dict[object, Any] = field(default_factory=dict, init=False)
 
     def hold(self, table: Table, label: str | None) -> None:
-        self._store, self.label, self._kept = TableStore(table, self.tables_on_disk), label, {}
+        self._store, self.label, self._kept = table, label, {}
+        if self.tables_on_disk:
+            self._store = file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, file.close)
+            pickle.dump(table, file, pickle.HIGHEST_PROTOCOL)
 
     def table(self, among: Among | None = None) -> Table:
-        table = self._in_turn(self._store).table
+        table = self._in_turn(self._store)
+        if not isinstance(table, Table):
+            table.seek(0)
+            table = pickle.load(table)
         if among is None:
             return table
         matched = partial(load(_MATCHED_ROWS), self.name, self.post, table, among)
@@ -146,15 +127,17 @@ class SiteData:
     def learner(self) -> Learner:
         return self._in_turn(self.prepared)
 
-    @cached_property
+    @property
+    def is_tiny(self) -> bool:
+        return self.prepared is None or self.prepared.is_tiny
+
+    @property
     def ring_masks(self) -> RingMasks:
         return RingMasks(self.name, self.post, self.secret)
 
     @cached_property
-    def masking(self) -> "Masking":
-        from fedmerit.federation.site.masking import Masking
-
-        return Masking(self.name, self.post, self.folder / SECRETS if self.folder else None)
+    def masking(self) -> Masking:
+        return Masking(self.name, self.post, self.folder / _SECRETS if self.folder else None)
 
     def _in_turn(self, held: Held | None) -> Held:
         if held is None:
