@@ -1,9 +1,9 @@
 """Can an analyst who keeps every reply read anyone? `python benchmarks/disclosure_audit.py [DATA] [MODEL]`
 
 It plants people with a level of their own, a lone missing value and an extreme number, and also goes after
-the data's real rare people: whoever is alone at their site with a level or a missing value. Each study runs at the
-default --min-count, where nobody may be read, and with the rule off, where people must be. It also
-counts those who show "by weight alone", which the rule does not cover: see `disclosure_readers.Inputs`.
+the data's real rare people: whoever is alone at their site with a level or a missing value. Each study
+runs at the default --min-count, where nobody may be read, and with the rule off, where people must be. It
+also counts those who show "by weight alone", which the rule does not cover: see `disclosure_readers.Inputs`.
 """
 
 import sys

@@ -130,7 +130,7 @@ class Learner:
         pooled = copy(learners[0])
         pooled.__class__, pooled.name, pooled.guard, pooled._own = Learner, "", Rule(), {}
         pooled._training = join_rows([learner._training for learner in learners])
-        pooled._predictors = {}
+        pooled._predictors, pooled.uses_rows = {}, True
         return pooled
 
     def treated(self, treatment: Treatment | None, to_train: bool = False) -> "Learner":
