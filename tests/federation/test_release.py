@@ -113,7 +113,8 @@ def test_the_kept_replies_are_what_the_analyst_adds_up(tmp_path):
 @pytest.mark.parametrize("model", ["glm", "trees", "mlp", "auto"])
 def test_an_officer_can_keep_the_replies_of_one_file(model, tmp_path):
     (file,) = write(tmp_path, sites((300,)))
-    options = {"label": "outcome", "model": model, "set": {"trees": 3} if model == "trees" else ()}
+    few_trees = {"trees": 3} if model in ("trees", "auto") else ()
+    options = {"label": "outcome", "model": model, "set": few_trees}
     with pytest.raises(fedmerit.InputError, match="only one site"):
         fedmerit.run([file], **options)
     results = fedmerit.run([file], **options, keep_replies=tmp_path / "kept", out=tmp_path / "run")

@@ -213,9 +213,10 @@ class PooledMoments(OfNumbers, Statistic):
     def _spread(self, key: str, own: NumberColumn, is_filled: bool) -> Spread:
         if self.of == "middle":
             return int(own.tails.people >= own.tails.rule.least), own.tails.middle, 0
-        centre, found = self.centres.get(key, 0), own.tame
-        at_centre = own.missing[0] if is_filled else 0
-        if self.of == "all":
+        centre, at_centre = self.centres.get(key, 0), own.missing[0] if is_filled else 0
+        if self.of == "tame":
+            found = own.tame
+        else:
             found = own.tails.within(centre, self.bounds.get(key, np.inf))
             # Counting those left out would show how few they are.
             at_centre += own.whole[0] - found[0]
