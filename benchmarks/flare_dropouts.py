@@ -12,24 +12,24 @@ from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from deployment import Deployment, Sandbox, wait_until
+from deployment import Deployment, Sandbox, flags, wait_until
 from helpers import sites
 from links import Link
 
 import fedmerit
+from fedmerit.deploy.analyst import connection
 from fedmerit.deploy.engine import RemoteEngine
-from fedmerit.runs import connect as connection
 
 # By site: the stage at which it dies, in the sum of updates that follows this many others.
 DEATHS = {"d": ("share", 5), "e": ("mask", 7), "f": ("unmask", 9)}
 OPTIONS = {"label": "outcome", "rounds": 4, "measure": "none", "absent": "continue"}
 HOOK = """
 import os, pathlib, time
-from fedmerit.site.masking import Masking
+from fedmerit.federation.site.masking import Masking
 answer = Masking.answer
 def dying(self, request, compute):
     log = pathlib.Path({folder!r}, self._name + ".sums")
-    names = dict.fromkeys([*(log.read_text().split() if log.exists() else ()), request.name])
+    names = dict.fromkeys([*(log.read_text().split() if log.exists() else ()), request.id])
     log.write_text(" ".join(names))
     if {deaths!r}.get(self._name) == (request.stage, len(names) - 1):
         log.with_suffix(".dying").touch()
@@ -45,14 +45,14 @@ def in_one_process(link):
 
     def meddle(site, request, reply):
         if hasattr(request, "stage"):
-            number = numbers.setdefault(request.name, len(numbers) - 1)
+            number = numbers.setdefault(request.id, len(numbers) - 1)
             dead.update([site] * (DEATHS.get(site) == (request.stage, number)))
         return "silent" if site in dead else reply
 
     link.meddle = meddle
     with mock.patch.object(
         connection,
-        "_real_sites",
+        "real_sites",
         lambda _, status: nullcontext(RemoteEngine(link, link.files, 1, status)),
     ):
         return link.run(**OPTIONS, secure_aggregation=True)
@@ -76,8 +76,7 @@ if __name__ == "__main__":
                 os.environ, PYTHONPATH=f"{folder / 'hook'}:{os.environ.get('PYTHONPATH', '')}"
             ):
                 real.start("coordinator", *link.files)
-            flags = (part for name, value in OPTIONS.items() for part in (f"--{name}", value))
-            real.submit("run", "--secure-aggregation", "--timeout", 60, *flags)
+            real.submit("run", "--secure-aggregation", "--timeout", 60, *flags(OPTIONS))
             for site in DEATHS:
                 wait_until((folder / f"{site}.dying").exists, real.log("run").read_text, 600)
                 real.kill(site)

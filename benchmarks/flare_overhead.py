@@ -10,7 +10,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
-from deployment import Deployment, Sandbox
+from deployment import Deployment, Sandbox, flags
 from helpers import sites, write
 
 from fedmerit.runs.commands.train import run_study
@@ -22,7 +22,7 @@ ROUNDS = 30
 OPTIONS = {"label": "outcome", "rounds": ROUNDS, "hidden": "128,32,4"}
 
 
-def median_gap(times):
+def median_interval(times):
     return statistics.median(after - before for before, after in pairwise(times[2:]))
 
 
@@ -34,7 +34,7 @@ def local_seconds(files, measure):
             times.append(time.perf_counter())
 
     run_study(gather(files, {**OPTIONS, "measure": measure}), Clock())
-    return median_gap(times)
+    return median_interval(times)
 
 
 def main():
@@ -44,11 +44,10 @@ def main():
             paths = write(Path(scratch), sites((300,) * 4))
             federation = Deployment(sandbox, Path(scratch), {path.stem: path for path in paths})
             federation.start("coordinator", *federation.files)
-            flags = [part for name, value in OPTIONS.items() for part in (f"--{name}", value)]
             for measure, evaluations in (("loo", 5), ("shapley", 15)):
                 name, times, log = f"run-{evaluations}", [], federation.kits["a"] / "sent.jsonl"
                 log.unlink(missing_ok=True)
-                federation.submit(name, *flags, "--measure", measure)
+                federation.submit(name, *flags(OPTIONS), "--measure", measure)
                 for number in range(ROUNDS):
                     federation.await_round(name, number)
                     times.append(time.perf_counter())

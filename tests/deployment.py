@@ -16,7 +16,7 @@ from fedmerit import consortium
 from fedmerit.cli.commands import app
 from fedmerit.cli.deferred import complete
 from fedmerit.core.errors import InputError
-from fedmerit.deploy.kits.kit import read_kit
+from fedmerit.deploy.kits.kit import Kit
 
 LONG_HOST = f"{'federation-' * 5}hub.{'research-' * 4}net.hospital.invalid"
 
@@ -80,14 +80,25 @@ def in_process(*arguments, code=0):
     return done.output
 
 
-def without_a_list(folder, role):
-    """Turn a kit into one as the first release wrote it: shared keys in its card, and no list."""
-    kit = read_kit(folder, role).model_dump(
-        include={"role", "address", "sites", "keys", "peer_keys"}
-    )
-    (folder / "fedmerit.json").write_text(json.dumps(kit))
+def as_of_ba4158c(folder):
+    """Turn a kit into one as that release wrote it: FLARE's settings allow the classes of that time."""
+    if (path := folder / "local/resources.json").exists():
+        text = path.read_text().replace("fedmerit.deploy.flare", "fedmerit.engines.flare")
+        path.write_text(text.replace("components.SiteExecutor", "components.Desk"))
+
+
+def as_of_87ea3ab(folder):
+    """That release also had no list of members, and kept the shared keys in fedmerit.json."""
+    kit = Kit(folder)
+    stored = {"role": kit.role, **kit.contacts().model_dump()}
+    (folder / "fedmerit.json").write_text(json.dumps(stored))
     (folder / "members.json").unlink()
     shutil.rmtree(folder / "keys")
+    as_of_ba4158c(folder)
+
+
+def flags(options):
+    return [part for name, own in options.items() for part in (f"--{name.replace('_', '-')}", own)]
 
 
 class Deployment:
@@ -109,7 +120,8 @@ class Deployment:
         return {owner.split(" ", 1)[1]: path for owner, path in found.items()}
 
     def start(self, *names):
-        environment = os.environ | {"PYTHONPATH": str(self.folder / "hidden")}
+        path = filter(None, (str(self.folder / "hidden"), os.environ.get("PYTHONPATH")))
+        environment = os.environ | {"PYTHONPATH": os.pathsep.join(path)}
         for name in names:
             role = (
                 ["coordinator", self.kits[name]]
@@ -143,8 +155,8 @@ class Deployment:
             lambda: f"{text} in {self.log(name).read_text()}",
         )
 
-    def submit(self, name, *flags, kit=None):
-        arguments = ["run", "--engine", "flare", "--kit", kit or self.kits["analyst"], *flags]
+    def submit(self, name, *given, kit=None):
+        arguments = ["run", "--engine", "flare", "--kit", kit or self.kits["analyst"], *given]
         self.log(name).unlink(missing_ok=True)
         self.parties[name] = self.sandbox.start(
             [*COMMAND, *arguments, "--out", self.folder / name], self.log(name), cwd=self.folder

@@ -15,6 +15,8 @@ import fedmerit
 from fedmerit import consortium
 
 FLAGS = ["--label", "hired", "--model", "glm", "--currency", "EUR", "--purpose", "Hiring."]
+# The default measure takes many more exchanges, and test_flare has it.
+FLAGS += ["--measure", "shapley"]
 FETCH = """
 import sys, urllib.request as web
 browser = web.build_opener(web.ProxyHandler({}), web.HTTPCookieProcessor())

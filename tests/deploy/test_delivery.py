@@ -11,11 +11,10 @@ from links import give_identity
 
 import fedmerit
 from fedmerit import RunError
-from fedmerit.deploy.analyst import asking
+from fedmerit.deploy.analyst import asking, delivery
 from fedmerit.deploy.site import approval
-from fedmerit.deploy.site.plan_store import PlanStore
+from fedmerit.deploy.site.studies import StudyFolder
 from fedmerit.payouts.own_payout import PayoutError, checked_amount
-from fedmerit.runs.commands import train as run
 
 STUDY = {"label": "outcome", "engine": "flare", "model": "glm", "timeout": 60}
 STUDY |= {"pool": "900.00", "currency": "EUR", "split": "base=10,rows=30,merit=60", "cap": "a=350"}
@@ -47,7 +46,7 @@ def test_each_site_gets_its_own_statement_the_model_and_figures_that_give_its_pa
 
     figures = json.loads((own.folder / "payout.json").read_text())
     assert set(figures["claims"]["totals"]) == {"this site", "other 1", "other 2"}
-    plan = PlanStore(link.folder / site).proposal(own.plan).plan
+    plan = StudyFolder(link.folder / site, own.plan).proposal().plan
     less = figures | {"amount": str(Decimal(own.amount) - 1)}
     by_rows = figures | {"terms": figures["terms"] | {"split": ["rows=100"]}}
     for forged, why in (
@@ -73,11 +72,12 @@ def sites_of_the_analysts_own(link, authority):
 def test_a_run_rewritten_under_the_real_plan_fails_without_anything_from_outside(
     link, signed, monkeypatch
 ):
-    plan = PlanStore(link.folder / "a").proposal(fedmerit.plans(link.folder / "a")[0].digest).plan
+    (real,) = fedmerit.plans(kit := link.folder / "a")
+    plan = StudyFolder(kit, real.digest).proposal().plan
     monkeypatch.setattr(asking.Board, "with_nonce", lambda *_: plan)
-    monkeypatch.setattr(run, "deliver_at_end", lambda *_: None)
     # The same keys sign the same approvals, as if they were copied from the real run.
-    with sites_of_the_analysts_own(link, "consortium"):
+    with sites_of_the_analysts_own(link, "consortium"), monkeypatch.context() as patch:
+        patch.setattr(delivery._Courier, "deliver", lambda courier, *_: courier.unsigned.clear())
         forged = fedmerit.run(**STUDY, out=signed.with_name("rewritten"))
     assert forged["payouts"] != fedmerit.load(signed)["payouts"]
     with pytest.raises(RunError, match="none has signed"):
@@ -124,3 +124,15 @@ def test_a_later_payment_counts_once_each_site_has_approved_it(link, signed):
     assert fedmerit.verify(signed, root=root(link)) == paid.digest
     latest, first = fedmerit.received(link.folder / "c")
     assert (latest.amount, latest.is_replaced, first.is_replaced) == ("300.00", False, True)
+
+
+def test_sites_sign_again_when_the_signatures_are_lost_but_not_for_other_files(link, signed):
+    (signed / "signatures.json").unlink()
+    for site, name in (("a", "payout.json"), ("b", "statement.html")):
+        path = fedmerit.received(link.folder / site)[0].folder / "receipt.json"
+        receipt = json.loads(path.read_text())
+        # An earlier release wrote the same payout's workings in another form.
+        receipt["files"][name] = "0" * 64
+        path.write_text(json.dumps(receipt))
+    found = fedmerit.deliver(signed)
+    assert found.signed == ("a", "c") and "other files with this digest" in found.unsigned["b"]

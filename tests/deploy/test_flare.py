@@ -1,18 +1,28 @@
-"""A real FLARE server and four sites, each a process. The tests share them, in this order."""
+"""A real FLARE server and four sites, each a process. The tests share them, in this order.
+
+Each study starts another process at each of its sites, so most invite no more than they need.
+"""
 
 import json
-import os
 import shutil
 import sys
 from contextlib import contextmanager
 
 import pytest
-from deployment import Deployment, without_a_list
-from helpers import COMMAND, HEART, command, parties, real_data, sites, values, write
+from deployment import Deployment, as_of_87ea3ab, as_of_ba4158c, flags, in_process
+from helpers import COMMAND, HEART, parties, real_data, sites, values, write
 
 import fedmerit
+from fedmerit.deploy.plan import certificate_name
 
-ROUNDS = 30
+ROUNDS = 10
+# Only the process that FLARE starts for a job at the last site is changed.
+FAULTY = """
+import sys
+if "worker_process" in " ".join(sys.orig_argv) and {subject!r} in sys.orig_argv:
+    from fedmerit.deploy.site.gateway import Gateway
+    Gateway.answer = lambda self, content: b"nonsense"
+"""
 
 
 @pytest.fixture(scope="module")
@@ -24,11 +34,12 @@ def federation(sandbox, tmp_path_factory):
         paths, options = write(folder, sites((200, 150, 100, 80))), {"label": "outcome"}
     found = Deployment(sandbox, folder, {path.stem: path for path in paths})
     found.options = options | {"rounds": ROUNDS, "measure": "shapley,loo,shapley-round"}
-    found.flags = [part for name, value in found.options.items() for part in (f"--{name}", value)]
     found.last = paths[-1].stem
     # The analyst works in this folder, and must not take up FLARE settings that lie below it.
     (folder / "other project").mkdir()
     (folder / "other project" / "comm_config.json").write_text("not ours")
+    for party in ("coordinator", found.last):
+        as_of_ba4158c(found.kits[party])
     found.start("coordinator", *found.files)
     return found
 
@@ -46,20 +57,27 @@ def changed_policies(federation, old, new):
             path.write_text(text)
 
 
-def assert_equals_local(federation, name):
-    local, remote = (
-        fedmerit.run(federation.files, **federation.options),
-        fedmerit.load(federation.folder / name),
-    )
+def submit(federation, name, invited, options, *more):
+    federation.submit(name, *flags(options), "--sites", ",".join(invited), *more)
+
+
+def remote_and_local(federation, name, count, options, *more):
+    invited = dict(list(federation.files.items())[:count])
+    submit(federation, name, invited, options, *more)
+    local = fedmerit.run(invited, **options)
+    federation.finish(name)
+    return fedmerit.load(federation.folder / name), local
+
+
+def assert_same_values(remote, local):
     for measure in local["contributions"]:
         assert values(remote, measure) == pytest.approx(values(local, measure), abs=1e-6)
-    assert fedmerit.verify(federation.folder / name)
+    assert fedmerit.verify(remote.folder)
 
 
 def test_real_sites_give_the_local_engines_contributions(federation):
-    federation.submit("whole", *federation.flags)
-    assert "15 coalitions will be trained" in federation.finish("whole")
-    assert_equals_local(federation, "whole")
+    assert_same_values(*remote_and_local(federation, "whole", 4, federation.options))
+    assert "15 coalitions will be trained" in federation.log("whole").read_text()
     log = (federation.kits[federation.last] / "sent.jsonl").read_text()
     assert sum(json.loads(line)["request"] == "train" for line in log.splitlines()) == ROUNDS
 
@@ -68,62 +86,31 @@ def test_the_default_measure_on_real_sites_equals_the_local_engines(federation):
     options = {k: v for k, v in federation.options.items() if k != "measure"} | {"rounds": 3}
     # The usual ratio would leave the smallest site too few random features.
     with changed_policies(federation, "max_parameter_ratio = 0.33", "max_parameter_ratio = 1.0"):
-        federation.submit("default", *(p for name, v in options.items() for p in (f"--{name}", v)))
-        federation.finish("default")
-    found, local = (
-        fedmerit.load(federation.folder / "default"),
-        fedmerit.run(federation.files, **options),
-    )
+        found, local = remote_and_local(federation, "default", 2, options)
     assert found["measure"] == local["measure"] == "aumann-shapley"
     assert any(values(local, "aumann-shapley").values())
-    for measure in ("aumann-shapley", "shapley", "loo"):
-        assert values(found, measure) == pytest.approx(values(local, measure), abs=1e-6)
-    assert fedmerit.verify(federation.folder / "default")
+    assert {"aumann-shapley", "shapley", "loo"} <= local["contributions"].keys()
+    assert_same_values(found, local)
 
 
 def test_peers_on_real_sites_give_the_local_engines_values(federation):
-    options = federation.options | {
-        "rounds": 3,
-        "measure": "shapley-round",
-        "topology": "ring",
-        "second_phase": 2,
-    }
-    federation.submit(
-        "peers", *(p for name, v in options.items() for p in (f"--{name.replace('_', '-')}", v))
-    )
-    federation.finish("peers")
-    local, remote = (
-        fedmerit.run(federation.files, **options),
-        fedmerit.load(federation.folder / "peers"),
-    )
-    assert remote.peers["value"].to_list() == pytest.approx(
-        local.peers["value"].to_list(), abs=1e-6
-    )
-    assert remote["model"] == pytest.approx(local["model"], abs=1e-6)
+    options = {"rounds": 3, "measure": "shapley-round", "topology": "ring", "second_phase": 2}
+    found, local = remote_and_local(federation, "peers", 3, federation.options | options)
+    assert found.peers["value"].to_list() == pytest.approx(local.peers["value"].to_list(), abs=1e-6)
+    assert found["model"] == pytest.approx(local["model"], abs=1e-6)
 
 
 def test_masked_sums_on_real_sites_equal_plain_ones(federation):
     options = federation.options | {"rounds": 2, "measure": "none"}
-    flags = (part for name, value in options.items() for part in (f"--{name}", value))
-    federation.submit("masked", "--secure-aggregation", *flags)
-    federation.finish("masked")
-    found, plain = (
-        fedmerit.load(federation.folder / "masked"),
-        fedmerit.run(federation.files, **options),
-    )
+    found, plain = remote_and_local(federation, "masked", 3, options, "--secure-aggregation")
     assert found["model"] == pytest.approx(plain["model"], abs=1e-6)
 
 
 def test_a_glm_on_real_sites_gives_the_local_engines_coefficients(federation):
-    options = federation.options | {"model": "glm", "measure": "loo"}
+    options = federation.options | {"model": "glm", "measure": "loo", "rounds": 30}
     if "columns" in options:
         options["keep"] = "age,sex,thalach,oldpeak"
-    federation.submit("glm", *(part for name, v in options.items() for part in (f"--{name}", v)))
-    federation.finish("glm")
-    found, local = (
-        fedmerit.load(federation.folder / "glm"),
-        fedmerit.run(federation.files, **options),
-    )
+    found, local = remote_and_local(federation, "glm", 2, options)
     assert all(term["se"] > 0 for term in local["coefficients"].values())
     assert found["coefficients"] == local["coefficients"]
     assert values(found, "loo") == pytest.approx(values(local, "loo"), abs=1e-6)
@@ -131,31 +118,17 @@ def test_a_glm_on_real_sites_gives_the_local_engines_coefficients(federation):
 
 def test_cox_on_real_sites_gives_the_local_engines_coefficients_and_curves(federation):
     # The age at which the disease is found stands in for a time.
-    options = federation.options | {"time": "age", "measure": "loo"}
+    options = federation.options | {"time": "age", "measure": "loo", "rounds": 30}
     if "columns" in options:
         options["keep"] = "sex,thalach,oldpeak"
-    federation.submit("cox", *(part for name, v in options.items() for part in (f"--{name}", v)))
-    federation.finish("cox")
-    found, local = (
-        fedmerit.load(federation.folder / "cox"),
-        fedmerit.run(federation.files, **options),
-    )
+    found, local = remote_and_local(federation, "cox", 2, options)
     assert all(term["se"] > 0 for term in local["coefficients"].values())
     assert all(found[key] == local[key] for key in ("coefficients", "survival", "model"))
 
 
 def test_trees_on_real_sites_equal_the_local_engines(federation):
-    options = federation.options | {
-        "model": "trees",
-        "measure": "loo",
-        "set": "trees=8",
-        "rounds": 2,
-    }
-    with changed_policies(federation, '"describe", ', '"describe", "histogram", '):
-        federation.submit("trees", *(p for name, v in options.items() for p in (f"--{name}", v)))
-        federation.finish("trees")
-    found = fedmerit.load(federation.folder / "trees")
-    local = fedmerit.run(federation.files, **options)
+    options = {"model": "trees", "measure": "loo", "set": "trees=4", "rounds": 2}
+    found, local = remote_and_local(federation, "trees", 2, federation.options | options)
     assert all(found[key] == local[key] for key in ("importance", "contributions", "model"))
 
 
@@ -165,7 +138,9 @@ def test_a_kit_from_another_provisioning_is_refused(federation):
     file = shutil.copy(federation.files[federation.last], federation.folder / "intruder.csv")
     site = [*COMMAND, "site", strangers[federation.last], file]
     intruder = federation.sandbox.start(site, federation.log("intruder"))
-    federation.submit("stranger", *federation.flags, "--timeout", 1, kit=strangers["analyst"])
+    federation.submit(
+        "stranger", *flags(federation.options), "--timeout", 1, kit=strangers["analyst"]
+    )
     assert "one provisioning" in federation.finish("stranger", code=1)
     federation.await_text("intruder", "does not match this kit")
     intruder.terminate()
@@ -177,12 +152,13 @@ def test_a_job_with_shipped_code_is_refused(federation):
     program = """
 import pathlib, sys
 from nvflare.fuel.flare_api.flare_api import new_secure_session
-from fedmerit.deploy.kits import kits; from fedmerit.deploy.flare import link
+from fedmerit.deploy.flare.link import write_job
+from fedmerit.deploy.kits.kit import ANALYST, Kit
 job = pathlib.Path(sys.argv[2])
-link.write_job(job, "shipped", list(kits.read_kit(pathlib.Path(sys.argv[1]), "analyst").sites.values()))
+write_job(job, "shipped", list(Kit(sys.argv[1]).contacts().sites.values()))
 (job / "app" / "custom").mkdir()
 (job / "app" / "custom" / "extra.py").write_text("")
-session = new_secure_session(kits.ANALYST, sys.argv[1])
+session = new_secure_session(ANALYST, sys.argv[1])
 print(session.wait_for_job(session.submit_job(str(job)), 60, 0.5)["status"])
 session.close()
 """
@@ -205,52 +181,45 @@ session.close()
 
 
 def test_a_killed_site_and_a_killed_server_are_waited_for(federation):
-    federation.submit("shaken", *federation.flags)
-    for number, party in [(3, federation.last), (ROUNDS // 2, "coordinator")]:
+    pair = dict(list(federation.files.items())[-2:])
+    submit(federation, "shaken", pair, federation.options)
+    for number, party in [(2, federation.last), (ROUNDS // 2, "coordinator")]:
         federation.await_round("shaken", number)
         federation.kill(party)
         federation.start(party)
+    local = fedmerit.run(pair, **federation.options)
     output = federation.finish("shaken")
     assert "No answer from" in output
     assert "Connected. Continuing." in output
-    assert_equals_local(federation, "shaken")
+    assert_same_values(fedmerit.load(federation.folder / "shaken"), local)
 
 
 def test_a_killed_analyst_resumes_and_goes_on_without_a_dead_site(federation):
-    federation.submit("short", *federation.flags)
-    federation.await_round("short", 5)
+    submit(federation, "short", list(federation.files)[1:], federation.options)
+    federation.await_round("short", 3)
     federation.kill("short")
     federation.kill(federation.last)
     federation.submit("short", "--resume", "--timeout", 30, "--absent", "continue")
     assert f"Going on without site '{federation.last}'" in federation.finish("short")
     attended = fedmerit.load(federation.folder / "short").sites["rounds_attended"].to_list()
-    assert attended[:3] == [ROUNDS] * 3
-    assert 5 <= attended[3] < ROUNDS
+    assert attended[:2] == [ROUNDS] * 2
+    assert 3 <= attended[2] < ROUNDS
 
 
 def test_a_malformed_reply_is_rejected_by_name(federation):
-    faulty = federation.folder / "faulty"
-    faulty.mkdir()
-    (faulty / "sitecustomize.py").write_text(
-        "from fedmerit.deploy.site.gateway import Gateway\n"
-        "Gateway.answer = lambda self, content: b'nonsense'\n"
-    )
     first, name = next(iter(federation.files)), federation.last
-    site = [*COMMAND, "site", federation.kits[name], federation.files[name]]
-    federation.log(name).unlink()
-    federation.sandbox.start(
-        site, federation.log(name), env=os.environ | {"PYTHONPATH": str(faulty)}
-    )
-    federation.await_text(name, "Ready for")
-    federation.submit("faulty-run", *federation.flags, "--sites", f"{first},{name}")
+    faulty = FAULTY.format(subject=certificate_name(name))
+    (federation.folder / "hidden" / "sitecustomize.py").write_text(faulty)
+    federation.start(name)
+    submit(federation, "faulty-run", [first, name], federation.options)
     assert f"Site '{name}' sent a malformed reply" in federation.finish("faulty-run", code=1)
 
 
 def test_mistakes_in_setting_up_are_explained(federation):
     kits = federation.kits
-    assert "not empty" in command("provision", "a", "b", "--out", kits["analyst"], code=2)
-    assert "kit of the analyst" in command("coordinator", kits["analyst"], code=2)
-    assert "does not exist" in command("site", kits[federation.last], "nowhere.csv", code=2)
+    assert "not empty" in in_process("provision", "a", "b", "--out", kits["analyst"], code=2)
+    assert "kit of the analyst" in in_process("coordinator", kits["analyst"], code=2)
+    assert "does not exist" in in_process("site", kits[federation.last], "nowhere.csv", code=2)
     with pytest.raises(fedmerit.InputError, match="--plant does not apply"):
         fedmerit.run(engine="flare", kit=kits["analyst"], label="y", plant="a=free-rider")
 
@@ -260,13 +229,14 @@ def test_a_vertical_study_on_kits_of_the_first_release_gives_the_local_result(sa
     paths = write(tmp_path, {name: tables[name] for name in ("bank", "shop")})
     pair = Deployment(sandbox, tmp_path, {path.stem: path for path in paths})
     for role in ("coordinator", "analyst"):
-        without_a_list(pair.kits[role], role)
+        as_of_87ea3ab(pair.kits[role])
     for party in pair.files:
-        without_a_list(pair.kits[party], "site")
+        as_of_87ea3ab(pair.kits[party])
         policy = pair.kits[party] / "policy.toml"
         policy.write_text(policy.read_text().replace("vertical = []", 'vertical = ["split"]'))
     pair.start("coordinator", *pair.files)
     options = {"id": "id", "label": "outcome", "rounds": 3, "epochs": 2}
-    pair.submit("run", "--vertical", *(p for name, v in options.items() for p in (f"--{name}", v)))
+    pair.submit("run", "--vertical", *flags(options))
+    local = fedmerit.run(paths, vertical=True, **options)
     pair.finish("run")
-    assert fedmerit.load(tmp_path / "run") == fedmerit.run(paths, vertical=True, **options)
+    assert fedmerit.load(tmp_path / "run") == local

@@ -6,13 +6,13 @@ import subprocess
 import sys
 
 import pytest
-from deployment import LONG_HOST, without_a_list
+from deployment import LONG_HOST, as_of_87ea3ab
 from deployment import in_process as command
 from helpers import sites, write
 
 from fedmerit.core.errors import RunError
 from fedmerit.deploy.flare import parties
-from fedmerit.deploy.kits.kit import read_kit
+from fedmerit.deploy.kits.kit import Kit
 from fedmerit.deploy.site.policy import TEMPLATE
 
 STRICT = TEMPLATE.replace("min_count = 5", "min_count = 20")
@@ -22,8 +22,8 @@ STRICT = TEMPLATE.replace("min_count = 5", "min_count = 20")
 def provisioned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("kits")
     command("provision", "a", "b", "--out", folder / "old")
-    command("provision", "a", "b", "c", "--out", folder / "new")
-    without_a_list(folder / "old/sites/a", "site")
+    command("provision", "a", "--out", folder / "new")
+    as_of_87ea3ab(folder / "old/sites/a")
     return folder
 
 
@@ -91,7 +91,7 @@ def test_only_the_sites_own_stopped_kit_is_taken_over(site, provisioned):
         (new, "same kit"),
     ]:
         assert message in command("site", new, file, "--replaces", kit, code=2)
-    with parties._only_user(old):
+    with parties.only_user(Kit(old)):
         assert "already running" in command("site", new, file, "--replaces", old, code=2)
     assert not (new / "spent.jsonl").exists()
 
@@ -100,7 +100,7 @@ def test_only_the_sites_own_stopped_kit_is_taken_over(site, provisioned):
 def test_any_host_name_is_provisioned(host, tmp_path):
     from cryptography import x509
 
-    command("provision", "a", "b", "--host", host, "--out", tmp_path)
+    command("provision", "a", "--host", host, "--out", tmp_path)
     (server,) = json.loads((tmp_path / "sites/a/startup/fed_client.json").read_text())["servers"]
     admin = json.loads((tmp_path / "analyst/startup/fed_admin.json").read_text())["admin"]
     assert (server["service"]["target"], admin["host"]) == (f"{host}:8002", host)
@@ -128,10 +128,10 @@ def test_a_site_that_misses_flares_deadline_starts_again(
         f"echo >> '{tries}'; [ $(wc -l < '{tries}') -gt {slow_starts} ] || "
         "echo 'RuntimeError: Client cell could not be created. Failed to login the client.'"
     )
-    monkeypatch.setattr(parties._Upkeep, "run", lambda _: None)
+    monkeypatch.setattr(parties._Flare, "_keep_up", lambda _: None)
     monkeypatch.setattr(parties.signal, "signal", lambda *_: None)
     with pytest.raises(RunError, match=message):
-        parties._run_flare(kit, read_kit(kit, "site"), print)
+        parties._run_flare(Kit(kit), print)
     assert len(tries.read_text()) == starts
 
 

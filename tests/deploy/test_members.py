@@ -6,14 +6,13 @@ import ssl
 from datetime import UTC, datetime, timedelta
 
 import pytest
+from deployment import as_of_87ea3ab
 from deployment import in_process as command
-from deployment import without_a_list
 from helpers import sites, write
 
 from fedmerit import InputError, consortium
 from fedmerit.deploy.flare import network, parties
-from fedmerit.deploy.kits import kit as expiry
-from fedmerit.deploy.kits.kit import credentials, read_kit
+from fedmerit.deploy.kits.kit import Kit
 
 NAME = "St. Éloi: ward 1/2"
 
@@ -50,7 +49,7 @@ def failures(*arguments):
 
 
 def test_a_site_joins_with_keys_that_never_leave_it(kits):
-    others, before = contents(kits / "sites"), read_kit(kits / "sites/a", "site")
+    others, before = contents(kits / "sites"), Kit(kits / "sites/a").contacts()
     assert "no certificate yet" in command("site", "new", "file.csv", code=2)
     assert "does not list site" in command("install", "new", "authority/members.json", code=2)
     command("add", "authority", "new/request.csr")
@@ -61,12 +60,12 @@ def test_a_site_joins_with_keys_that_never_leave_it(kits):
         [*contents(kits / "authority").values(), (kits / "new/request.csr").read_bytes()]
     )
     assert len(secrets) == 2 and not any(s in public or s.hex().encode() in public for s in secrets)
-    files = credentials(kits / "new", "site")
-    ssl.create_default_context().load_cert_chain(files.certificate, files.key)
+    files = Kit(kits / "new")
+    ssl.create_default_context().load_cert_chain(files.certificate_file, files.key_file)
 
     install("sites/a")
-    analyst = read_kit(kits / "analyst", "analyst")
-    new, a = read_kit(kits / "new", "site"), read_kit(kits / "sites/a", "site")
+    analyst = Kit(kits / "analyst").contacts()
+    new, a = Kit(kits / "new").contacts(), Kit(kits / "sites/a").contacts()
     assert analyst.keys[NAME] == new.keys[NAME] and new.peer_keys["a"] == a.peer_keys[NAME]
     assert (a.keys, a.peer_keys["b"]) == (before.keys, before.peer_keys["b"])
     assert len({*analyst.keys.values(), *new.peer_keys.values(), a.peer_keys["b"]}) == 7
@@ -82,7 +81,7 @@ def test_renewing_and_a_new_key_keep_the_sites_policy_log_and_account(kits):
     first = consortium.members(kit)
     command("renew", "authority", "a", "--days", 700)
     install(kit)
-    assert (expiry.expires(kit, "site") - datetime.now(UTC)).days == 699
+    assert (Kit(kit).expires() - datetime.now(UTC)).days == 699
 
     asked = consortium.request("a", out=kit)
     assert not failures(kit), "the old key serves until the list names the new one"
@@ -102,8 +101,8 @@ def test_a_removed_site_has_no_key_with_anyone_and_an_old_list_cannot_bring_it_b
     shutil.copy("authority/members.json", "earlier.json")
     command("remove", "authority", NAME)
     install("analyst", "sites/a")
-    assert set(read_kit(kits / "analyst", "analyst").keys) == {"a", "b"}
-    assert set(read_kit(kits / "sites/a", "site").peer_keys) == {"a", "b"}
+    assert set(Kit(kits / "analyst").contacts().keys) == {"a", "b"}
+    assert set(Kit(kits / "sites/a").contacts().peer_keys) == {"a", "b"}
     assert "is older" in command("install", "analyst", "earlier.json", code=2)
     assert "is or was a member's" in command("add", "authority", "new/request.csr", code=2)
     assert "No site 'c'" in command("remove", "authority", "c", code=2)
@@ -134,7 +133,7 @@ def test_what_the_authority_or_the_site_did_not_sign_changes_nothing(kits, provi
 
 
 def test_everyone_is_warned_two_months_before_a_certificate_expires(kits, monkeypatch):
-    from fedmerit.deploy.flare.link import current_kit
+    from fedmerit.deploy.flare.link import current_contacts
 
     (file, _), said = write(kits, sites((50, 50))), []
     command("renew", "authority", "a", "--days", 59)
@@ -145,10 +144,10 @@ def test_everyone_is_warned_two_months_before_a_certificate_expires(kits, monkey
     )
     assert "site 'a' expires" in failures("authority")["members"]
     for invited in (["b"], []):
-        current_kit(kits / "analyst", invited, said.append)
+        current_contacts(Kit("analyst"), invited, said.append)
     assert len(said) == 1 and "site 'a' expires" in said[0]
 
-    monkeypatch.setattr(expiry, "expires", lambda *_: datetime.now(UTC) - timedelta(1))
+    monkeypatch.setattr(Kit, "expires", lambda *_: datetime.now(UTC) - timedelta(1))
     assert "expired on" in command("site", "sites/a", file, code=2)
 
 
@@ -171,7 +170,7 @@ def test_doctor_names_what_is_wrong(kits, monkeypatch):
 
 
 def test_a_kit_of_the_first_release_is_told_how_to_move_on(kits):
-    without_a_list(kits / "sites/a", "site")
+    as_of_87ea3ab(kits / "sites/a")
     assert not failures("sites/a", write(kits, sites((50, 50)))[0])
     assert "--replaces" in command("install", "sites/a", "authority/members.json", code=2)
     assert "--replaces" in command("request", "a", "--out", "sites/a", code=2)

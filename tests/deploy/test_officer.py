@@ -1,17 +1,23 @@
 """What a site's officer sees and decides, on a kit's folder alone."""
 
 import json
+import re
+import subprocess
+import sys
+from dataclasses import replace
 
 import pytest
+from helpers import ROOT
 
 from fedmerit import InputError, RunError
-from fedmerit.deploy.messages import PERMISSIONS
-from fedmerit.deploy.plan import Columns, Recipe, StudyPlan
+from fedmerit.deploy.messages import PERMISSIONS, every_query
+from fedmerit.deploy.plan import Columns, StudyPlan, Training
 from fedmerit.deploy.site import approval
-from fedmerit.deploy.site.plan_store import PlanStore, Proposal
+from fedmerit.deploy.site.studies import Proposal, StudyFolder
 from fedmerit.federation.model import ModelSpec
 from fedmerit.federation.query import QUERIES
-from fedmerit.payouts.terms import PaymentTerms
+from fedmerit.models.registry import FAMILIES
+from fedmerit.payouts.terms import MONEY, PaymentTerms
 
 PLAN = StudyPlan(
     nonce="1",
@@ -20,7 +26,7 @@ PLAN = StudyPlan(
     sites=("a", "b"),
     requests=("describe", "train", "count"),
     columns=Columns(label="outcome", drop=("Name",), sensitive=("age:25:60",)),
-    recipes=(Recipe(model=ModelSpec(name="mlp", hidden=(32,)), rounds=30, batch_size=32),),
+    trainings=(Training(model=ModelSpec(name="mlp", hidden=(32,)), rounds=30, batch_size=32),),
     seeds=(7,),
     holdout=0.3,
     payment=PaymentTerms(
@@ -32,7 +38,7 @@ PLAN = StudyPlan(
 
 def arrive(kit, plan=PLAN, file_sha256="first"):
     columns = ("age", "name", "dose", "Outcome")
-    PlanStore(kit).add(
+    StudyFolder(kit, plan.digest).add(
         Proposal(plan=plan, site="a", arrived="2025", file_sha256=file_sha256, columns=columns)
     )
 
@@ -59,7 +65,41 @@ def test_the_words_follow_from_the_plan_the_file_and_the_policy(kit):
 
 
 def test_every_permission_has_its_words():
-    assert {query.permission for query in QUERIES.values()} == set(PERMISSIONS)
+    assert {query.permission for query in every_query().values()} == set(PERMISSIONS)
+
+
+def test_a_site_finds_every_query_in_the_source():
+    texts = (path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    declared = [name for text in texts for name in re.findall(r"@registered\nclass (\w+)", text)]
+    # In a new process, since other tests have imported more.
+    program = "from fedmerit.deploy.messages import every_query as f; print(*(q.__name__ for q in f().values()))"
+    found = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    # A message names its query by the class.
+    assert sorted(found) == sorted(declared) and len(set(found)) == len(found) > 30
+
+
+def test_another_packages_model_and_rule_are_worded_or_said_to_be_lacking(tmp_path, monkeypatch):
+    def words():
+        sections = {one.title: one.lines[0] for one in approval.plans(tmp_path)[0].words}
+        return sections["Model"], sections["Payment"]
+
+    (tmp_path / "policy.toml").touch()
+    own = {
+        "trainings": (Training(model=ModelSpec(name="nearest")),),
+        "payment": PaymentTerms(reward="lottery", pool="5.00"),
+    }
+    arrive(tmp_path, PLAN.model_copy(update=own))
+    model, payment = words()
+    assert "'nearest', which no package at this site adds" in model
+    assert "'lottery', which no package at this site adds" in payment
+    family = replace(FAMILIES["linear"], title="Neighbours", meaning="They vote.")
+    rule = replace(MONEY["proportional"], title="Lottery", meaning="One site wins.")
+    monkeypatch.setitem(FAMILIES.built_in, "nearest", family)
+    monkeypatch.setitem(MONEY.built_in, "lottery", rule)
+    assert words() == (
+        "Neighbours ('nearest'). They vote.",
+        "5.00 is shared among the sites. Lottery: One site wins.",
+    )
 
 
 def test_a_decision_can_be_changed_and_each_is_kept(kit):

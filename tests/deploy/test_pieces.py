@@ -17,7 +17,7 @@ class Line:
         self.speeds, self.shared, self.factor = speeds, shared, factor
         self.keys = {site: f"{number:064x}" for number, site in enumerate(speeds)}
         self.now, self.sizes, self.failures, self.worked = 0.0, [], 0, []
-        self.desks = {site: Receiver(self.keys[site], self.answer) for site in speeds}
+        self.receivers = {site: Receiver(self.keys[site], self.answer) for site in speeds}
         self.meddle = lambda site, answer: answer
         self.sender = Sender(self.command, lambda: self.now)
 
@@ -28,7 +28,7 @@ class Line:
     def command(self, messages):
         answers = {}
         for site, message in messages.items():
-            answer = self.desks[site].receive(message | {"wait": 3})
+            answer = self.receivers[site].receive(message | {"wait": 3})
             answer = checked(self.meddle(site, answer | {"waited": 0.0}))
             seconds = 0.2 + 8 * len(json.dumps([message, answer])) / self.speeds[site]
             answers[site] = (answer if seconds < SILENT_SECONDS else {}) | {
@@ -92,12 +92,12 @@ def test_no_command_grows_with_the_payloads(monkeypatch):
     assert max(line.sizes) < 1.01 * 2**18 * 4 / 3
 
 
-def test_a_lost_answer_or_a_restarted_desk_costs_only_time():
+def test_a_lost_answer_or_a_restarted_site_costs_only_time():
     line, chance = Line({"a": 1e6, "b": 1e6}), random.Random(0)
 
     def meddle(site, answer):
         if site == "b" and len(line.sizes) in (2, 30):
-            line.desks["b"] = Receiver(line.keys["b"], line.answer)
+            line.receivers["b"] = Receiver(line.keys["b"], line.answer)
         return None if chance.random() < 0.2 else answer
 
     line.meddle = meddle
@@ -111,7 +111,7 @@ def test_a_changed_piece_spoils_only_that_sites_reply(change):
     assert line.deliver(100) == {"a": False, "b": True}
 
 
-def test_a_desk_ignores_pieces_under_another_key():
+def test_a_site_ignores_pieces_under_another_key():
     line = Line({"a": 1e9, "b": 1e9})
     assert line.sender.forward("t", {"a": b"request"}, {"a": line.keys["b"]}) == {"a": "idle"}
     assert not line.worked

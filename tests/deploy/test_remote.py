@@ -178,6 +178,7 @@ def test_hidden_columns_rare_categories_and_bad_cells_stay_at_the_site(link):
 
 def test_the_policy_template_states_the_defaults_and_a_glm_needs_its_line(link):
     models = ("mlp", "linear", "glm", "cox", "trees")
+    assert Policy().models == ("mlp", "linear")
     written = read_policy(link.folder / "a" / "policy.toml")
     # Like the later models, quantiles are allowed only by a policy that names them.
     assert set(written.requests) == {*Policy().requests, "quantiles", "histogram"}

@@ -2,7 +2,7 @@
 
 import sys
 
-from deployment import LONG_HOST, Deployment
+from deployment import LONG_HOST, Deployment, flags
 from helpers import COMMAND, ROOT, people, write
 
 import fedmerit
@@ -22,7 +22,7 @@ def test_twelve_sites_finish_behind_a_proxy_at_2_mbit_with_100_ms_of_delay(
     federation.start("coordinator")
     federation.start(*files)
     options = {"label": "hired", "model": "glm", "measure": "none"}
-    federation.submit("run", *(p for name, v in options.items() for p in (f"--{name}", v)))
+    federation.submit("run", *flags(options))
 
     monkeypatch.setenv("FEDMERIT_PROXY", f"http://ward:outdated@127.0.0.1:{PROXY_PORT}")
     doctor = sandbox.start([*COMMAND, "doctor", federation.kits["s00"]], federation.log("doctor"))

@@ -94,7 +94,7 @@ def received(kit: Kit) -> None:
     if not (found := approval.received(kit)):
         say("This site has received nothing yet.")
     for own in found:
-        replaced = " (replaced by a later payment)" * own.is_replaced
+        replaced = " (replaced by a later payment)" if own.is_replaced else ""
         say(f"Study {own.study[:12]}, {quoted(own.name)}, {own.time}{replaced}", "bold")
         due = " ".join(filter(None, (own.amount, own.currency)))
         say(
@@ -135,16 +135,14 @@ def show_signers(folder: Path, is_proved: bool) -> None:
 
 
 def _state(one: "SitePlan") -> str:
-    return f"{one.state}{' automatically' * (one.is_automatic and one.state == 'approved')}"
+    return "approved automatically" if one.is_automatic and one.state == "approved" else one.state
 
 
 def _show_plan(one: "SitePlan") -> None:
     say(f"Plan {one.id}: {_state(one)}", "bold")
     if one.decided:
-        by, reason = (
-            f" {w} {quoted(t, 2000)}" * bool(t)
-            for w, t in (("by", one.by), ("with the reason", one.reason))
-        )
+        by = f" by {quoted(one.by, 2000)}" if one.by else ""
+        reason = f" with the reason {quoted(one.reason, 2000)}" if one.reason else ""
         say(f"Decided {one.decided}{by}{reason}.")
     for section in one.words:
         say()

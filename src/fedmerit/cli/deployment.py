@@ -1,7 +1,4 @@
-"""The commands that set up and run real parties.
-
-The command that opens the browser app.
-"""
+"""The commands that set up and run real parties, and the one that opens the browser app."""
 
 import shlex
 from pathlib import Path
@@ -14,7 +11,7 @@ from fedmerit.core.runtime import require_extra
 from fedmerit.core.text import say, show_table
 
 if TYPE_CHECKING:
-    from fedmerit.deploy.kits.members import Member
+    from fedmerit.deploy.kits.kit import Member
 
 Kit = Annotated[Path, typer.Argument(help="This party's kit.")]
 Authority = Annotated[
@@ -132,10 +129,10 @@ def members(
 ) -> None:
     """List the members, their keys and when their certificates expire."""
     from fedmerit import consortium
-    from fedmerit.deploy.kits.kit import phrase
+    from fedmerit.deploy.kits.kit import expiry
 
     found = consortium.members(kit)
-    rows = ((m.title, m.fingerprint, phrase(m.expires)) for m in found.members)
+    rows = ((m.title, m.fingerprint, expiry(m.expires)) for m in found.members)
     show_table(("Member", "Key", "Certificate"), rows, text_columns=3)
     say(f"Signed on {found.issued:%Y-%m-%d %H:%M} UTC by the authority's key {found.fingerprint}.")
 

@@ -13,8 +13,7 @@ from fedmerit.core.errors import InputError, RunError, SitesLostError, listed, q
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.summaries import Profile
 from fedmerit.deploy import messages
-from fedmerit.deploy.messages import MalformedError
-from fedmerit.deploy.plan import Propose, StudyPlan
+from fedmerit.deploy.plan import Propose, StudyPlan, saying
 from fedmerit.federation.messages import Failure, Request
 from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.vertical.queries import Join
@@ -22,14 +21,13 @@ from fedmerit.vertical.queries import Join
 _PAUSE_SECONDS = 0.5
 _JOB_START_SECONDS = 90
 _SILENCES_BEFORE_REOPENING = 2
+_REPEATED = (Propose, Describe, Prepare, Join)
+# A reply's bytes, or: still working, knows nothing of the request, did not answer.
+Answer = bytes | Literal["busy", "idle", "silent"]
 
 
 class LinkError(Exception):
     """The coordinator's server, or the job on it, cannot be reached."""
-
-
-# A reply's bytes, or: still working, knows nothing of the request, did not answer.
-Answer = bytes | Literal["busy", "idle", "silent"]
 
 
 class Link(Protocol):
@@ -50,10 +48,10 @@ class WithdrawnError(SitesLostError):
     """A site that has taken its approval back is lost like one that has gone silent."""
 
     def __init__(self, site: str, reason: str) -> None:
-        self.sites, saying = [site], f", saying {quoted(reason, 300)}" if reason else ""
+        self.sites = [site]
         RunError.__init__(
             self,
-            f"Site {quoted(site)} has withdrawn its approval{saying}. Finished rounds are saved: "
+            f"Site {quoted(site)} has withdrawn its approval{saying(reason)}. Finished rounds are saved: "
             "--resume once it approves again, or with --absent continue to go on without it.",
         )
 
@@ -71,17 +69,11 @@ class RemoteEngine:
     ) -> None:
         self.sites = tuple(sorted(sites))
         self._link, self._timeout, self._status = link, timeout, status
-        self._present, self._is_open, self._said = set(sites), False, ""
-        self._setup: dict[type[Request], dict[str, Request]] = {
-            kind: {} for kind in (Propose, Describe, Prepare, Join)
-        }
+        self.present, self._is_open, self._said = set(sites), False, ""
+        self._setup: dict[type[Request], dict[str, Request]] = {kind: {} for kind in _REPEATED}
         self._hashes: dict[str, str] = {}
         # Whether it has given up on the coordinator's server.
         self.is_cut_off = False
-
-    @property
-    def present(self) -> frozenset[str]:
-        return frozenset(self._present)
 
     def work_under(self, plan: StudyPlan) -> None:
         """Name this plan to the sites whenever a link opens."""
@@ -93,7 +85,7 @@ class RemoteEngine:
         self.drop(sites)
 
     def drop(self, sites: Collection[str]) -> None:
-        self._present -= set(sites)
+        self.present -= set(sites)
 
     def exchange(
         self, requests: Mapping[str, Request], announce: Callable[[], None]
@@ -110,8 +102,7 @@ class RemoteEngine:
             except (LinkError, _SilenceError) as trouble:
                 deadline = deadline or time.monotonic() + self._timeout
                 self._wait_or_give_up(trouble, deadline)
-        if self._said:
-            self._say("")
+        self._say("")
         for site, request in requests.items():
             if type(request) in self._setup:
                 self._setup[type(request)][site] = request
@@ -122,9 +113,7 @@ class RemoteEngine:
         self._link.close()
         silent = trouble.sites if isinstance(trouble, _SilenceError) else ()
         if time.monotonic() < deadline:
-            who = f"site {listed(sorted(silent))}" if silent else "the coordinator's server"
-            self._say(f"No answer from {who}. Waiting up to {self._timeout:g} s for it.")
-            time.sleep(_PAUSE_SECONDS)
+            self._pause_for(silent)
         elif silent:
             raise SitesLostError(silent, f"did not answer within {self._timeout:g} s")
         else:
@@ -136,49 +125,43 @@ class RemoteEngine:
             )
 
     def _reopen(self, deadline: float) -> None:
-        while absent := self._present - self._link.online():
+        while absent := self.present - self._link.online():
             if time.monotonic() > deadline:
                 raise _SilenceError(absent)
-            self._say(
-                f"No answer from site {listed(sorted(absent))}. Waiting up to {self._timeout:g} s for it."
-            )
-            time.sleep(_PAUSE_SECONDS)
-        self._link.open(sorted(self._present))
-        self._await_desks()
+            self._pause_for(absent)
+        self._link.open(sorted(self.present))
+        self._await_job()
         for earlier in self._setup.values():
-            self._deliver(
-                {site: request for site, request in earlier.items() if site in self._present}
-            )
+            self._deliver({site: own for site, own in earlier.items() if site in self.present})
         self._is_open = True
 
-    def _await_desks(self) -> None:
-        waiting, started, latest = set(self._present), time.monotonic(), None
-        cause = ""
+    def _await_job(self) -> None:
+        waiting, started, cause = set(self.present), time.monotonic(), ""
+        deadline = started + _JOB_START_SECONDS
         while waiting:
-            now = time.monotonic()
-            # Once one site is up, the others get as long again, and a little more.
-            if now > (
-                started + _JOB_START_SECONDS if latest is None else 2 * latest - started + 10
-            ):
-                raise (
-                    _SilenceError(waiting) if latest else LinkError(f"the job did not start{cause}")
-                )
+            if time.monotonic() > deadline:
+                if waiting != self.present:
+                    raise _SilenceError(waiting)
+                raise LinkError(f"the job did not start{cause}")
             time.sleep(_PAUSE_SECONDS)
-            if self._link.is_open():
-                try:
-                    answers = self._link.forward("greeting", dict.fromkeys(waiting))
-                except LinkError as error:
-                    cause = f": {error}"  # The relay itself may still be starting.
-                    continue
-                if ready := {site for site, answer in answers.items() if answer != "silent"}:
-                    waiting, latest = waiting - ready, latest or time.monotonic()
+            if not self._link.is_open():
+                continue
+            try:
+                answers = self._link.forward("greeting", dict.fromkeys(waiting))
+            except LinkError as error:
+                cause = f": {error}"  # The relay itself may still be starting.
+                continue
+            ready = {site for site, answer in answers.items() if answer != "silent"}
+            if ready and waiting == self.present:
+                # Once one site is up, the others get as long again, and a little more.
+                deadline = 2 * time.monotonic() - started + 10
+            waiting -= ready
 
     def _deliver(self, requests: Mapping[str, Request]) -> dict[str, Frozen]:
         ticket, deadline = uuid.uuid4().hex, time.monotonic() + self._timeout
-        encoded = {
-            key: messages.encode(request)
-            for key, request in {id(r): r for r in requests.values()}.items()
-        }
+        # Sites often get one and the same request.
+        distinct = {id(request): request for request in requests.values()}
+        encoded = {key: messages.encode(request) for key, request in distinct.items()}
         pending: dict[str, bytes | None] = {site: encoded[id(r)] for site, r in requests.items()}
         replies, silences = {}, dict.fromkeys(requests, 0)
         while pending:
@@ -196,30 +179,31 @@ class RemoteEngine:
         return {site: replies[site] for site in requests}
 
     def _read(self, site: str, request: Request, content: bytes) -> Frozen:
+        who = f"Site {quoted(site)}"
         try:
             reply = messages.decode(content, request.reply, Failure)
-        except MalformedError:
+        except messages.MalformedError:
             raise RunError(
-                f"Site {quoted(site)} sent a malformed reply to a {type(request).__name__} request. "
+                f"{who} sent a malformed reply to a {type(request).__name__} request. "
                 "Check that it runs the same version of fedmerit, then --resume."
             ) from None
-        if isinstance(reply, Failure) and reply.withdrawn:
-            raise WithdrawnError(site, reply.message)
-        if isinstance(reply, Failure):
-            prefix = f"Site {quoted(site)}"
-            message = (
-                reply.message if reply.message.startswith(prefix) else f"{prefix}: {reply.message}"
-            )
-            raise (InputError if reply.bad_input else RunError)(message)
-        if (
-            isinstance(reply, Profile)
-            and self._hashes.setdefault(site, reply.sha256) != reply.sha256
-        ):
-            raise InputError(
-                f"Site {quoted(site)} came back with a changed file. Ask it to restore the file and "
-                "--resume, or start again with a new --out."
-            )
+        match reply:
+            case Failure(withdrawn=True):
+                raise WithdrawnError(site, reply.message)
+            case Failure(message=text):
+                kind = InputError if reply.bad_input else RunError
+                raise kind(text if text.startswith(who) else f"{who}: {text}")
+            case Profile() if self._hashes.setdefault(site, reply.sha256) != reply.sha256:
+                raise InputError(
+                    f"{who} came back with a changed file. Ask it to restore the file and "
+                    "--resume, or start again with a new --out."
+                )
         return reply
+
+    def _pause_for(self, sites: Collection[str]) -> None:
+        who = f"site {listed(sorted(sites))}" if sites else "the coordinator's server"
+        self._say(f"No answer from {who}. Waiting up to {self._timeout:g} s for it.")
+        time.sleep(_PAUSE_SECONDS)
 
     def _say(self, message: str) -> None:
         if message != self._said:

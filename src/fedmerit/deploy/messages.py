@@ -12,53 +12,43 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from fedmerit.contrib.peers.queries import Mix, Reveal, Share
 from fedmerit.core.frozen import Frozen
 from fedmerit.federation.query import QUERIES, Query
 from fedmerit.models.registry import FAMILIES
 from fedmerit.runs.registry import analyses
 
-PEER_QUERIES: tuple[type[Query], ...] = (Share, Mix, Reveal)
+AMONG_PEERS = ("share", "mix", "reveal")
 # A real site answers these only if its policy lists them.
-OPT_IN = ("quantiles", "tabulate", "multiply", "count", "audit", "histogram", "predict")
+OPT_IN = ("count", "tabulate", "multiply", "histogram", "audit", "quantiles", "predict")
 PERMISSIONS = (
     *("describe", "summarise", "prepare", "train", "score", "differentiate", "sum", "appraise"),
-    *("align", "join", "move", "share", "mix", "reveal", "count", "tabulate", "multiply"),
-    *("histogram", "audit", "quantiles", "predict"),
+    *("align", "join", "move", *AMONG_PEERS, *OPT_IN),
 )
+# Those of no family and no analysis.
 _OWN_QUERIES = (
-    *(
-        f"fedmerit.federation.queries.{name}"
-        for name in ("reading", "masking", "summaries", "numbers")
-    ),
+    "fedmerit.federation.queries.reading",
+    "fedmerit.federation.queries.masking",
+    "fedmerit.federation.queries.summaries",
+    "fedmerit.federation.queries.numbers",
     "fedmerit.runs.describe.queries",
     "fedmerit.models.census.queries",
     "fedmerit.federation.queries.learning",
 )
-
-
-@cache
-def every_query() -> dict[str, type[Query]]:
-    """By name, in the order in which a study asks them. Importing a query's module registers it."""
-    parts = [*FAMILIES.values(), *analyses()]
-    modules = [
-        *_OWN_QUERIES,
-        *(own for part in parts for own in part.queries),
-        "fedmerit.vertical.queries",
-    ]
-    for module in modules:
-        import_module(module)
-    places = {module: modules.index(module) for module in modules}
-    return dict(
-        sorted(QUERIES.items(), key=lambda item: places.get(item[1].__module__, len(modules)))
-    )
-
-
 Message = TypeVar("Message", bound=Frozen)
 
 
 class MalformedError(ValueError):
     """The bytes are not a valid message of an expected type."""
+
+
+@cache
+def every_query() -> dict[str, type[Query]]:
+    """By name, in the order in which a study asks them. Importing a query's module registers it."""
+    of_features = [own for part in (*FAMILIES.values(), *analyses()) for own in part.queries]
+    modules = [*_OWN_QUERIES, *of_features, "fedmerit.vertical.queries"]
+    places = {import_module(module).__name__: modules.index(module) for module in modules}
+    ordered = sorted(QUERIES.values(), key=lambda query: places.get(query.__module__, len(modules)))
+    return {query.name: query for query in ordered}
 
 
 def encode(message: Frozen) -> bytes:
@@ -88,8 +78,7 @@ def decode(content: bytes, *expected: type[Message]) -> Message:
             for parent in parents:
                 place = place[parent]
             place[key] = arrays[str(index)]
-        return {kind.__name__: kind for kind in expected}[header["type"]].model_validate(
-            header["body"]
-        )
+        kinds = {kind.__name__: kind for kind in expected}
+        return kinds[header["type"]].model_validate(header["body"])
     except (SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise MalformedError(type(error).__name__) from error

@@ -1,17 +1,14 @@
-"""What a real site is asked to approve: the limits within which every later request must stay.
+"""A study's plan, and what a real site signs for it: first its approval, and last the run's digest.
 
-Signatures by the RSA key of a kit's TLS certificate.
-
-Before and after a study at a real site: asking for its approval, and handing over its share.
-
-A site answers these two whatever its policy's `requests`, since neither reads a row for the analyst.
+A site signs with the RSA key of its kit's TLS certificate.
 """
 
 import hashlib
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from contextlib import suppress
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from cryptography import x509
@@ -20,12 +17,13 @@ from cryptography.hazmat.primitives.asymmetric.padding import PKCS1v15
 from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey, RSAPublicKey
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
-from cryptography.x509.oid import NameOID
-from pydantic import Field, PositiveFloat, PositiveInt, ValidationError
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
-from fedmerit.core.errors import RunError
+from fedmerit.core.errors import RunError, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.settings import Dialect
+from fedmerit.data.spelling import name_key
+from fedmerit.deploy import migrations
 from fedmerit.federation.messages import Request
 from fedmerit.federation.model import ModelSpec
 from fedmerit.federation.query import Query
@@ -35,11 +33,19 @@ from fedmerit.models.stored import Protocol
 from fedmerit.payouts.terms import PaymentTerms
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+State = Literal["waiting", "approved", "declined"]
+DeliveredFile = Literal[
+    "statement.html", "payout.json", "model.safetensors", "schema.json", "columns.json"
+]
+STATEMENT, WORKINGS, COLUMNS = "statement.html", "payout.json", "columns.json"
 ID_LENGTH = 12
+# No TLS handshake starts so, and so neither kind of signature can pass for the other.
+_CONTEXT = b"fedmerit attestation\n"
+_INVALID = (InvalidSignature, UnsupportedAlgorithm, ValueError, TypeError)
 
 
 class Columns(Frozen):
-    """By the names that the study gives them.
+    """By the names that the study gives them. The plan's words and its enforcement both ask here.
 
     Attributes:
         keep, drop: The inputs are those in `keep` or, if it is empty, all that have no other part.
@@ -57,8 +63,29 @@ class Columns(Frozen):
     ids: dict[str, str] = Field(default_factory=dict)
     prediction: str | None = None
 
+    def is_input(self, site: str, key: str) -> bool:
+        others = (self.label, self.time, self.person, self.ids.get(site), *self.drop)
+        if key in (name_key(name) for name in others if name):
+            return False
+        return not self.keep or key in map(name_key, self.keep)
 
-class Recipe(Frozen):
+    def sensitive_cuts(self, key: str) -> tuple[float, ...] | None:
+        """None if the column is not sensitive. A column's own name may hold a colon."""
+        for entry in self.sensitive:
+            name, *cuts = entry.split(":")
+            if name_key(entry) == key:
+                return ()
+            if name_key(name) == key:
+                with suppress(ValueError):
+                    return tuple(map(float, cuts))
+        return None
+
+    def may_summarise(self, site: str, key: str) -> bool:
+        outcomes = (name_key(name) for name in (self.label, self.time) if name)
+        return key in outcomes or self.is_input(site, key) or self.sensitive_cuts(key) == ()
+
+
+class Training(Frozen):
     """A model and its local training. Without a `batch_size` it is not trained by SGD.
 
     Attributes:
@@ -80,12 +107,13 @@ class Privacy(Frozen):
 
 
 class StudyPlan(Frozen):
-    """It holds no sentence for the officer: each site writes those from these fields.
+    """The limits of all later requests. Each site writes its officer's sentences from these fields.
 
     Attributes:
         nonce: Tells two studies with the same settings apart.
         name, analyst, purpose: The analyst's own words, which no site can check.
         requests: The permissions that it uses.
+        trainings: Stored and signed under their alias.
         seeds: The first splits the rows; the others are those of repeats and trials.
         trials: Whether the training rows are split again, to compare candidates.
         every_row: Whether a model is also fitted on the held-out rows.
@@ -94,8 +122,10 @@ class StudyPlan(Frozen):
         threshold: The score from which an audit counts a decision as positive.
         is_recorded: Whether it ends in a run folder, and so with a digest to sign.
         amends: A finished study that this plan only pays anew. It then has no requests.
+        signed_revision: Only `migrations` reads it.
     """
 
+    model_config = ConfigDict(populate_by_name=True, serialize_by_alias=True)
     nonce: str = Field(max_length=LONGEST_NAME)
     name: str = Field(max_length=LONGEST_NAME)
     analyst: str = Field(default="", max_length=LONGEST_NAME)
@@ -105,7 +135,7 @@ class StudyPlan(Frozen):
     columns: Columns = Columns()
     reading: dict[str, Dialect] = Field(default_factory=dict)
     min_count: PositiveInt = 1
-    recipes: tuple[Recipe, ...] = ()
+    trainings: tuple[Training, ...] = Field(default=(), alias="recipes")
     seeds: tuple[int, ...] = ()
     repeats: PositiveInt = 1
     holdout: float = Field(default=0, ge=0, lt=1)
@@ -124,22 +154,28 @@ class StudyPlan(Frozen):
     model_reward: str | None = Field(default=None, max_length=LONGEST_NAME)
     is_recorded: bool = False
     amends: Digest | None = None
+    signed_revision: int | None = None
+
+    _migrate = model_validator(mode="before")(migrations.plan)
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(training.model.name for training in self.trainings))
 
     @property
     def traits(self) -> set[str]:
         """What kind of study it is, in the words by which a query says where it is used."""
-        known = (recipe.model.name for recipe in self.recipes if recipe.model.name in FAMILIES)
         holds = {
             "epsilon": self.privacy is not None,
             "exact": self.privacy is None,
             "open": not self.secure_aggregation,
             "horizontal": self.vertical is None,
-            **{trait: True for name in known for trait in FAMILIES[name].traits},
-            "sgd": any(recipe.batch_size for recipe in self.recipes),
+            "sgd": any(training.batch_size for training in self.trainings),
             "person": self.columns.person is not None,
-            "table": not self.recipes,
+            "table": not self.trainings,
         }
-        return {trait for trait, applies in holds.items() if applies}
+        of_families = (FAMILIES[name].traits for name in self.models if name in FAMILIES)
+        return {trait for trait, applies in holds.items() if applies}.union(*of_families)
 
     def asks(self, query: Query | type[Query]) -> bool:
         return query.permission in self.requests and self.traits.issuperset(query.only_in)
@@ -147,59 +183,14 @@ class StudyPlan(Frozen):
     @property
     def digest(self) -> str:
         """Defaults are left out, so that a later release's new fields do not change it."""
-        fields = self.model_dump(mode="json", exclude_defaults=True)
-        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+        fields = self.model_dump(mode="json", by_alias=True, exclude_defaults=True)
+        signed = json.dumps(migrations.plan_as_signed(fields), sort_keys=True)
+        return hashlib.sha256(signed.encode()).hexdigest()
 
     @property
     def id(self) -> str:
         """How people, commands and the log name it."""
         return self.digest[:ID_LENGTH]
-
-
-# No TLS handshake starts so, and so neither kind of signature can pass for the other.
-_CONTEXT = b"fedmerit attestation\n"
-_INVALID = (InvalidSignature, UnsupportedAlgorithm, ValueError, TypeError)
-
-
-def sign(key: bytes, content: bytes) -> str:
-    """`key` is the signer's own, in PEM. The same content always gets the same signature."""
-    private = load_pem_private_key(key, None, unsafe_skip_rsa_key_validation=True)
-    assert isinstance(private, RSAPrivateKey)
-    return private.sign(_CONTEXT + content, PKCS1v15(), SHA256()).hex()
-
-
-def signer(certificate: str, content: bytes, signature: str) -> str | None:
-    """The certificate's common name, or None if its key did not sign this content."""
-    try:
-        own = x509.load_pem_x509_certificate(certificate.encode())
-        if not isinstance(key := own.public_key(), RSAPublicKey):
-            return None
-        key.verify(bytes.fromhex(signature), _CONTEXT + content, PKCS1v15(), SHA256())
-        (name,) = own.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
-    except _INVALID:
-        return None
-    return str(name.value)
-
-
-def is_issued_by(certificate: str, root: bytes) -> bool:
-    """Dates play no part: a run must still verify when its certificates have expired.
-
-    Raises:
-        ValueError: `root` is no certificate in PEM.
-    """
-    authority = x509.load_pem_x509_certificate(root)
-    try:
-        x509.load_pem_x509_certificate(certificate.encode()).verify_directly_issued_by(authority)
-    except _INVALID:
-        return False
-    return True
-
-
-State = Literal["waiting", "approved", "declined"]
-STATEMENT, WORKINGS = "statement.html", "payout.json"
-DeliveredFile = Literal[
-    "statement.html", "payout.json", "model.safetensors", "schema.json", "columns.json"
-]
 
 
 class Attestation(Frozen):
@@ -222,7 +213,7 @@ class Attestation(Frozen):
     @property
     def content(self) -> bytes:
         fields = self.model_dump(mode="json", exclude_defaults=True)
-        return json.dumps(fields, sort_keys=True).encode()
+        return _CONTEXT + json.dumps(fields, sort_keys=True).encode()
 
 
 class Signature(Frozen):
@@ -230,24 +221,55 @@ class Signature(Frozen):
     certificate: str = Field(max_length=20_000)
     value: str = Field(max_length=4096)
 
+    @classmethod
+    def of(cls, says: Attestation, key: bytes, certificate: str) -> Self:
+        """`key` is the signer's own, in PEM. The same content always gets the same signature."""
+        private = load_pem_private_key(key, None, unsafe_skip_rsa_key_validation=True)
+        assert isinstance(private, RSAPrivateKey)
+        value = private.sign(says.content, PKCS1v15(), SHA256())
+        return cls(says=says, certificate=certificate, value=value.hex())
+
     @property
     def signer(self) -> str | None:
         """The name in its certificate, if it holds and that is a name which a kit gives this site."""
-        pass
+        try:
+            certificate = x509.load_pem_x509_certificate(self.certificate.encode())
+            if not isinstance(key := certificate.public_key(), RSAPublicKey):
+                return None
+            key.verify(bytes.fromhex(self.value), self.says.content, PKCS1v15(), SHA256())
+            (found,) = certificate.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
+        except _INVALID:
+            return None
+        name, own = str(found.value), re.escape(certificate_name(self.says.site))
+        return name if re.fullmatch(rf"{own}(-\d+)*", name) else None
 
-        name = signer(self.certificate, self.says.content, self.value)
-        own = re.escape(certificate_name(self.says.site))
-        return name if name and re.fullmatch(rf"{own}(-\d+)*", name) else None
+    def approves(self, site: str, plan: StudyPlan) -> bool:
+        return self.says == Attestation(site=site, plan=plan.digest) and self.signer is not None
+
+    def is_under(self, root: x509.Certificate) -> bool:
+        """Dates play no part: a run must still verify when its certificates have expired."""
+        try:
+            certificate = x509.load_pem_x509_certificate(self.certificate.encode())
+            certificate.verify_directly_issued_by(root)
+        except _INVALID:
+            return False
+        return True
 
 
-class Decision(Frozen):
-    """An approval is signed if its study keeps a record."""
+class SiteAnswer(Frozen):
+    """`reason` is the site's own text."""
 
     state: State
     reason: str = Field(default="", max_length=LONGEST_PURPOSE)
+
+
+class Decision(SiteAnswer):
+    """An approval is signed if its study keeps a record."""
+
     signature: Signature | None = None
 
 
+# A site answers these two whatever its policy's `requests`, since neither reads a row for the analyst.
 class Propose(Request):
     """Say what you have decided about this plan. All later requests belong to it."""
 
@@ -277,6 +299,14 @@ class Approval(Frozen):
     out: dict[str, Decision] = Field(default_factory=dict)
 
 
+def approval_in(stored: Mapping[str, Any] | None) -> Approval | None:
+    """From the plain form in which a run holds it."""
+    try:
+        return None if stored is None else Approval.model_validate(stored)
+    except ValidationError:
+        raise RunError("The approval in study.json is damaged. Restore it from a copy.") from None
+
+
 def certificate_name(site: str) -> str:
     """Where two sites would share one, a kit adds numbers.
 
@@ -293,9 +323,5 @@ def model_fingerprint(tensors: Mapping[str, np.ndarray]) -> str:
     return digest.hexdigest()
 
 
-def approval_in(stored: Mapping[str, Any] | None) -> Approval | None:
-    """From the plain form in which a run holds it."""
-    try:
-        return None if stored is None else Approval.model_validate(stored)
-    except ValidationError:
-        raise RunError("The approval in study.json is damaged. Restore it from a copy.") from None
+def saying(reason: str) -> str:
+    return f", saying {quoted(reason, 300)}" if reason else ""

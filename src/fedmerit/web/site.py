@@ -1,6 +1,6 @@
 """The pages on which a site's officer decides on studies and reads the site's records.
 
-A site's pages. They work on the kit's folder, as the commands do, and never open its data file.
+They work on the kit's folder, as the commands do, and never open its data file.
 """
 
 import hashlib
@@ -8,23 +8,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from flask import (
-    Blueprint,
-    Flask,
-    abort,
-    current_app,
-    flash,
-    redirect,
-    render_template,
-    request,
-    url_for,
-)
+import flask
+from flask import Blueprint, Flask, flash, redirect, render_template, request, url_for
 from werkzeug import Response
 
 from fedmerit.core.errors import RunError, quoted
 from fedmerit.core.text import money
 from fedmerit.deploy.messages import every_query
 from fedmerit.deploy.site import approval
+from fedmerit.deploy.site.studies import RECEIPT
 from fedmerit.web.serving import Guard, bind, document, in_background, new_app
 
 pages = Blueprint("site", __name__)
@@ -35,9 +27,8 @@ def make_app(kit: Path, name: str, guard: Guard) -> Flask:
     app.config["KIT"] = kit
     app.register_blueprint(pages)
     app.jinja_env.filters.update(money=money)
-    app.jinja_env.globals.update(
-        site=name, leaves={name: query.leaves for name, query in every_query().items()}
-    )
+    leaves = {query.name: query.leaves for query in every_query().values()}
+    app.jinja_env.globals.update(site=name, leaves=leaves)
     return app
 
 
@@ -51,7 +42,7 @@ def serving(kit: Path, name: str, port: int) -> Iterator[str]:
 
 
 def _kit() -> Path:
-    return current_app.config["KIT"]
+    return flask.current_app.config["KIT"]
 
 
 @pages.get("/")
@@ -103,8 +94,8 @@ def download(study: str, number: str, name: str) -> Response:
     """Only a file that a receipt lists, and only as it arrived."""
     receipts = approval.received(_kit())
     own = next((r for r in receipts if (r.study, r.folder.name) == (study, number)), None)
-    if own is None or name not in (*own.files, "receipt.json"):
-        abort(404)
+    if own is None or name not in (*own.files, RECEIPT):
+        flask.abort(404)
     path = own.folder / name
     content = path.read_bytes() if path.is_file() else b""
     if name in own.files and hashlib.sha256(content).hexdigest() != own.files[name]:

@@ -1,6 +1,6 @@
-"""The analyst's record of who has approved each study. It is in the kit, for any process to read.
+"""Asking the real sites to approve a study: its plan, which asks no more than it needs, and the wait.
 
-Putting a plan before the real sites, and waiting until each has decided.
+Their answers are kept in the analyst's kit, for any process to read.
 """
 
 import hashlib
@@ -8,29 +8,42 @@ import os
 import secrets
 import time
 import uuid
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
 from fedmerit.core.errors import InputError, Notice, RunError, listed, quoted, suggestion
-from fedmerit.core.files import write_files
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.runtime import require_extra
-from fedmerit.deploy.analyst.study_plan import plan_of
+from fedmerit.data.settings import Dialect
 from fedmerit.deploy.engine import RemoteEngine
-from fedmerit.deploy.plan import Approval, Attestation, Decision, Propose, State, StudyPlan
-from fedmerit.deploy.site.plan_store import STUDIES, now, read_stored, stored_bytes
+from fedmerit.deploy.messages import AMONG_PEERS, PERMISSIONS
+from fedmerit.deploy.plan import (
+    Approval,
+    Columns,
+    Decision,
+    Privacy,
+    Propose,
+    SiteAnswer,
+    StudyPlan,
+    Training,
+    saying,
+)
+from fedmerit.deploy.site.studies import STUDIES, now, read_stored, store
+from fedmerit.federation.settings import LONGEST_NAME
+from fedmerit.models.training.settings import MOST_EPOCHS, VERTICAL_STEPS
+from fedmerit.payouts.settings import MODELS
+from fedmerit.payouts.terms import PaymentTerms
+from fedmerit.runs.agreement.schema import model_spec
 from fedmerit.runs.connect import Scope, Status
 from fedmerit.runs.inputs import Inputs
 from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest
 from fedmerit.runs.study.settings import Study
+from fedmerit.valuation.measures import AUMANN_SHAPLEY
 
-
-class SiteAnswer(Frozen):
-    """`reason` is the site's own text."""
-
-    state: State
-    reason: str = ""
+_ASK_AGAIN_SECONDS = 2.0
+_ON_GRADIENTS = {AUMANN_SHAPLEY, "influence", "shapley-additive", "path-own"}
+_OF_A_REWARD = {"credibility": "tabulate", "sim": "multiply"}
 
 
 class Invitation(Frozen):
@@ -62,19 +75,41 @@ def approvals(
     return sorted(found, key=lambda one: (one.asked, not one.is_finished), reverse=True)
 
 
-def record(kit: Path, invitation: Invitation) -> None:
-    write_files(kit / STUDIES, {f"{invitation.plan.digest}.json": stored_bytes(invitation)})
+class Board:
+    """One study's entry in the analyst's kit."""
 
+    def __init__(self, inputs: Inputs) -> None:
+        self._kit = inputs.study.engine.kit
+        self._out = None if inputs.out is None else str(inputs.out.resolve())
 
-_ASK_AGAIN_SECONDS = 2.0
+    def with_nonce(self, plan: StudyPlan) -> StudyPlan:
+        for earlier in self._unfinished():
+            same = plan.model_copy(update={"nonce": earlier.plan.nonce})
+            if earlier.out == self._out and same.digest == earlier.plan.digest:
+                return same
+        return plan.model_copy(update={"nonce": secrets.token_hex(16)})
+
+    def show(self, plan: StudyPlan, found: Mapping[str, SiteAnswer]) -> None:
+        self._record(Invitation(plan=plan, out=self._out, asked=now(), sites=dict(found)))
+
+    def finish(self, plan: StudyPlan) -> None:
+        for own in self._unfinished():
+            if own.plan.digest == plan.digest:
+                self._record(own.model_copy(update={"is_finished": True}))
+
+    def _unfinished(self) -> list[Invitation]:
+        return [one for one in approvals(self._kit) if not one.is_finished] if self._kit else []
+
+    def _record(self, invitation: Invitation) -> None:
+        if self._kit is not None:
+            store(Path(self._kit, STUDIES, f"{invitation.plan.digest}.json"), invitation)
 
 
 def seek_approval(engine: RemoteEngine, inputs: Inputs, scope: Scope, status: Status) -> Approval:
     """Wait for the sites, or stop. The same command later takes up the same plan."""
-    study, board = inputs.study, Board(inputs)
-    plan = board.with_nonce(plan_of(inputs, scope, engine.sites))
+    study, plan = inputs.study, Board(inputs).with_nonce(plan_of(inputs, scope, engine.sites))
     found: dict[str, Decision] = {}
-    for found in decisions(engine, plan, plan.sites, board, status):
+    for found in decisions(engine, plan, plan.sites, inputs, status):
         _require_enough(study, scope, plan, _in_state(found, "declined"))
     if (waiting := _in_state(found, "waiting")) and study.engine.absent != "continue":
         raise RunError(
@@ -92,10 +127,10 @@ def seek_approval(engine: RemoteEngine, inputs: Inputs, scope: Scope, status: St
 
 
 def decisions(
-    engine: RemoteEngine, plan: StudyPlan, sites: Collection[str], board: "Board", status: Status
+    engine: RemoteEngine, plan: StudyPlan, sites: Collection[str], inputs: Inputs, status: Status
 ) -> Iterator[dict[str, Decision]]:
     """The sites' answers each time that they change, until none waits or the time is up."""
-    settings, found = board.study.engine, dict[str, Decision]()
+    settings, found = inputs.study.engine, dict[str, Decision]()
     patience, deadline = settings.approval_timeout or settings.timeout, None
     while True:
         # All are asked again, since an officer may change a decision while another is waited for.
@@ -103,7 +138,7 @@ def decisions(
         deadline = deadline or time.monotonic() + patience
         if replies != found:
             found = {site: _checked(site, plan, reply) for site, reply in replies.items()}
-            board.show(plan, found)
+            Board(inputs).show(plan, found)
             yield found
             if waiting := _in_state(found, "waiting"):
                 status(
@@ -115,51 +150,12 @@ def decisions(
         time.sleep(_ASK_AGAIN_SECONDS)
 
 
-class Board:
-    """One study's entry in the analyst's kit."""
-
-    def __init__(self, inputs: Inputs) -> None:
-        self.study, kit = inputs.study, inputs.study.engine.kit
-        self._kit = None if kit is None else Path(kit)
-        self._out = None if inputs.out is None else str(inputs.out.resolve())
-
-    def with_nonce(self, plan: StudyPlan) -> StudyPlan:
-        for earlier in self._open():
-            if (
-                same := plan.model_copy(update={"nonce": earlier.plan.nonce})
-            ).digest == earlier.plan.digest:
-                return same
-        return plan.model_copy(update={"nonce": secrets.token_hex(16)})
-
-    def show(self, plan: StudyPlan, found: Mapping[str, Decision]) -> None:
-        sites = {
-            site: SiteAnswer(state=own.state, reason=own.reason) for site, own in found.items()
-        }
-        if self._kit is not None:
-            record(self._kit, Invitation(plan=plan, out=self._out, asked=now(), sites=sites))
-
-    def finish(self, plan: StudyPlan) -> None:
-        for own in approvals(self._kit) if self._kit else ():
-            if self._kit and own.plan.digest == plan.digest and not own.is_finished:
-                record(self._kit, own.model_copy(update={"is_finished": True}))
-
-    def _open(self) -> list[Invitation]:
-        found = approvals(self._kit) if self._kit else []
-        return [one for one in found if one.out == self._out and not one.is_finished]
-
-
-def absence_notices(approval: Approval | None) -> list[Notice]:
-    if approval is None:
-        return []
-    pool = " The others share the whole pool." * bool(
-        approval.plan.payment and approval.plan.payment.pool
-    )
+def absence_notices(approval: Approval) -> list[Notice]:
+    outcome = "The study went on without it."
+    if approval.plan.payment and approval.plan.payment.pool:
+        outcome += " The others share the whole pool."
     return [
-        Notice(
-            kind="declined",
-            site=site,
-            detail=f"{_absence(site, own)} The study went on without it.{pool}",
-        )
+        Notice(kind="declined", site=site, detail=f"{_absence(site, own)} {outcome}")
         for site, own in approval.out.items()
     ]
 
@@ -167,8 +163,7 @@ def absence_notices(approval: Approval | None) -> list[Notice]:
 def _absence(site: str, decision: Decision) -> str:
     if decision.state == "waiting":
         return f"Site {quoted(site)} did not decide in time."
-    saying = f", saying {quoted(decision.reason, 300)}" if decision.reason else ""
-    return f"Site {quoted(site)} declined{saying}."
+    return f"Site {quoted(site)} declined{saying(decision.reason)}."
 
 
 def _in_state(found: Mapping[str, Decision], state: str) -> dict[str, Decision]:
@@ -196,8 +191,7 @@ def _require_enough(
 def _checked(site: str, plan: StudyPlan, reply: object) -> Decision:
     assert isinstance(reply, Decision)
     own, is_due = reply.signature, plan.is_recorded and reply.state == "approved"
-    holds = own is not None and own.says == Attestation(site=site, plan=plan.digest) and own.signer
-    if not (holds if is_due else own is None):
+    if not (own and own.approves(site, plan) if is_due else own is None):
         raise RunError(
             f"Site {quoted(site)} answered the plan without a valid signature. Ask it to check that "
             "its kit's key and certificate belong together."
@@ -208,28 +202,143 @@ def _checked(site: str, plan: StudyPlan, reply: object) -> Decision:
 @contextmanager
 def real_sites(inputs: Inputs, status: Status) -> Iterator[RemoteEngine]:
     require_extra("flare", "--engine flare")
-    from fedmerit.deploy.flare.link import FlareLink, current_kit
+    from fedmerit.deploy.flare.link import FlareLink, current_contacts
+    from fedmerit.deploy.kits.kit import Kit
 
-    study = inputs.study
+    settings = inputs.study.engine
     if inputs.files:
         raise InputError("With --engine flare each site names its own file. Give no files here.")
-    if study.engine.kit is None:
+    if settings.kit is None:
         raise InputError(
             "--engine flare needs the analyst's kit from `fedmerit provision`. Give --kit."
         )
-    kit = current_kit(Path(study.engine.kit), study.engine.sites, status)
-    for site in set(study.engine.sites) - kit.sites.keys():
-        raise InputError(
-            f"--sites: the kit has no site {quoted(site)}. {suggestion(site, kit.sites)}"
-        )
-    sites = set(study.engine.sites or kit.sites)
-    resumed = inputs.out if study.engine.resume and not study.engine.sites else None
-    if resumed and (resumed / MANIFEST).exists():
+    kit = Kit(settings.kit, "analyst")
+    contacts = current_contacts(kit, settings.sites, status)
+    for site in set(settings.sites) - contacts.sites.keys():
+        remedy = suggestion(site, contacts.sites)
+        raise InputError(f"--sites: the kit has no site {quoted(site)}. {remedy}")
+    sites = set(settings.sites or contacts.sites)
+    if settings.resume and not settings.sites and inputs.out and (inputs.out / MANIFEST).exists():
         # Not a site that has joined the consortium since the run began.
-        sites &= read_manifest(resumed).inputs.keys()
-    run = str(inputs.out.resolve() if inputs.out else uuid.uuid4())
-    with closing(
-        FlareLink(Path(study.engine.kit), kit, hashlib.sha256(run.encode()).hexdigest()[:12])
-    ) as link:
-        status(f"Starting the study through {kit.address}.")
-        yield RemoteEngine(link, sites, study.engine.timeout, status)
+        sites &= read_manifest(inputs.out).inputs.keys()
+    run = hashlib.sha256(str(inputs.out.resolve() if inputs.out else uuid.uuid4()).encode())
+    with closing(FlareLink(kit, contacts, run.hexdigest()[:12])) as link:
+        status(f"Starting the study through {contacts.address}.")
+        yield RemoteEngine(link, sites, settings.timeout, status)
+
+
+def plan_of(inputs: Inputs, scope: Scope, sites: Sequence[str]) -> StudyPlan:
+    """Its nonce is still to be set."""
+    study, data, privacy = inputs.study, inputs.study.data, inputs.study.privacy
+    studies, is_run = scope.candidates or [study], scope.command == "run"
+    prepares = scope.trains or (scope.command == "check" and data.label is not None)
+    wanted = {kind for one in studies for kind in _requests(one, scope, prepares)}
+    name = inputs.title or (inputs.out.resolve().name if inputs.out else scope.command)
+    plan = StudyPlan(
+        nonce="",
+        name=name.encode(errors="replace").decode()[:LONGEST_NAME],
+        analyst=study.engine.analyst or "",
+        purpose=study.engine.purpose or "",
+        sites=tuple(sites),
+        requests=tuple(kind for kind in PERMISSIONS if kind in wanted),
+        columns=_columns(study, scope, sites),
+        reading={s: own for s in sites if (own := study.reading.dialect(s)) != Dialect()},
+        min_count=data.min_count,
+        vertical=study.vertical.protocol if study.vertical.enabled else None,
+        secure_aggregation=privacy.secure_aggregation,
+        privacy=Privacy(epsilon=privacy.epsilon, delta=privacy.delta) if privacy.epsilon else None,
+        threshold=scope.threshold,
+    )
+    if scope.command == "predict":
+        # Matching people names a split, which this plan never uses.
+        return plan.model_copy(update={"seeds": (study.training.seed,), "holdout": data.holdout})
+    if not prepares:
+        return plan
+    on_file, reward = inputs.validation is not None, study.rewards.reward if is_run else None
+    repeats, pays = study.training.repeats if is_run else 1, is_run and study.rewards.pays
+    trainings = (_training(one, scope, sites, on_file) for one in studies)
+    return plan.model_copy(
+        update={
+            "trainings": tuple(dict.fromkeys(trainings)),
+            "seeds": tuple(map(study.training.seed_of, range(max(repeats, scope.trial_seeds)))),
+            "repeats": repeats,
+            "holdout": 0.0 if on_file else data.holdout,
+            "complete_cases": data.complete_cases,
+            "trials": scope.trial_seeds > 0,
+            "every_row": is_run and (study.evidence.refit or study.evidence.leave_site_out),
+            "subsets": reward == "hffl",
+            "topology": "peers" if study.training.among_peers else "star",
+            "label_epsilon": study.vertical.label_epsilon,
+            "counts_epsilon": study.method_settings["epsilon"] if reward == "credibility" else None,
+            "payment": PaymentTerms(**dict(study.money_terms)) if pays else None,
+            "model_reward": reward if reward in MODELS else None,
+            "is_recorded": is_run and inputs.out is not None,
+        }
+    )
+
+
+def _columns(study: Study, scope: Scope, sites: Sequence[str]) -> Columns:
+    data, is_vertical = study.data, study.vertical.enabled
+    return Columns(
+        label=data.label,
+        time=None if is_vertical else data.time,
+        person=None if is_vertical else data.person,
+        keep=() if scope.command == "audit" else scope.inputs or data.keep,
+        drop=data.drop,
+        sensitive=() if scope.command == "describe" else study.fairness.sensitive,
+        ids={site: study.vertical.id_column(site) for site in sites if is_vertical},
+        prediction=scope.prediction,
+    )
+
+
+def _requests(study: Study, scope: Scope, prepares: bool) -> Iterator[str]:
+    if scope.command == "predict":
+        yield from ("describe", "align", "predict")
+        return
+    is_masked = study.privacy.secure_aggregation
+    yield from ("describe", "summarise")
+    if is_masked:
+        yield "sum"
+    elif scope.command == "describe":
+        yield "quantiles"
+    if scope.command == "audit":
+        yield "audit"
+    if prepares:
+        yield from ("align", "join") if study.vertical.enabled else ("prepare",)
+    if not scope.trains:
+        return
+    if study.fairness.sensitive:
+        yield "count"
+    if study.vertical.enabled:
+        yield "move"
+        return
+    measures = study.contribution.measure
+    yield from ("score", study.family.permission)
+    if is_masked:
+        yield "appraise"
+    if study.training.among_peers:
+        yield from AMONG_PEERS
+    elif study.privacy.epsilon is None and (not measures or _ON_GRADIENTS & set(measures)):
+        yield "differentiate"
+        if not measures or AUMANN_SHAPLEY in measures:
+            yield "appraise"
+    if study.rewards.reward in _OF_A_REWARD:
+        yield _OF_A_REWARD[study.rewards.reward]
+
+
+def _training(study: Study, scope: Scope, sites: Sequence[str], on_file: bool) -> Training:
+    spec = model_spec(study, sites, on_file)
+    spec, training = spec.model_copy(update={"seed": 0}), study.training
+    if not scope.trains or not study.family.by_sgd:
+        return Training(model=spec)
+    rounds = training.rounds + training.second_phase
+    if study.fairness.fair:
+        # A mitigation numbers its rounds from 1 again.
+        rounds = max(rounds, int(study.method_settings.get("fair-rounds", 2 * training.rounds)))
+    return Training(
+        model=spec,
+        rounds=rounds,
+        epochs=training.epochs or (VERTICAL_STEPS if study.vertical.enabled else MOST_EPOCHS),
+        batch_size=training.batch_size,
+        learning_rate=training.learning_rate,
+    )

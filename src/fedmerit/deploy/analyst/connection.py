@@ -24,11 +24,12 @@ def approved_sites(
         approval = approval_in(inputs.approval)
         if approval is None and scope is not None:
             approval = seek_approval(engine, inputs, scope, status)
-        if approval is not None:
-            engine.leave_out(approval.out)
-            engine.work_under(approval.plan)
-        stored = approval.model_dump(exclude_defaults=True) if approval else None
-        yield engine, stored, absence_notices(approval)
+        if approval is None:
+            yield engine, None, []
+            return
+        engine.leave_out(approval.out)
+        engine.work_under(approval.plan)
+        yield engine, approval.model_dump(exclude_defaults=True), absence_notices(approval)
 
 
 def finish(engine: RemoteEngine, inputs: Inputs, status: Status) -> None:

@@ -1,24 +1,18 @@
 """Giving each real site its statement, model and digest, and taking its signature in return."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from fedmerit.core.errors import FedmeritError, InputError, RunError, SitesLostError, listed, quoted
-from fedmerit.deploy.analyst.asking import Board, decisions, real_sites
-from fedmerit.deploy.analyst.signatures import (
-    Dues,
-    add_signature,
-    read_signatures,
-    signature_problem,
-)
+from fedmerit.deploy.analyst.asking import decisions, real_sites
+from fedmerit.deploy.analyst.signatures import Dues, add_signature, read_signatures
 from fedmerit.deploy.engine import RemoteEngine
-from fedmerit.deploy.plan import Deliver, Signature, StudyPlan, approval_in
+from fedmerit.deploy.plan import Decision, Deliver, Signature, StudyPlan, approval_in, saying
 from fedmerit.payouts.terms import PaymentTerms
 from fedmerit.runs.commands.verify import check_against_ledger
 from fedmerit.runs.connect import Status
@@ -26,8 +20,6 @@ from fedmerit.runs.inputs import Inputs
 from fedmerit.runs.ledger.journal import locked
 from fedmerit.runs.ledger.sealed import SealedRun, open_sealed
 from fedmerit.runs.study.build import make_study
-
-Outcome = TypeVar("Outcome")
 
 
 @dataclass(frozen=True)
@@ -50,23 +42,20 @@ def deliver(folder: Path, options: Mapping[str, Any], status: Status) -> Deliver
     with locked(folder):
         run = open_sealed(folder)
         check_against_ledger(run)
-        sites, unsigned = _yet_to_sign(run), {}
-        if sites:
-            stored = {
-                "engine": "flare",
-                "sites": sites,
-                "kit": manifest.kit and folder / manifest.kit,
-            }
-            given = {name: value for name, value in options.items() if value is not None}
-            inputs = Inputs(make_study(stored | given), {}, None, folder)
+        courier, plan = _Courier(run), approval.plan
+        if courier.unsigned:
+            kit = options.get("kit") or (manifest.kit and folder / manifest.kit)
+            study = make_study(
+                {**options, "engine": "flare", "sites": [*courier.unsigned], "kit": kit}
+            )
+            inputs = Inputs(study, {}, None, folder)
             with real_sites(inputs, status) as engine:
-                engine.leave_out(set(engine.sites) - set(sites))
-                courier, plan = _Courier(engine, run), approval.plan
+                engine.leave_out(set(engine.sites) - courier.unsigned.keys())
                 if len(run.digests) > 1:
-                    plan = _payment_plan(run, plan, inputs.study.engine.purpose or "")
-                    courier.ask(plan, Board(inputs), status)
-                unsigned = courier.deliver(plan)
-    return Delivery(run.digest, tuple(s for s in run.plan.sites if s not in unsigned), unsigned)
+                    plan = _payment_plan(run, plan, study.engine.purpose or "")
+                    courier.ask(engine, plan, inputs, status)
+                courier.deliver(engine, plan)
+    return Delivery(run.digest, courier.signed, courier.unsigned)
 
 
 def deliver_at_end(engine: RemoteEngine, folder: Path, status: Status) -> None:
@@ -74,16 +63,12 @@ def deliver_at_end(engine: RemoteEngine, folder: Path, status: Status) -> None:
     run = open_sealed(folder)
     if (approval := approval_in(run.manifest.approval)) is None or len(run.digests) > 1:
         return
-    unsigned = _Courier(engine, run).deliver(approval.plan)
-    if signed := [site for site in run.plan.sites if site not in unsigned]:
-        status(f"Received their share and signed the digest: {listed(signed)}.")
-    for why in dict.fromkeys(unsigned.values()):
+    courier = _Courier(run)
+    courier.deliver(engine, approval.plan)
+    if courier.signed:
+        status(f"Received their share and signed the digest: {listed(courier.signed)}.")
+    for why in dict.fromkeys(courier.unsigned.values()):
         warnings.warn(f"{why} The run is complete; `fedmerit deliver` tries again.", stacklevel=2)
-
-
-def _yet_to_sign(run: SealedRun) -> list[str]:
-    signed = read_signatures(run.folder).signers(run.digest)
-    return [site for site in run.plan.sites if site not in signed]
 
 
 def _payment_plan(run: SealedRun, study: StudyPlan, purpose: str) -> StudyPlan:
@@ -108,65 +93,57 @@ def _payment_plan(run: SealedRun, study: StudyPlan, purpose: str) -> StudyPlan:
 class _Courier:
     """Goes on with the other sites, whatever one of them does."""
 
-    def __init__(self, engine: RemoteEngine, run: SealedRun) -> None:
-        self._engine, self._run, self._sites = engine, run, _yet_to_sign(run)
-        self._unsigned = {
+    def __init__(self, run: SealedRun) -> None:
+        self._run, self._dues = run, Dues(run)
+        signers = read_signatures(run.folder).signers(run.digest)
+        self.unsigned = {
             site: f"Site {quoted(site)} left the study, and has received nothing."
-            for site in self._sites
-            if site not in engine.present
+            for site in run.plan.sites
+            if site not in signers
         }
 
-    def ask(self, plan: StudyPlan, board: Board, status: Status) -> None:
-        def wait() -> dict[str, Any]:
-            return [*decisions(self._engine, plan, self._left(), board, status)][-1]
+    @property
+    def signed(self) -> tuple[str, ...]:
+        return tuple(site for site in self._run.plan.sites if site not in self.unsigned)
 
-        for site, own in (self._with_those_present(wait) or {}).items():
-            if own.state == "waiting":
-                self._unsigned[site] = (
-                    f"Site {quoted(site)} has not yet approved payment {plan.id}."
-                )
-            elif own.state == "declined":
-                saying = f", saying {quoted(own.reason, 300)}" if own.reason else ""
-                self._unsigned[site] = f"Site {quoted(site)} declined the payment{saying}."
-
-    def deliver(self, plan: StudyPlan) -> dict[str, str]:
-        dues = Dues(self._run)
-        for site in self._left():
+    def ask(self, engine: RemoteEngine, plan: StudyPlan, inputs: Inputs, status: Status) -> None:
+        found: dict[str, Decision] = {}
+        while not found and (sites := self._left(engine)):
             try:
-                self._with_those_present(partial(self._hand_over, site, plan, dues))
-            except FedmeritError as error:
-                self._unsigned[site] = str(error)
-                if self._engine.is_cut_off:
-                    return dict.fromkeys(_yet_to_sign(self._run), str(error)) | self._unsigned
-        return self._unsigned
-
-    def _left(self) -> list[str]:
-        return [site for site in self._sites if site not in self._unsigned]
-
-    def _with_those_present(self, work: Callable[[], Outcome]) -> Outcome | None:
-        while self._engine.present and self._left():
-            try:
-                return work()
+                *_, found = decisions(engine, plan, sites, inputs, status)
             except SitesLostError as error:
-                self._engine.drop(error.sites)
-                for site in set(error.sites) & set(_yet_to_sign(self._run)):
-                    self._unsigned[site] = f"Site {quoted(site)} did not answer."
-        return None
+                self._give_up(engine, error.sites, "did not answer")
+        for site, own in found.items():
+            if own.state == "waiting":
+                self._give_up(engine, [site], f"has not yet approved payment {plan.id}")
+            elif own.state == "declined":
+                self._give_up(engine, [site], f"declined the payment{saying(own.reason)}")
 
-    def _hand_over(self, site: str, plan: StudyPlan, dues: Dues) -> None:
-        if site in self._unsigned:
-            return
-        run = self._run
-        files = {name: np.frombuffer(own, np.uint8) for name, own in dues.files(site).items()}
-        request = Deliver.model_validate(
-            {"plan": plan.digest, "digests": run.digests, "files": files}
-        )
-        reply = self._engine.exchange({site: request}, lambda: None)[site]
+    def deliver(self, engine: RemoteEngine, plan: StudyPlan) -> None:
+        while sites := self._left(engine):
+            try:
+                self._hand_over(engine, plan, sites[0])
+            except SitesLostError as error:
+                self._give_up(engine, error.sites, "did not answer")
+            except FedmeritError as error:
+                failed = sites if engine.is_cut_off else sites[:1]
+                engine.drop(failed)
+                self.unsigned |= dict.fromkeys(failed, str(error))
+
+    def _left(self, engine: RemoteEngine) -> list[str]:
+        return [site for site in self.unsigned if site in engine.present]
+
+    def _give_up(self, engine: RemoteEngine, sites: list[str], why: str) -> None:
+        engine.drop(sites)
+        self.unsigned |= {s: f"Site {quoted(s)} {why}." for s in sites if s in self.unsigned}
+
+    def _hand_over(self, engine: RemoteEngine, plan: StudyPlan, site: str) -> None:
+        files = {name: np.frombuffer(own, np.uint8) for name, own in self._dues.files(site).items()}
+        request = Deliver(plan=plan.digest, digests=self._run.digests, files=files)
+        reply = engine.exchange({site: request}, lambda: None)[site]
         assert isinstance(reply, Signature)
-        if reply.says.site != site or reply.says.digest != run.digest:
-            problem: str | None = "is on something else"
-        else:
-            problem = signature_problem(run, dues, reply, plan)
-        if problem:
+        is_asked = (reply.says.site, reply.says.digest) == (site, self._run.digest)
+        if problem := self._dues.problem_with(reply, plan) if is_asked else "is on something else":
             raise RunError(f"The signature of site {quoted(site)} {problem}.")
-        add_signature(run.folder, reply, plan)
+        add_signature(self._run.folder, reply, plan)
+        del self.unsigned[site]

@@ -1,8 +1,4 @@
-"""signatures.json: the sites' signatures on a run's digests. No seal can cover what signs it.
-
-What each real site is due from a sealed run. It holds nothing that is another site's own.
-
-Checking a run against what its sites signed.
+"""Checking a run against what its sites were due and signed, in signatures.json. No seal covers that.
 
 Whoever rewrites a folder can also replace every certificate in it. So only the consortium's root
 certificate or a site's own receipt, which come from outside the folder, make this a proof.
@@ -12,9 +8,11 @@ import warnings
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from cryptography import x509
 from pydantic import ValidationError
 
 from fedmerit.core.errors import InputError, RunError, listed, quoted
@@ -22,16 +20,15 @@ from fedmerit.core.files import json_bytes, write_atomically
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.treatment import PREFIX
 from fedmerit.deploy.plan import (
+    COLUMNS,
     STATEMENT,
     WORKINGS,
-    Approval,
-    Attestation,
     Signature,
     StudyPlan,
     approval_in,
     model_fingerprint,
 )
-from fedmerit.deploy.site.receipts import Receipt
+from fedmerit.deploy.site.studies import Receipt
 from fedmerit.models.stored import MODEL, SCHEMA, VerticalSchema, peer_prefix
 from fedmerit.models.survival import SITE_BASELINES
 from fedmerit.models.training.records import RoundRecord
@@ -44,6 +41,7 @@ from fedmerit.runs.ledger.records import Seal
 from fedmerit.runs.ledger.sealed import SealedRun
 
 SIGNATURES = "signatures.json"
+_DISTRUST = "Do not rely on this folder."
 
 
 class Signatures(Frozen):
@@ -69,23 +67,35 @@ def read_signatures(folder: Path) -> Signatures:
 
 def add_signature(folder: Path, signature: Signature, plan: StudyPlan) -> None:
     found = read_signatures(folder)
-    is_new = plan.amends is not None and plan.digest not in (own.digest for own in found.payments)
-    found = Signatures(
-        signatures=(*found.signatures, signature), payments=(*found.payments, *[plan] * is_new)
-    )
+    payments = found.payments
+    if plan.amends and plan.digest not in (own.digest for own in payments):
+        payments += (plan,)
+    found = Signatures(signatures=(*found.signatures, signature), payments=payments)
     write_atomically(folder / SIGNATURES, json_bytes(found.model_dump(exclude_defaults=True)))
 
 
-COLUMNS = "columns.json"
-
-
 class Dues:
+    """What each real site is due from a sealed run. It holds nothing that is another site's own."""
+
     def __init__(self, run: SealedRun) -> None:
         self._run, usage = run, Usage.of(run.manifest.settings, run.plan.sites)
         self._model = ModelFiles(run.read(SCHEMA), safetensors.numpy.load(run.read(MODEL)), usage)
 
-    def files(self, site: str) -> dict[str, bytes]:
-        return self._model_files(site) | self._payment_files(site)
+    def files(self, site: str) -> dict[Any, bytes]:
+        run, tensors, stored = self._run, self.tensors(site), self._model.stored
+        files = {}
+        if isinstance(stored, VerticalSchema):
+            files[MODEL] = safetensors.numpy.save(tensors)
+            files[COLUMNS] = json_bytes(stored.parties[site].model_dump())
+        elif tensors:
+            files[MODEL] = replace(self._model, tensors=tensors).model_file()
+            files[SCHEMA] = self._model.schema_file
+        if payment := run.payment:
+            claims = claims_of(run.results(), run.records, Terms(**dict(payment.terms)))
+            files[STATEMENT] = run.read(_statement_of(payment, site))
+            amount = payment.settled["payouts"][site]
+            files[WORKINGS] = workings(site, amount, claims, payment.terms)
+        return files
 
     def tensors(self, site: str) -> dict[str, np.ndarray]:
         """The shared model, or else only its own model or its own part. Empty if it has none."""
@@ -108,31 +118,44 @@ class Dues:
             return tensors | {SITE_BASELINES: np.where(is_own, tensors[SITE_BASELINES], np.nan)}
         return tensors
 
-    def _model_files(self, site: str) -> dict[str, bytes]:
-        tensors, stored = self.tensors(site), self._model.stored
-        if isinstance(stored, VerticalSchema):
-            columns = json_bytes(stored.parties[site].model_dump())
-            return {MODEL: safetensors.numpy.save(tensors), COLUMNS: columns}
-        own = replace(self._model, tensors=tensors)
-        return {MODEL: own.model_file(), SCHEMA: own.schema_file} if tensors else {}
+    def problem_with(self, own: Signature, plan: StudyPlan | None) -> str | None:
+        """Where a site's signature on a digest, under this plan, does not fit the run."""
+        run, says, approval = self._run, own.says, approval_in(self._run.manifest.approval)
+        assert approval is not None
+        if not own.signer or says.site not in run.plan.sites:
+            return "is not valid"
+        study = plan and (plan.amends or plan.digest)
+        if not plan or says.plan != plan.digest or study != approval.plan.digest:
+            return "is for another plan"
+        if says.digest not in run.digests or not set(says.earlier) <= set(run.digests):
+            return "is for another digest: the run was rewritten"
+        *records, seal = run.records[: run.hashes.index(str(says.digest)) + 1]
+        assert isinstance(seal, Seal)
+        amount = statement = None
+        if payment := next((r for r in reversed(records) if isinstance(r, Payment)), None):
+            agreed = plan.payment and plan.payment.without(approval.out)
+            if not (agreed and self._follows(payment.terms, agreed)):
+                return "is for another payment rule"
+            amount = payment.settled["payouts"][says.site]
+            statement = seal.files[_statement_of(payment, says.site)]
+        if (says.amount, says.statement) != (amount, statement):
+            return "is for another payout or statement"
+        tensors = self.tensors(says.site)
+        if says.model != (model_fingerprint(tensors) if tensors else None):
+            return "is for another model"
+        return None
 
-    def _payment_files(self, site: str) -> dict[str, bytes]:
-        run, payment = self._run, self._run.payment
-        if payment is None:
-            return {}
-        claims = claims_of(run.results(), run.records, Terms(**dict(payment.terms)))
-        return {
-            STATEMENT: run.read(statement_of(payment, site)),
-            WORKINGS: workings(site, payment.settled["payouts"][site], claims, payment.terms),
+    def _follows(self, terms: PaymentTerms, agreed: PaymentTerms) -> bool:
+        left_open = {
+            "payment_date": agreed.payment_date or terms.payment_date,
+            "measure": agreed.measure or self._run.results().get("measure"),
         }
+        return dict(terms) == dict(agreed) | left_open
 
 
-def statement_of(payment: Payment, site: str) -> str:
+def _statement_of(payment: Payment, site: str) -> str:
     number = 1 + list(payment.settled["payment"]["sites"]).index(site)
     return f"{STATEMENTS}/{statement_name(number, site)}"
-
-
-_DISTRUST = "Do not rely on this folder."
 
 
 def check_signatures(run: SealedRun, root: Path | None = None) -> None:
@@ -145,11 +168,13 @@ def check_signatures(run: SealedRun, root: Path | None = None) -> None:
                 f"was rewritten without the signatures. If real sites signed it: {_DISTRUST}"
             )
         return
-    _check_approvals(run, approval)
+    for site in run.plan.sites:
+        own = approval.signatures.get(site)
+        if not (own and own.approves(site, approval.plan)):
+            raise RunError(f"Site {quoted(site)} did not sign this run's plan. {_DISTRUST}")
     plans, dues = {plan.digest: plan for plan in (approval.plan, *found.payments)}, Dues(run)
     for own in found.signatures:
-        plan = plans.get(own.says.plan)
-        if problem := signature_problem(run, dues, own, plan) if plan else "is for another plan":
+        if problem := dues.problem_with(own, plans.get(own.says.plan)):
             raise RunError(f"The signature of site {quoted(own.says.site)} {problem}. {_DISTRUST}")
     _check_certificates((*approval.signatures.values(), *found.signatures), root)
     _check_complete(run, found, strict=root is not None)
@@ -176,70 +201,19 @@ def check_receipt(run: SealedRun, path: Path) -> None:
         raise RunError(f"{given}, but with another payout than this folder's. {_DISTRUST}")
 
 
-def signature_problem(run: SealedRun, dues: Dues, own: Signature, plan: StudyPlan) -> str | None:
-    """Where a site's signature on a digest, under this plan, does not fit the run."""
-    says, approval = own.says, approval_in(run.manifest.approval)
-    assert approval is not None
-    if not own.signer or says.site not in run.plan.sites:
-        return "is not valid"
-    if says.plan != plan.digest or (plan.amends or plan.digest) != approval.plan.digest:
-        return "is for another plan"
-    if says.digest not in run.digests or not set(says.earlier) <= set(run.digests):
-        return "is for another digest: the run was rewritten"
-    records = run.records[: run.hashes.index(str(says.digest)) + 1]
-    seal, payment = records[-1], next((r for r in records[::-1] if isinstance(r, Payment)), None)
-    assert isinstance(seal, Seal)
-    paid: tuple[str | None, str | None] = (None, None)
-    if payment is not None:
-        if not _follows(run, payment.terms, plan, approval.out):
-            return "is for another payment rule"
-        paid = payment.settled["payouts"][says.site], seal.files[statement_of(payment, says.site)]
-    if (says.amount, says.statement) != paid:
-        return "is for another payout or statement"
-    tensors = dues.tensors(says.site)
-    return (
-        None
-        if says.model == (model_fingerprint(tensors) if tensors else None)
-        else "is for another model"
-    )
-
-
-def _follows(run: SealedRun, terms: PaymentTerms, plan: StudyPlan, out: Collection[str]) -> bool:
-    if plan.payment is None:
-        return False
-    agreed = plan.payment.without(out)
-    left_open = {
-        "payment_date": agreed.payment_date or terms.payment_date,
-        "measure": agreed.measure or run.results().get("measure"),
-        "revision": terms.revision,
-    }
-    return dict(terms) == dict(agreed) | left_open
-
-
-def _check_approvals(run: SealedRun, approval: Approval) -> None:
-    for site in run.plan.sites:
-        own = approval.signatures.get(site)
-        if not (
-            own and own.says == Attestation(site=site, plan=approval.plan.digest) and own.signer
-        ):
-            raise RunError(f"Site {quoted(site)} did not sign this run's plan. {_DISTRUST}")
-
-
 def _check_certificates(signatures: Collection[Signature], root: Path | None) -> None:
-    from fedmerit.deploy.plan import is_issued_by
-
+    try:
+        authority = None if root is None else x509.load_pem_x509_certificate(root.read_bytes())
+    except (OSError, ValueError):
+        raise InputError(
+            f"--root {quoted(str(root), 300)} is no certificate. Name startup/rootCA.pem in your kit."
+        ) from None
     holders: dict[str | None, str] = {}
     for own in signatures:
         site = own.says.site
         if (other := holders.setdefault(own.signer, site)) != site:
             raise RunError(f"One certificate signs for {listed((other, site))}. {_DISTRUST}")
-        try:
-            is_trusted = root is None or is_issued_by(own.certificate, root.read_bytes())
-        except (OSError, ValueError):
-            raise InputError(
-                f"--root {quoted(str(root), 300)} is no certificate. Name startup/rootCA.pem in your kit."
-            ) from None
-        if not is_trusted:
+        if authority is not None and not own.is_under(authority):
             raise RunError(
                 f"The certificate that signs for site {quoted(site)} is not from this consortium. If "
                 f"--root is its certificate, the signatures were replaced. {_DISTRUST}"
@@ -254,15 +228,11 @@ def _check_complete(run: SealedRun, found: Signatures, strict: bool) -> None:
         )
     lost = {site for r in run.records if isinstance(r, RoundRecord) for site in r.lost}
     current, ever = found.signers(run.digest), found.signers(*run.digests)
-    for sites, what in (
-        ([s for s in run.plan.sites if s not in ever], "has not signed this run's digest"),
-        (
-            [s for s in run.plan.sites if s in ever - current],
-            "signed the contributions, but not the payouts that `fedmerit pay` has made since",
-        ),
-    ):
+    replaced = "signed the contributions, but not the payouts that `fedmerit pay` has made since"
+    never = run.plan.sites.keys() - ever
+    for sites, what in ((never, "has not signed this run's digest"), (ever - current, replaced)):
         if sites:
-            message = f"Site {listed(sites)} {what}. `fedmerit deliver` asks it to."
-            if strict and (set(sites) - lost or not current):
+            message = f"Site {listed(sorted(sites))} {what}. `fedmerit deliver` asks it to."
+            if strict and (sites - lost or not current):
                 raise RunError(message)
             warnings.warn(message, stacklevel=2)

@@ -1,1 +1,1 @@
-"""Real sites on NVIDIA FLARE, with mutual TLS. FLARE only carries our messages."""
+"""NVIDIA FLARE as the transport. Its processes import from here against a deadline: keep that light."""

@@ -1,8 +1,8 @@
 """The two classes that a job may name. Neither takes an argument, so a job configures nothing.
 
-The analyst's process runs the study. `Relay`, on the server, passes its sealed messages on; `Desk`, at a
-site, hands them to the site's gate. A desk that is still working says so within seconds, which
-is the heartbeat that tells a slow site from a dead one.
+The analyst's process runs the study. `Relay`, on the server, passes its sealed messages on, and
+`SiteExecutor` hands them to a site's gateway. A site that is still working says so within seconds,
+which is the heartbeat that tells a slow site from a dead one.
 """
 
 import threading
@@ -21,21 +21,16 @@ from nvflare.apis.signal import Signal
 
 from fedmerit.core.errors import FedmeritError
 from fedmerit.core.runtime import collect_rarely
-from fedmerit.deploy.flare import network
-from fedmerit.deploy.flare.pieces import (
-    ABANDONED_SECONDS,
-    FINISH,
-    FORWARD,
-    SILENT_SECONDS,
-    Message,
-    Receiver,
-    checked,
-)
-from fedmerit.deploy.kits.kit import OWN_SETTINGS, read_kit
+from fedmerit.deploy.flare import network, pieces
+from fedmerit.deploy.flare.pieces import FINISH, FORWARD, SILENT_SECONDS, Message, Receiver
+from fedmerit.deploy.kits.kit import OWN_SETTINGS, Kit
 from fedmerit.federation.crypto.envelopes import SealedChannel
 
 if TYPE_CHECKING:
     from fedmerit.deploy.site.gateway import Gateway
+
+# A job ends by itself when its analyst has been silent for this long.
+_ABANDONED_SECONDS = 900
 
 
 class Relay(Controller):
@@ -50,7 +45,7 @@ class Relay(Controller):
 
     def control_flow(self, abort_signal: Signal, fl_ctx: FLContext) -> None:
         while not (self._finished.wait(0.2) or abort_signal.triggered):
-            if time.monotonic() - self._heard > ABANDONED_SECONDS:
+            if time.monotonic() - self._heard > _ABANDONED_SECONDS:
                 return
 
     def stop_controller(self, fl_ctx: FLContext) -> None:
@@ -71,19 +66,19 @@ class Relay(Controller):
                     [site], FORWARD, request, SILENT_SECONDS, context, True
                 )
             reply = (replies or {}).get(site)
-            answer = checked(reply.get("message") if isinstance(reply, Shareable) else None)
+            answer = pieces.checked(reply.get("message") if isinstance(reply, Shareable) else None)
             return answer | {"seconds": time.monotonic() - started}
 
         with ThreadPoolExecutor(len(data["sites"])) as callers:
             return dict(zip(data["sites"], callers.map(ask, data["sites"]), strict=True))
 
 
-class Desk(Executor):
+class SiteExecutor(Executor):
     def __init__(self) -> None:
         super().__init__()
         self._turn = threading.Lock()
         self._receiver: Receiver | None = None
-        self._gate: Gateway | None = None
+        self._gateway: Gateway | None = None
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if event_type == EventType.START_RUN:
@@ -99,11 +94,12 @@ class Desk(Executor):
     def _receive(self, topic: str, request: Shareable, fl_ctx: FLContext) -> Shareable:
         with self._turn:
             if self._receiver is None:
+                kit = Kit(self._folder, "site")
                 # A site that joined since the last study is a peer in this one.
-                network.refresh(self._folder, "site")
-                self._kit = read_kit(self._folder, "site")
-                (key,) = self._kit.keys.values()
-                self._receiver = Receiver(key, self._answer)
+                network.refresh(kit)
+                contacts = kit.contacts()
+                self._post = SealedChannel(kit.name, contacts.peer_keys)
+                self._receiver = Receiver(contacts.keys[kit.name], self._answer)
         return Shareable({"message": self._receiver.receive(request["message"])})
 
     def _answer(self, payload: bytes) -> bytes:
@@ -113,12 +109,10 @@ class Desk(Executor):
         from fedmerit.federation.messages import Failure
 
         try:
-            if self._gate is None:
+            if self._gateway is None:
                 own = OwnSettings.model_validate_json((self._folder / OWN_SETTINGS).read_bytes())
-                self._gate = Gateway(
-                    own, self._folder, SealedChannel(own.name, self._kit.peer_keys)
-                )
-            return self._gate.answer(payload)
+                self._gateway = Gateway(own, self._folder, self._post)
+            return self._gateway.answer(payload)
         except (FedmeritError, OSError):
             message = "It cannot read its policy or write its log. Ask the site to check its kit."
             return messages.encode(Failure(message=message, bad_input=False))

@@ -15,8 +15,7 @@ from nvflare.fuel.f3.drivers.driver_params import DriverParams
 
 from fedmerit.core.errors import InputError
 from fedmerit.deploy.flare import network
-from fedmerit.deploy.kits.kit import members_of
-from fedmerit.deploy.kits.members import MEMBERS, fingerprint
+from fedmerit.deploy.kits.kit import MEMBERS, Kit, fingerprint
 
 _RECHECK_SECONDS = 2
 
@@ -53,10 +52,8 @@ class MembersDriver(AioHttpDriver):
         if refusal := _refusal(folder, key):
             return web.Response(status=refusal)
         if network.MEMBERS_QUERY in request.query:
-            members = members_of(folder)
-            if not members or members.issued.isoformat() == request.headers.get(
-                network.ISSUED_HEADER
-            ):
+            kit, known = Kit(folder), request.headers.get(network.ISSUED_HEADER)
+            if not kit.has_list or kit.members().issued.isoformat() == known:
                 return web.Response(status=HTTPStatus.NO_CONTENT)
             return web.Response(body=(folder / MEMBERS).read_bytes())
 
@@ -74,7 +71,8 @@ class MembersDriver(AioHttpDriver):
 
 def _refusal(folder: Path, key: str) -> HTTPStatus | None:
     try:
-        members = members_of(folder)
+        kit = Kit(folder)
+        members = kit.members() if kit.has_list else None
     except InputError:
         return HTTPStatus.SERVICE_UNAVAILABLE
     if members is None or key in members.fingerprints:

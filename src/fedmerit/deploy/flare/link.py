@@ -1,6 +1,5 @@
 """The analyst's link to the FLARE server, and the relay job that runs on it."""
 
-import json
 import logging
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -15,45 +14,36 @@ from nvflare.fuel.flare_api.flare_api import Session
 from nvflare.fuel.utils.config_service import ConfigService
 
 from fedmerit.core.errors import FedmeritError, InputError
+from fedmerit.core.files import json_bytes, write_files
 from fedmerit.deploy.engine import Answer, LinkError
 from fedmerit.deploy.flare import driver, network
 from fedmerit.deploy.flare.pieces import FINISH, FORWARD, SILENT_SECONDS, Message, Sender
-from fedmerit.deploy.kits.kit import (
-    ANALYST,
-    DESK_CLASS,
-    RELAY_CLASS,
-    Kit,
-    others_warnings,
-    own_warning,
-    read_kit,
-)
+from fedmerit.deploy.kits.kit import ANALYST, EXECUTOR_CLASS, RELAY_CLASS, Contacts, Kit
 
 _CONNECT_SECONDS = 5
 
 
-def current_kit(folder: Path, invited: Collection[str], say: Callable[[str], None]) -> Kit:
-    """The analyst's kit, with the members that the coordinator has now."""
-    read_kit(folder, "analyst")
-    own_warning(folder, "analyst")
+def current_contacts(kit: Kit, invited: Collection[str], say: Callable[[str], None]) -> Contacts:
+    """Those of the analyst, with the members that the coordinator has now."""
+    kit.own_warning()
     # The study itself waits for a coordinator that is down.
     with suppress(network.UnreachableError):
-        network.refresh(folder, "analyst")
-    own = own_warning(folder, "analyst")
-    for warning in filter(None, (own, *others_warnings(folder, invited or None))):
+        network.refresh(kit)
+    for warning in filter(None, (kit.own_warning(), *kit.others_warnings(invited))):
         say(f"Warning: {warning}")
-    kit = read_kit(folder, "analyst")
-    if not kit.sites:
+    if not (contacts := kit.contacts()).sites:
         raise InputError(
             "The consortium has no sites yet, or its coordinator is down. Add them with "
             "`fedmerit add`, and `fedmerit install` the list at the coordinator."
         )
-    return kit
+    return contacts
 
 
 class FlareLink:
-    def __init__(self, folder: Path, kit: Kit, run: str) -> None:
+    def __init__(self, kit: Kit, contacts: Contacts, run: str) -> None:
         """`run` names the run, so that a job left by its killed predecessor can be ended."""
-        self._folder, self._kit, self._name = folder.resolve(), kit, f"fedmerit-{run}"
+        self._kit, self._name = kit, f"fedmerit-{run}"
+        self._names, self._keys = contacts.sites, contacts.keys
         self._session: Any = None
         self._job: str | None = None
         self._sender = Sender(self._command)
@@ -63,7 +53,7 @@ class FlareLink:
             if self._session is None:
                 self._connect()
             connected = {client.name for client in self._session.get_connected_client_list()}
-        return {site for site, name in self._kit.sites.items() if name in connected}
+        return {site for site, name in self._names.items() if name in connected}
 
     def open(self, sites: Collection[str]) -> None:
         with self._talking(), tempfile.TemporaryDirectory() as scratch:
@@ -72,7 +62,7 @@ class FlareLink:
                     with suppress(Exception):
                         self._session.abort_job(job["job_id"])
             folder = Path(scratch) / "job"
-            write_job(folder, self._name, [self._kit.sites[site] for site in sites])
+            write_job(folder, self._name, [self._names[site] for site in sites])
             self._job = self._session.submit_job(str(folder))
 
     def is_open(self) -> bool:
@@ -83,14 +73,13 @@ class FlareLink:
         return status == "RUNNING"
 
     def forward(self, ticket: str, payloads: Mapping[str, bytes | None]) -> dict[str, Answer]:
-        return self._sender.forward(ticket, payloads, self._kit.keys)
+        return self._sender.forward(ticket, payloads, self._keys)
 
     def _command(self, messages: dict[str, Message]) -> dict[str, Message]:
-        names = self._kit.sites
-        command = {"sites": {names[site]: message for site, message in messages.items()}}
+        command = {"sites": {self._names[site]: message for site, message in messages.items()}}
         with self._talking():
             found = self._session.do_app_command(self._job, FORWARD, command)
-            return {site: found[names[site]] for site in messages}
+            return {site: found[self._names[site]] for site in messages}
 
     def close(self) -> None:
         session, job, self._session, self._job = self._session, self._job, None, None
@@ -112,16 +101,14 @@ class FlareLink:
         for name in ("nvflare", "CoreCell", "Cell"):
             logging.getLogger(name).setLevel(logging.CRITICAL)
         # A site may have come back with a new key.
-        network.refresh(self._folder, "analyst")
-        kit = read_kit(self._folder, "analyst")
-        self._kit = kit.model_copy(
-            update={"sites": self._kit.sites | kit.sites, "keys": self._kit.keys | kit.keys}
-        )
+        network.refresh(self._kit)
+        contacts, folder = self._kit.contacts(), str(self._kit.folder.resolve())
+        self._names, self._keys = self._names | contacts.sites, self._keys | contacts.keys
         # Told no folder, FLARE searches everything below the working one for its settings.
-        ConfigService.initialize({}, [str(self._folder)])
+        ConfigService.initialize({}, [folder])
         load_comm_drivers()
         driver.use()
-        session = Session(ANALYST, str(self._folder))
+        session = Session(ANALYST, folder)
         try:
             session.try_connect(_CONNECT_SECONDS)
         except BaseException:
@@ -146,22 +133,12 @@ class FlareLink:
 
 def write_job(folder: Path, name: str, sites: list[str]) -> None:
     """The whole job: three small JSON files that name our two classes."""
+    meta = {"name": name, "deploy_map": {"app": ["server", *sites]}, "min_clients": 1}
+    relay = {"id": "relay", "path": RELAY_CLASS, "args": {}}
+    executor = {"tasks": ["fedmerit"], "executor": {"path": EXECUTOR_CLASS, "args": {}}}
     documents = {
-        "meta.json": {
-            "name": name,
-            "deploy_map": {"app": ["server", *sites]},
-            "min_clients": 1,
-            "resource_spec": {},
-        },
-        "app/config/config_fed_server.json": {
-            "format_version": 2,
-            "workflows": [{"id": "relay", "path": RELAY_CLASS, "args": {}}],
-        },
-        "app/config/config_fed_client.json": {
-            "format_version": 2,
-            "executors": [{"tasks": ["fedmerit"], "executor": {"path": DESK_CLASS, "args": {}}}],
-        },
+        "meta.json": meta | {"resource_spec": {}},
+        "app/config/config_fed_server.json": {"format_version": 2, "workflows": [relay]},
+        "app/config/config_fed_client.json": {"format_version": 2, "executors": [executor]},
     }
-    for path, document in documents.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        (folder / path).write_text(json.dumps(document))
+    write_files(folder, {path: json_bytes(document) for path, document in documents.items()})

@@ -1,6 +1,5 @@
 """Starting the coordinator or a site, and stopping it together with its job processes."""
 
-import contextlib
 import os
 import shutil
 import signal
@@ -8,8 +7,8 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import date
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -18,18 +17,10 @@ from filelock import FileLock, Timeout
 from fedmerit.core.errors import InputError, RunError, quoted
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import Dialect
+from fedmerit.deploy import migrations
 from fedmerit.deploy.flare import network
-from fedmerit.deploy.kits import renewal
-from fedmerit.deploy.kits.kit import (
-    OWN_SETTINGS,
-    Kit,
-    edit_resources,
-    expires,
-    others_warnings,
-    own_warning,
-    read_kit,
-)
-from fedmerit.deploy.kits.members import Role
+from fedmerit.deploy.kits import replacing
+from fedmerit.deploy.kits.kit import OWN_SETTINGS, Kit, PathLike
 from fedmerit.deploy.site.approval import SENT
 from fedmerit.deploy.site.gateway import OwnSettings
 from fedmerit.deploy.site.policy import POLICY, read_policy
@@ -47,210 +38,176 @@ _NO_DRIVER = "Error loading fedmerit_driver"
 _SLOW_START, _MOST_STARTS = "Client cell could not be created", 5
 _UPKEEP_SECONDS = 3600
 _PLUGIN = Path(__file__).with_name("plugin")
+# FLARE ends itself by signalling its process group, so it gets one of its own. The shell
+# ends that group when our end of its pipe closes, even if this process is killed outright.
+_SCRIPT = (
+    'exec 3<&0; (read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec bash "$0" --once </dev/null'
+)
 
 
-def serve_coordinator(folder: Path, say: Say) -> None:
-    folder = folder.resolve()
-    kit = read_kit(folder, "coordinator")
-    own_warning(folder, "coordinator")
-    with _only_user(folder):
+def coordinator(kit: PathLike, *, say: Say = print) -> None:
+    """Run the coordinator's server until it is interrupted. Call it in the main thread."""
+    own = Kit(Path(kit).resolve(), "coordinator")
+    contacts = own.contacts()
+    own.own_warning()
+    with only_user(own):
         # Jobs hold nothing of value, and FLARE would list a killed one as running for ever.
-        storage = folder / "storage"
+        storage = own.folder / "storage"
         shutil.rmtree(storage, ignore_errors=True)
-        with edit_resources(folder) as resources:
-            resources["snapshot_persistor"]["args"]["storage"]["args"]["root_dir"] = str(
-                storage / "snapshots"
-            )
+        with own.edit_resources() as resources:
+            snapshots = resources["snapshot_persistor"]["args"]["storage"]
+            snapshots["args"]["root_dir"] = str(storage / "snapshots")
             manager = next(part for part in resources["components"] if part["id"] == "job_manager")
             manager["args"]["uri_root"] = str(storage / "jobs")
-        say(f"Coordinating {len(kit.sites)} sites at {kit.address}. Stop with Ctrl-C.")
-        _run_flare(folder, kit, say)
+        say(f"Coordinating {len(contacts.sites)} sites at {contacts.address}. Stop with Ctrl-C.")
+        _run_flare(own, say)
 
 
 def serve_site(
-    folder: Path,
-    file: Path,
-    dialect: Dialect,
-    say: Say,
-    replaces: Path | None = None,
-    fresh: bool = False,
+    kit: Kit, file: Path, dialect: Dialect, say: Say, replaces: Kit | None, fresh: bool
 ) -> None:
-    folder = folder.resolve()
-    kit = read_kit(folder, "site")
-    (name,) = kit.sites
-    renewal.refuse_retired(folder)
-    own_warning(folder, "site")
+    replacing.refuse_retired(kit)
+    kit.own_warning()
     network.proxy()
     if replaces is not None:
-        _take_over(replaces.resolve(), folder, say)
+        is_other = replaces.folder != kit.folder
+        with only_user(kit), only_user(replaces) if is_other else nullcontext():
+            if replacing.carry_over(replaces, kit):
+                say("The earlier kit's policy, privacy account and logs are now in this one.")
     elif not fresh:
-        renewal.refuse_reset(folder, file)
-    policy = read_policy(folder / POLICY)
+        replacing.refuse_reset(kit, file)
+    rules = kit.folder / POLICY
+    policy = read_policy(rules)
     for model in policy.models:
         load_factory(model)
     # A study may still supply the reading options, so only a missing file stops the site here.
     try:
-        read_table(file, dialect, name, policy.labels)
+        read_table(file, dialect, kit.name, policy.labels)
     except InputError as error:
         if not file.is_file():
             raise
         say(f"Warning: {error}")
     own = OwnSettings(
-        name=name, file=str(file.resolve()), working_folder=str(Path.cwd()), dialect=dialect
+        name=kit.name, file=str(file.resolve()), working_folder=str(Path.cwd()), dialect=dialect
     )
-    with _only_user(folder):
-        if not (folder / OWN_SETTINGS).exists() and replaces is None:
+    with only_user(kit):
+        if not (kit.folder / OWN_SETTINGS).exists() and replaces is None:
             say("This kit is new. If it follows an earlier one, stop and add --replaces.")
-        (folder / OWN_SETTINGS).write_text(own.model_dump_json(indent=1))
-        say(f"Site {quoted(name)} is connecting to {kit.address}. Stop with Ctrl-C.")
-        say(
-            f"Its rules are in {folder / POLICY}; all that it sends is logged in {SENT} beside them."
-        )
-        renewal.remember(folder, file, say)
+        (kit.folder / OWN_SETTINGS).write_text(own.model_dump_json(indent=1))
+        say(f"Site {quoted(kit.name)} is connecting to {kit.contacts().address}. Stop with Ctrl-C.")
+        say(f"Its rules are in {rules}; all that it sends is logged in {SENT} beside them.")
+        replacing.remember(kit, file, say)
         try:
-            _run_flare(folder, kit, say)
+            _run_flare(kit, say)
         finally:
-            renewal.remember(folder, file, say)
+            replacing.remember(kit, file, say)
 
 
-def _take_over(old: Path, new: Path, say: Say) -> None:
-    read_kit(old, "site")
-    with _only_user(new), _only_user(old) if old != new else contextlib.nullcontext():
-        if renewal.carry_over(old, new):
-            say("The earlier kit's policy, privacy account and logs are now in this one.")
-
-
-def is_running(folder: Path) -> bool:
+def only_user(kit: Kit) -> AbstractContextManager[object]:
     try:
-        with _only_user(folder):
-            return False
-    except InputError:
-        return True
-
-
-def _only_user(folder: Path) -> contextlib.AbstractContextManager[object]:
-    try:
-        return FileLock(folder / ".lock", timeout=0).acquire()
+        return FileLock(kit.folder / ".lock", timeout=0).acquire()
     except Timeout:
-        raise InputError(
-            f"The kit {quoted(str(folder), 300)} is already running. Stop it first."
-        ) from None
+        raise InputError(f"The kit {kit.where} is already running. Stop it first.") from None
 
 
-class _SlowStartError(Exception):
-    pass
-
-
-def _run_flare(folder: Path, kit: Kit, say: Say) -> None:
-    for _ in range(_MOST_STARTS):
-        with contextlib.suppress(_SlowStartError):
-            return _run_once(folder, kit, say)
+def _run_flare(kit: Kit, say: Say) -> None:
+    with kit.edit_resources() as resources:
+        migrations.update_resources(resources)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for _ in range(_MOST_STARTS):
+            _Flare(kit, say).run()
+    except KeyboardInterrupt:
+        say("Stopped.")
+        return
     raise RunError(
         f"This machine is too busy for the {kit.role} to start. Try again when it has less to do."
     )
 
 
-def _run_once(folder: Path, kit: Kit, say: Say) -> None:
-    # The kit's script calls python3, which must be this environment's.
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    # FLARE ends itself by signalling its process group, so it gets one of its own. The shell
-    # ends that group when our end of its pipe closes, even if this process is killed outright.
-    script = '(read -r _ <&3; kill -KILL 0) >/dev/null 2>&1 & exec bash "$0" --once </dev/null'
-    process = subprocess.Popen(
-        ["bash", "-c", f"exec 3<&0; {script}", folder / "startup" / "sub_start.sh"],
-        env=os.environ | {"PATH": path, "NVFLARE_COMM_DRIVER_PATH": str(_PLUGIN)},
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        errors="replace",
-        start_new_session=True,
-    )
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    upkeep = _Upkeep(folder, kit.role, say, partial(_end, process))
-    try:
-        with process, (folder / "flare.log").open("a", buffering=1) as log:
-            try:
-                upkeep.start()
-                _follow(process, log.write, say, upkeep.wake)
-            finally:
-                upkeep.stop()
-                _end(process)
-    except KeyboardInterrupt:
-        say("Stopped.")
-        return
-    raise upkeep.failure or RunError(
-        f"The {kit.role} stopped. See {folder / 'flare.log'}, then start it again."
-    )
+class _Flare:
+    """One start of FLARE's process for a party."""
 
-
-def _end(process: "subprocess.Popen[str]") -> None:
-    # A job has a group of its own, and one that is still starting never notices its parent's end.
-    jobs: list[psutil.Process] = []
-    with contextlib.suppress(psutil.Error):
-        jobs = psutil.Process(process.pid).children(True) if process.returncode is None else []
-    with contextlib.suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    for job in jobs:
-        with contextlib.suppress(psutil.Error):
-            job.kill()
-
-
-def _follow(
-    process: "subprocess.Popen[str]", log: Callable[[str], int], say: Say, wake: threading.Event
-) -> None:
-    last = None
-    for line in process.stdout or ():
-        log(line)
-        if _NO_DRIVER in line:
-            return  # Without it, a coordinator would admit removed sites.
-        if _SLOW_START in line:
-            raise _SlowStartError
-        if any(sign in line for sign in _TROUBLE):
-            wake.set()
-        event = next((said for sign, said in _EVENTS.items() if sign in line), last)
-        if event is not None and event != last:
-            say(last := event)
-
-
-class _Upkeep(threading.Thread):
-    """Fetches a site's list of members and certificate, and says once a day what needs attention."""
-
-    def __init__(self, folder: Path, role: Role, say: Say, end: Callable[[], None]) -> None:
-        super().__init__(daemon=True)
-        self._folder, self._role, self._say, self._end = folder, role, say, end
-        self.wake, self._is_over = threading.Event(), False
-        self.failure: InputError | None = None
+    def __init__(self, kit: Kit, say: Say) -> None:
+        self._kit, self._say = kit, say
+        self._wake, self._is_over = threading.Event(), False
+        self._failure: InputError | None = None
         # FLARE's server keeps the certificate that it started with.
-        self._in_use = expires(folder, role) if role == "coordinator" else None
+        self._in_use = kit.expires() if kit.role == "coordinator" else None
+        # The kit's script calls python3, which must be this environment's.
+        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
+        self._process = subprocess.Popen(
+            ["bash", "-c", _SCRIPT, kit.startup / "sub_start.sh"],
+            env=os.environ | {"PATH": path, "NVFLARE_COMM_DRIVER_PATH": str(_PLUGIN)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
 
     def run(self) -> None:
+        """Returns only if FLARE was too slow to start."""
+        path, last = self._kit.folder / "flare.log", None
+        with self._process, path.open("a", buffering=1) as log:
+            try:
+                threading.Thread(target=self._keep_up, daemon=True).start()
+                for line in self._process.stdout or ():
+                    log.write(line)
+                    if _NO_DRIVER in line:
+                        break  # Without it, a coordinator would admit removed sites.
+                    if _SLOW_START in line:
+                        return
+                    if any(sign in line for sign in _TROUBLE):
+                        self._wake.set()
+                    for sign, event in _EVENTS.items():
+                        if sign in line and event != last:
+                            self._say(last := event)
+            finally:
+                self._is_over = True
+                self._wake.set()
+                self._end()
+        raise self._failure or RunError(
+            f"The {self._kit.role} stopped. See {path}, then start it again."
+        )
+
+    def _end(self) -> None:
+        # A job has a group of its own, and one that is still starting never notices its parent's end.
+        jobs: list[psutil.Process] = []
+        if self._process.returncode is None:
+            with suppress(psutil.Error):
+                jobs = psutil.Process(self._process.pid).children(True)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        for job in jobs:
+            with suppress(psutil.Error):
+                job.kill()
+
+    def _keep_up(self) -> None:
+        """Fetches a site's list of members and certificate, and says once a day what needs attention."""
         said: set[tuple[date, str]] = set()
         while not self._is_over:
             try:
                 found = {(date.today(), text) for text in self._warnings()}
             except InputError as error:
                 if not self._is_over:
-                    self.failure = error
+                    self._failure = error
                     self._end()
                 return
             for _, text in sorted(found - said):
                 self._say(f"Warning: {text}")
             said = found
-            self.wake.wait(_UPKEEP_SECONDS)
-            self.wake.clear()
-
-    def stop(self) -> None:
-        self._is_over = True
-        self.wake.set()
+            self._wake.wait(_UPKEEP_SECONDS)
+            self._wake.clear()
 
     def _warnings(self) -> Iterator[str]:
-        if self._role == "coordinator":
-            yield from others_warnings(self._folder)
+        if self._kit.role == "coordinator":
+            yield from self._kit.others_warnings()
         else:
             try:
-                network.refresh(self._folder, self._role)
+                network.refresh(self._kit)
             except RunError as error:
                 yield f"{error} This site keeps trying."
-        if warning := own_warning(self._folder, self._role, self._in_use):
+        if warning := self._kit.own_warning(self._in_use):
             yield warning

@@ -1,6 +1,4 @@
-"""What the analyst's process and the job's components agree on.
-
-Requests and replies cut into pieces that the link can carry in a few seconds.
+"""Requests and replies cut into pieces that the link can carry in a few seconds.
 
 FLARE waits a fixed time for each command, resends what is not acknowledged within five seconds, and
 carries at most 4 GiB at once. So one command moves one sealed piece for each site, and the pieces
@@ -13,28 +11,28 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fedmerit.deploy.engine import Answer
 from fedmerit.federation.crypto.envelopes import seal, unseal
 
+if TYPE_CHECKING:
+    from fedmerit.deploy.engine import Answer
+
 FORWARD, FINISH = "fedmerit_forward", "fedmerit_finish"
-# A desk answers within this time, if only to say that it is busy.
+# A site answers within this time, if only to say that it is busy.
 BUSY_SECONDS = 3
 # One that takes this long over a piece is silent.
 SILENT_SECONDS = BUSY_SECONDS + 8
-# A job ends by itself when its analyst has been silent for this long.
-ABANDONED_SECONDS = 900
 
 Message = dict[str, Any]
 # Bytes in one command, over all sites; and the least for one site.
-FIRST_BYTES, MOST_BYTES, _LEAST_BYTES = 2**17, 2**25, 2**11
+_FIRST_BYTES, MOST_BYTES, _LEAST_BYTES = 2**17, 2**25, 2**11
 _AIM_SECONDS, _MOST_GROWTH = 2.0, 8.0
 
 
 @dataclass
 class _Pace:
-    size: float = FIRST_BYTES
+    size: float = _FIRST_BYTES
 
     def adapt(self, moved: int, seconds: float) -> None:
         if seconds > 2 * _AIM_SECONDS:
@@ -66,7 +64,7 @@ class Sender:
 
     def forward(
         self, ticket: str, payloads: Mapping[str, bytes | None], keys: Mapping[str, str]
-    ) -> dict[str, Answer]:
+    ) -> dict[str, "Answer"]:
         """Move one piece for each site. A site in the middle of a transfer is busy."""
         if ticket != self._ticket:
             self._ticket, self._transfers = ticket, {}
@@ -98,7 +96,7 @@ class Sender:
             message |= _cut(key, f"request {self._ticket}", transfer.request, transfer.sent, size)
         return message
 
-    def _take(self, transfer: _Transfer, answer: Message, key: str) -> Answer:
+    def _take(self, transfer: _Transfer, answer: Message, key: str) -> "Answer":
         if "has" not in answer:
             return "silent"
         has, earlier = answer["has"], transfer.sent

@@ -1,1 +1,1 @@
-"""The only code that trains or scores on rows. It answers the requests in `protocol`."""
+"""A real site's side: its policy, the plans that it approves, and its log."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from fedmerit.core.errors import ContentError, FedmeritError, InputError, quoted
-from fedmerit.core.files import append, write_atomically
+from fedmerit.core.files import append, write_atomically, write_files
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.runtime import available_cores
 from fedmerit.data.reading.table import Table, read_table
@@ -24,10 +24,9 @@ from fedmerit.deploy import messages
 from fedmerit.deploy.messages import MalformedError, every_query
 from fedmerit.deploy.plan import ID_LENGTH, Deliver, Propose
 from fedmerit.deploy.site.approval import SENT
-from fedmerit.deploy.site.consent import Consent, DeclinedError, spend, version_of
-from fedmerit.deploy.site.plan_store import now
-from fedmerit.deploy.site.policy import POLICY, read_policy
-from fedmerit.deploy.site.receipts import receive
+from fedmerit.deploy.site.consent import Consent, DeclinedError, spend
+from fedmerit.deploy.site.policy import POLICY, read_policy, refusal
+from fedmerit.deploy.site.studies import now, receive
 from fedmerit.federation.crypto.envelopes import Channel
 from fedmerit.federation.messages import Failure, Prepared, Request
 from fedmerit.federation.model import Model, ModelSpec
@@ -38,7 +37,7 @@ from fedmerit.federation.site.sampling import own_key
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.registry import build_model, load_factory
 
-ERRORS = "errors.log"
+_ERRORS, _VERSIONS = "errors.log", "file-versions.txt"
 _MOST_LOGGED_NUMBERS = 4096
 
 
@@ -81,14 +80,14 @@ class Gateway:
         data = SiteData(
             self._own.name, self._read, workers, self._build, secret, self._post, self._folder
         )
-        return Release(data, self._policy, [self._within_plan, self._within_budget])
+        return Release(data, self._policy, [self._within_consent])
 
     def _reply_to(self, request: Request) -> Frozen:
         if isinstance(request, Propose):
             return self._consider(request)
         if isinstance(request, Deliver):
             return receive(self._folder, self._own.name, self._policy, request)
-        if self._consent is None and self._policy.approval == "ask":
+        if self._consent is None and self._policy.asks:
             raise InputError(
                 f"Site {quoted(self._own.name)} answers only within a plan that it has approved, and "
                 "this study has none. Start it again with a new --out, and the site's version of fedmerit."
@@ -96,20 +95,25 @@ class Gateway:
         assert isinstance(request, Query)
         reply = self._site.answer(request)
         if self._consent:
-            self._consent.note(request)
+            self._consent.limits.note(request)
         if isinstance(reply, Prepared):
             self._study = uuid.uuid4().hex
         if isinstance(reply, Profile) and not reply.sha256:
-            return reply.model_copy(update={"sha256": version_of(self._folder, self._sha256)})
+            return reply.model_copy(update={"sha256": self._version()})
         return reply
 
-    def _within_plan(self, query: Query) -> Query:
-        if self._consent is None:
-            return query
-        self._consent.admit(query)
-        return self._consent.afford(query)
+    def _version(self) -> str:
+        """Stands in for the file's hash, which would confirm a guess at its rows. It shows only a change."""
+        path = self._folder / _VERSIONS
+        seen = path.read_text().split() if path.exists() else []
+        if self._sha256 not in seen:
+            seen.append(self._sha256)
+            write_atomically(path, "\n".join(seen).encode())
+        return f"version {seen.index(self._sha256) + 1}"
 
-    def _within_budget(self, query: Query) -> Query:
+    def _within_consent(self, query: Query) -> Query:
+        if self._consent:
+            query = self._consent.admit(query)
         if (epsilon := self._policy.epsilon) is None:
             return query
         return spend(self._own.name, self._folder, self._study, query, epsilon, self._policy.delta)
@@ -121,8 +125,7 @@ class Gateway:
         if self._consent is None or under != self._filed_under:
             # Nothing that was read or prepared under another plan may serve this one.
             self._consent, self._site = None, self._new_site()
-            asks = self._policy.approval == "ask"
-            consent = Consent(request.plan, self._own.name, self._folder, asks)
+            consent = Consent(request.plan, self._own.name, self._folder, self._policy.asks)
             consent.file(path, self._table)
             self._consent, self._filed_under = consent, under
         return self._consent.decision()
@@ -148,55 +151,47 @@ class Gateway:
         if sum(key.isdigit() for key in table.columns) > len(table.columns) / 3:
             raise InputError(f"{table.where}: its first line looks like data. Give --columns.")
         hidden = set(map(name_key, self._policy.hide))
-        if hidden - table.columns.keys():
-            raise InputError(
-                f"{table.where}: the policy hides a column that it lacks. Correct `hide`."
-            )
-        if allowed := set(map(name_key, self._policy.columns)):
-            if allowed - table.columns.keys():
+        allowed = set(map(name_key, self._policy.columns)) or table.columns.keys()
+        for keys, verb, setting in ((hidden, "hides", "hide"), (allowed, "allows", "columns")):
+            if keys - table.columns.keys():
                 raise InputError(
-                    f"{table.where}: the policy allows a column that it lacks. Correct `columns`."
+                    f"{table.where}: the policy {verb} a column that it lacks. Correct `{setting}`."
                 )
-            hidden |= table.columns.keys() - allowed
-        return replace(
-            table,
-            columns={key: column for key, column in table.columns.items() if key not in hidden},
-            reading=table.reading | {"smallest count": str(self._policy.min_count)},
-        )
+        seen = {k: own for k, own in table.columns.items() if k in allowed and k not in hidden}
+        reading = table.reading | {"smallest count": str(self._policy.min_count)}
+        return replace(table, columns=seen, reading=reading)
 
     def _build(self, spec: ModelSpec, schema: Schema) -> Model:
         allowed = next(name for name in self._policy.models if name == spec.name)
         model = build_model(spec, schema, load_factory(allowed, Path(self._own.working_folder)))
-        self._policy.admit_size(self._own.name, model.size)
+        if model.size > self._policy.max_parameters:
+            raise refusal(self._own.name, f"a model of {model.size:,} parameters", "max_parameters")
         return model
 
     def _failure(self, error: Exception) -> Failure:
         if isinstance(error, DeclinedError):
             return Failure(message=str(error), bad_input=True, withdrawn=True)
-        append(
-            self._folder / ERRORS, f"{now()} {traceback.format_exc()}\n".encode(errors="replace")
-        )
-        site = f"Site {quoted(self._own.name)}"
+        trace = f"{now()} {traceback.format_exc()}\n"
+        append(self._folder / _ERRORS, trace.encode(errors="replace"))
+        who = f"Site {quoted(self._own.name)}"
         if isinstance(error, ContentError):
             message = error.redacted
         elif isinstance(error, MalformedError):
-            message = (
-                f"{site} got a malformed request. Check that both sides run the same fedmerit."
-            )
+            message = f"{who} got a malformed request. Check that both sides run the same fedmerit."
         elif isinstance(error, FedmeritError) and error.__cause__ is None:
             message = str(error)
         else:
             # Any other error's text might quote a cell.
-            message = (
-                f"{site} failed with a {type(error.__cause__ or error).__name__}; see its {ERRORS}."
-            )
+            kind = type(error.__cause__ or error).__name__
+            message = f"{who} failed with a {kind}; see its {_ERRORS}."
         return Failure(message=message, bad_input=isinstance(error, InputError))
 
     def _study_of(self, request: Request | None) -> str | None:
         if isinstance(request, Propose):
             return request.plan.id
-        digest = request.plan if isinstance(request, Deliver) else None
-        return (digest or (self._consent.digest if self._consent else ""))[:ID_LENGTH] or None
+        if isinstance(request, Deliver):
+            return request.plan[:ID_LENGTH]
+        return self._consent.id if self._consent else None
 
     def _log(self, request: Request | None, reply: Frozen, encoded: bytes) -> None:
         digest = hashlib.sha256(encoded).hexdigest()
@@ -211,8 +206,7 @@ class Gateway:
             "reply": reply.model_dump(),
         }
         if self._policy.keep_replies:
-            (self._folder / "replies").mkdir(exist_ok=True)
-            write_atomically(self._folder / "replies" / f"{digest}.safetensors", encoded)
+            write_files(self._folder / "replies", {f"{digest}.safetensors": encoded})
         append(self._folder / SENT, (json.dumps(entry, default=_loggable) + "\n").encode())
 
 

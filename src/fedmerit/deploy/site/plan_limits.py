@@ -6,10 +6,10 @@ from fedmerit.contrib.model_rewards.credibility import Tabulate
 from fedmerit.contrib.peers.queries import Share
 from fedmerit.core.errors import listed, quoted
 from fedmerit.data.schema import Grouping, Schema, Target
-from fedmerit.data.settings import Dialect
+from fedmerit.data.settings import READING_OPTIONS, Dialect
 from fedmerit.data.spelling import name_key
-from fedmerit.deploy.plan import Recipe, StudyPlan
-from fedmerit.deploy.site.plan_store import READING, is_input, may_summarise, sensitive_cuts
+from fedmerit.deploy.plan import StudyPlan, Training
+from fedmerit.deploy.site.policy import is_by_group
 from fedmerit.fairness.audit_queries import Auditing
 from fedmerit.federation.messages import Step
 from fedmerit.federation.model import ModelSpec
@@ -17,8 +17,6 @@ from fedmerit.federation.queries.learning import Train
 from fedmerit.federation.queries.masking import ExchangeKeys, Sum
 from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.federation.query import Query
-from fedmerit.models.stored import Roles
-from fedmerit.models.trees.queries import CountsBelow, Histograms
 from fedmerit.vertical.queries import Align, Join, PartyOperation, Predict
 
 Excess = Iterator[str]
@@ -33,21 +31,17 @@ class PlanLimits:
     def __init__(self, plan: StudyPlan, site: str) -> None:
         self._plan, self._site, self._columns = plan, site, plan.columns
         # Those of the model that was last prepared.
-        self._recipes: list[Recipe] = []
-
-    def excess(self, request: Query) -> str | None:
-        return next(self._request(request), None)
+        self._trainings: list[Training] = []
 
     def note(self, answered: Query) -> None:
         if isinstance(answered, Prepare | Join):
-            self._recipes = self._recipes_of(answered.model)
+            self._trainings = self._trainings_of(answered.model)
 
-    def _request(self, request: Query, masked: bool = False) -> Excess:
+    def excess(self, request: Query, masked: bool = False) -> Excess:
         plan = self._plan
         if request.permission not in plan.requests:
             yield f"{request.permission} requests"
-        is_treated = getattr(request, "treatment", None) or getattr(request, "count", None)
-        if is_treated and "count" not in plan.requests:
+        if is_by_group(request) and "count" not in plan.requests:
             yield "counts or treatments by sensitive group"
         if plan.secure_aggregation and not (masked or request.hides_own_part):
             yield "a reply outside a secure sum"
@@ -57,7 +51,13 @@ class PlanLimits:
             yield f"{request.name} requests"
         if getattr(request, "min_count", plan.min_count) < plan.min_count:
             yield f"cells of under {plan.min_count} people"
-        yield from self._columns_read(request)
+        for key in request.columns_read:
+            if not self._columns.may_summarise(self._site, key):
+                yield f"the column {quoted(key)}"
+        if among := getattr(request, "among", None):
+            yield from self._id(among.id)
+        if split := getattr(request, "split", None):
+            yield from self._seed(split.seed)
         if ring := getattr(request, "ring", None):
             yield from self._others([*ring.neighbours, ring.lead])
         if getattr(request, "label_epsilon", plan.label_epsilon) != plan.label_epsilon:
@@ -77,22 +77,17 @@ class PlanLimits:
             case Sum():
                 yield from self._others(request.keys)
                 for part in request.parts:
-                    yield from self._request(part, True)
-            case CountsBelow() | Histograms():
-                yield from self._seed(request.split.seed)
+                    yield from self.excess(part, True)
             case Tabulate() if request.epsilon > (plan.counts_epsilon or 0):
                 yield f"counts at an epsilon of {request.epsilon:g}"
             case Auditing():
                 yield from self._audit(request)
-            case Align() | Join() | PartyOperation() | Predict():
+            case PartyOperation():
+                yield from self._step(request.step) if request.step else ()
+                if request.seed or request.operation == "initialize":
+                    yield from self._seed(request.seed)
+            case Align() | Join() | Predict():
                 yield from self._vertical(request)
-
-    def _columns_read(self, request: Query) -> Excess:
-        for key in request.columns_read:
-            if not may_summarise(self._columns, self._site, key):
-                yield f"the column {quoted(key)}"
-        if among := getattr(request, "among", None):
-            yield from self._id(among.id)
 
     def _describe(self, request: Describe) -> Excess:
         columns = self._columns
@@ -101,7 +96,7 @@ class PlanLimits:
         yield from _named("the time", request.time, columns.time)
         yield from _named("the person column", request.person, columns.person)
         agreed = self._plan.reading.get(self._site, Dialect())
-        for name in READING:
+        for name in READING_OPTIONS:
             if getattr(request.dialect, name) != getattr(agreed, name):
                 yield f"another --{name} for reading the file"
 
@@ -111,13 +106,14 @@ class PlanLimits:
         yield from self._model(request.model)
         yield from self._split(request.holdout, trial.split_seed if trial else request.seed)
         yield from self._seed(request.seed)
-        for is_beyond, what in (
-            (trial is not None and not plan.trials, "trials of candidates"),
-            (request.every_row and not plan.every_row, "a fit on the held-out rows"),
-            (request.complete_cases != plan.complete_cases, "another --complete-cases"),
-            (request.as_peer != (plan.topology == "peers"), "another topology"),
-        ):
-            yield from [what] * is_beyond
+        if trial is not None and not plan.trials:
+            yield "trials of candidates"
+        if request.every_row and not plan.every_row:
+            yield "a fit on the held-out rows"
+        if request.complete_cases != plan.complete_cases:
+            yield "another --complete-cases"
+        if request.as_peer != (plan.topology == "peers"):
+            yield "another topology"
 
     def _split(self, holdout: float, seed: int) -> Excess:
         """The difference between two splits would single out rows."""
@@ -134,7 +130,7 @@ class PlanLimits:
     def _schema(self, schema: Schema) -> Excess:
         for feature in schema.features:
             for name in (feature.key, name_key(feature.name)):
-                if not is_input(self._columns, self._site, name):
+                if not self._columns.is_input(self._site, name):
                     yield f"the input {quoted(name)}"
         yield from self._target(schema.target)
         yield from self._groups(schema.groupings)
@@ -149,24 +145,24 @@ class PlanLimits:
     def _groups(self, groupings: Iterable[Grouping]) -> Excess:
         for own in groupings:
             for key in (own.key, name_key(own.name)):
-                if sensitive_cuts(self._columns, key) != own.cuts:
+                if self._columns.sensitive_cuts(key) != own.cuts:
                     yield f"these groups of {quoted(key)}"
 
-    def _recipes_of(self, spec: ModelSpec) -> list[Recipe]:
+    def _trainings_of(self, spec: ModelSpec) -> list[Training]:
         shape = spec.model_dump(exclude=_UPPER_LIMITS)
         return [
-            recipe
-            for recipe in self._plan.recipes
-            if recipe.model.model_dump(exclude=_UPPER_LIMITS) == shape
-            and set(spec.sites) <= set(recipe.model.sites)
-            and spec.folds <= recipe.model.folds
-            and spec.trees <= recipe.model.trees
+            own
+            for own in self._plan.trainings
+            if own.model.model_dump(exclude=_UPPER_LIMITS) == shape
+            and set(spec.sites) <= set(own.model.sites)
+            and spec.folds <= own.model.folds
+            and spec.trees <= own.model.trees
         ]
 
     def _model(self, spec: ModelSpec) -> Excess:
-        if not self._recipes_of(spec):
-            is_named = any(recipe.model.name == spec.name for recipe in self._plan.recipes)
-            yield f"{'another shape of ' * is_named}the model {quoted(spec.name)}"
+        if not self._trainings_of(spec):
+            model = f"the model {quoted(spec.name)}"
+            yield f"another shape of {model}" if spec.name in self._plan.models else model
         yield from self._seed(spec.seed)
 
     def _step(self, step: Step) -> Excess:
@@ -174,7 +170,7 @@ class PlanLimits:
             yield f"repeat {step.repeat + 1}"
         if step.rows is not None and not self._plan.subsets:
             yield "training on a part of the rows"
-        found = [list(_beyond_recipe(step, recipe)) for recipe in self._recipes]
+        found = [list(_beyond(step, training)) for training in self._trainings]
         yield from min(found, key=len, default=["training without an approved model"])
 
     def _others(self, sites: Iterable[str]) -> Excess:
@@ -188,52 +184,43 @@ class PlanLimits:
         if request.threshold != self._plan.threshold:
             yield "another threshold"
         # It compares people on every column that is not dropped.
-        if self._columns.keep or set(map(name_key, self._columns.drop)) - set(
-            map(name_key, request.drop)
-        ):
+        dropped = set(map(name_key, request.drop))
+        if self._columns.keep or not dropped.issuperset(map(name_key, self._columns.drop)):
             yield "a column that is not among the inputs"
 
-    def _vertical(self, request: Align | Join | PartyOperation | Predict) -> Excess:
-        if isinstance(request, PartyOperation):
-            yield from self._step(request.step) if request.step else ()
-            if request.seed or request.operation == "initialize":
-                yield from self._seed(request.seed)
-            return
-        yield from self._roles(request.roles)
-        if isinstance(request, Join | Predict):
+    def _vertical(self, request: Align | Join | Predict) -> Excess:
+        if request.roles.protocol != self._plan.vertical:
+            yield f"the protocol {request.roles.protocol}"
+        yield from self._others((*request.roles.parties, request.roles.lead))
+        if isinstance(request, Align):
+            yield from self._id(request.ids.get(self._site, ""))
+            yield from _named("the label", request.label, self._columns.label)
+            yield from self._target(request.target)
+            yield from self._groups(grouping for _, grouping in request.groupings)
+            yield from self._split(request.holdout, request.seed)
+        else:
             yield from self._id(request.id)
             yield from self._schema(request.agreed)
             yield from self._model(request.model) if isinstance(request, Join) else ()
-            return
-        yield from self._id(request.ids.get(self._site, ""))
-        yield from _named("the label", request.label, self._columns.label)
-        yield from self._target(request.target)
-        yield from self._groups(grouping for _, grouping in request.groupings)
-        yield from self._split(request.holdout, request.seed)
-
-    def _roles(self, roles: Roles) -> Excess:
-        if roles.protocol != self._plan.vertical:
-            yield f"the protocol {roles.protocol}"
-        yield from self._others((*roles.parties, roles.lead))
 
     def _id(self, column: str) -> Excess:
         yield from _named("matching people by", column, self._columns.ids.get(self._site))
 
 
 def _named(part: str, asked: str | None, agreed: str | None) -> Excess:
-    if asked is None:
-        yield from [f"a study without {part}"] * (agreed is not None)
-    elif agreed is None or name_key(asked) != name_key(agreed):
+    if asked is None and agreed is not None:
+        yield f"a study without {part}"
+    elif asked is not None and (agreed is None or name_key(asked) != name_key(agreed)):
         yield f"{part} {quoted(asked)}"
 
 
-def _beyond_recipe(step: Step, recipe: Recipe) -> Excess:
-    if step.batch_size != recipe.batch_size:
+def _beyond(step: Step, training: Training) -> Excess:
+    if step.batch_size != training.batch_size:
         yield f"batches of {step.batch_size}"
-    if step.round > recipe.rounds:
+    if step.round > training.rounds:
         yield f"round {step.round}"
-    if step.epochs > recipe.epochs:
+    if step.epochs > training.epochs:
         yield f"{step.epochs} passes in a round"
-    varies = recipe.learning_rate is None and step.learning_rate <= _LONGEST_VARYING_STEP
-    if not varies and step.learning_rate != recipe.learning_rate:
+    varies = training.learning_rate is None and step.learning_rate <= _LONGEST_VARYING_STEP
+    if not varies and step.learning_rate != training.learning_rate:
         yield f"a step of {step.learning_rate:g}"

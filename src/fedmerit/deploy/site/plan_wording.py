@@ -8,15 +8,16 @@ from collections.abc import Iterable, Iterator
 from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import by_site
-from fedmerit.data.settings import Dialect
+from fedmerit.data.settings import READING_OPTIONS, Dialect
 from fedmerit.data.spelling import name_key
 from fedmerit.deploy.messages import every_query
-from fedmerit.deploy.plan import Recipe, StudyPlan
-from fedmerit.deploy.site.plan_store import READING, Proposal, is_input
-from fedmerit.deploy.site.policy import Policy
+from fedmerit.deploy.plan import ID_LENGTH, StudyPlan, Training
+from fedmerit.deploy.site.policy import OPTIONAL_IF_MASKED, Policy
+from fedmerit.deploy.site.studies import Proposal
 from fedmerit.federation.settings import LONGEST_PURPOSE
+from fedmerit.models.registry import FAMILIES, family_named
 from fedmerit.payouts.money import split_entry
-from fedmerit.payouts.terms import PaymentTerms
+from fedmerit.payouts.terms import MONEY, PaymentTerms
 
 # A study may overrun its epsilon by this factor, for steps that are repeated after an interruption.
 REPEAT_ALLOWANCE = 1.25
@@ -24,27 +25,17 @@ BEYOND_THE_RULE = (
     "Only --epsilon protects a person from what the model and its scores reveal, from being singled out by "
     "several inputs together or by their weight in the model, and from an analyst who changes the software."
 )
-
-# fmt: off
-_MODELS = {
-    "mlp": "A neural network", "linear": "A linear model", "glm": "A generalised linear model",
-    "cox": "A Cox regression", "trees": "Boosted trees",
-}
-_SCHEMES = {
-    "proportional": "in proportion to the contributions",
-    "flexible": "by contribution, with the smallest budget that covers every site's cost",
-    "fli": "period by period, by contribution, cost and what a site is still owed",
-    "contract": "as an offer for future work, by the quality of the data",
-    "rate": "as an offer for future work, at one rate for local accuracy",
-}
 _PARTS = {
-    "base": "equally", "rows": "by rows", "merit": "by contribution",
-    "fairness": "for narrowing the gap between groups", "coverage": "for the rows of each group",
+    "base": "equally",
+    "rows": "by rows",
+    "merit": "by contribution",
+    "fairness": "for narrowing the gap between groups",
+    "coverage": "for the rows of each group",
 }
 _BEFORE_TRAINING = {
-    "describe", "summarise", "quantiles", "prepare", "sum", "align", "join", "audit", "predict",
+    *("describe", "summarise", "quantiles", "prepare", "sum", "align", "join", "audit", "predict")
 }
-# fmt: on
+_NOT_INSTALLED = "which no package at this site adds. Install the one that does before approving"
 
 
 class Section(Frozen):
@@ -86,7 +77,7 @@ def _who(plan: StudyPlan, site: str) -> Iterator[str]:
 
 def _why(plan: StudyPlan) -> Iterator[str]:
     if plan.amends:
-        yield f"To pay anew for the finished study {plan.amends[:12]}. This replaces earlier payments."
+        yield f"To pay anew for the finished study {plan.amends[:ID_LENGTH]}. This replaces earlier payments."
     if plan.purpose:
         yield f"In the analyst's own words, which this site cannot check: {_q(plan.purpose)}"
     elif not plan.amends:
@@ -111,10 +102,10 @@ def _columns(proposal: Proposal) -> Iterator[str]:
         if name is not None:
             yield f"{part}: {_q(name)}."
     if proposal.columns is not None:
-        used = [name for name in proposal.columns if is_input(columns, site, name_key(name))]
+        used = [name for name in proposal.columns if columns.is_input(site, name_key(name))]
         yield f"Inputs: {_all(used) or 'none'}."
     elif columns.keep:
-        yield f"Inputs: {_all(n for n in columns.keep if is_input(columns, site, name_key(n)))}."
+        yield f"Inputs: {_all(n for n in columns.keep if columns.is_input(site, name_key(n)))}."
     else:
         apart = f", apart from {_all(columns.drop)}" if columns.drop else ""
         yield f"Inputs: every other column that the policy shows{apart}."
@@ -131,65 +122,66 @@ def _reading(dialect: Dialect) -> Iterator[str]:
             f"The analyst names the file's columns, in this order: {_all(dialect.columns)}. Check "
             "that each name fits what that column holds."
         )
-    given = {name: value for name in READING[1:] if (value := getattr(dialect, name))}
+    given = {name: value for name in READING_OPTIONS[1:] if (value := getattr(dialect, name))}
     if told := [f"{n} {_q(v) if isinstance(v, str) else _all(v)}" for n, v in given.items()]:
         yield f"The file is read with: {'; '.join(told)}."
 
 
 def _model(plan: StudyPlan) -> Iterator[str]:
-    if not plan.recipes:
-        words = (
-            "None is trained. A finished one is applied." if "predict" in plan.requests else "None."
-        )
-        yield from [words] * bool(plan.requests)
+    if not plan.trainings:
+        if "predict" in plan.requests:
+            yield "None is trained. A finished one is applied."
+        elif plan.requests:
+            yield "None."
         return
     if _trains(plan):
-        yield from dict.fromkeys(map(_recipe, plan.recipes))
+        yield from dict.fromkeys(map(_training, plan.trainings))
     else:
         yield "None is trained. The rows are only made ready for one."
     if plan.vertical:
         yield f"Parties hold different columns about the same people. Protocol: {plan.vertical}."
     if plan.topology == "peers":
         yield "Each site trains a model of its own, and mixes it with its neighbours'."
-    seeds = f"seed{'s' * (len(plan.seeds) > 1)} {', '.join(map(str, plan.seeds))}"
+    seeds = f"{'seeds' if len(plan.seeds) > 1 else 'seed'} {', '.join(map(str, plan.seeds))}"
     yield f"{plan.holdout * 100:g}% of the rows are held out for scoring; {seeds}."
-    for applies, line in (
-        (plan.repeats > 1, f"It is trained {plan.repeats} times."),
-        (plan.trials, "The training rows are split again with each seed, to compare candidates."),
-        (plan.every_row, "A model is also fitted or scored on every row, held out or not."),
-        (plan.subsets, "Models are also trained on a random part of the training rows."),
-        (plan.complete_cases, "Rows with a missing input are left out."),
-    ):
-        yield from [line] * applies
+    lines = {
+        f"It is trained {plan.repeats} times.": plan.repeats > 1,
+        "The training rows are split again with each seed, to compare candidates.": plan.trials,
+        "A model is also fitted or scored on every row, held out or not.": plan.every_row,
+        "Models are also trained on a random part of the training rows.": plan.subsets,
+        "Rows with a missing input are left out.": plan.complete_cases,
+    }
+    yield from (line for line, applies in lines.items() if applies)
 
 
 def _trains(plan: StudyPlan) -> bool:
     return not set(plan.requests) <= _BEFORE_TRAINING
 
 
-def _recipe(recipe: Recipe) -> str:
-    spec = recipe.model
-    kind = _MODELS.get(spec.name, f"The PyTorch model {_q(spec.name)}, from this site's own code")
-    details = (
-        (
-            spec.hidden,
-            f"hidden layers of {', '.join(map(str, spec.hidden))} {spec.activation} units",
-        ),
-        (spec.dropout, f"dropout {spec.dropout:g}"),
-        (spec.init == "kaiming", "a random start"),
-        (spec.family, f"the {spec.family} family"),
-        (spec.sites, "an intercept for each site"),
-        (spec.folds, f"cross-validation in {spec.folds} folds"),
-        (spec.trees, f"up to {spec.trees} trees of depth {spec.depth}"),
-    )
-    shape = ", ".join(text for applies, text in details if applies)
-    words = f"{kind}, with {shape}." if shape else f"{kind}."
-    if recipe.batch_size is None:
+def _training(training: Training) -> str:
+    spec = training.model
+    if ":" not in spec.name and spec.name not in FAMILIES:
+        return f"The model {_q(spec.name)}, {_NOT_INSTALLED}."
+    family = family_named(spec.name)
+    words = f"{family.title} ({_q(spec.name)}). {family.meaning}"
+    details = {
+        f"hidden layers of {', '.join(map(str, spec.hidden))} {spec.activation} units": spec.hidden,
+        f"dropout {spec.dropout:g}": spec.dropout,
+        "a random start": spec.init == "kaiming",
+        f"the {spec.family} family": spec.family,
+        "an intercept for each site": spec.sites,
+        f"cross-validation in {spec.folds} folds": spec.folds,
+        f"up to {spec.trees} trees of depth {spec.depth}": spec.trees,
+    }
+    if shape := ", ".join(text for text, applies in details.items() if applies):
+        words += f" With {shape}."
+    if training.batch_size is None:
         return words
-    rate = f"a step of {recipe.learning_rate:g}" if recipe.learning_rate else "a varying step"
+    rate = f"a step of {training.learning_rate:g}" if training.learning_rate else "a varying step"
+    passes = f"{training.epochs} {'passes' if training.epochs > 1 else 'pass'}"
     return (
-        f"{words} Up to {recipe.rounds} rounds, each of up to {recipe.epochs} "
-        f"pass{'es' * (recipe.epochs > 1)} over the rows, in batches of {recipe.batch_size} with {rate}."
+        f"{words} Up to {training.rounds} rounds, each of up to {passes} over the rows, "
+        f"in batches of {training.batch_size} with {rate}."
     )
 
 
@@ -226,7 +218,7 @@ def _payment(plan: StudyPlan, site: str) -> Iterator[str]:
     if plan.payment is None:
         yield "No money is promised."
         return
-    yield from payment_words(plan.payment, site)
+    yield from _terms(plan.payment, site)
     if plan.is_recorded:
         yield (
             "To check their payouts, the other sites get this site's contribution, rows and costs "
@@ -234,19 +226,19 @@ def _payment(plan: StudyPlan, site: str) -> Iterator[str]:
         )
 
 
-def payment_words(terms: PaymentTerms, site: str) -> Iterator[str]:
+def _terms(terms: PaymentTerms, site: str) -> Iterator[str]:
     def money(amount: str) -> str:
         return " ".join(map(_figure, filter(None, (amount, terms.currency))))
 
     budgets = " + ".join(map(money, terms.budgets))
     pool = budgets or (money(terms.pool) if terms.pool else "An amount that is not yet fixed")
-    how = _SCHEMES.get(terms.reward, f"by the scheme {_q(terms.reward)}")
-    if terms.split:
-        how = ", ".join(
-            f"{_figure(size)}% {_PARTS.get(part, _q(part))}" + f" ({_q(subject)})" * bool(subject)
-            for part, subject, size in map(split_entry, terms.split)
-        )
-    yield f"{pool} is shared among the sites: {how}."
+    shared = f"{pool} is shared among the sites"
+    if terms.reward not in MONEY:
+        yield f"{shared} by the rule {_q(terms.reward)}, {_NOT_INSTALLED}."
+    elif terms.split:
+        yield f"{shared}: {', '.join(map(_part, terms.split))}."
+    else:
+        yield f"{shared}. {MONEY[terms.reward].title}: {MONEY[terms.reward].meaning}"
     measure = _q(terms.measure) if terms.measure else "the study's default measure"
     yield f"Contributions are measured by {measure}. A site that is flagged as a free rider gets nothing."
     if terms.periods:
@@ -264,6 +256,12 @@ def payment_words(terms: PaymentTerms, site: str) -> Iterator[str]:
         yield f"The scheme's settings: {_all(terms.set)}."
 
 
+def _part(entry: str) -> str:
+    part, subject, size = split_entry(entry)
+    words = f"{_figure(size)}% {_PARTS.get(part, _q(part))}"
+    return f"{words} ({_q(subject)})" if subject else words
+
+
 def _figure(text: str) -> str:
     """An amount or a currency code as it is, and anything else in quotes."""
     is_plain = text.isascii() and (text.replace(".", "", 1).isdigit() or text.isalpha())
@@ -274,18 +272,21 @@ def _returns(plan: StudyPlan) -> Iterator[str]:
     if not plan.is_recorded:
         yield "Nothing: this study keeps no sealed record."
         return
-    what = ["the digest", *["the model that it is due"] * (plan.amends is None)]
-    what += ["its statement", "the figures behind its payout"] * (plan.payment is not None)
-    yield f"At the end this site receives {', '.join(what[:-1])}{' and ' * (len(what) > 1)}{what[-1]}."
-    check = ", once it has recomputed its payout by this rule" * (plan.payment is not None)
+    what, check = ["the digest"], ""
+    if plan.amends is None:
+        what.append("the model that it is due")
+    if plan.payment is not None:
+        what += ["its statement", "the figures behind its payout"]
+        check = ", once it has recomputed its payout by this rule"
+    given = " and ".join(filter(None, (", ".join(what[:-1]), what[-1])))
+    yield f"At the end this site receives {given}."
     yield f"It signs this plan on approval, and one final digest{check}."
 
 
 def _conflicts(plan: StudyPlan, policy: Policy) -> Iterator[str]:
-    masked = ("histogram",) * plan.secure_aggregation
-    refused = [f"{k} requests" for k in plan.requests if k not in (*policy.requests, *masked)]
-    names = dict.fromkeys(recipe.model.name for recipe in plan.recipes)
-    refused += [f"the model {_q(name)}" for name in names if name not in policy.models]
+    allowed = (*policy.requests, OPTIONAL_IF_MASKED) if plan.secure_aggregation else policy.requests
+    refused = [f"{kind} requests" for kind in plan.requests if kind not in allowed]
+    refused += [f"the model {_q(name)}" for name in plan.models if name not in policy.models]
     labels = filter(None, (plan.columns.label, plan.columns.time))
     refused += [f"predicting {_q(label)}" for label in labels if not policy.allows_label(label)]
     if plan.vertical and plan.vertical not in policy.vertical:

@@ -1,7 +1,8 @@
 """What a real site's owner allows. It is read from the site's own disk, never from a request."""
 
+import json
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,8 +14,9 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.data.schema import Target
 from fedmerit.data.spelling import name_key
 from fedmerit.data.summaries import Classes, Profile
-from fedmerit.deploy.messages import OPT_IN, PEER_QUERIES, PERMISSIONS
-from fedmerit.fairness.audit_queries import Audit, AuditCensus, AuditTotal
+from fedmerit.deploy import migrations
+from fedmerit.deploy.messages import AMONG_PEERS, OPT_IN, PERMISSIONS
+from fedmerit.fairness.audit_queries import Auditing
 from fedmerit.federation import release
 from fedmerit.federation.messages import Prepared, Sums
 from fedmerit.federation.queries.masking import Sum
@@ -22,14 +24,13 @@ from fedmerit.federation.queries.reading import CountRows, Describe, Prepare
 from fedmerit.federation.queries.summaries import NameClasses, classes_of
 from fedmerit.federation.query import Query
 from fedmerit.federation.site.site_data import SiteData
-from fedmerit.models.registry import family_named
+from fedmerit.models.registry import FAMILIES, family_named
 from fedmerit.models.regression.queries import PersonSums
 from fedmerit.models.stored import Protocol
-from fedmerit.models.trees.layout import HISTOGRAM
 from fedmerit.vertical.queries import Align, Join, Predict
 
 POLICY = "policy.toml"
-TEMPLATE = """\
+TEMPLATE = f"""\
 # This site's rules. Changes apply from the next study. A line that is left out gets the safe choice.
 
 # "ask": a study waits until someone here approves its plan; see `fedmerit plans`.
@@ -66,7 +67,7 @@ max_epsilon = 3.0
 # Fairness needs "count" in a run, and "audit" for `fedmerit audit`. Both give sums by sensitive
 # group. If a cell has under min_count people, it is withheld and the rest of its table is rounded.
 
-# Trees need "histogram". Without it they are grown only under --secure-aggregation.
+# Without "histogram", a model that is grown from histograms needs --secure-aggregation.
 
 # "quantiles" gives `fedmerit describe` a column's quartiles, and its sorted values as means of min_count
 # or more. Without it, that table has only this site's counts, means and deviations.
@@ -77,10 +78,10 @@ min_count = 5
 # Whether it may name a label class that has fewer people than that, and that no other site names.
 rare_classes = false
 
-# The models that it will run. Add your own as "module:factory"; nothing else is imported.
-models = ["mlp", "linear", "glm", "cox", "trees"]
+# The models that it will run. Add another package's by name, and your own as "module:factory".
+models = {json.dumps(list(FAMILIES.built_in))}
 max_parameters = 10_000_000
-# The most parameters for each training row in an exact fit, such as that of glm or cox.
+# The most parameters for each training row in an exact fit, such as a regression.
 max_parameter_ratio = 0.33
 
 # The columns that may be predicted, including any --time; if empty, any.
@@ -101,7 +102,10 @@ share_statistics = false
 keep_replies = false
 """
 _ANY = 1e12
-_OPEN_HISTOGRAMS = "histogram requests without --secure-aggregation"
+# A site that does not list this permission still answers such requests inside secure sums.
+OPTIONAL_IF_MASKED = "histogram"
+# What the policy does not allow, and the setting that says so.
+Objections = Iterator[tuple[str, str]]
 
 
 class Policy(release.Policy):
@@ -119,8 +123,7 @@ class Policy(release.Policy):
     max_epsilon: PositiveFloat = 3.0
     min_count: PositiveInt = 5
     rare_classes: bool = False
-    # No later model: a policy written before it existed did not agree to what it sends.
-    models: tuple[str, ...] = ("mlp", "linear")
+    models: tuple[str, ...] = migrations.FIRST_MODELS
     max_parameters: PositiveInt = 10_000_000
     max_parameter_ratio: PositiveFloat = 0.33
     labels: tuple[str, ...] = ()
@@ -136,160 +139,142 @@ class Policy(release.Policy):
             raise ValueError(f"choose from {listed(PERMISSIONS, 30)}")
         return names
 
-    def admit(self, data: SiteData, request: Query, masked: bool = False) -> Query:
-        """The request as this site will answer it."""
-        site = data.name
-        if (kind := request.permission) not in self.requests:
-            if kind != HISTOGRAM:
-                raise _refusal(site, f"{kind} requests", "requests")
-            if not masked:
-                raise _refusal(site, _OPEN_HISTOGRAMS, "requests")
-        if (
-            getattr(request, "treatment", None) or getattr(request, "count", None)
-        ) and "count" not in self.requests:
-            raise _refusal(site, "count requests", "requests")
-        if self.secure_aggregation and not (masked or request.hides_own_part):
-            raise _refusal(site, "studies without --secure-aggregation", "secure_aggregation")
-        if self.epsilon is not None and not request.is_private:
-            raise _refusal(site, "studies without --epsilon", "epsilon")
-        if request.parameters and data.prepared:
-            self._admit_fit(site, request.parameters, len(data.prepared.rows("training")))
-        match request:
-            case Sum():
-                for part in request.parts:
-                    self.admit(data, part, True)
-            case Align():
-                self._admit_target(site, request.target)
-                self._admit_vertical(
-                    site, request, request.label, any(p == site for p, _ in request.groupings)
-                )
-            case Predict():
-                self._admit_target(site, request.agreed.target)
-                if request.roles.protocol not in self.vertical:
-                    raise _refusal(
-                        site, f"the vertical protocol {request.roles.protocol}", "vertical"
-                    )
-            case Join():
-                self._admit_target(site, request.agreed.target)
-                self._admit_vertical(
-                    site, request, request.agreed.target.name, bool(request.agreed.groupings)
-                )
-                self._admit_model(site, request.model.name)
-            case Audit() | AuditCensus() | AuditTotal():
-                self._admit_target(site, request.target)
-            case Describe():
-                # One account holds one unit: a person's epsilon is not that of one of their rows.
-                if self.epsilon and name_key(request.person or "") != name_key(self.person):
-                    other = (
-                        f"without --person {quoted(self.person)}"
-                        if self.person
-                        else "with --person"
-                    )
-                    raise _refusal(site, f"private studies {other}", "person")
-                for column in (name for name in (request.label, request.time) if name is not None):
-                    self._admit_label(site, column)
-                return request.model_copy(
-                    update={"min_count": max(request.min_count, self.min_count)}
-                )
-            case Tabulate() if request.epsilon > self.max_epsilon:
-                raise _refusal(site, f"an epsilon of {request.epsilon:g}", "max_epsilon")
-            case Prepare():
-                self._admit_target(site, request.agreed.target)
-                self._admit_model(site, request.model.name)
-                is_open = request.protection is None and HISTOGRAM not in self.requests
-                if is_open and family_named(request.model.name).permission == HISTOGRAM:
-                    raise _refusal(site, _OPEN_HISTOGRAMS, "requests")
-                for kind in (kind.permission for kind in PEER_QUERIES if request.as_peer):
-                    if kind not in self.requests:
-                        raise _refusal(site, f"{kind} requests", "requests")
-                if request.agreed.groupings and "count" not in self.requests:
-                    raise _refusal(site, "count requests, which --sensitive needs", "requests")
-        return request
-
-    def release(self, data: SiteData, request: Query, reply: Any) -> Frozen:
-        """The reply as it may leave. Some of the site's terms depend on what it found."""
-        site = data.name
-        match request, reply:
-            case Describe(), Profile():
-                return reply.model_copy(update=self._terms())
-            case NameClasses(), Classes() if request.known is not None and not self.rare_classes:
-                people = classes_of(data, request.numeric, request.among)[1]
-                self._require_people(
-                    site, map(people.__getitem__, reply.counts), "naming a class of", "rare_classes"
-                )
-            case CountRows(), Sums():
-                # The noised count stands in for the true one, which a refusal would give away.
-                self._require_people(
-                    site, [max(1, int(reply.sums[:2].sum()))], "using", "min_count"
-                )
-            case _, Prepared():
-                self._require_people(
-                    site, reply.people or [reply.rows_train], "training on", "min_count"
-                )
-            case PersonSums(), Sums() if (
-                request.parameters > self.max_parameter_ratio * reply.sums[1] > 0
-            ):
-                errors = (
-                    f"standard errors of {request.parameters:,} parameters from so few people, over "
-                    f"{self.max_parameter_ratio:g} a person (--keep or --drop gives fewer)"
-                )
-                raise _refusal(site, errors, "max_parameter_ratio")
-        return reply
-
-    def _terms(self) -> dict[str, object]:
-        return {
-            "shares_statistics": self.share_statistics,
-            "refuses": tuple(name for name in PERMISSIONS if name not in self.requests),
-            "max_parameter_ratio": self.max_parameter_ratio
-            if self.max_parameter_ratio < _ANY
-            else None,
-        }
-
-    def _admit_model(self, site: str, name: str) -> None:
-        if name not in self.models:
-            raise _refusal(site, f"the model {quoted(name)}", "models")
-
-    def _admit_fit(self, site: str, parameters: int, rows: int) -> None:
-        """An exact fit with too many parameters would all but give away the rows."""
-        if parameters > self.max_parameter_ratio * max(1, rows):
-            fit = (
-                f"a fit of {parameters:,} parameters to its {rows:,} training rows, over "
-                f"{self.max_parameter_ratio:g} a row (--keep or --drop gives fewer)"
-            )
-            raise _refusal(site, fit, "max_parameter_ratio")
-
-    def admit_size(self, site: str, parameters: int) -> None:
-        if parameters > self.max_parameters:
-            raise _refusal(site, f"a model of {parameters:,} parameters", "max_parameters")
-
-    def _require_people(self, site: str, counts: Iterable[int], use: str, setting: str) -> None:
-        if any(0 < count < self.min_count for count in counts):
-            raise _refusal(site, f"{use} under {self.min_count} people", setting)
-
-    def _admit_vertical(
-        self, site: str, request: Align | Join, label: str, with_groups: bool
-    ) -> None:
-        if request.roles.protocol not in self.vertical:
-            raise _refusal(site, f"the vertical protocol {request.roles.protocol}", "vertical")
-        if self.label_epsilon and not 0 < (request.label_epsilon or 0) <= self.label_epsilon:
-            without = f"vertical studies without --label-epsilon {self.label_epsilon:g} or less"
-            raise _refusal(site, without, "label_epsilon")
-        if with_groups and "count" not in self.requests:
-            raise _refusal(site, "count requests, which --sensitive needs", "requests")
-        self._admit_label(site, label)
+    @property
+    def asks(self) -> bool:
+        return self.approval == "ask"
 
     def allows_label(self, label: str) -> bool:
         return not self.labels or name_key(label) in map(name_key, self.labels)
 
-    def _admit_target(self, site: str, target: Target | None) -> None:
+    def admit(self, data: SiteData, request: Query) -> Query:
+        for what, setting in self._to_request(data, request):
+            raise refusal(data.name, what, setting)
+        if isinstance(request, Describe):
+            return request.model_copy(update={"min_count": max(request.min_count, self.min_count)})
+        return request
+
+    def release(self, data: SiteData, request: Query, reply: Any) -> Frozen:
+        for what, setting in self._to_reply(data, request, reply):
+            raise refusal(data.name, what, setting)
+        if not isinstance(reply, Profile):
+            return reply
+        ratio = self.max_parameter_ratio
+        terms = {
+            "shares_statistics": self.share_statistics,
+            "refuses": tuple(name for name in PERMISSIONS if name not in self.requests),
+            "max_parameter_ratio": ratio if ratio < _ANY else None,
+        }
+        return reply.model_copy(update=terms)
+
+    def _to_request(self, data: SiteData, request: Query, masked: bool = False) -> Objections:
+        yield from self._permission(request.permission, masked)
+        if is_by_group(request):
+            yield from self._permission("count")
+        if self.secure_aggregation and not (masked or request.hides_own_part):
+            yield "studies without --secure-aggregation", "secure_aggregation"
+        if self.epsilon is not None and not request.is_private:
+            yield "studies without --epsilon", "epsilon"
+        if request.parameters and data.prepared:
+            rows = len(data.prepared.rows("training"))
+            fit = f"a fit of {request.parameters:,} parameters to its {rows:,} training rows"
+            yield from self._ratio(request.parameters, max(1, rows), fit, "row")
+        match request:
+            case Sum():
+                for part in request.parts:
+                    yield from self._to_request(data, part, True)
+            case Describe():
+                # One account holds one unit: a person's epsilon is not that of one of their rows.
+                if self.epsilon and name_key(request.person or "") != name_key(self.person):
+                    own = quoted(self.person)
+                    other = f"without --person {own}" if self.person else "with --person"
+                    yield f"private studies {other}", "person"
+                yield from self._labels(request.label, request.time)
+            case Prepare():
+                yield from self._target(request.agreed.target)
+                yield from self._model(request.model.name)
+                if family_named(request.model.name).permission == OPTIONAL_IF_MASKED:
+                    yield from self._permission(OPTIONAL_IF_MASKED, request.protection is not None)
+                for kind in AMONG_PEERS if request.as_peer else ():
+                    yield from self._permission(kind)
+                yield from self._groups(bool(request.agreed.groupings))
+            case Align():
+                yield from self._vertical(request, request.target)
+                yield from self._groups(any(party == data.name for party, _ in request.groupings))
+                yield from self._labels(request.label)
+            case Join():
+                yield from self._vertical(request, request.agreed.target)
+                yield from self._groups(bool(request.agreed.groupings))
+                yield from self._model(request.model.name)
+            case Predict():
+                yield from self._vertical(request, request.agreed.target)
+            case Auditing():
+                yield from self._target(request.target)
+            case Tabulate() if request.epsilon > self.max_epsilon:
+                yield f"an epsilon of {request.epsilon:g}", "max_epsilon"
+
+    def _to_reply(self, data: SiteData, request: Query, reply: Any) -> Objections:
+        """Some of the site's terms depend on what it found."""
+        match request, reply:
+            case NameClasses(), Classes() if request.known is not None and not self.rare_classes:
+                people = classes_of(data, request.numeric, request.among)[1]
+                counts = [people[name] for name in reply.counts]
+                yield from self._people(counts, "naming a class of", "rare_classes")
+            case CountRows(), Sums():
+                # The noised count stands in for the true one, which a refusal would give away.
+                yield from self._people([max(1, int(reply.sums[:2].sum()))], "using")
+            case _, Prepared():
+                yield from self._people(reply.people or [reply.rows_train], "training on")
+            case PersonSums(), Sums() if reply.sums[1] > 0:
+                errors = f"standard errors of {request.parameters:,} parameters from so few people"
+                yield from self._ratio(request.parameters, reply.sums[1], errors, "person")
+
+    def _permission(self, kind: str, masked: bool = False) -> Objections:
+        if kind not in self.requests and kind != OPTIONAL_IF_MASKED:
+            yield f"{kind} requests", "requests"
+        elif kind not in self.requests and not masked:
+            yield f"{kind} requests without --secure-aggregation", "requests"
+
+    def _groups(self, are_asked: bool) -> Objections:
+        if are_asked and "count" not in self.requests:
+            yield "count requests, which --sensitive needs", "requests"
+
+    def _model(self, name: str) -> Objections:
+        if name not in self.models:
+            yield f"the model {quoted(name)}", "models"
+
+    def _ratio(self, parameters: int, units: float, what: str, unit: str) -> Objections:
+        """An exact fit with too many parameters would all but give away the rows."""
+        if parameters > self.max_parameter_ratio * units:
+            limit = f"over {self.max_parameter_ratio:g} a {unit} (--keep or --drop gives fewer)"
+            yield f"{what}, {limit}", "max_parameter_ratio"
+
+    def _people(self, counts: Iterable[int], use: str, setting: str = "min_count") -> Objections:
+        if any(0 < count < self.min_count for count in counts):
+            yield f"{use} under {self.min_count} people", setting
+
+    def _vertical(self, request: Align | Join | Predict, target: Target | None) -> Objections:
+        yield from self._target(target)
+        if request.roles.protocol not in self.vertical:
+            yield f"the vertical protocol {request.roles.protocol}", "vertical"
+        if (most := self.label_epsilon) is None or isinstance(request, Predict):
+            return
+        if not 0 < (request.label_epsilon or 0) <= most:
+            yield f"vertical studies without --label-epsilon {most:g} or less", "label_epsilon"
+
+    def _target(self, target: Target | None) -> Objections:
         """The site finds a column by its key, so an allowed name is not enough."""
         for part in filter(None, (target, target and target.time)):
-            self._admit_label(site, part.name)
-            self._admit_label(site, part.key)
+            yield from self._labels(part.name, part.key)
 
-    def _admit_label(self, site: str, label: str) -> None:
-        if not self.allows_label(label):
-            raise _refusal(site, f"predicting {quoted(label)}", "labels")
+    def _labels(self, *labels: str | None) -> Objections:
+        for label in labels:
+            if label is not None and not self.allows_label(label):
+                yield f"predicting {quoted(label)}", "labels"
+
+
+def is_by_group(request: Query) -> bool:
+    """Whether it counts or treats rows by sensitive group, which takes the permission "count"."""
+    return bool(getattr(request, "treatment", None) or getattr(request, "count", None))
 
 
 def read_policy(path: Path) -> Policy:
@@ -302,7 +287,7 @@ def read_policy(path: Path) -> Policy:
     raise InputError(f"The policy file {quoted(path.name)} cannot be used ({problem}). Correct it.")
 
 
-def _refusal(site: str, what: str, setting: str) -> InputError:
+def refusal(site: str, what: str, setting: str) -> InputError:
     return InputError(
         f"Site {quoted(site)} does not allow {what}. Change the study, or ask the site to change "
         f"`{setting}` in its policy."

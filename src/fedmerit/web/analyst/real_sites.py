@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from fedmerit.core.files import json_bytes, write_atomically
-from fedmerit.deploy.analyst.asking import Invitation, approvals
+from fedmerit.deploy.analyst.asking import Invitation, approvals, plan_of
 from fedmerit.deploy.analyst.signatures import read_signatures
-from fedmerit.deploy.analyst.study_plan import plan_of
-from fedmerit.deploy.site.plan_store import Proposal, now
 from fedmerit.deploy.site.plan_wording import Section, plain_words
 from fedmerit.deploy.site.policy import Policy
+from fedmerit.deploy.site.studies import Proposal, now
 from fedmerit.runs.commands.check import check_study
 from fedmerit.runs.commands.train import scope_of
 from fedmerit.runs.inputs import Inputs, gather
@@ -22,23 +21,15 @@ from fedmerit.web.analyst.drafts import COLUMN_USES, Draft
 
 # An officer may need days, and the app's process waits at no cost to anyone.
 PATIENCE_SECONDS = 14 * 24 * 3600
-_OF_A_CHECK = (
-    "engine",
-    "kit",
-    "sites",
-    "analyst",
-    "purpose",
-    "approval_timeout",
-    "missing",
-    *COLUMN_USES,
-)
+_OF_THE_STUDY = ("engine", "kit", "sites", "analyst", "purpose", "approval_timeout")
+_OF_A_CHECK = (*_OF_THE_STUDY, "missing", *COLUMN_USES)
 
 
 def members(kit: Path) -> list[str]:
     """As of the kit's last contact with the coordinator."""
-    from fedmerit.deploy.kits.kit import read_kit
+    from fedmerit.deploy.kits.kit import Kit
 
-    return sorted(read_kit(kit, "analyst").sites)
+    return sorted(Kit(kit, "analyst").contacts().sites)
 
 
 def inputs_of(draft: Draft, only: tuple[str, ...] | None = None) -> Inputs:
@@ -70,7 +61,7 @@ def plan_words(folder: Path, draft: Draft) -> list[Section]:
     """As the first site will read it, apart from what its own file and policy add."""
     inputs = replace(inputs_of(draft), out=folder / jobs.RUN)
     plan = plan_of(inputs, scope_of(inputs), draft.sites)
-    open_to_all = Policy(requests=plan.requests, models=tuple(r.model.name for r in plan.recipes))
+    open_to_all = Policy(requests=plan.requests, models=plan.models)
     return list(plain_words(Proposal(plan=plan, site=draft.sites[0], arrived=""), open_to_all))
 
 
