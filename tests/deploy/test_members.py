@@ -114,7 +114,7 @@ def test_what_the_authority_or_the_site_did_not_sign_changes_nothing(kits, provi
     (kits / "edited.json").write_text(json.dumps(document))
     lines = (kits / "new/request.csr").read_text().splitlines()
     (kits / "edited.csr").write_text("\n".join([*lines[:-3], lines[-3][::-1], *lines[-2:]]))
-    before = contents(kits)
+    before = {path: text for path, text in contents(kits).items() if text}
     for words, message in [
         (("install", "sites/a", "edited.json"), "changed after it was signed"),
         (("install", "sites/a", "new/request.csr"), "not a list of members"),

@@ -72,7 +72,10 @@ def test_a_site_finds_every_query_in_the_source():
     texts = (path.read_text() for path in (ROOT / "src").rglob("*.py"))
     declared = [name for text in texts for name in re.findall(r"@registered\nclass (\w+)", text)]
     # In a new process, since other tests have imported more.
-    program = "from fedmerit.deploy.messages import every_query as f; print(*(q.__name__ for q in f().values()))"
+    program = (
+        "from fedmerit.deploy.messages import every_query\n"
+        "print(*(query.__name__ for query in every_query().values()))"
+    )
     found = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     # A message names its query by the class.
     assert sorted(found) == sorted(declared) and len(set(found)) == len(found) > 30
