@@ -162,14 +162,10 @@ session = new_secure_session(ANALYST, sys.argv[1])
 print(session.wait_for_job(session.submit_job(str(job)), 60, 0.5)["status"])
 session.close()
 """
-    arguments = [
-        sys.executable,
-        "-c",
-        program,
-        federation.kits["analyst"],
-        federation.folder / "job",
-    ]
-    federation.sandbox.start(arguments, federation.log("job")).wait(120)
+    kit = federation.kits["analyst"]
+    arguments = [sys.executable, "-c", program, kit, federation.folder / "job"]
+    # FLARE looks for its settings in everything below the working folder.
+    federation.sandbox.start(arguments, federation.log("job"), cwd=kit).wait(120)
     assert "FAILED_TO_RUN" in federation.log("job").read_text()
     assert "BYOC not permitted" in (federation.kits["coordinator"] / "flare.log").read_text()
     local = federation.kits[federation.last] / "local"
@@ -195,15 +191,15 @@ def test_a_killed_site_and_a_killed_server_are_waited_for(federation):
 
 
 def test_a_killed_analyst_resumes_and_goes_on_without_a_dead_site(federation):
-    submit(federation, "short", list(federation.files)[1:], federation.options)
+    federation.submit("short", *flags(federation.options))
     federation.await_round("short", 3)
     federation.kill("short")
     federation.kill(federation.last)
     federation.submit("short", "--resume", "--timeout", 30, "--absent", "continue")
     assert f"Going on without site '{federation.last}'" in federation.finish("short")
     attended = fedmerit.load(federation.folder / "short").sites["rounds_attended"].to_list()
-    assert attended[:2] == [ROUNDS] * 2
-    assert 3 <= attended[2] < ROUNDS
+    assert attended[:3] == [ROUNDS] * 3
+    assert 3 <= attended[3] < ROUNDS
 
 
 def test_a_malformed_reply_is_rejected_by_name(federation):

@@ -295,23 +295,32 @@ def test_a_real_site_shares_statistics_only_by_its_own_policy(link):
     }
 
 
-@pytest.mark.parametrize("method", ["constraint", "agnostic-fair", "feldman", "hardt"])
-def test_fairness_needs_each_sites_consent_and_then_gives_the_local_result(link, method):
+FAIR = {"label": "hired", "sensitive": "sex", "fair": "statistical-parity", "rounds": 2}
+
+
+def allow_counts(link):
+    policy = TEMPLATE.replace("min_count = 5", "min_count = 1")
+    for site in link.files:
+        link.set_policy(site, policy.replace('"reveal"]', '"reveal", "count", "audit"]'))
+
+
+def test_fairness_needs_each_sites_consent(link):
     link.save({site: people(300, seed) for seed, site in enumerate("abc")})
-    options = {"label": "hired", "sensitive": "sex", "fair": "statistical-parity", "rounds": 2}
-    options |= {"mitigation": method, "measure": "shapley"}
     audit = {"prediction": "hired", "sensitive": "sex"}
-    with pytest.raises(
-        fedmerit.InputError, match="does not allow count requests, which --sensitive"
-    ):
-        link.run(**options)
+    with pytest.raises(fedmerit.InputError, match="not allow count requests, which --sensitive"):
+        link.run(**FAIR, measure="shapley")
     with pytest.raises(fedmerit.InputError, match="does not allow audit requests"):
         fedmerit.audit(engine="flare", **audit)
-    for site in link.files:
-        policy = TEMPLATE.replace("min_count = 5", "min_count = 1")
-        link.set_policy(site, policy.replace('"reveal"]', '"reveal", "count", "audit"]'))
-    assert link.run(**options) == fedmerit.run(link.files, **OPTIONS | options)
+    allow_counts(link)
     assert fedmerit.audit(engine="flare", **audit) == fedmerit.audit(link.files, **audit)
+
+
+@pytest.mark.parametrize("method", ["constraint", "agnostic-fair", "feldman", "hardt"])
+def test_a_mitigation_gives_the_local_result(link, method):
+    link.save({site: people(300, seed) for seed, site in enumerate("abc")})
+    allow_counts(link)
+    options = FAIR | {"mitigation": method, "measure": "shapley"}
+    assert link.run(**options) == fedmerit.run(link.files, **OPTIONS | options)
 
 
 VERTICAL = {"vertical": True, "id": "id", "rounds": 2, "epochs": 1, "measure": "shapley"}
