@@ -16,15 +16,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from fedmerit.data.design import DesignMatrix
 from fedmerit.data.encoding import Rows
+from fedmerit.data.harmonising import category_key
 from fedmerit.data.schema import Schema
-from fedmerit.data.spelling import category_key
 from fedmerit.federation.messages import ALL_SITES
 from fedmerit.federation.model import ModelSpec
 from fedmerit.models.likelihood import Likelihood, PersonScores
 from fedmerit.models.registry import build_model
 from fedmerit.models.trees.layout import HEAD, Bins
-from fedmerit.valuation.aumann_shapley.basis import drawn_in
-from fedmerit.valuation.aumann_shapley.records import FoldSums
+from fedmerit.valuation.aumann_shapley.basis import FoldSums, drawn_in
 
 SECRETS, LEAST, WEIGHTED = 24, 5, "weighted"
 EXTREME, LONE_LEVEL = 987_654.321, "only-one"

@@ -17,7 +17,7 @@ from helpers import sites
 from links import Link
 
 import fedmerit
-from fedmerit.deploy.analyst import connection
+from fedmerit.deploy.analyst import asking as connection
 from fedmerit.deploy.engine import RemoteEngine
 
 # By site: the stage at which it dies, in the sum of updates that follows this many others.

@@ -15,11 +15,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedmerit import InputError
-from fedmerit.data import summarising
-from fedmerit.data.partition import split_by_site
+from fedmerit.data.agreeing import summarising
+from fedmerit.data.reading.identities import split_by_site
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import Dialect
-from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.federation.disclosure import Rule
 from fedmerit.federation.queries.summaries import Summarise
 from fedmerit.federation.site.site_data import SiteData
 

@@ -14,8 +14,8 @@ from tables import STROKE, STROKE_OPTIONS, deal, pooled
 from fedmerit.runs.commands.train import run_study
 from fedmerit.runs.inputs import gather
 from fedmerit.runs.loop import ProgressListener
-from fedmerit.valuation.coalitions import designs as estimators
-from fedmerit.valuation.coalitions.designs import Designer, coalition_weights
+from fedmerit.valuation import designs as estimators
+from fedmerit.valuation.designs import Designer, coalition_weights
 from fedmerit.valuation.values import Source, Uncertainty
 
 PLAYERS, BUDGETS, SEEDS = 12, (60, 120, 240), range(20)

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import numpy as np
 
 from fedmerit.core.options import Options
-from fedmerit.data.summaries import Profile
+from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.model import Model
 from fedmerit.models.family import Family, Feature

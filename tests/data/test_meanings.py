@@ -9,9 +9,9 @@ from helpers import sites, warnings_of
 
 import fedmerit
 from fedmerit import InputError
+from fedmerit.data.agreeing.summarising import outliers
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import Dialect
-from fedmerit.data.summarising import outliers
 
 
 def changed(table, column, cells):

@@ -19,7 +19,7 @@ from helpers import (
 )
 
 import fedmerit
-from fedmerit.data.persons import with_persons
+from fedmerit.data.reading.identities import with_persons
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import Dialect
 from fedmerit.demo import adult

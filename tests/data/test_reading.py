@@ -13,9 +13,9 @@ import xlsxwriter
 
 from fedmerit import InputError
 from fedmerit.core import limits
+from fedmerit.data.agreeing.summarising import label_keys
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import Dialect
-from fedmerit.data.summarising import label_keys
 
 NAMES = ["Age", "Net income", "Home town", "Seen on", "Outcome"]
 TOWNS = ["Zürich", "São Paulo", "Saint Denis, Nord", 'The "Hill"']

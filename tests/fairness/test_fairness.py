@@ -12,7 +12,7 @@ from sklearn.neighbors import NearestNeighbors
 
 import fedmerit
 from fedmerit.fairness import gaps
-from fedmerit.fairness.counting import consistency
+from fedmerit.fairness.queries import consistency
 
 AUDIT = {"label": "hired", "prediction": "guess"}
 PEOPLE = already_read({site: people(900, seed) for seed, site in enumerate("abc")})

@@ -13,7 +13,7 @@ from fedmerit.fairness.audit_queries import Audit, Audited
 from fedmerit.fairness.queries import Count, CountCensus
 from fedmerit.fairness.small_cells import Cover, SmallCells, count_bounds, total_bounds
 from fedmerit.federation.coordinator.server import Verdict
-from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.federation.disclosure import Rule
 from fedmerit.federation.messages import Sums
 
 POLICY = TEMPLATE.replace('"reveal"]', '"reveal", "count", "audit"]')

@@ -15,9 +15,9 @@ from fedmerit.fairness.queries import Count
 from fedmerit.federation.crypto import masks
 from fedmerit.federation.crypto.envelopes import OpenChannel
 from fedmerit.federation.crypto.fixed_point import decode
-from fedmerit.federation.messages import Routed, SelfReported
+from fedmerit.federation.messages import Routed
 from fedmerit.federation.queries.learning import Train
-from fedmerit.federation.queries.masking import SelfReport, Sum
+from fedmerit.federation.queries.masking import SelfReport, SelfReported, Sum
 from fedmerit.federation.queries.numbers import PooledMoments
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.masking import Masking

@@ -13,7 +13,7 @@ import fedmerit
 from fedmerit.core.files import json_bytes
 from fedmerit.deploy.plan import StudyPlan
 from fedmerit.deploy.site.policy import read_policy
-from fedmerit.runs.ledger.records import Seal, line_for, sha256
+from fedmerit.runs.ledger.journal import Seal, line_for, sha256
 from fedmerit.runs.ledger.sealed import open_sealed
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"

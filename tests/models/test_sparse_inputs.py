@@ -4,12 +4,7 @@ import numpy as np
 import pytest
 
 from fedmerit.data.sparse_inputs import SparseInputs
-from fedmerit.valuation.aumann_shapley.records import (
-    GROUPS,
-    FoldSums,
-    marginal_value,
-    value_weights,
-)
+from fedmerit.valuation.aumann_shapley.basis import GROUPS, FoldSums, marginal_value, value_weights
 
 
 @pytest.mark.parametrize("corner", [(0, 0), (0, 1), (1, 1)])

@@ -3,8 +3,7 @@ from fractions import Fraction
 
 import pytest
 
-from fedmerit.payouts.claims import Claims, Period
-from fedmerit.payouts.money import exact
+from fedmerit.payouts.claims import Claims, Period, exact
 from fedmerit.payouts.settlement import settle
 from fedmerit.runs.study.build import make_study
 

@@ -18,9 +18,9 @@ from fedmerit.federation.queries.learning import Train
 from fedmerit.payouts.payments import make_payment, with_payment
 from fedmerit.payouts.statements import statements
 from fedmerit.payouts.terms import Terms
-from fedmerit.runs.ledger.records import Seal, line_for, sha256
+from fedmerit.runs.ledger.journal import Seal, line_for, sha256
 from fedmerit.runs.ledger.sealed import open_sealed
-from fedmerit.valuation import results as valuation
+from fedmerit.valuation.aumann_shapley import results as valuation
 
 OPTIONS = {"label": "outcome", "rounds": 4}
 SPLIT = "base=10,rows=30,merit=60"

@@ -10,7 +10,7 @@ from report_cache import reports_drawn_once  # noqa: F401
 
 import fedmerit
 from fedmerit.core.files import json_bytes
-from fedmerit.runs.ledger.records import Seal, line_for, sha256
+from fedmerit.runs.ledger.journal import Seal, line_for, sha256
 from fedmerit.runs.ledger.sealed import open_sealed
 
 FILES = [

@@ -5,16 +5,10 @@ import pytest
 import shapiq
 
 from fedmerit.contrib import gtg
+from fedmerit.valuation import designs as coalitions
+from fedmerit.valuation import designs as estimators
 from fedmerit.valuation import settings as views
-from fedmerit.valuation.coalitions import designs as coalitions
-from fedmerit.valuation.coalitions import designs as estimators
-from fedmerit.valuation.coalitions.designs import (
-    Designer,
-    coalition_weights,
-    exact,
-    leave_one_out,
-    regression,
-)
+from fedmerit.valuation.designs import Designer, coalition_weights, exact, leave_one_out, regression
 from fedmerit.valuation.values import Source, Uncertainty
 
 

@@ -19,7 +19,7 @@ from fedmerit.runs.documents import Results
 from fedmerit.runs.ledger.journal import Journal, open_folder
 from fedmerit.runs.ledger.manifest import MANIFEST, make_manifest
 from fedmerit.runs.study.build import make_study
-from fedmerit.valuation.coalitions.designs import Designer
+from fedmerit.valuation.designs import Designer
 from fedmerit.valuation.measures import HORIZONTAL_MEASURES, MEASURES
 from fedmerit.valuation.measuring import play
 from fedmerit.valuation.planning import choose_budget

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 
 from fedmerit.models.training.records import Design, from_text
-from fedmerit.valuation.coalitions import designs
+from fedmerit.valuation import designs
 
 _FEWEST, _MOST, _WINDOW, _TOLERANCE = 30, 500, 10, 0.05
 

@@ -18,8 +18,16 @@ import numpy as np
 
 from fedmerit.core.errors import InputError, listed
 from fedmerit.core.registry import Settings, setting_name
-from fedmerit.payouts.claims import Award, Claims, clipped, share_out
-from fedmerit.payouts.money import Cents, apportion, as_amount, exact
+from fedmerit.payouts.claims import (
+    Award,
+    Cents,
+    Claims,
+    apportion,
+    as_amount,
+    clipped,
+    exact,
+    share_out,
+)
 from fedmerit.payouts.terms import Terms
 
 # The slowest site may take this many times as long as it does now.

@@ -7,8 +7,7 @@ import numpy as np
 from fedmerit.core.errors import RunError
 from fedmerit.core.needs import Need
 from fedmerit.core.randomness import stream
-from fedmerit.federation.messages import Gradients
-from fedmerit.federation.queries.learning import Differentiate
+from fedmerit.federation.queries.learning import Differentiate, Gradients
 from fedmerit.models.registry import family_named
 from fedmerit.valuation.observed import OpenRound, Values, cosines, sketch
 

@@ -13,12 +13,13 @@ from fedmerit.core.errors import InputError, quoted, suggestion
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.randomness import stream
 from fedmerit.data.encoding import Rows
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.schema import CategoryFeature, NumberFeature, Schema
 from fedmerit.data.scoring.tasks import TASKS, Metric
-from fedmerit.data.spelling import name_key
-from fedmerit.federation.messages import Noise, Scores, SelfReported, Step, Sums, Trained
+from fedmerit.federation.messages import Noise, Scores, Step, Sums, Trained
 from fedmerit.federation.model import StepModifiers
 from fedmerit.federation.queries.learning import Score
+from fedmerit.federation.queries.masking import SelfReported
 from fedmerit.federation.queries.reading import CountRows
 from fedmerit.federation.query import Query, Statistic
 from fedmerit.federation.release import Policy, Release

@@ -10,11 +10,11 @@ import numpy as np
 from fedmerit.core.errors import quoted
 from fedmerit.core.limits import chunks
 from fedmerit.core.randomness import mixed
+from fedmerit.data.agreeing.summarising import label_keys, read_times
+from fedmerit.data.harmonising import FLAGS
 from fedmerit.data.reading.examples import Examples, join_examples
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import CategoryFeature, Grouping, Schema, Target
-from fedmerit.data.spelling import FLAGS
-from fedmerit.data.summarising import label_keys, read_times
 
 OTHER_REMEDIES = "; or give the column to --categorical or --drop"
 FARTHEST = 1e6

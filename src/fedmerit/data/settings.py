@@ -9,8 +9,8 @@ from fedmerit.core.errors import quoted, suggestion
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.needs import Need
 from fedmerit.core.options import Names, Several, by_site, option
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.schema import TaskName
-from fedmerit.data.spelling import name_key
 
 Decimal = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]

@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 
 from fedmerit.core.errors import InputError, RunError, SitesLostError, listed, quoted
 from fedmerit.core.frozen import Frozen
-from fedmerit.data.summaries import Profile
+from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.deploy import messages
 from fedmerit.deploy.plan import Propose, StudyPlan, saying
 from fedmerit.federation.messages import Failure, Request

@@ -21,8 +21,8 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationEr
 
 from fedmerit.core.errors import RunError, quoted
 from fedmerit.core.frozen import Frozen
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.settings import Dialect
-from fedmerit.data.spelling import name_key
 from fedmerit.deploy import migrations
 from fedmerit.federation.messages import Request
 from fedmerit.federation.model import ModelSpec

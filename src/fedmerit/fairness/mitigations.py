@@ -14,7 +14,7 @@ from fedmerit.core import limits
 from fedmerit.core.errors import InputError, RunError
 from fedmerit.data.encoding import LOGIT_CUTS, VALUE_BINS, VALUE_CENTRES
 from fedmerit.data.treatment import Treatment
-from fedmerit.fairness.mitigation.base import (
+from fedmerit.fairness.mitigator import (
     MitigatedModel,
     Mitigator,
     PostProcessor,

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmerit.core.errors import InputError, quoted, suggestion
+from fedmerit.data.harmonising import FLAGS, category_key
 from fedmerit.data.schema import Target
-from fedmerit.data.spelling import FLAGS, category_key
 
 # In standard deviations from the label's mean.
 _THRESHOLDS = np.linspace(-1, 1, 5)

@@ -1,20 +1,209 @@
-"""The query for sums by sensitive group, and how a site hides its small cells in each kind of them."""
+"""Exact sums over a site's rows, by sensitive group.
+
+The query for sums by sensitive group, and how a site hides its small cells in each kind of them.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
+from math import prod
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import NonNegativeInt
+from pydantic import NonNegativeInt, PositiveInt
+from scipy import sparse
 
 from fedmerit.core.errors import DivergedError, quoted
-from fedmerit.fairness import counting
-from fedmerit.fairness.records import Counting
+from fedmerit.core.frozen import Frozen
+from fedmerit.core.randomness import stream
+from fedmerit.data import encoding
+from fedmerit.data.encoding import LOGIT_CUTS, VALUE_BINS, Rows, is_complete, value_bins
+from fedmerit.data.schema import Schema, cell_count
+from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.data.treatment import Treatment
 from fedmerit.fairness.small_cells import Cover, SmallCells, TablePoll
+from fedmerit.federation.disclosure import owners_of, people_by
 from fedmerit.federation.messages import Sums
 from fedmerit.federation.query import NOBODY, Statistic, are_counts, registered
 from fedmerit.federation.site.site_data import SiteData
+
+CountKind = Literal[
+    "outcomes",
+    "consistency",
+    "scores",
+    "histogram",
+    "values",
+    "complete",
+    "agreement",
+    "kernels",
+    "waves",
+    "wave-sums",
+    "errors",
+]
+
+
+class Counting(Frozen):
+    """Which sums by sensitive group.
+
+    Attributes:
+        outcome: What counts as positive: one of several classes, or a standardised number's exceeding this.
+        half: In an encrypted vertical study, which half of the held-out rows to count.
+    """
+
+    shape: tuple[PositiveInt, ...]
+    kind: CountKind
+    models: np.ndarray
+    rows: Literal["training", "validation"]
+    treatment: Treatment | None = None
+    outcome: float | None = None
+    half: Literal[0, 1] | None = None
+
+
+_NEIGHBOURS, _MOST_JUDGED, _MOST_SEARCHED = 5, 1000, 5000
+_MODELS_AT_ONCE, _ROWS_AT_ONCE = 16, 8192
+
+Predict = Callable[[np.ndarray], np.ndarray]
+
+
+def consistency(numbers: np.ndarray, codes: np.ndarray, decisions: np.ndarray) -> np.ndarray:
+    """The share of nearest neighbours with a row's own decision (Zemel et al. 2013), and rows judged.
+
+    Numbers are standardised, and a different category counts as it would in one-hot form.
+    """
+    if len(decisions) <= 2 * _NEIGHBOURS or not (numbers.shape[1] or codes.shape[1]):
+        return np.zeros(2)
+    sample = stream(0, "consistency").permutation(len(decisions))[:_MOST_SEARCHED]
+    numbers, codes, decisions = numbers[sample].astype(float), codes[sample], decisions[sample]
+    judged = np.arange(min(len(sample), _MOST_JUDGED))
+    # A row's own length would add the same to all its distances.
+    distances = np.square(numbers).sum(axis=1) - 2 * numbers[judged] @ numbers.T
+    for column in codes.T:
+        distances += np.int8(2) * (column[judged, None] != column)
+    distances[judged, judged] = np.inf
+    nearest = distances.argpartition(_NEIGHBOURS, axis=1)[:, :_NEIGHBOURS]
+    return np.array([(decisions[nearest] == decisions[judged, None]).mean(), len(judged)])
+
+
+def with_known_outcome(rows: Rows, schema: Schema) -> tuple[Rows, np.ndarray | slice]:
+    """The rows to count, and which those are.
+
+    With times, the outcome is the event by the horizon. It is unknown for a row censored before then.
+    """
+    follow_up = schema.target.time
+    if rows.times is None or follow_up is None or follow_up.horizon is None:
+        return rows, slice(None)
+    happened = (rows.targets > 0) & (rows.times <= follow_up.horizon)
+    known = happened | (rows.times >= follow_up.horizon)
+    return replace(rows, targets=happened.astype(float), times=None).take(known), known
+
+
+def count(
+    request: Counting, rows: Rows, schema: Schema, predict: Predict, people: bool = False
+) -> np.ndarray:
+    """`predict` gives the model's own logits; the request's treatment is applied here.
+
+    With `people`, outcomes count those in place of rows.
+    """
+    treatment, cells = request.treatment or Treatment(), cell_count(schema.groupings)
+    if request.kind == "complete":
+        return np.array([is_complete(rows, schema).sum()], float)
+    if request.kind == "values":
+        found = np.zeros((cells, len(schema.numbers), VALUE_BINS))
+        row, column = np.nonzero(~encoding.missing_numbers(rows, schema))
+        np.add.at(found, (rows.cells[row], column, value_bins(rows.numbers[row, column])), 1)
+        return found
+    if request.outcome is not None:
+        if request.kind == "errors":
+            values = predict(request.models[:1])[0, :, 0].astype(float)
+            errors, places = (
+                values - rows.targets,
+                2 * rows.cells + (rows.targets > request.outcome),
+            )
+            columns = [np.ones(len(rows)), values, values**2, errors, errors**2, abs(errors)]
+            return _by_place(places, (cells, 2), np.column_stack(columns))
+        rows, predict = _as_two_classes(rows, predict, schema, request.outcome)
+    cut = np.float64(schema.target.cut)
+    if request.kind == "outcomes":
+        persons, tables = rows.persons if people else None, []
+        for start in range(0, len(request.models), _MODELS_AT_ONCE):
+            outputs = predict(request.models[start : start + _MODELS_AT_ONCE])
+            for z in treatment.outputs(outputs, rows, schema):
+                tables.append(
+                    outcomes(rows.cells, (cells, 2), rows.targets, z[:, 0] > cut, persons)
+                )
+        return np.array(tables)
+    own = predict(request.models[:1])
+    final, raw = treatment.outputs(own, rows, schema), own[0, :, 0].astype(float)
+    logits, places = final[0, :, 0].astype(float), 2 * rows.cells + rows.targets.astype(int)
+    losses = TASKS["binary"].by_row("loss", final[:1], rows.targets)[0]
+    scores = np.column_stack([np.ones(len(rows)), losses, _chances(logits)])
+    blocks = np.array_split(np.arange(len(rows)), max(1, -(-len(rows) // _ROWS_AT_ONCE)))
+    match request.kind:
+        case "agreement":
+            return ((final[..., 0] > 0) == (raw > 0)).sum(axis=1).astype(float)
+        case "consistency":
+            sensitive = {grouping.key for grouping in schema.groupings}
+            numbers = [i for i, f in enumerate(schema.numbers) if f.key not in sensitive]
+            codes = [i for i, f in enumerate(schema.categories) if f.key not in sensitive]
+            return consistency(rows.numbers[:, numbers], rows.codes[:, codes], logits > cut)
+        case "scores":
+            return _by_place(places, (cells, 2), scores * treatment.weights(rows, schema)[:, None])
+        case "histogram":
+            bins = len(LOGIT_CUTS) + 1
+            spots = places * bins + LOGIT_CUTS.searchsorted(logits)
+            return _by_place(spots, (cells, 2, bins), scores[:, 0])
+        case "kernels" if treatment.centres is not None:
+            near = encoding.kernels(rows, schema, treatment.centres, treatment.width)
+            return np.dstack([_by_place(rows.cells, (cells,), near * v[:, None]) for v in scores.T])
+        case "waves" | "wave-sums" if treatment.waves is not None:
+            total: Any = 0
+            for block in blocks:
+                inputs = encoding.waves(rows.take(block), schema, treatment.waves)
+                if request.kind == "waves":
+                    total += inputs.T @ np.column_stack([inputs, _chances(raw[block])])
+                else:
+                    total += _by_place(places[block], (cells, 2), inputs)
+            return total
+    raise ValueError(f"{request.kind} lacks its arrays")
+
+
+def outcomes(
+    cells: np.ndarray,
+    shape: tuple[int, int],
+    labels: np.ndarray,
+    decisions: np.ndarray,
+    persons: np.ndarray | None = None,
+) -> np.ndarray:
+    """Rows or, given their `persons`, people by cell, label and decision. `shape` is of the first two."""
+    places = 2 * (shape[1] * cells + labels.astype(int)) + decisions
+    return people_by(places, 2 * prod(shape), owners_of(persons)).reshape(*shape, 2).astype(float)
+
+
+def _as_two_classes(
+    rows: Rows, predict: Predict, schema: Schema, outcome: float
+) -> tuple[Rows, Predict]:
+    is_number = schema.target.task == "regression"
+
+    def signs(models: np.ndarray) -> np.ndarray:
+        outputs = predict(models)
+        chosen = outputs > outcome if is_number else outputs.argmax(axis=2)[..., None] == outcome
+        return chosen - 0.5
+
+    happened = rows.targets > outcome if is_number else rows.targets == outcome
+    return replace(rows, targets=happened.astype(float)), signs
+
+
+def _chances(logits: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(logits / 2)) / 2
+
+
+def _by_place(places: np.ndarray, shape: tuple[int, ...], values: np.ndarray) -> np.ndarray:
+    """Each row's values, summed at its flat place in `shape`."""
+    rows = np.arange(len(places))
+    members = sparse.csr_array((np.ones(len(rows)), (places, rows)), (prod(shape), len(rows)))
+    return (members @ values).reshape(*shape, *values.shape[1:])
+
 
 BY_GROUP = (
     "If any site has a cell of too few people, this site withholds its own such cells, and rounds the rest "
@@ -82,7 +271,7 @@ class CountCensus(Counting, TablePoll):
 def _counted(request: Counting, site: SiteData, people: bool = False) -> np.ndarray:
     learner = site.learner.treated(request.treatment)
     learner.require_stack(request.models)
-    rows, known = counting.with_known_outcome(learner.rows(request.rows), learner.schema)
+    rows, known = with_known_outcome(learner.rows(request.rows), learner.schema)
 
     def predict(models: np.ndarray) -> np.ndarray:
         outputs = learner.predict(request.rows, models)[:, known]
@@ -93,7 +282,7 @@ def _counted(request: Counting, site: SiteData, people: bool = False) -> np.ndar
             )
         return outputs
 
-    return counting.count(request, rows, learner.schema, predict, people)
+    return count(request, rows, learner.schema, predict, people)
 
 
 def behind_counts(request: Counting, sums: np.ndarray) -> np.ndarray:

@@ -6,12 +6,11 @@ from itertools import combinations, product
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, PositiveInt
+from pydantic import Field
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.schema import Grouping, cell_count
 from fedmerit.data.scoring.tasks import Metric
-from fedmerit.data.treatment import Treatment
 from fedmerit.fairness.gaps import RATES_OF, Bounds, Pair
 from fedmerit.fairness.small_cells import count_bounds, total_bounds
 from fedmerit.federation.messages import COORDINATOR
@@ -193,35 +192,3 @@ def of_all(by_holder: dict[str, Outcomes]) -> dict[str, Outcomes]:
 
 def summed(by_holder: dict[str, Outcomes]) -> np.ndarray:
     return np.sum(list(of_all(by_holder).values()), axis=0)
-
-
-CountKind = Literal[
-    "outcomes",
-    "consistency",
-    "scores",
-    "histogram",
-    "values",
-    "complete",
-    "agreement",
-    "kernels",
-    "waves",
-    "wave-sums",
-    "errors",
-]
-
-
-class Counting(Frozen):
-    """Which sums by sensitive group.
-
-    Attributes:
-        outcome: What counts as positive: one of several classes, or a standardised number's exceeding this.
-        half: In an encrypted vertical study, which half of the held-out rows to count.
-    """
-
-    shape: tuple[PositiveInt, ...]
-    kind: CountKind
-    models: np.ndarray
-    rows: Literal["training", "validation"]
-    treatment: Treatment | None = None
-    outcome: float | None = None
-    half: Literal[0, 1] | None = None

@@ -10,7 +10,7 @@ import numpy as np
 from fedmerit.core.errors import DivergedError
 from fedmerit.core.registry import load
 from fedmerit.data.treatment import Stage, Treatment
-from fedmerit.fairness.mitigation.base import MITIGATED, MitigatedModel, Mitigator, Problem
+from fedmerit.fairness.mitigator import MITIGATED, MitigatedModel, Mitigator, Problem
 from fedmerit.fairness.records import MitigationRound, Outcomes, flat
 from fedmerit.fairness.server import FairnessServer
 from fedmerit.fairness.settings import MITIGATIONS

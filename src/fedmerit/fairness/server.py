@@ -11,8 +11,8 @@ from fedmerit.data.schema import Schema, cell_count
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.data.treatment import Treatment
 from fedmerit.fairness.outcomes import Outcome, outcomes_compared
-from fedmerit.fairness.queries import Count, CountCensus
-from fedmerit.fairness.records import CountKind, View, flat, views
+from fedmerit.fairness.queries import Count, CountCensus, CountKind
+from fedmerit.fairness.records import View, flat, views
 from fedmerit.fairness.settings import FairnessSettings
 from fedmerit.fairness.small_cells import TableCensus
 from fedmerit.federation.averaging import coefficients
@@ -20,7 +20,7 @@ from fedmerit.federation.coordinator.connection import require_finite
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR, Scores, Sums, Trained
 from fedmerit.federation.queries.learning import Score, Train
-from fedmerit.models.sgd.local_jobs import require_stable
+from fedmerit.models.sgd.rounds import require_stable
 from fedmerit.models.sgd.strategies import average, stepped
 from fedmerit.models.training.records import Plan
 from fedmerit.models.training.scoring import ModelStack, score_request

@@ -21,7 +21,7 @@ from pydantic import NonNegativeInt
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.randomness import keyed_uniform
 from fedmerit.federation.coordinator.server import Federation, Verdict
-from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.federation.disclosure import Rule
 from fedmerit.federation.query import Poll, Statistic
 
 # Before the step of the rounding is doubled.

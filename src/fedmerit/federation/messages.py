@@ -185,13 +185,3 @@ class Scores(Frozen):
 
     metrics: dict[Metric, np.ndarray]
     errors: np.ndarray | None = None
-
-
-class Gradients(Frozen):
-    gradients: np.ndarray
-
-
-class SelfReported(Frozen):
-    along: float
-    values: dict[str, float]
-    unchanged: bool

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from fedmerit.core.errors import InputError, RunError, quoted
 from fedmerit.core.frozen import Frozen
-from fedmerit.data.summaries import Profile
+from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.federation.messages import Sums
 from fedmerit.federation.queries.reading import Describe
 from fedmerit.federation.query import QUERIES, Query, Statistic

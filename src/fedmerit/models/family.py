@@ -12,8 +12,8 @@ from fedmerit.core.needs import Need
 from fedmerit.core.options import Options
 from fedmerit.core.registry import Choice, Method
 from fedmerit.core.text import Data
+from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.data.schema import Schema, TaskName
-from fedmerit.data.summaries import Profile
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import Prepared
 from fedmerit.federation.model import Model, ModelSpec

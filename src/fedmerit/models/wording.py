@@ -20,7 +20,6 @@ UTILITY_MEANINGS = {
     "r2": "the share of the label's variation that the model explains: 1 is perfect",
 }
 _VISIBLE_SCORE = 0.0005
-_WIDE_RANGE = 0.1
 
 
 def gain(site: Data) -> float | None:

@@ -8,7 +8,7 @@ from fedmerit.core.errors import InputError
 from fedmerit.core.options import Options, flag
 from fedmerit.models.family import Setup
 from fedmerit.models.training.records import Plan
-from fedmerit.payouts.money import require_sites
+from fedmerit.payouts.claims import require_sites
 from fedmerit.payouts.payments import Payment
 from fedmerit.payouts.run_claims import (
     period_rounds,

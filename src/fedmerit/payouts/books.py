@@ -7,7 +7,7 @@ from typing import Any
 from fedmerit.core.files import csv_bytes
 from fedmerit.core.pages import fill
 from fedmerit.core.text import Data, money
-from fedmerit.payouts.money import Cents, as_amount, to_cents
+from fedmerit.payouts.claims import Cents, as_amount, to_cents
 
 _OF_A_PERIOD = ("date", "amount", "running_total", "share", "share_change", "status")
 ENTRY_FIELDS = ("site", "period", *_OF_A_PERIOD)

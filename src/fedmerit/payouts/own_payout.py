@@ -8,8 +8,7 @@ from fedmerit.core.errors import InputError
 from fedmerit.core.files import json_bytes
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import by_site
-from fedmerit.payouts.claims import Claims, renamed
-from fedmerit.payouts.money import site_amounts, to_cents
+from fedmerit.payouts.claims import Claims, renamed, site_amounts, to_cents
 from fedmerit.payouts.settlement import settle
 from fedmerit.payouts.terms import BY_SITE, Terms
 

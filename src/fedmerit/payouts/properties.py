@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedmerit.core.errors import listed, quoted
-from fedmerit.payouts.claims import Award, Claims, clipped
-from fedmerit.payouts.money import Cents, as_amount, to_cents
+from fedmerit.payouts.claims import Award, Cents, Claims, as_amount, clipped, to_cents
 from fedmerit.payouts.terms import Terms
 
 Finding = dict[str, Any]

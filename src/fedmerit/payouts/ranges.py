@@ -5,8 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedmerit.payouts.claims import Award, Claims, clipped
-from fedmerit.payouts.money import Cents, exact
+from fedmerit.payouts.claims import Award, Cents, Claims, clipped, exact
 from fedmerit.payouts.sharing import Limits, bounded
 from fedmerit.payouts.terms import DIMENSIONS, Terms
 

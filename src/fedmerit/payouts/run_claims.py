@@ -11,10 +11,9 @@ import numpy as np
 from fedmerit.core.errors import InputError, listed, quoted, suggestion
 from fedmerit.core.options import by_site
 from fedmerit.core.text import Data
-from fedmerit.data.spelling import category_key
+from fedmerit.data.harmonising import category_key
 from fedmerit.fairness.gaps import FAMILIES, result_key
-from fedmerit.payouts.claims import Claims, Period
-from fedmerit.payouts.money import Cents, exact, site_amounts, spread
+from fedmerit.payouts.claims import Cents, Claims, Period, exact, site_amounts, spread
 from fedmerit.payouts.terms import DIMENSIONS, Terms, subjects
 from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 

@@ -6,8 +6,16 @@ from typing import Any
 
 from fedmerit.core.errors import InputError, RunError
 from fedmerit.core.registry import Settings, load
-from fedmerit.payouts.claims import Award, Claims, clipped
-from fedmerit.payouts.money import Cents, as_amount, require_sites, spread, to_cents
+from fedmerit.payouts.claims import (
+    Award,
+    Cents,
+    Claims,
+    as_amount,
+    clipped,
+    require_sites,
+    spread,
+    to_cents,
+)
 from fedmerit.payouts.properties import check_properties
 from fedmerit.payouts.ranges import Range, amount_ranges
 from fedmerit.payouts.sharing import Limits, flexible, proportional

@@ -13,10 +13,20 @@ from fractions import Fraction
 import numpy as np
 
 from fedmerit.core.errors import InputError, listed, quoted
-from fedmerit.payouts.claims import Award, Claims, clipped, share_out
-from fedmerit.payouts.money import Cents, apportion, as_amount, draw_down, site_amounts, spread
-from fedmerit.payouts.notes import UNCLAIMED
+from fedmerit.payouts.claims import (
+    Award,
+    Cents,
+    Claims,
+    apportion,
+    as_amount,
+    clipped,
+    draw_down,
+    share_out,
+    site_amounts,
+    spread,
+)
 from fedmerit.payouts.terms import DIMENSIONS, Terms
+from fedmerit.payouts.wording import UNCLAIMED
 
 ByPeriod = list[dict[str, Cents]]
 _UNSPENT = ""  # No site has this name.

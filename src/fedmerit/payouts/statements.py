@@ -9,10 +9,9 @@ from functools import partial
 from fedmerit.core.pages import fill
 from fedmerit.core.text import Data, money, number, percent
 from fedmerit.models import wording
-from fedmerit.payouts.notes import UNCLAIMED
 from fedmerit.payouts.run_claims import counted_rows, flagged_sites
 from fedmerit.payouts.terms import MONEY, OFFERS
-from fedmerit.payouts.wording import title
+from fedmerit.payouts.wording import UNCLAIMED, title
 from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 
 # Of the typical slope: a smaller difference is not worth a sentence.

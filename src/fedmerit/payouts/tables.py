@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 
 from fedmerit.core.errors import InputError, listed, quoted, suggestion
+from fedmerit.data.harmonising import name_key, written_key
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.settings import Dialect
-from fedmerit.data.spelling import name_key, written_key
-from fedmerit.payouts.claims import Claims, Period
-from fedmerit.payouts.money import Cents, exact, spread
+from fedmerit.payouts.claims import Cents, Claims, Period, exact, spread
 from fedmerit.payouts.run_claims import stated_costs
 from fedmerit.payouts.terms import Terms
 

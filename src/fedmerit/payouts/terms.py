@@ -13,8 +13,7 @@ from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import by_site, flag
 from fedmerit.core.registry import Method, Registry, Settings, read_settings, setting
-from fedmerit.payouts.claims import Award, Claims
-from fedmerit.payouts.money import Cents, as_amount, split_entry, to_cents
+from fedmerit.payouts.claims import Award, Cents, Claims, as_amount, to_cents
 
 # Their entries are [SITE=]AMOUNT.
 BY_SITE = ("cost", "floor", "cap")
@@ -226,3 +225,13 @@ def read_split(entries: Iterable[str]) -> dict[str, Fraction]:
 
 def subjects(entries: Iterable[str]) -> dict[str, str]:
     return {part: subject for part, subject, _ in map(split_entry, entries)}
+
+
+def split_entry(entry: str) -> tuple[str, str, str]:
+    """
+    >>> split_entry("Coverage: >=65 = 20")
+    ('coverage', '>=65', '20')
+    """
+    name, _, percent = entry.rpartition("=") if "=" in entry else (entry, "", "")
+    part, _, subject = name.partition(":")
+    return part.strip().lower(), subject.strip(), percent.strip()

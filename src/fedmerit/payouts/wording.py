@@ -1,4 +1,7 @@
-"""Payouts and model rewards in plain words."""
+"""The notes of a payment that other pages look for.
+
+Payouts and model rewards in plain words.
+"""
 
 import re
 from collections.abc import Iterator
@@ -6,10 +9,15 @@ from decimal import Decimal
 
 from fedmerit.core.errors import listed
 from fedmerit.core.text import Data, money
-from fedmerit.payouts.claims import Award, Claims
-from fedmerit.payouts.money import Cents, as_amount
-from fedmerit.payouts.notes import BY_ROWS, NEGATIVE
+from fedmerit.payouts.claims import Award, Cents, Claims, as_amount
 from fedmerit.payouts.terms import MONEY, OFFERS, Terms
+
+BY_ROWS = (
+    "Merit cannot be measured: all the rows together improve predictions by no more than noise "
+    "would. So the money for merit is shared by rows."
+)
+UNCLAIMED = "No site clearly adds {}, so the money for it is shared by rows."
+NEGATIVE = "A negative contribution counts as zero,"
 
 PROPERTIES = {
     "individual_rationality": ("Individual rationality", "No site is paid less than its cost"),

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, RunError, listed
 from fedmerit.core.files import json_bytes
-from fedmerit.data.summaries import Profile
+from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.registry import family_of
@@ -22,7 +22,7 @@ from fedmerit.payouts.terms import Terms
 from fedmerit.runs import migrations
 from fedmerit.runs.documents import Results
 from fedmerit.runs.inputs import Inputs
-from fedmerit.runs.ledger.journal import FolderJournal, Journal
+from fedmerit.runs.ledger.journal import FolderJournal, Journal, sha256
 from fedmerit.runs.ledger.manifest import (
     HASHES,
     MANIFEST,
@@ -33,7 +33,6 @@ from fedmerit.runs.ledger.manifest import (
     require_same_hashes,
 )
 from fedmerit.runs.ledger.model_files import ModelFiles, Usage
-from fedmerit.runs.ledger.records import sha256
 from fedmerit.runs.ledger.sealed import REPORT, RESULTS, open_sealed
 from fedmerit.runs.loop import ProgressListener, RoundLoop, run_side_by_side
 from fedmerit.runs.registry import analyses

@@ -14,11 +14,11 @@ from fedmerit.core.errors import InputError, quoted, suggestion
 from fedmerit.core.options import by_site, flag
 from fedmerit.core.registry import load
 from fedmerit.core.runtime import require_extra
-from fedmerit.data.partition import split_by_site, with_labels
+from fedmerit.data.harmonising import name_key
+from fedmerit.data.reading.identities import split_by_site, with_labels
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.reading.typed import is_frame
 from fedmerit.data.settings import SITE_BY_SITE, Dialect
-from fedmerit.data.spelling import name_key
 from fedmerit.federation.coordinator.connection import KeptReplies
 from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
 from fedmerit.federation.coordinator.secure_aggregation import SecureSum, Totals

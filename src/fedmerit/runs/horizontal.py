@@ -9,7 +9,7 @@ from fedmerit.analysis import Session
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, RunError, quoted
 from fedmerit.core.files import json_bytes
-from fedmerit.data.summaries import Profile
+from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.federation.model import Model
 from fedmerit.models.family import Setup
 from fedmerit.models.registry import build_model
@@ -22,8 +22,7 @@ from fedmerit.runs.agreement import private, schema
 from fedmerit.runs.agreement.notices import leak_notices, score_notices
 from fedmerit.runs.base import Run
 from fedmerit.runs.documents import Results
-from fedmerit.runs.ledger.journal import Journal
-from fedmerit.runs.ledger.records import sha256
+from fedmerit.runs.ledger.journal import Journal, sha256
 from fedmerit.runs.loop import RoundLoop
 from fedmerit.runs.planning import make_plan
 from fedmerit.runs.registry import analyses

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fedmerit.core.errors import InputError, quoted
-from fedmerit.data.partition import name_files
 from fedmerit.data.reading.delimited import read_delimited
 from fedmerit.data.reading.examples import LABEL, is_dataset
+from fedmerit.data.reading.identities import name_files
 from fedmerit.data.reading.typed import is_frame
 from fedmerit.data.settings import SITE_BY_SITE, Dialect
 from fedmerit.federation.messages import Trial

@@ -197,3 +197,6 @@ def finished(fresh: dict[str, Any], folder: Path) -> dict[str, Any]:
     if (stored := _earlier_manifest(folder)) and exact_hashes(stored):
         fresh["protection"].pop("neighbours", None)
     return results(fresh)
+
+
+FORMAT = 2

@@ -17,10 +17,10 @@ ANALYSES = Registry[Analysis](
     },
 )
 PLANTED_SITE = "fedmerit.contrib.planted:planted_site"
-REAL_SITES = "fedmerit.deploy.analyst.connection:approved_sites"
-FINISH_AT_REAL_SITES = "fedmerit.deploy.analyst.connection:finish"
+REAL_SITES = "fedmerit.deploy.analyst.asking:approved_sites"
+FINISH_AT_REAL_SITES = "fedmerit.deploy.analyst.delivery:finish"
 VERTICAL_RUN = "fedmerit.vertical.run:VerticalRun"
-VERTICAL_CHECK = "fedmerit.vertical.check"
+VERTICAL_CHECK = "fedmerit.vertical.setup"
 VERTICAL_PREDICTION = "fedmerit.vertical.predict"
 
 

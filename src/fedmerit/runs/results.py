@@ -6,7 +6,7 @@ from typing import Any
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.registry import family_of
 from fedmerit.models.training.records import Alone, Plan, Record, of_kind, own_rounds
-from fedmerit.runs.ledger.records import FORMAT
+from fedmerit.runs.migrations import FORMAT
 from fedmerit.runs.registry import analyses
 from fedmerit.runs.report.performance import pooled_results, site_performance
 from fedmerit.validation.results import last_refit

@@ -13,10 +13,9 @@ import numpy as np
 from scipy.special import chdtr
 
 from fedmerit.core.errors import listed, quoted
-from fedmerit.data.disagreements import in_other_units
+from fedmerit.data.agreeing.disagreements import in_other_units
+from fedmerit.data.agreeing.summaries import Moments, Statistics, Summary
 from fedmerit.data.schema import CategoryFeature, NumberFeature
-from fedmerit.data.shared_statistics import Statistics
-from fedmerit.data.summaries import Moments, Summary
 from fedmerit.models.training.records import Twins
 
 Features = Sequence[NumberFeature | CategoryFeature]

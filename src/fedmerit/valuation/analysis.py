@@ -9,7 +9,7 @@ import numpy as np
 from fedmerit.analysis import Analysis, Session
 from fedmerit.core.files import csv_bytes
 from fedmerit.core.text import Data
-from fedmerit.data.shared_statistics import Statistics
+from fedmerit.data.agreeing.summaries import Statistics
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.family import Setup
 from fedmerit.models.registry import family_named

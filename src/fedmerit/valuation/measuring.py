@@ -10,13 +10,13 @@ from fedmerit.core.limits import chunks
 from fedmerit.core.randomness import stream
 from fedmerit.core.registry import load
 from fedmerit.federation.averaging import LocalModels, path_nodes
-from fedmerit.federation.messages import COORDINATOR, SelfReported
-from fedmerit.federation.queries.masking import SelfReport
+from fedmerit.federation.messages import COORDINATOR
+from fedmerit.federation.queries.masking import SelfReport, SelfReported
 from fedmerit.models.training.records import Design, GameName, GameScores, Plan, Round, State
 from fedmerit.models.training.scoring import Metrics, ModelStack, Scoring, score_request
 from fedmerit.models.training.trainer import TrainingContext
 from fedmerit.valuation import observed
-from fedmerit.valuation.coalitions.designs import Designer, coalition_weights
+from fedmerit.valuation.designs import Designer, coalition_weights
 from fedmerit.valuation.measures import MEASURES, OWN_MEASURES, PER_ROUND_GAMES
 from fedmerit.valuation.values import LINEAR
 

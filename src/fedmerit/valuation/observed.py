@@ -12,8 +12,8 @@ from fedmerit.core.randomness import stream
 from fedmerit.core.registry import load
 from fedmerit.federation.averaging import LocalModels, path_gradient, path_nodes
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.messages import Gradients, SelfReported
-from fedmerit.federation.queries.learning import Differentiate
+from fedmerit.federation.queries.learning import Differentiate, Gradients
+from fedmerit.federation.queries.masking import SelfReported
 from fedmerit.models.training.records import Plan, Signals, State
 from fedmerit.valuation.measures import MEASURES
 

@@ -16,7 +16,7 @@ from fedmerit.models.family import Family, Setup
 from fedmerit.models.training.records import GameName, Plan
 from fedmerit.models.training.settings import TrainingSettings, attending
 from fedmerit.valuation.aumann_shapley.planning import plan_basis
-from fedmerit.valuation.coalitions.designs import Designer, smallest_budget
+from fedmerit.valuation.designs import Designer, smallest_budget
 from fedmerit.valuation.measures import (
     AUMANN_SHAPLEY,
     MEASURES,

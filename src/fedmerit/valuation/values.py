@@ -10,7 +10,7 @@ from scipy.special import stdtrit
 
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.training.records import Plan, Round
-from fedmerit.valuation.coalitions import designs
+from fedmerit.valuation import designs
 from fedmerit.valuation.measures import MEASURES, Reduction
 
 # Reductions under which the value is a fixed weighted sum of scores, and so has an interval.

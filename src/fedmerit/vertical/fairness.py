@@ -10,10 +10,10 @@ import safetensors.numpy
 from fedmerit.analysis import Loop
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.data.treatment import Treatment
-from fedmerit.fairness.audit import is_audited, mitigate_and_audit
-from fedmerit.fairness.mitigation.base import MITIGATED
-from fedmerit.fairness.queries import Count
-from fedmerit.fairness.records import CountKind, Outcomes, flat
+from fedmerit.fairness.analysis import is_audited, mitigate_and_audit
+from fedmerit.fairness.mitigator import MITIGATED
+from fedmerit.fairness.queries import Count, CountKind
+from fedmerit.fairness.records import Outcomes, flat
 from fedmerit.fairness.server import FairnessServer
 from fedmerit.fairness.settings import FairnessSettings
 from fedmerit.federation.messages import COORDINATOR

@@ -8,9 +8,9 @@ import polars as pl
 
 from fedmerit.core.errors import ContentError, InputError, listed, quoted
 from fedmerit.data.encoding import encode
-from fedmerit.data.persons import id_style, read_ids
+from fedmerit.data.harmonising import name_key
+from fedmerit.data.reading.identities import id_style, read_ids
 from fedmerit.data.reading.table import Table, read_table
-from fedmerit.data.spelling import name_key
 from fedmerit.models.stored import VerticalSchema
 from fedmerit.models.survival import predictions
 from fedmerit.runs.commands.predict import reading_dialect, table_warnings, with_ids

@@ -14,8 +14,7 @@ from fedmerit.core.runtime import require_extra
 from fedmerit.data.encoding import Rows, encode
 from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.tasks import TASKS
-from fedmerit.fairness.queries import Hiding, behind_counts
-from fedmerit.fairness.records import Counting
+from fedmerit.fairness.queries import Counting, Hiding, behind_counts
 from fedmerit.fairness.small_cells import SmallCells
 from fedmerit.federation.messages import Prepared, Routed
 from fedmerit.federation.model import ModelSpec

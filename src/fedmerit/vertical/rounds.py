@@ -13,7 +13,7 @@ from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.stored import VerticalSchema
 from fedmerit.models.training.records import Alone, GameScores, Round, State
 from fedmerit.models.training.trainer import Trainer, TrainingContext
-from fedmerit.valuation.coalitions.designs import Designer, coalition_weights
+from fedmerit.valuation.designs import Designer, coalition_weights
 from fedmerit.valuation.measures import MEASURES
 from fedmerit.valuation.values import LINEAR
 from fedmerit.vertical.mail import PartyReply, Router

@@ -7,8 +7,8 @@ from functools import partial
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, quoted
 from fedmerit.core.files import json_bytes
-from fedmerit.data.summaries import Profile
-from fedmerit.fairness.audit import require_enough_rows
+from fedmerit.data.agreeing.summaries import Profile
+from fedmerit.fairness.analysis import require_enough_rows
 from fedmerit.federation.messages import COORDINATOR, Prepared
 from fedmerit.models.stored import VerticalSchema
 from fedmerit.models.training.records import Alone, Plan, SiteRows, Vertical
@@ -18,13 +18,12 @@ from fedmerit.payouts.run_claims import require_measurable, require_planned
 from fedmerit.runs import migrations
 from fedmerit.runs.base import Run
 from fedmerit.runs.documents import Results
-from fedmerit.runs.ledger.journal import Journal
-from fedmerit.runs.ledger.records import sha256
+from fedmerit.runs.ledger.journal import Journal, sha256
 from fedmerit.runs.loop import RoundLoop
 from fedmerit.runs.planning import choose_utility
 from fedmerit.runs.study.vertical import ENCRYPTED, SPLIT_FAMILIES
-from fedmerit.valuation.coalitions.budget import choose_budget
-from fedmerit.valuation.coalitions.designs import Designer
+from fedmerit.valuation.designs import Designer
+from fedmerit.valuation.planning import choose_budget
 from fedmerit.vertical import protocols, setup
 from fedmerit.vertical.fairness import VerticalFairnessServer, with_fairness
 from fedmerit.vertical.mail import Router

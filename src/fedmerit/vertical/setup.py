@@ -9,11 +9,11 @@ import numpy as np
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
 from fedmerit.core.options import by_site
 from fedmerit.core.runtime import require_extra
-from fedmerit.data.disagreements import missing_notices, oddity_notices
-from fedmerit.data.kinds import agree_kinds, column_names
+from fedmerit.data.agreeing.disagreements import missing_notices, oddity_notices
+from fedmerit.data.agreeing.features import agree_kinds, column_names
+from fedmerit.data.agreeing.summaries import Profile
+from fedmerit.data.harmonising import category_key, name_key
 from fedmerit.data.schema import Grouping, Schema, Target
-from fedmerit.data.spelling import category_key, name_key
-from fedmerit.data.summaries import Profile
 from fedmerit.fairness.outcomes import outcomes_compared
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import Among, Prepared
@@ -22,7 +22,8 @@ from fedmerit.models.stored import Roles, VerticalSchema
 from fedmerit.runs.agreement.columns import extreme_notices, summarise
 from fedmerit.runs.agreement.groupings import agree_groupings
 from fedmerit.runs.agreement.notices import leak_notices
-from fedmerit.runs.agreement.schema import agree_target, model_spec
+from fedmerit.runs.agreement.schema import model_spec
+from fedmerit.runs.agreement.target import agree_target
 from fedmerit.runs.commands.check import feature_summary
 from fedmerit.runs.study.settings import Study
 from fedmerit.runs.study.vertical import BY_PAILLIER, ENCRYPTED

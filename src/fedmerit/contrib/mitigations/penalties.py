@@ -8,7 +8,8 @@ from fedmerit.core.randomness import stream
 from fedmerit.data.encoding import input_count
 from fedmerit.data.schema import Schema
 from fedmerit.data.treatment import Treatment
-from fedmerit.fairness.mitigation.base import (
+from fedmerit.fairness.mitigations import DualAscent, ascend
+from fedmerit.fairness.mitigator import (
     Evaluation,
     MitigatedModel,
     Mitigator,
@@ -17,7 +18,6 @@ from fedmerit.fairness.mitigation.base import (
     RoundResult,
     loss_terms,
 )
-from fedmerit.fairness.mitigations import DualAscent, ascend
 from fedmerit.models.training.records import State
 
 _ASCENT = DualAscent(2.0, 0.5, 8.0)

@@ -7,7 +7,8 @@ from scipy.special import logit
 
 from fedmerit.data.treatment import MOST_GROWTH, Treatment
 from fedmerit.fairness import gaps
-from fedmerit.fairness.mitigation.base import (
+from fedmerit.fairness.mitigations import independence_weights
+from fedmerit.fairness.mitigator import (
     Evaluation,
     MitigatedModel,
     Mitigator,
@@ -16,7 +17,6 @@ from fedmerit.fairness.mitigation.base import (
     cost_terms,
     loss_terms,
 )
-from fedmerit.fairness.mitigations import independence_weights
 from fedmerit.models.training.records import State
 
 # OmniFair's first multiplier, and the most steps of its searches.

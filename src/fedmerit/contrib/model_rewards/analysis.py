@@ -17,7 +17,7 @@ from fedmerit.federation.messages import Sums
 from fedmerit.federation.model import Model
 from fedmerit.federation.query import Statistic
 from fedmerit.models.family import Setup
-from fedmerit.models.sgd.local_jobs import train_jobs
+from fedmerit.models.sgd.rounds import train_jobs
 from fedmerit.models.sgd.strategies import Job
 from fedmerit.models.training.records import (
     Alone,

@@ -16,7 +16,7 @@ from fedmerit.federation.queries.learning import behind_own_rows
 from fedmerit.federation.query import Statistic, registered
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.training.records import State
-from fedmerit.valuation.coalitions.designs import Designer, coalition_weights
+from fedmerit.valuation.designs import Designer, coalition_weights
 
 _COALITIONS, _ROWS_AT_ONCE = 4095, 4096
 

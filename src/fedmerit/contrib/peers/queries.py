@@ -15,12 +15,8 @@ from fedmerit.data.scoring.ranking import ROC_GRID
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.federation.averaging import LocalModels
 from fedmerit.federation.messages import Step
-from fedmerit.federation.queries.learning import (
-    ON_MERGED_ROWS,
-    are_metrics,
-    are_parameters,
-    behind_own_rows,
-)
+from fedmerit.federation.model import are_parameters
+from fedmerit.federation.queries.learning import ON_MERGED_ROWS, are_metrics, behind_own_rows
 from fedmerit.federation.query import Query, is_envelope, registered
 from fedmerit.federation.site.site_data import SiteData
 

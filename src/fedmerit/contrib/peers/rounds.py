@@ -13,14 +13,13 @@ from fedmerit.contrib.peers.analysis import choose_collaborators
 from fedmerit.contrib.peers.queries import Mix, Mixed, Reveal, Revealed, Share, Shared
 from fedmerit.federation.coordinator.connection import require_finite
 from fedmerit.federation.model import Model
-from fedmerit.models.sgd.local_jobs import require_stable
-from fedmerit.models.sgd.rounds import train_pooled
+from fedmerit.models.sgd.rounds import require_stable, train_pooled
 from fedmerit.models.stored import own_tensors
 from fedmerit.models.training.records import Alone, Design, GameScores, Round, State
 from fedmerit.models.training.scoring import ModelStack, Scoring
 from fedmerit.models.training.topology import Graph
 from fedmerit.models.training.trainer import Trainer, TrainingContext
-from fedmerit.valuation.coalitions.designs import Designer
+from fedmerit.valuation.designs import Designer
 
 States = Mapping[str, np.ndarray]
 

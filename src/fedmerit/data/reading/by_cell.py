@@ -10,12 +10,12 @@ import polars as pl
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.columns import Candidates, Column
 from fedmerit.data.reading.delimited import Records, decode, stated_separator
 from fedmerit.data.reading.layout import HEADER_SEARCH_ROWS, Grid, named_cells
 from fedmerit.data.reading.values import missing_codes
 from fedmerit.data.settings import SEPARATORS, Dialect, separator_name
-from fedmerit.data.spelling import name_key
 
 READING = {"cells": "each read alone"}
 _MARKED = ("utf-32-le", "utf-32-be", "utf-8", "utf-16-le", "utf-16-be")

@@ -13,16 +13,7 @@ import polars as pl
 
 from fedmerit.core.errors import listed
 from fedmerit.core.runtime import available_cores
-from fedmerit.data.reading.layout import Grid
-from fedmerit.data.reading.values import (
-    Convention,
-    missing_codes,
-    read_dates,
-    read_each_number,
-    read_numbers,
-)
-from fedmerit.data.settings import DateOrder, Decimal, Dialect
-from fedmerit.data.spelling import (
+from fedmerit.data.harmonising import (
     FLAGS,
     MAYBE_MISSING,
     MISSING,
@@ -33,6 +24,15 @@ from fedmerit.data.spelling import (
     name_words,
     tidy,
 )
+from fedmerit.data.reading.layout import Grid
+from fedmerit.data.reading.values import (
+    Convention,
+    missing_codes,
+    read_dates,
+    read_each_number,
+    read_numbers,
+)
+from fedmerit.data.settings import DateOrder, Decimal, Dialect
 
 _MANY_CELLS = 1000
 _DAMAGED = "\N{SYMBOL FOR NULL}"

@@ -12,9 +12,9 @@ import polars as pl
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, quoted
+from fedmerit.data.harmonising import MAYBE_MISSING, MISSING, name_key, tidy
 from fedmerit.data.reading.values import read_numbers
 from fedmerit.data.settings import Dialect
-from fedmerit.data.spelling import MAYBE_MISSING, MISSING, name_key, tidy
 
 HEADER_SEARCH_ROWS = 60
 _TOTAL = re.compile(r"(totals?|grand total|sum|summe|gesamt)\s*($|[:(])")

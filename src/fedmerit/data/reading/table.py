@@ -15,6 +15,7 @@ import polars as pl
 
 from fedmerit.core import limits
 from fedmerit.core.errors import ContentError, InputError, quoted, suggestion
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading import by_cell, typed
 from fedmerit.data.reading.columns import Column, interpret
 from fedmerit.data.reading.delimited import read_delimited
@@ -22,7 +23,6 @@ from fedmerit.data.reading.examples import LABEL, Examples, is_dataset, read_exa
 from fedmerit.data.reading.layout import Grid, find_table
 from fedmerit.data.reading.values import read_implied
 from fedmerit.data.settings import Dialect
-from fedmerit.data.spelling import name_key
 
 
 @dataclass(frozen=True)

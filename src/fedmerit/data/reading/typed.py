@@ -15,8 +15,8 @@ from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted, suggestion
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.layout import Grid, require_size
-from fedmerit.data.spelling import name_key
 
 _FILLED_CELL = re.compile(rb'[<:]c r="([A-Z]{1,3})(\d{1,7})"[^>/]*>')
 _BROKEN_ARCHIVE = (CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError, EOFError)

@@ -1,6 +1,8 @@
 """Asking the real sites to approve a study: its plan, which asks no more than it needs, and the wait.
 
 Their answers are kept in the analyst's kit, for any process to read.
+
+A study's connection to real sites, from their approval to their signatures.
 """
 
 import hashlib
@@ -11,6 +13,7 @@ import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from fedmerit.core.errors import InputError, Notice, RunError, listed, quoted, suggestion
 from fedmerit.core.frozen import Frozen
@@ -27,6 +30,7 @@ from fedmerit.deploy.plan import (
     SiteAnswer,
     StudyPlan,
     Training,
+    approval_in,
     saying,
 )
 from fedmerit.deploy.site.studies import STUDIES, now, read_stored, store
@@ -35,7 +39,7 @@ from fedmerit.models.training.settings import MOST_EPOCHS, VERTICAL_STEPS
 from fedmerit.payouts.settings import MODELS
 from fedmerit.payouts.terms import PaymentTerms
 from fedmerit.runs.agreement.schema import model_spec
-from fedmerit.runs.connect import Scope, Status
+from fedmerit.runs.connect import Scope, Status, require_known_sites
 from fedmerit.runs.inputs import Inputs
 from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest
 from fedmerit.runs.study.settings import Study
@@ -342,3 +346,22 @@ def _training(study: Study, scope: Scope, sites: Sequence[str], on_file: bool) -
         batch_size=training.batch_size,
         learning_rate=training.learning_rate,
     )
+
+
+@contextmanager
+def approved_sites(
+    inputs: Inputs, status: Status, scope: Scope | None
+) -> Iterator[tuple[RemoteEngine, dict[str, Any] | None, list[Notice]]]:
+    """The engine, the approval as a run stores it, and who takes no part. Only a `scope` asks them."""
+    with real_sites(inputs, status) as engine:
+        # A mistyped name should stop the study before any officer reads its plan.
+        require_known_sites(inputs.study, engine.sites, inputs.validation is not None)
+        approval = approval_in(inputs.approval)
+        if approval is None and scope is not None:
+            approval = seek_approval(engine, inputs, scope, status)
+        if approval is None:
+            yield engine, None, []
+            return
+        engine.leave_out(approval.out)
+        engine.work_under(approval.plan)
+        yield engine, approval.model_dump(exclude_defaults=True), absence_notices(approval)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedmerit.core.errors import FedmeritError, InputError, RunError, SitesLostError, listed, quoted
-from fedmerit.deploy.analyst.asking import decisions, real_sites
+from fedmerit.deploy.analyst.asking import Board, decisions, real_sites
 from fedmerit.deploy.analyst.signatures import Dues, add_signature, read_signatures
 from fedmerit.deploy.engine import RemoteEngine
 from fedmerit.deploy.plan import Decision, Deliver, Signature, StudyPlan, approval_in, saying
@@ -147,3 +147,11 @@ class _Courier:
             raise RunError(f"The signature of site {quoted(site)} {problem}.")
         add_signature(self._run.folder, reply, plan)
         del self.unsigned[site]
+
+
+def finish(engine: RemoteEngine, inputs: Inputs, status: Status) -> None:
+    approval = approval_in(inputs.approval)
+    if approval and inputs.with_baselines and inputs.trial is None:
+        Board(inputs).finish(approval.plan)
+    if inputs.out is not None:
+        deliver_at_end(engine, inputs.out, status)

@@ -36,8 +36,8 @@ from fedmerit.payouts.own_payout import workings
 from fedmerit.payouts.payments import STATEMENTS, Payment, claims_of
 from fedmerit.payouts.statements import statement_name
 from fedmerit.payouts.terms import PaymentTerms, Terms
+from fedmerit.runs.ledger.journal import Seal
 from fedmerit.runs.ledger.model_files import ModelFiles, Usage
-from fedmerit.runs.ledger.records import Seal
 from fedmerit.runs.ledger.sealed import SealedRun
 
 SIGNATURES = "signatures.json"

@@ -13,9 +13,9 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from fedmerit.core.errors import FedmeritError, InputError, listed
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import Dialect
-from fedmerit.data.spelling import name_key
 from fedmerit.deploy.flare import network
 from fedmerit.deploy.flare.parties import only_user
 from fedmerit.deploy.kits.kit import (

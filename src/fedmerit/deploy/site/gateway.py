@@ -15,11 +15,11 @@ from fedmerit.core.errors import ContentError, FedmeritError, InputError, quoted
 from fedmerit.core.files import append, write_atomically, write_files
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.runtime import available_cores
+from fedmerit.data.agreeing.summaries import Profile
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.schema import Schema
 from fedmerit.data.settings import Dialect
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Profile
 from fedmerit.deploy import messages
 from fedmerit.deploy.messages import MalformedError, every_query
 from fedmerit.deploy.plan import ID_LENGTH, Deliver, Propose

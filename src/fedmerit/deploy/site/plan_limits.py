@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from fedmerit.contrib.model_rewards.credibility import Tabulate
 from fedmerit.contrib.peers.queries import Share
 from fedmerit.core.errors import listed, quoted
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.schema import Grouping, Schema, Target
 from fedmerit.data.settings import READING_OPTIONS, Dialect
-from fedmerit.data.spelling import name_key
 from fedmerit.deploy.plan import StudyPlan, Training
 from fedmerit.deploy.site.policy import is_by_group
 from fedmerit.fairness.audit_queries import Auditing

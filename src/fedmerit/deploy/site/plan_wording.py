@@ -8,16 +8,15 @@ from collections.abc import Iterable, Iterator
 from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import by_site
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.settings import READING_OPTIONS, Dialect
-from fedmerit.data.spelling import name_key
 from fedmerit.deploy.messages import every_query
 from fedmerit.deploy.plan import ID_LENGTH, StudyPlan, Training
 from fedmerit.deploy.site.policy import OPTIONAL_IF_MASKED, Policy
 from fedmerit.deploy.site.studies import Proposal
 from fedmerit.federation.settings import LONGEST_PURPOSE
 from fedmerit.models.registry import FAMILIES, family_named
-from fedmerit.payouts.money import split_entry
-from fedmerit.payouts.terms import MONEY, PaymentTerms
+from fedmerit.payouts.terms import MONEY, PaymentTerms, split_entry
 
 # A study may overrun its epsilon by this factor, for steps that are repeated after an interruption.
 REPEAT_ALLOWANCE = 1.25

@@ -11,9 +11,9 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_v
 from fedmerit.contrib.model_rewards.credibility import Tabulate
 from fedmerit.core.errors import InputError, listed, quoted
 from fedmerit.core.frozen import Frozen
+from fedmerit.data.agreeing.summaries import Classes, Profile
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.schema import Target
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Classes, Profile
 from fedmerit.deploy import migrations
 from fedmerit.deploy.messages import AMONG_PEERS, OPT_IN, PERMISSIONS
 from fedmerit.fairness.audit_queries import Auditing

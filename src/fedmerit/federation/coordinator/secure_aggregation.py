@@ -10,16 +10,16 @@ import numpy as np
 
 from fedmerit.core.errors import RunError, SitesLostError, listed, quoted
 from fedmerit.core.frozen import Frozen
-from fedmerit.data.pooling import common_spellings
+from fedmerit.data.agreeing.features import common_spellings
+from fedmerit.data.agreeing.summaries import Categories, Summary
 from fedmerit.data.scoring.tasks import Metric
-from fedmerit.data.summaries import Categories, Summary
 from fedmerit.federation.averaging import Normalisation, coefficients, path_gradient
 from fedmerit.federation.coordinator.connection import Connection, require_finite
 from fedmerit.federation.crypto import masks
 from fedmerit.federation.crypto.fixed_point import decode
 from fedmerit.federation.engines import Status
-from fedmerit.federation.messages import ALL_SITES, COORDINATOR, Gradients, Prepared, Routed, Scores
-from fedmerit.federation.queries.learning import Differentiate, Score, Train
+from fedmerit.federation.messages import ALL_SITES, COORDINATOR, Prepared, Routed, Scores
+from fedmerit.federation.queries.learning import Differentiate, Gradients, Score, Train
 from fedmerit.federation.queries.masking import BITS, Addend, Sum, read_metrics
 from fedmerit.federation.queries.summaries import CategoryCounts, Summarise
 from fedmerit.federation.query import Query, Statistic

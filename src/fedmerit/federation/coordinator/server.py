@@ -17,10 +17,10 @@ import numpy as np
 
 from fedmerit.core.errors import RunError
 from fedmerit.core.limits import chunks
-from fedmerit.data.summaries import Profile
+from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.federation.coordinator.connection import Connection, KeptReplies
 from fedmerit.federation.coordinator.secure_aggregation import Totals
-from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.federation.disclosure import Rule
 from fedmerit.federation.engines import Engine
 from fedmerit.federation.messages import ALL_SITES, COORDINATOR, Among, Ring, Routed, Sums
 from fedmerit.federation.queries.masking import ExchangeKeys

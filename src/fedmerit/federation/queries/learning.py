@@ -9,11 +9,12 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from fedmerit.core.errors import RunError, quoted
+from fedmerit.core.frozen import Frozen
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.data.treatment import Treatment
 from fedmerit.federation.accounting import Event, schedule
-from fedmerit.federation.disclosure.rows import fewest_behind
-from fedmerit.federation.messages import Gradients, Noise, Scores, Step, Trained
+from fedmerit.federation.disclosure import fewest_behind
+from fedmerit.federation.messages import Noise, Scores, Step, Trained
 from fedmerit.federation.model import StepModifiers, are_parameters
 from fedmerit.federation.query import Query, registered
 from fedmerit.federation.site import private
@@ -157,6 +158,10 @@ class Score(Query):
             errors = np.concatenate([*(reply.errors[:-1] for reply in replies), errors[-1:]])
         metrics = {m: np.concatenate([reply.metrics[m] for reply in replies]) for m in names}
         return Scores(metrics=metrics, errors=errors)
+
+
+class Gradients(Frozen):
+    gradients: np.ndarray
 
 
 @registered

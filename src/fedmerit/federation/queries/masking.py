@@ -6,14 +6,20 @@ from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import BeforeValidator, Field, NonNegativeInt, PlainSerializer, PositiveInt
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+)
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.federation.accounting import Event
 from fedmerit.federation.averaging import path_gradient
 from fedmerit.federation.crypto import fixed_point
-from fedmerit.federation.messages import Mail, Routed, SelfReported
+from fedmerit.federation.messages import Mail, Routed
 from fedmerit.federation.queries.learning import Differentiate, Score, Train
 from fedmerit.federation.query import (
     NOBODY,
@@ -170,6 +176,12 @@ class Sum(_Sealed):
     @property
     def parameters(self) -> int:
         return max((part.parameters for part in self.parts), default=0)
+
+
+class SelfReported(Frozen):
+    along: float
+    values: dict[str, float]
+    unchanged: bool
 
 
 @registered

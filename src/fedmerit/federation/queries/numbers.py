@@ -12,13 +12,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import Field
 
+from fedmerit.data.agreeing.features import Kind
+from fedmerit.data.agreeing.summaries import Moments, Oddity
+from fedmerit.data.agreeing.summarising import are_wild, of_numbers
 from fedmerit.data.encoding import OTHER_REMEDIES
-from fedmerit.data.kinds import Kind
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import Table
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Moments, Oddity
-from fedmerit.data.summarising import are_wild, of_numbers
-from fedmerit.federation.disclosure.rule import (
+from fedmerit.federation.disclosure import (
     Rule,
     Spread,
     Tails,

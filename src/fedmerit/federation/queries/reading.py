@@ -10,15 +10,15 @@ from pydantic import PositiveInt
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed
-from fedmerit.data import summarising
+from fedmerit.data.agreeing import summarising
+from fedmerit.data.agreeing.summaries import ColumnProfile, Profile
+from fedmerit.data.agreeing.summarising import timed_rows
 from fedmerit.data.encoding import Rows, encode, missing_inputs
-from fedmerit.data.follow_up import timed_rows
-from fedmerit.data.persons import with_known_persons, with_persons
+from fedmerit.data.harmonising import name_key
+from fedmerit.data.reading.identities import with_known_persons, with_persons
 from fedmerit.data.reading.table import Table, each_cell_alone
 from fedmerit.data.settings import Dialect
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import ColumnProfile, Profile
-from fedmerit.federation.disclosure.rule import Rule, people_in
+from fedmerit.federation.disclosure import Rule, people_in
 from fedmerit.federation.messages import COORDINATOR, Preparation, Prepared
 from fedmerit.federation.model import Model
 from fedmerit.federation.query import NoisedStatistic, Query, registered

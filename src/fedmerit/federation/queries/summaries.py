@@ -9,12 +9,12 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from fedmerit.core import limits
-from fedmerit.data import summarising
-from fedmerit.data.kinds import Kind
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Categories, Classes, Moments, Oddity, Summary
+from fedmerit.data.agreeing import summarising
+from fedmerit.data.agreeing.features import Kind
+from fedmerit.data.agreeing.summaries import Categories, Classes, Moments, Oddity, Summary
+from fedmerit.data.harmonising import name_key
 from fedmerit.federation.accounting import Event
-from fedmerit.federation.disclosure.rule import Rule, people_in
+from fedmerit.federation.disclosure import Rule, people_in
 from fedmerit.federation.messages import Among, Noise, Sums
 from fedmerit.federation.queries.numbers import NumberColumn, OfNumbers, OfTable
 from fedmerit.federation.query import NOBODY, Poll, Query, Statistic, are_counts, registered

@@ -6,7 +6,7 @@ from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.ranking import auroc, concordance, has_pairs
 from fedmerit.data.scoring.tasks import TASKS
-from fedmerit.federation.disclosure.rule import Rule, Tails, owners_of, people_in
+from fedmerit.federation.disclosure import Rule, Tails, owners_of, people_in
 
 _FEWEST_ROWS = 30
 _MOST_ROWS = 4_000

@@ -14,8 +14,7 @@ from fedmerit.core.randomness import stream
 from fedmerit.data.encoding import Rows, join_rows
 from fedmerit.data.scoring.tasks import TASKS, Classification, Metric, best_guess, judged_by
 from fedmerit.data.treatment import Treatment
-from fedmerit.federation.disclosure.rows import merged
-from fedmerit.federation.disclosure.rule import Rule, people_in
+from fedmerit.federation.disclosure import Rule, merged, people_in
 from fedmerit.federation.messages import (
     COORDINATOR,
     Noise,

@@ -15,15 +15,15 @@ from scipy.special import ndtri
 from fedmerit.core import limits
 from fedmerit.core.randomness import mixed
 from fedmerit.data import encoding
+from fedmerit.data.agreeing.summaries import Categories, Classes, Moments, Summary
+from fedmerit.data.agreeing.summarising import class_keys
 from fedmerit.data.encoding import Rows, encode, is_complete
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import Table
 from fedmerit.data.reading.values import read_each_number
 from fedmerit.data.schema import NumberFeature, Target
 from fedmerit.data.scoring import ranking
 from fedmerit.data.scoring.tasks import TASKS, Metric
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Categories, Classes, Moments, Summary
-from fedmerit.data.summarising import class_keys
 from fedmerit.federation.accounting import schedule
 from fedmerit.federation.crypto.fixed_point import random_words
 from fedmerit.federation.messages import Noise, Preparation, Scores, Step

@@ -15,7 +15,7 @@ from fedmerit.core.randomness import mixed
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import TaskName
 from fedmerit.data.scoring.tasks import TASKS, Metric
-from fedmerit.federation.disclosure.rule import owners_of, people_in
+from fedmerit.federation.disclosure import owners_of, people_in
 
 _MOST_GROUPS, _SMALLEST_GROUP = 24, 5
 

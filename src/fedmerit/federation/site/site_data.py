@@ -20,7 +20,7 @@ from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Schema
 from fedmerit.data.settings import Dialect
 from fedmerit.federation.crypto.envelopes import Channel, OpenChannel
-from fedmerit.federation.disclosure.rule import Rule
+from fedmerit.federation.disclosure import Rule
 from fedmerit.federation.messages import Among, Preparation
 from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.federation.site.learner import Learner

@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.linalg import solve_triangular
 
 from fedmerit.data.design import DesignMatrix
-from fedmerit.federation.disclosure.rule import (
+from fedmerit.federation.disclosure import (
     Rule,
     Tails,
     dominating,

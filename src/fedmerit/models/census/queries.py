@@ -13,7 +13,7 @@ from fedmerit.data.design import MISSING, DesignMatrix
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import Target
 from fedmerit.federation.coordinator.server import Federation, Verdict
-from fedmerit.federation.disclosure.rule import DOMINANCE, Rule, owners_of, people_by
+from fedmerit.federation.disclosure import DOMINANCE, Rule, owners_of, people_by
 from fedmerit.federation.queries.numbers import REACHES, Reach
 from fedmerit.federation.query import Poll, registered
 from fedmerit.federation.site.learner import Learner

@@ -18,8 +18,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from fedmerit.core.version import __version__
 from fedmerit.data.encoding import FARTHEST
+from fedmerit.data.harmonising import FLAGS, MAYBE_MISSING, MISSING, category_key, loose_places
 from fedmerit.data.schema import CategoryFeature, NumberFeature
-from fedmerit.data.spelling import FLAGS, MAYBE_MISSING, MISSING, category_key, loose_places
 from fedmerit.models.export.portable import Forest, Layers, Node, Portable, level_names
 
 DOUBLE, STRING = TensorProto.DOUBLE, TensorProto.STRING

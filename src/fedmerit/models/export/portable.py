@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.columns import stated_missing
 from fedmerit.data.reading.values import missing_codes
 from fedmerit.data.schema import CategoryFeature, NumberFeature, Schema
 from fedmerit.data.settings import Dialect
-from fedmerit.data.spelling import name_key
 
 
 @dataclass(frozen=True)

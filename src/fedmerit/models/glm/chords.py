@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedmerit.core.compiling import vectorised
 from fedmerit.core.limits import chunks
+from fedmerit.core.runtime import vectorised
 from fedmerit.models.likelihood import Likelihood
 from fedmerit.models.regression.model import NO_FOLD
 from fedmerit.models.regression.queries import NewtonSums

@@ -16,7 +16,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, models, register_model
 
-from fedmerit.core.compiling import vectorised
+from fedmerit.core.runtime import vectorised
 
 WIDTH = 32
 _VECTOR, _INDEX = ir.VectorType(ir.FloatType(), WIDTH), ir.IntType(32)

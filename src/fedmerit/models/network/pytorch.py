@@ -17,8 +17,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedmerit.core.errors import FedmeritError, InputError, RunError, quoted
-from fedmerit.core.randomness import stream
-from fedmerit.core.torch_seeding import seeded
+from fedmerit.core.randomness import seeded, stream
 from fedmerit.data.encoding import Rows, input_count
 from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.tasks import TASKS

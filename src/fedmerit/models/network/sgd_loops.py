@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmerit.core.compiling import vectorised
+from fedmerit.core.runtime import vectorised
 from fedmerit.models.network import embedding_loops
 from fedmerit.models.network.embedding_loops import WIDTH, Seen, load, plus, spliced, store
 

@@ -14,7 +14,6 @@ from fedmerit.models.regression.inference import Term
 FIELDS = ("estimate", "se", "low", "high", "p")
 _ENDS = ("estimate", "low", "high")
 _LARGEST_EXPONENT, _MOST_TERMS = 700, 30
-_MOST_SITES, _MOST_MEASURES, _MOST_CAUTIONS = 40, 5, 12
 
 
 def wald(term: Term, freedom: float | None) -> dict[str, float | None]:

@@ -11,7 +11,7 @@ from fedmerit.core.needs import Need
 from fedmerit.core.registry import setting
 from fedmerit.core.text import Data, say
 from fedmerit.data.design import MISSING, RARE
-from fedmerit.data.spelling import category_key, name_key
+from fedmerit.data.harmonising import category_key, name_key
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.models.export.portable import Affine, Layers
 from fedmerit.models.family import Setup

@@ -11,8 +11,8 @@ from fedmerit.core.errors import InputError, quoted, suggestion
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Options
 from fedmerit.data.design import MISSING, SITE, SITE_IF_TAKEN, Block, DesignMatrix
+from fedmerit.data.harmonising import category_key, name_key
 from fedmerit.data.schema import Target
-from fedmerit.data.spelling import category_key, name_key
 from fedmerit.models.likelihood import PersonScores, solve
 from fedmerit.models.regression.model import Regression
 from fedmerit.models.regression.solver import NewtonSolver, level_blocks

@@ -14,9 +14,9 @@ from pydantic import Field
 
 from fedmerit.core.errors import Notice
 from fedmerit.core.frozen import Frozen
+from fedmerit.data.agreeing.summaries import Statistics
 from fedmerit.data.schema import TaskName
 from fedmerit.data.scoring.tasks import Metric
-from fedmerit.data.shared_statistics import Statistics
 from fedmerit.federation.accounting import Event, Noises
 from fedmerit.federation.messages import COORDINATOR
 

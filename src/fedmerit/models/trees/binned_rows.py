@@ -14,8 +14,7 @@ import numpy as np
 
 from fedmerit.core.randomness import mixed, stream
 from fedmerit.data.encoding import Rows, lot
-from fedmerit.federation.disclosure.rows import blended
-from fedmerit.federation.disclosure.rule import in_runs
+from fedmerit.federation.disclosure import blended, in_runs
 from fedmerit.federation.site.learner import Learner
 from fedmerit.models.trees.layout import (
     HEAD,

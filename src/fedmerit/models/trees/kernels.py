@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fedmerit.core.compiling import compiled
+from fedmerit.core.runtime import compiled
 from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, ROWS, RULE, WORD, G, H, Nodes, Table
 
 GRAIN = 2.0**20

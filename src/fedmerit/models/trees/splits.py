@@ -9,7 +9,7 @@ so each column has totals of its own.
 
 import numpy as np
 
-from fedmerit.core.compiling import compiled
+from fedmerit.core.runtime import compiled
 from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, NO_LIMIT, ROWS, RULE, WORD, G, H
 
 _LEAST_GAIN, _LEAST_CURVATURE = 1e-6, 1e-3

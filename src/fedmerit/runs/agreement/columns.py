@@ -8,17 +8,20 @@ from itertools import compress
 import numpy as np
 
 from fedmerit.core.errors import Notice, quoted
-from fedmerit.data.kinds import Kind, category_feature, left_out, number_feature, pool_moments
+from fedmerit.data.agreeing.features import (
+    Kind,
+    category_feature,
+    left_out,
+    number_feature,
+    pool_moments,
+)
+from fedmerit.data.agreeing.summaries import Moments, Summary, categories_of, moments_of
 from fedmerit.data.schema import WILD_LIMIT, CategoryFeature, NumberFeature
-from fedmerit.data.summaries import Moments, Summary, categories_of, moments_of
 from fedmerit.federation.coordinator.server import Federation, Verdict
 from fedmerit.federation.queries import numbers
 from fedmerit.federation.queries.numbers import PooledMoments
-from fedmerit.federation.queries.summaries import (
-    NoisedSummary,
-    Summarise,
-)
-from fedmerit.models.census.polls import outweighed
+from fedmerit.federation.queries.summaries import NoisedSummary, Summarise
+from fedmerit.models.census.queries import outweighed
 
 _NOTHING = Moments(count=0, mean=None, variance=None)
 _DROWNED = "at this --epsilon, the sites have too few rows to summarise it"

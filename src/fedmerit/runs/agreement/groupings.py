@@ -6,10 +6,10 @@ from itertools import pairwise
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
-from fedmerit.data.kinds import column_names, require_column
+from fedmerit.data.agreeing.features import column_names, require_column
+from fedmerit.data.agreeing.summaries import Profiles, Summary, categories_of, holders
+from fedmerit.data.harmonising import FLAGS, category_key, name_key
 from fedmerit.data.schema import Grouping, cell_count
-from fedmerit.data.spelling import FLAGS, category_key, name_key
-from fedmerit.data.summaries import Profiles, Summary, categories_of, holders
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.federation.queries.summaries import Summarise

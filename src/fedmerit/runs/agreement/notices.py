@@ -8,11 +8,11 @@ import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted
-from fedmerit.data.kinds import Kind, about, column_names, left_out
+from fedmerit.data.agreeing.features import Kind, about, column_names, left_out
+from fedmerit.data.agreeing.summaries import ColumnProfile, Profile, Profiles, at_most, holders
+from fedmerit.data.agreeing.summarising import MANY_IDS, MOST_VISITS
+from fedmerit.data.harmonising import name_key, name_words
 from fedmerit.data.schema import Input, Schema
-from fedmerit.data.spelling import name_key, name_words
-from fedmerit.data.summaries import ColumnProfile, Profile, Profiles, at_most, holders
-from fedmerit.data.summarising import MANY_IDS, MOST_VISITS
 from fedmerit.federation.messages import Prepared
 from fedmerit.runs.study.settings import Study
 

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, quoted
-from fedmerit.data.kinds import column_names
-from fedmerit.data.spelling import name_key, name_words
-from fedmerit.data.summaries import ColumnProfile, Profile, Profiles
+from fedmerit.data.agreeing.features import column_names
+from fedmerit.data.agreeing.summaries import ColumnProfile, Profile, Profiles
+from fedmerit.data.harmonising import name_key, name_words
 from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import Prepared, Sums

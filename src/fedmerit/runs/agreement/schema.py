@@ -5,12 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
-from fedmerit.data import disagreements
-from fedmerit.data.design import SITE, SITE_IF_TAKEN
-from fedmerit.data.kinds import agree_kinds, column_names
-from fedmerit.data.schema import CategoryFeature, Grouping, Input, NumberFeature, Schema, Target
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import (
+from fedmerit.data.agreeing import disagreements
+from fedmerit.data.agreeing.features import agree_kinds, column_names
+from fedmerit.data.agreeing.summaries import (
     Profile,
     Profiles,
     Statistics,
@@ -18,6 +15,9 @@ from fedmerit.data.summaries import (
     holders,
     shared_statistics,
 )
+from fedmerit.data.design import SITE, SITE_IF_TAKEN
+from fedmerit.data.harmonising import name_key
+from fedmerit.data.schema import CategoryFeature, Grouping, Input, NumberFeature, Schema, Target
 from fedmerit.fairness.outcomes import outcomes_compared
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR, Prepared, Trial

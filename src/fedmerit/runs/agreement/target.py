@@ -8,15 +8,15 @@ import numpy as np
 import polars as pl
 
 from fedmerit.core.errors import InputError, Notice, quoted
-from fedmerit.data import disagreements, labels
-from fedmerit.data.kinds import column_names, pool_moments, require_one_unit
-from fedmerit.data.labels import Label
+from fedmerit.data.agreeing import disagreements, labels
+from fedmerit.data.agreeing.features import column_names, pool_moments, require_one_unit
+from fedmerit.data.agreeing.labels import Label
+from fedmerit.data.agreeing.summaries import Classes, Profiles, Summary, holders, moments_of
+from fedmerit.data.agreeing.summarising import class_keys
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.schema import WILD_LIMIT, FollowUp, NumberFeature, Target
 from fedmerit.data.settings import Dialect
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summaries import Classes, Profiles, Summary, holders, moments_of
-from fedmerit.data.summarising import class_keys
 from fedmerit.federation.coordinator.secure_aggregation import named_once
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.queries.summaries import (

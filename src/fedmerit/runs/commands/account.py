@@ -8,14 +8,14 @@ from typing import Any
 
 from fedmerit.core.errors import FedmeritError, InputError, listed, quoted
 from fedmerit.core.files import json_bytes, require_new_folder, write_files
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.settings import READING_OPTIONS
-from fedmerit.data.spelling import name_key
 from fedmerit.payouts.books import Period, books_csv, keep_books, render_account
 from fedmerit.payouts.payments import Payment
 from fedmerit.payouts.tables import read_transfers
 from fedmerit.runs.commands.verify import verify_run
 from fedmerit.runs.documents import Account
-from fedmerit.runs.ledger.records import Seal
+from fedmerit.runs.ledger.journal import Seal
 from fedmerit.runs.ledger.sealed import REPORT, SealedRun
 from fedmerit.runs.study.build import make_study
 

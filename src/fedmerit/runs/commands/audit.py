@@ -9,10 +9,10 @@ from fedmerit.core.errors import InputError, Notice, listed, quoted
 from fedmerit.core.files import json_bytes, require_new_folder, write_files
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Names, flag
-from fedmerit.data.disagreements import file_notices
+from fedmerit.data.agreeing.disagreements import file_notices
+from fedmerit.data.agreeing.summaries import Profile
+from fedmerit.data.harmonising import FLAGS
 from fedmerit.data.schema import LabelClass, Target, cell_count
-from fedmerit.data.spelling import FLAGS
-from fedmerit.data.summaries import Profile
 from fedmerit.fairness.audit_queries import Audit, AuditCensus, Audited, Auditing, AuditTotal
 from fedmerit.fairness.findings import findings
 from fedmerit.fairness.outcomes import favourable_class
@@ -22,7 +22,7 @@ from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.runs.agreement import schema
 from fedmerit.runs.agreement.groupings import agree_groupings
-from fedmerit.runs.agreement.schema import agree_target
+from fedmerit.runs.agreement.target import agree_target
 from fedmerit.runs.connect import Scope, connect
 from fedmerit.runs.documents import FairnessAudit
 from fedmerit.runs.inputs import Inputs, gather, with_study_file

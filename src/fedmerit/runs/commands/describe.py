@@ -6,10 +6,16 @@ from typing import Any
 
 from fedmerit.core.errors import InputError, Notice, RunError, listed, quoted
 from fedmerit.core.files import json_bytes, require_new_folder, write_files
-from fedmerit.data.disagreements import file_notices
-from fedmerit.data.kinds import Kind, agree_kinds, column_names, common_spellings, left_out
-from fedmerit.data.spelling import DIGITS_AS_WORDS, name_key
-from fedmerit.data.summaries import Moments, Profiles, Summary, categories_of, holders
+from fedmerit.data.agreeing.disagreements import file_notices
+from fedmerit.data.agreeing.features import (
+    Kind,
+    agree_kinds,
+    column_names,
+    common_spellings,
+    left_out,
+)
+from fedmerit.data.agreeing.summaries import Moments, Profiles, Summary, categories_of, holders
+from fedmerit.data.harmonising import DIGITS_AS_WORDS, name_key
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import ALL_SITES
 from fedmerit.federation.queries.summaries import Summarise

@@ -10,14 +10,13 @@ import numpy as np
 from fedmerit.core.errors import InputError, listed, quoted
 from fedmerit.core.files import json_bytes, write_files
 from fedmerit.core.registry import load
+from fedmerit.data.agreeing.summarising import labelled_rows, timed_rows
 from fedmerit.data.encoding import Rows, encode_labels
-from fedmerit.data.follow_up import timed_rows
-from fedmerit.data.persons import with_persons
+from fedmerit.data.harmonising import name_key
+from fedmerit.data.reading.identities import with_persons
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Target
 from fedmerit.data.scoring.tasks import TASKS
-from fedmerit.data.spelling import name_key
-from fedmerit.data.summarising import labelled_rows
 from fedmerit.data.treatment import Treatment
 from fedmerit.models.family import Factory
 from fedmerit.models.stored import StoredSchema

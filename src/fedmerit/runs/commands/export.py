@@ -9,7 +9,7 @@ from typing import Any
 
 from fedmerit.core.errors import InputError, listed, quoted, suggestion
 from fedmerit.core.runtime import require_extra
-from fedmerit.data.spelling import looks_like_identifier, name_key
+from fedmerit.data.harmonising import looks_like_identifier, name_key
 from fedmerit.data.treatment import Treatment
 from fedmerit.models.export.portable import Forest, Layers, Portable
 from fedmerit.models.export.scorecard import scorecard_bytes

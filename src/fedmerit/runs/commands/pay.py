@@ -14,7 +14,6 @@ from fedmerit.core.options import flag, validated
 from fedmerit.core.pages import fill
 from fedmerit.data.settings import READING_OPTIONS
 from fedmerit.payouts.claims import Claims
-from fedmerit.payouts.notes import BY_ROWS
 from fedmerit.payouts.payments import (
     claims_of,
     make_payment,
@@ -26,12 +25,11 @@ from fedmerit.payouts.settings import MODELS
 from fedmerit.payouts.settlement import settle
 from fedmerit.payouts.tables import file_claims
 from fedmerit.payouts.terms import RULES, Terms
-from fedmerit.payouts.wording import terms_phrase
+from fedmerit.payouts.wording import BY_ROWS, terms_phrase
 from fedmerit.runs.base import result_files
 from fedmerit.runs.commands.verify import check_against_ledger
 from fedmerit.runs.documents import PayoutComparison, Payouts
-from fedmerit.runs.ledger.journal import locked
-from fedmerit.runs.ledger.records import line_for, sha256
+from fedmerit.runs.ledger.journal import line_for, locked, sha256
 from fedmerit.runs.ledger.sealed import REPORT, SealedRun, finish_staged, open_sealed, reseal
 from fedmerit.runs.study.build import make_study
 from fedmerit.valuation.measures import AUMANN_SHAPLEY

@@ -11,12 +11,12 @@ from fedmerit.core.errors import ContentError, InputError, RunError, listed, quo
 from fedmerit.core.registry import load
 from fedmerit.data.design import SITE
 from fedmerit.data.encoding import Rows, encode, is_complete
+from fedmerit.data.harmonising import category_key, loose_places, name_key
 from fedmerit.data.reading.layout import WrongWidthError
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.reading.typed import frame_column, is_frame
 from fedmerit.data.schema import Schema
 from fedmerit.data.settings import READING_OPTIONS, Dialect
-from fedmerit.data.spelling import category_key, loose_places, name_key
 from fedmerit.data.treatment import Treatment
 from fedmerit.models.family import Factory
 from fedmerit.models.registry import build_model, load_factory, require_own_module

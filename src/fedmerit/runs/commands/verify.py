@@ -8,7 +8,7 @@ from fedmerit.core.errors import InputError, RunError, listed
 from fedmerit.core.files import json_bytes, staged
 from fedmerit.core.text import Data
 from fedmerit.models.training.records import Plan, of_kind
-from fedmerit.payouts.money import to_cents
+from fedmerit.payouts.claims import to_cents
 from fedmerit.payouts.payments import (
     PAYOUTS,
     STATEMENTS,
@@ -20,8 +20,7 @@ from fedmerit.payouts.payments import (
     with_payment,
 )
 from fedmerit.runs import migrations
-from fedmerit.runs.ledger.journal import LEDGER
-from fedmerit.runs.ledger.records import Seal, sha256
+from fedmerit.runs.ledger.journal import LEDGER, Seal, sha256
 from fedmerit.runs.ledger.sealed import REPORT, RESULTS, SealedRun, open_sealed
 
 _PAID_FILES = (REPORT, RESULTS, PAYOUTS, WORKBOOK, STATEMENTS)

@@ -17,10 +17,10 @@ from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt
 
 from fedmerit.core.frozen import Frozen
-from fedmerit.data import summarising
-from fedmerit.data.kinds import Kind
-from fedmerit.data.summaries import Categories
-from fedmerit.federation.disclosure.rule import Tails, owners_of, people_in
+from fedmerit.data.agreeing import summarising
+from fedmerit.data.agreeing.features import Kind
+from fedmerit.data.agreeing.summaries import Categories
+from fedmerit.federation.disclosure import Tails, owners_of, people_in
 from fedmerit.federation.query import Query, are_counts, are_sums, registered
 from fedmerit.federation.site.site_data import SiteData
 

@@ -9,8 +9,8 @@ from typing import Any
 from fedmerit.core.files import csv_bytes
 from fedmerit.core.pages import fill
 from fedmerit.core.text import Data
-from fedmerit.data.kinds import pool_moments
-from fedmerit.data.summaries import Moments
+from fedmerit.data.agreeing.features import pool_moments
+from fedmerit.data.agreeing.summaries import Moments
 from fedmerit.runs.describe.queries import Cell, Spread, pooled_quartiles
 
 BASELINE = "baseline.csv"

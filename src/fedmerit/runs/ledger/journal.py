@@ -1,4 +1,6 @@
-"""Saving a run as it goes, so that it can stop at any moment and continue.
+"""The ledger's bytes: one JSON line an entry, each hashed together with the hash before it.
+
+Saving a run as it goes, so that it can stop at any moment and continue.
 
 Each step first replaces the checkpoint, which holds the models and the step's ledger line, and
 then appends that line. Whatever a crash leaves unwritten of the line is completed on resume, so
@@ -6,9 +8,12 @@ the ledger is only ever appended to.
 """
 
 import hashlib
+import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import safetensors.numpy
@@ -18,10 +23,57 @@ from safetensors import SafetensorError
 from fedmerit.core.errors import InputError, RunError, quoted
 from fedmerit.core.files import PARTIAL, append, write_atomically, write_files
 from fedmerit.models.stored import SCHEMA
-from fedmerit.models.training.records import Record, State
+from fedmerit.models.training.records import Alone, Plan, Record, Round, State
 from fedmerit.runs import migrations
 from fedmerit.runs.ledger.manifest import HASHES, MANIFEST
-from fedmerit.runs.ledger.records import Seal, line_for, read_chain, sha256
+from fedmerit.runs.registry import analyses
+
+_LINE = re.compile(rb'\{"hash":"([0-9a-f]{64})","entry":(.*)\}\n')
+
+
+class Seal(Record):
+    """Closes a run, with the SHA-256 of each of its files."""
+
+    kind: Literal["seal"] = "seal"
+    files: dict[str, str]
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def line_for(previous: str, record: Record) -> tuple[bytes, str]:
+    """The entry's line, and the hash that the next entry follows."""
+    entry = json.dumps(record.model_dump(), separators=(",", ":"), allow_nan=False).encode()
+    digest = sha256(previous.encode() + entry)
+    return b'{"hash":"%s","entry":%s}\n' % (digest.encode(), entry), digest
+
+
+def read_chain(content: bytes, origin: str) -> tuple[list[Record], list[str]]:
+    """The entries and their hashes. `origin` is the hash that the first entry follows."""
+    known: list[type[Record]] = [Plan, Round, Alone, Seal]
+    known += (kind for analysis in analyses() for kind in analysis.records)
+    kinds = {kind.model_fields["kind"].default: kind for kind in known}
+    records, hashes = [], [origin]
+    for number, line in enumerate(content.splitlines(keepends=True), start=1):
+        found = _LINE.fullmatch(line)
+        if found is None or sha256(hashes[-1].encode() + found[2]) != found[1].decode():
+            also = " or study.json" if number == 1 else ""
+            raise RunError(
+                f"Line {number} of ledger.jsonl does not match its hash: the ledger{also} was "
+                "changed or damaged. Restore the folder from a copy."
+            )
+        try:
+            entry = migrations.entry(json.loads(found[2]))
+            records.append(kinds[entry["kind"]].model_validate(entry))
+        except (ValueError, KeyError, TypeError):
+            raise RunError(
+                f"Line {number} of ledger.jsonl is not an entry that this version of fedmerit "
+                "knows. Upgrade fedmerit, or restore the folder from a copy."
+            ) from None
+        hashes.append(found[1].decode())
+    return records, hashes[1:]
+
 
 LEDGER, CHECKPOINT, LOCK = "ledger.jsonl", "checkpoint.safetensors", ".lock"
 _STATE = "state."

@@ -12,11 +12,11 @@ from fedmerit.core.errors import InputError, RunError, listed, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import flag
 from fedmerit.core.version import __version__
+from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.data.reading.table import read_table
-from fedmerit.data.summaries import Profile
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.runs import migrations
-from fedmerit.runs.ledger.records import FORMAT
+from fedmerit.runs.migrations import FORMAT
 from fedmerit.runs.study.build import make_study
 from fedmerit.runs.study.settings import Study
 

@@ -15,9 +15,8 @@ from fedmerit.core.files import staged, write_atomically, write_files
 from fedmerit.models.training.records import Plan, Record, first_of, of_kind
 from fedmerit.payouts.payments import Payment
 from fedmerit.runs import migrations
-from fedmerit.runs.ledger.journal import CHECKPOINT, LEDGER
+from fedmerit.runs.ledger.journal import CHECKPOINT, LEDGER, Seal, line_for, read_chain, sha256
 from fedmerit.runs.ledger.manifest import MANIFEST, Manifest, read_manifest
-from fedmerit.runs.ledger.records import Seal, line_for, read_chain, sha256
 
 REPORT, RESULTS = "report.html", "results.json"
 

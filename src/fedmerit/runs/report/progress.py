@@ -11,7 +11,7 @@ from fedmerit.models.training.records import Plan, RoundRecord
 from fedmerit.models.wording import task_sentence
 from fedmerit.runs.loop import ProgressListener
 from fedmerit.runs.study.vertical import PROTOCOLS
-from fedmerit.valuation.coalitions.designs import SAMPLED
+from fedmerit.valuation.designs import SAMPLED
 
 
 class ProgressBar(ProgressListener):

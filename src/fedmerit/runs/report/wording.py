@@ -6,10 +6,10 @@ from fedmerit.core.errors import listed, quoted
 from fedmerit.core.options import by_site
 from fedmerit.core.text import Data
 from fedmerit.models.registry import family_of
-from fedmerit.models.wording import _WIDE_RANGE, gain, gain_verdict, has_own_models, warned
+from fedmerit.models.wording import gain, gain_verdict, has_own_models, warned
 from fedmerit.payouts import wording
-from fedmerit.payouts.notes import BY_ROWS, NEGATIVE
 from fedmerit.payouts.terms import OFFERS
+from fedmerit.payouts.wording import BY_ROWS, NEGATIVE
 from fedmerit.valuation.flag_wording import Item, flag_items, is_called_negative
 from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 
@@ -259,3 +259,6 @@ def measure_cautions(results: Data, paid: str) -> Iterator[str]:
         yield "The intervals leave out training's luck. Add --repeats 5 before paying on small differences."
     elif covers and "trees" in results and MEASURES[paid].game:
         yield "The intervals leave out the luck of early stopping. Try another --seed before paying."
+
+
+_WIDE_RANGE = 0.1

@@ -8,7 +8,7 @@ from fedmerit.core.errors import InputError, either, quoted
 from fedmerit.core.needs import Need
 from fedmerit.core.options import declared, flag
 from fedmerit.core.registry import fits, require_compatible
-from fedmerit.data.spelling import name_key
+from fedmerit.data.harmonising import name_key
 from fedmerit.fairness import gaps
 from fedmerit.fairness.settings import MITIGATIONS, FairnessSettings
 from fedmerit.models.family import Family

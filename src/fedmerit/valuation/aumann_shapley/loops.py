@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from fedmerit.core.compiling import compiled
+from fedmerit.core.runtime import compiled
 
 _at = np.uint64
 

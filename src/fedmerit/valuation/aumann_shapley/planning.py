@@ -14,8 +14,7 @@ from fedmerit.core.registry import offers
 from fedmerit.data.design import DesignMatrix
 from fedmerit.data.schema import Schema
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.models.census.polls import Census
-from fedmerit.models.census.queries import Folds
+from fedmerit.models.census.queries import Census, Folds
 from fedmerit.models.family import Setup
 from fedmerit.models.training.records import BasisSize, SiteRows
 from fedmerit.valuation.aumann_shapley.basis import BasisShape

@@ -13,8 +13,7 @@ from fedmerit.core.randomness import mixed, stream
 from fedmerit.data.encoding import Rows, find_originals, join_rows
 from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.risk_sets import RiskSets
-from fedmerit.federation.disclosure.rows import merged
-from fedmerit.federation.disclosure.rule import Rule, people_in_each
+from fedmerit.federation.disclosure import Rule, merged, people_in_each
 from fedmerit.valuation.aumann_shapley.basis import (
     GROUPS,
     SKETCH_BUCKETS,

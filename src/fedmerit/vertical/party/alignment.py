@@ -12,12 +12,12 @@ from pydantic import Field
 
 from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.randomness import stream
+from fedmerit.data.agreeing.summarising import labelled_rows
 from fedmerit.data.encoding import encode_labels, group_cells
-from fedmerit.data.persons import id_style, read_ids
+from fedmerit.data.reading.identities import id_style, read_ids
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Grouping, Target
 from fedmerit.data.scoring.tasks import TASKS
-from fedmerit.data.summarising import labelled_rows
 from fedmerit.federation.crypto.envelopes import Channel
 from fedmerit.federation.messages import Among
 from fedmerit.federation.site.sampling import hold_out

@@ -12,8 +12,8 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.core.randomness import stream
 from fedmerit.data.scoring.tasks import TASKS, Metric
 from fedmerit.data.treatment import Treatment
-from fedmerit.fairness import counting
-from fedmerit.fairness.records import Counting
+from fedmerit.fairness import queries
+from fedmerit.fairness.queries import Counting
 from fedmerit.federation.messages import Step
 from fedmerit.federation.site.sampling import group_errors
 from fedmerit.runs.study.vertical import ENCRYPTED
@@ -131,7 +131,7 @@ class Operations(ABC):
             half = np.arange(request.half, len(rows), 2)
             rows, outputs = rows.take(half), outputs[:, half]
         # The request's "models" are places among the coalitions.
-        return {"sums": counting.count(request, rows, self.party.schema, outputs.__getitem__)}
+        return {"sums": queries.count(request, rows, self.party.schema, outputs.__getitem__)}
 
     def utilities(self, outputs: np.ndarray) -> np.ndarray:
         """For each model, its score and then each group's part in that score's error."""

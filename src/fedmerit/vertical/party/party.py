@@ -14,7 +14,7 @@ from scipy.special import expit, logit
 from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.randomness import keyed_uniform, stream
 from fedmerit.data.encoding import Rows, encode
-from fedmerit.data.persons import read_ids
+from fedmerit.data.reading.identities import read_ids
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Schema, Target
 from fedmerit.data.scoring.tasks import TASKS

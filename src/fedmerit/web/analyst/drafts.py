@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from fedmerit.data.spelling import name_key
+from fedmerit.data.harmonising import name_key
 
 FILES, DRAFT = "files", "draft.json"
 COLUMN_USES = ("numeric", "categorical", "drop")

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 
 from fedmerit.core.errors import FedmeritError
 from fedmerit.core.options import validated
+from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import ReadingSettings
-from fedmerit.data.spelling import name_key
 from fedmerit.runs.commands.check import check_study
 from fedmerit.runs.inputs import gather
 from fedmerit.web.analyst import jobs, real_sites

@@ -8,10 +8,10 @@ from itertools import combinations
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion, typed
-from fedmerit.data.kinds import holds_measurements, only
+from fedmerit.data.agreeing.features import holds_measurements, only
+from fedmerit.data.agreeing.summaries import Classes, ColumnProfile
+from fedmerit.data.harmonising import DIGITS_AS_WORDS, FLAGS, MAYBE_MISSING, category_key, code_key
 from fedmerit.data.schema import LabelClass, Target, TaskName
-from fedmerit.data.spelling import DIGITS_AS_WORDS, FLAGS, MAYBE_MISSING, category_key, code_key
-from fedmerit.data.summaries import Classes, ColumnProfile
 
 MOST_NUMERIC_CLASSES = 20
 _ROUND_NUMBERS, _MOST_STEPS, _EARLY_POINTS = (1, 2, 3, 5), 16, 5

@@ -11,8 +11,8 @@ import numpy as np
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted
+from fedmerit.data.harmonising import category_key, name_key, written_key
 from fedmerit.data.reading.table import Table
-from fedmerit.data.spelling import category_key, name_key, written_key
 
 _WHOLE = re.compile(r"(\d+)(?:[.,]0)?", re.ASCII)
 _ROUNDED = re.compile(r"\d[.,]\d+e\+?\d+", re.ASCII | re.IGNORECASE)

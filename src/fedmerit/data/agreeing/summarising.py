@@ -10,10 +10,10 @@ import numpy as np
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted
+from fedmerit.data.agreeing.summaries import Categories, Classes, ColumnProfile, Oddity
+from fedmerit.data.harmonising import DIGITS_AS_WORDS, tidy
 from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.table import Table
-from fedmerit.data.spelling import DIGITS_AS_WORDS, tidy
-from fedmerit.data.summaries import Categories, Classes, ColumnProfile, Oddity
 
 _ENOUGH_TO_JUDGE = 20
 _FEWEST_VALUES, _MOST_ODD = 10, 3

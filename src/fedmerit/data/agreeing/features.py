@@ -7,9 +7,9 @@ from typing import Literal
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
+from fedmerit.data.agreeing.summaries import Categories, ColumnProfile, Moments, Profiles, holders
+from fedmerit.data.harmonising import category_key, code_key, looks_like_identifier, name_key
 from fedmerit.data.schema import CategoryFeature, NumberFeature
-from fedmerit.data.spelling import category_key, code_key, looks_like_identifier, name_key
-from fedmerit.data.summaries import Categories, ColumnProfile, Moments, Profiles, holders
 
 Kind = Literal["number", "date", "category"]
 _MANY_NUMBERS = 10

@@ -7,11 +7,8 @@ from contextlib import suppress
 
 from fedmerit.core.errors import Notice, listed, quoted, suggestion, typed
 from fedmerit.core.options import by_site
-from fedmerit.data.kinds import about, column_names, matched_codes, only
-from fedmerit.data.reading.delimited import ENCODINGS
-from fedmerit.data.schema import CategoryFeature, Input, NumberFeature
-from fedmerit.data.spelling import category_key, name_key
-from fedmerit.data.summaries import (
+from fedmerit.data.agreeing.features import about, column_names, matched_codes, only
+from fedmerit.data.agreeing.summaries import (
     Categories,
     Moments,
     Oddity,
@@ -22,6 +19,9 @@ from fedmerit.data.summaries import (
     holders,
     moments_of,
 )
+from fedmerit.data.harmonising import category_key, name_key
+from fedmerit.data.reading.delimited import ENCODINGS
+from fedmerit.data.schema import CategoryFeature, Input, NumberFeature
 
 _ENOUGH_ROWS = 20
 _ORDINARY_DEVIATIONS, _MOST_SHOWN = 4, 3

@@ -1,1 +1,0 @@
-from fedmerit.core.runtime import compiled, vectorised  # noqa: F401

@@ -1,1 +1,0 @@
-from fedmerit.core.randomness import seeded  # noqa: F401

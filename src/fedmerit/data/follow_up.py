@@ -1,1 +1,0 @@
-from fedmerit.data.summarising import timed_rows  # noqa: F401

@@ -1,1 +1,0 @@
-from fedmerit.data.kinds import common_spellings  # noqa: F401

@@ -1,1 +1,0 @@
-from fedmerit.data.summaries import Statistics  # noqa: F401

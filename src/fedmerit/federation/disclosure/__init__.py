@@ -1,1 +1,0 @@
-"""The smallest count: who stands behind a number, and how a site hides what too few do."""

@@ -1,1 +1,0 @@
-from fedmerit.models.census.queries import Census, outweighed  # noqa: F401

@@ -1,1 +1,0 @@
-"""Games among the sites, and estimators of their values."""

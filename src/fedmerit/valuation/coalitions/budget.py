@@ -1,1 +1,0 @@
-from fedmerit.valuation.planning import choose_budget as choose_budget
