@@ -17,7 +17,7 @@ from helpers import sites
 from links import Link
 
 import fedmerit
-from fedmerit.deploy.analyst import asking as connection
+from fedmerit.deploy.analyst import asking
 from fedmerit.deploy.engine import RemoteEngine
 
 # By site: the stage at which it dies, in the sum of updates that follows this many others.
@@ -25,18 +25,18 @@ DEATHS = {"d": ("share", 5), "e": ("mask", 7), "f": ("unmask", 9)}
 OPTIONS = {"label": "outcome", "rounds": 4, "measure": "none", "absent": "continue"}
 HOOK = """
 import os, pathlib, time
-from fedmerit.federation.site.masking import Masking
-answer = Masking.answer
-def dying(self, request, compute):
-    log = pathlib.Path({folder!r}, self._name + ".sums")
+from fedmerit.federation.queries.masking import Sum
+answer = Sum.compute
+def dying(request, site):
+    log = pathlib.Path({folder!r}, site.name + ".sums")
     names = dict.fromkeys([*(log.read_text().split() if log.exists() else ()), request.id])
     log.write_text(" ".join(names))
-    if {deaths!r}.get(self._name) == (request.stage, len(names) - 1):
+    if {deaths!r}.get(site.name) == (request.stage, len(names) - 1):
         log.with_suffix(".dying").touch()
         time.sleep(2)
         os._exit(1)
-    return answer(self, request, compute)
-Masking.answer = dying
+    return answer(request, site)
+Sum.compute = dying
 """
 
 
@@ -51,7 +51,7 @@ def in_one_process(link):
 
     link.meddle = meddle
     with mock.patch.object(
-        connection,
+        asking,
         "real_sites",
         lambda _, status: nullcontext(RemoteEngine(link, link.files, 1, status)),
     ):

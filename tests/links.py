@@ -15,13 +15,12 @@ from fedmerit.data.settings import Dialect
 from fedmerit.deploy import engine as remote
 from fedmerit.deploy import messages as wire
 from fedmerit.deploy.analyst import asking, delivery
-from fedmerit.deploy.analyst import asking as connection
 from fedmerit.deploy.messages import every_query
 from fedmerit.deploy.plan import Deliver, Propose, certificate_name
 from fedmerit.deploy.site import approval
 from fedmerit.deploy.site.gateway import Gateway, OwnSettings
 from fedmerit.deploy.site.policy import TEMPLATE
-from fedmerit.federation.crypto.envelopes import SealedChannel
+from fedmerit.federation.crypto import SealedChannel
 from fedmerit.runs.ledger.journal import sha256
 
 OPTIONS = {"label": "outcome", "rounds": 6, "measure": ALL_MEASURES, "skip_pooled": True}
@@ -130,6 +129,6 @@ def link(tmp_path, monkeypatch):
             remote.RemoteEngine(link, link.files, inputs.study.engine.timeout, status)
         )
 
-    for module in (connection, delivery):
+    for module in (asking, delivery):
         monkeypatch.setattr(module, "real_sites", real_sites)
     return link

@@ -85,8 +85,6 @@ def test_the_architecture_lists_the_layers_that_are_enforced():
     assert ["__main__", *re.findall(r"`(\w+)", " ".join(cells))] == enforced
 
 
-
-
 def test_the_table_of_methods_is_whole_and_its_tests_exist():
     rows = re.findall(
         r"(?m)^\| `(.+?)` \|.*`(\w+): (\w+)` \|$", (ROOT / "docs" / "methods.md").read_text()

@@ -12,12 +12,19 @@ import polars as pl
 from fedmerit.core.errors import InputError
 from fedmerit.core.files import csv_bytes, require_new_folder, staged, write_atomically
 from fedmerit.deploy.analyst import delivery
+from fedmerit.deploy.analyst.asking import approvals as approvals
 from fedmerit.deploy.analyst.delivery import Delivery
 from fedmerit.deploy.analyst.signatures import check_receipt, check_signatures
+from fedmerit.deploy.site.approval import approve as approve
+from fedmerit.deploy.site.approval import decline as decline
+from fedmerit.deploy.site.approval import log_summary as log_summary
+from fedmerit.deploy.site.approval import plans as plans
+from fedmerit.deploy.site.approval import privacy_budget as privacy_budget
+from fedmerit.deploy.site.approval import received as received
 from fedmerit.models.family import Factory
+from fedmerit.runs.commands import compare as comparing
 from fedmerit.runs.commands import pay as paying
 from fedmerit.runs.commands.check import check_study
-from fedmerit.runs.commands.compare import trials
 from fedmerit.runs.commands.estimators import Estimator, ModelSource
 from fedmerit.runs.commands.export import holds_predictions, require_harmless
 from fedmerit.runs.commands.pay import compare_payouts
@@ -95,7 +102,7 @@ def compare(files: Any = None, *, out: PathLike | None = None, **options: Any) -
         **options: `algorithm` (several), `candidate` (texts such as "ditto lambda=1 rounds=50"),
             `seeds`, and the options of `run` that concern data and training.
     """
-    return trials.compare(files, {**options, "out": out}, lambda message: None)
+    return comparing.compare(files, {**options, "out": out}, lambda message: None)
 
 
 def audit(files: Any = None, *, out: PathLike | None = None, **options: Any) -> FairnessAudit:

@@ -6,8 +6,8 @@ It names its object in an entry point of `fedmerit.families`, `fedmerit.analyses
 
 from fedmerit.analysis import Analysis as Analysis
 from fedmerit.analysis import Session as Session
-from fedmerit.core.needs import Need as Need
-from fedmerit.core.needs import needing as needing
+from fedmerit.core.options import Need as Need
+from fedmerit.core.options import needing as needing
 from fedmerit.core.registry import setting as setting
 from fedmerit.federation.averaging import LocalModels as LocalModels
 from fedmerit.federation.model import Model as Model

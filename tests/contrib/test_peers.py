@@ -10,7 +10,7 @@ from sklearn.metrics import roc_curve
 
 import fedmerit
 from fedmerit.data.scoring.tasks import TASKS
-from fedmerit.models.training.topology import build_graph
+from fedmerit.models.training.settings import build_graph
 from fedmerit.runs.commands.train import run_study
 from fedmerit.runs.inputs import gather
 from fedmerit.runs.loop import ProgressListener

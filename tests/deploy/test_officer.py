@@ -17,7 +17,7 @@ from fedmerit.deploy.site.studies import Proposal, StudyFolder
 from fedmerit.federation.model import ModelSpec
 from fedmerit.federation.query import QUERIES
 from fedmerit.models.registry import FAMILIES
-from fedmerit.payouts.terms import MONEY, PaymentTerms
+from fedmerit.payouts.terms import MONEY, Terms
 
 PLAN = StudyPlan(
     nonce="1",
@@ -29,7 +29,7 @@ PLAN = StudyPlan(
     trainings=(Training(model=ModelSpec(name="mlp", hidden=(32,)), rounds=30, batch_size=32),),
     seeds=(7,),
     holdout=0.3,
-    payment=PaymentTerms(
+    payment=Terms(
         reward="proportional", pool="900.00", currency="EUR", split=("base=10", "merit=90")
     ),
     is_recorded=True,
@@ -89,7 +89,7 @@ def test_another_packages_model_and_rule_are_worded_or_said_to_be_lacking(tmp_pa
     (tmp_path / "policy.toml").touch()
     own = {
         "trainings": (Training(model=ModelSpec(name="nearest")),),
-        "payment": PaymentTerms(reward="lottery", pool="5.00"),
+        "payment": Terms(reward="lottery", pool="5.00"),
     }
     arrive(tmp_path, PLAN.model_copy(update=own))
     model, payment = words()

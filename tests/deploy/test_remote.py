@@ -13,7 +13,7 @@ from fedmerit.contrib.peers.queries import Mix, Share, Shared
 from fedmerit.deploy import engine as remote
 from fedmerit.deploy import messages as wire
 from fedmerit.deploy.site.policy import TEMPLATE, Policy, read_policy
-from fedmerit.federation.crypto.envelopes import seal, unseal
+from fedmerit.federation.crypto import seal, unseal
 from fedmerit.federation.messages import Failure, Scores, Trained
 from fedmerit.federation.queries.learning import Score, Train
 from fedmerit.federation.site.learner import Learner

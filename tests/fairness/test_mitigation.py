@@ -9,8 +9,7 @@ from helpers import already_read, command, people, stopped_after, write
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import fedmerit
-from fedmerit.contrib.mitigations.penalties import posterior_means
-from fedmerit.contrib.mitigations.reweighting import levelling_growth
+from fedmerit.contrib.mitigations import levelling_growth, posterior_means
 from fedmerit.data import encoding as features
 from fedmerit.fairness.mitigations import ascend, independence_weights, repair_table
 from fedmerit.fairness.settings import MITIGATIONS

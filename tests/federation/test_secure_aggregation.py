@@ -12,9 +12,9 @@ import fedmerit
 from fedmerit.deploy import messages as wire
 from fedmerit.deploy.site.policy import TEMPLATE
 from fedmerit.fairness.queries import Count
-from fedmerit.federation.crypto import masks
-from fedmerit.federation.crypto.envelopes import OpenChannel
-from fedmerit.federation.crypto.fixed_point import decode
+from fedmerit.federation import crypto as masks
+from fedmerit.federation.crypto import OpenChannel
+from fedmerit.federation.fixed_point import decode
 from fedmerit.federation.messages import Routed
 from fedmerit.federation.queries.learning import Train
 from fedmerit.federation.queries.masking import SelfReport, SelfReported, Sum

@@ -15,7 +15,7 @@ from helpers import ROOT, command, sites, table, values, write
 import fedmerit
 from fedmerit.core import files
 from fedmerit.federation.queries.learning import Train
-from fedmerit.payouts.payments import make_payment, with_payment
+from fedmerit.payouts.analysis import make_payment, with_payment
 from fedmerit.payouts.statements import statements
 from fedmerit.payouts.terms import Terms
 from fedmerit.runs.ledger.journal import Seal, line_for, sha256

@@ -11,7 +11,7 @@ import pytest
 from helpers import already_read, people, stopped_after, write
 
 import fedmerit
-from fedmerit.core.needs import Need, needing
+from fedmerit.core.options import Need, needing
 from fedmerit.core.registry import fits
 from fedmerit.fairness.settings import MITIGATIONS
 from fedmerit.models.network.family import NetworkFamily

@@ -8,7 +8,7 @@ from helpers import already_read, command, sites, write
 
 import fedmerit
 from fedmerit.federation.site.learner import Learner
-from fedmerit.runs.commands.compare import trials
+from fedmerit.runs.commands import compare as trials
 
 OPTIONS = {"label": "outcome", "rounds": 4, "seeds": 2}
 

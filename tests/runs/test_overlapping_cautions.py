@@ -7,8 +7,8 @@ from helpers import sites, table, warnings_of
 import fedmerit
 from fedmerit.cli.summaries import show_payment
 from fedmerit.runs.report import wording
+from fedmerit.runs.report.overview import pooled_sentence
 from fedmerit.runs.report.page import render
-from fedmerit.runs.report.performance import pooled_sentence
 
 STUDY = {"label": "outcome", "model": "glm", "measure": "aumann-shapley", "pool": 1000}
 

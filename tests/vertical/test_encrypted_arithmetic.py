@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from fedmerit.federation.crypto import fixed_point
+from fedmerit.federation import fixed_point
 from fedmerit.vertical.crypto import secret_sharing
 from fedmerit.vertical.crypto.secret_sharing import BITS
 

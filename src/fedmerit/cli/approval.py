@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedmerit.cli.deferred import given, study_flags
+from fedmerit.cli.deferred import given, study_flags, valued
 from fedmerit.core.errors import RunError, listed, quoted
 from fedmerit.core.text import say, show_table
 
@@ -55,7 +55,7 @@ def approve(kit: Kit, study: Study, by: By = "") -> None:
 def decline(
     kit: Kit,
     study: Study,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="The analyst is told this.")] = "",
+    reason: str = valued("TEXT", "The analyst is told this.", ""),
     by: By = "",
 ) -> None:
     """Refuse a study, or withdraw from one that is running."""

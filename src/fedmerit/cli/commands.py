@@ -14,7 +14,7 @@ from fedmerit.cli.deferred import given, study_flags, switch, valued
 from fedmerit.cli.deployment import ui
 from fedmerit.core.errors import InputError
 from fedmerit.core.text import say, show_table, shown_warnings
-from fedmerit.runs.commands.compare import NOT_COMPARED, TOPICS
+from fedmerit.runs.commands import NOT_COMPARED, TOPICS
 
 app = typer.Typer(
     help="Train one model across sites that keep their rows, and measure what each site adds.",
@@ -128,7 +128,7 @@ def compare(
 ) -> None:
     """Train in several ways, and recommend one. The first stands unless another clearly beats it."""
     from fedmerit.cli import summaries
-    from fedmerit.runs.commands.compare.trials import compare
+    from fedmerit.runs.commands.compare import compare
 
     own = {
         "out": out,

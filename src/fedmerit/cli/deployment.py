@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fedmerit.cli.deferred import given, study_flags
+from fedmerit.cli.deferred import given, study_flags, switch, valued
 from fedmerit.core.runtime import require_extra
 from fedmerit.core.text import say, show_table
 
@@ -90,9 +90,7 @@ def remove(
 def renew(
     authority: Authority,
     site: Annotated[str | None, typer.Argument(help="One site. Default: every party.")] = None,
-    request: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The site's request, to replace its key.")
-    ] = None,
+    request: Path | None = valued("FILE", "The site's request, to replace its key."),
     fingerprint: Fingerprint = None,
     days: Days = 360,
 ) -> None:
@@ -165,15 +163,10 @@ def coordinator(kit: Kit) -> None:
 def site(
     kit: Kit,
     file: Annotated[Path, typer.Argument(help="This site's table.")],
-    replaces: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="The earlier kit, whose policy, privacy account and logs to keep."
-        ),
-    ] = None,
-    fresh: Annotated[
-        bool, typer.Option("--fresh", help="Serve the file without those of an earlier kit.")
-    ] = False,
+    replaces: Path | None = valued(
+        "DIR", "The earlier kit, whose policy, privacy account and logs to keep."
+    ),
+    fresh: bool = switch("--fresh", "Serve the file without those of an earlier kit."),
     pages: Annotated[
         bool | None,
         typer.Option(help="Serve the pages for approvals. Default: if the policy asks for them."),
@@ -219,10 +212,7 @@ def ui(
     folder: Annotated[
         Path, typer.Argument(metavar="DIR", help="Where the app keeps its files and runs.")
     ] = Path("fedmerit-studies"),
-    kit: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="The analyst's kit, for studies on real sites."),
-    ] = None,
+    kit: Path | None = valued("DIR", "The analyst's kit, for studies on real sites."),
     port: Annotated[
         int, typer.Option(min=0, max=65535, help="The port on this machine. 0 takes a free one.")
     ] = 0,

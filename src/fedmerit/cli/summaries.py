@@ -29,7 +29,7 @@ from fedmerit.runs.describe import table
 from fedmerit.runs.describe.table import HIDDEN, shown_sites
 from fedmerit.runs.documents import Comparison, Description, FairnessAudit, PayoutComparison
 from fedmerit.runs.report import overview, wording
-from fedmerit.runs.report.performance import evenness_sentence, pooled_sentence
+from fedmerit.runs.report.overview import evenness_sentence, pooled_sentence
 from fedmerit.runs.study.vertical import ENCRYPTED
 from fedmerit.validation import report
 from fedmerit.valuation.measures import AUMANN_SHAPLEY

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from fedmerit.core.errors import RunError
-from fedmerit.core.needs import Need
+from fedmerit.core.options import Need
 from fedmerit.core.randomness import stream
 from fedmerit.federation.queries.learning import Differentiate, Gradients
 from fedmerit.models.registry import family_named

@@ -105,20 +105,6 @@ def visible(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def is_same_table(stored: bytes, current: bytes) -> bool:
-    """The first release left control characters in its cells."""
-    tables = (
-        csv.reader(io.StringIO(own.decode(errors="replace"), newline=""))
-        for own in (stored, current)
-    )
-    try:
-        return stored == current or [list(map(visible, row)) for row in next(tables)] == list(
-            next(tables)
-        )
-    except csv.Error:
-        return False
-
-
 def _inert(text: str) -> str:
     """Text that a spreadsheet will not run as a formula.
 

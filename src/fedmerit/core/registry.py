@@ -11,8 +11,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from fedmerit.core.errors import InputError, either, quoted, suggestion
-from fedmerit.core.needs import Need
-from fedmerit.core.options import problem_in
+from fedmerit.core.options import Need, problem_in
 
 # A setting whose default depends on the data is absent unless the user gave it.
 Settings = Mapping[str, Any]
@@ -21,6 +20,7 @@ Settings = Mapping[str, Any]
 def setting(default: Any, meaning: str, kind: Any = float, **limits: Any) -> FieldInfo:
     """A value for `--set`. A number is at least zero, unless pydantic's `limits` say otherwise."""
     if kind in (int, float):
+        limits = {"allow_inf_nan": False} | limits if kind is float else limits
         limits = {"le": 1e12, **({} if "gt" in limits else {"ge": 0}), **limits}
     field = Field(default, description=meaning, **limits)
     return FieldInfo.from_annotated_attribute(kind, field)

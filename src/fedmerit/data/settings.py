@@ -7,8 +7,7 @@ from pydantic import field_validator
 
 from fedmerit.core.errors import quoted, suggestion
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.needs import Need
-from fedmerit.core.options import Names, Several, by_site, option
+from fedmerit.core.options import Names, Need, Several, by_site, option
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.schema import TaskName
 

@@ -30,7 +30,7 @@ from fedmerit.federation.query import Query
 from fedmerit.federation.settings import LONGEST_NAME, LONGEST_PURPOSE
 from fedmerit.models.registry import FAMILIES
 from fedmerit.models.stored import Protocol
-from fedmerit.payouts.terms import PaymentTerms
+from fedmerit.payouts.terms import Terms
 
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 State = Literal["waiting", "approved", "declined"]
@@ -150,7 +150,7 @@ class StudyPlan(Frozen):
     privacy: Privacy | None = None
     counts_epsilon: PositiveFloat | None = None
     threshold: float | None = None
-    payment: PaymentTerms | None = None
+    payment: Terms | None = None
     model_reward: str | None = Field(default=None, max_length=LONGEST_NAME)
     is_recorded: bool = False
     amends: Digest | None = None

@@ -1,7 +1,4 @@
-"""Fairness as an analysis of a run: after training it mitigates if asked, counts by group, and reports.
-
-After a run's training: mitigate and retrain if asked, then count by group on the validation rows.
-"""
+"""Fairness as an analysis of a run: after training it mitigates if asked, counts by group, and reports."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace

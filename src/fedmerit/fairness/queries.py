@@ -1,7 +1,4 @@
-"""Exact sums over a site's rows, by sensitive group.
-
-The query for sums by sensitive group, and how a site hides its small cells in each kind of them.
-"""
+"""Sums by sensitive group: the query, its computation at a site, and how its small cells are hidden."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -41,6 +38,19 @@ CountKind = Literal[
     "wave-sums",
     "errors",
 ]
+_NEIGHBOURS, _MOST_JUDGED, _MOST_SEARCHED = 5, 1000, 5000
+_MODELS_AT_ONCE, _ROWS_AT_ONCE = 16, 8192
+Predict = Callable[[np.ndarray], np.ndarray]
+BY_GROUP = (
+    "If any site has a cell of too few people, this site withholds its own such cells, and rounds the rest "
+    "of its table at random until the margins no longer give them."
+)
+IN_TOTAL = (
+    "The total leaves out each group and cell that too few people of all sites are in, and has "
+    "noise in the cells that would give it away."
+)
+# The kinds whose every number is a count of rows.
+_OF_ROWS = ("outcomes", "histogram", "values", "complete", "agreement")
 
 
 class Counting(Frozen):
@@ -58,12 +68,6 @@ class Counting(Frozen):
     treatment: Treatment | None = None
     outcome: float | None = None
     half: Literal[0, 1] | None = None
-
-
-_NEIGHBOURS, _MOST_JUDGED, _MOST_SEARCHED = 5, 1000, 5000
-_MODELS_AT_ONCE, _ROWS_AT_ONCE = 16, 8192
-
-Predict = Callable[[np.ndarray], np.ndarray]
 
 
 def consistency(numbers: np.ndarray, codes: np.ndarray, decisions: np.ndarray) -> np.ndarray:
@@ -203,18 +207,6 @@ def _by_place(places: np.ndarray, shape: tuple[int, ...], values: np.ndarray) ->
     rows = np.arange(len(places))
     members = sparse.csr_array((np.ones(len(rows)), (places, rows)), (prod(shape), len(rows)))
     return (members @ values).reshape(*shape, *values.shape[1:])
-
-
-BY_GROUP = (
-    "If any site has a cell of too few people, this site withholds its own such cells, and rounds the rest "
-    "of its table at random until the margins no longer give them."
-)
-IN_TOTAL = (
-    "The total leaves out each group and cell that too few people of all sites are in, and has "
-    "noise in the cells that would give it away."
-)
-# The kinds whose every number is a count of rows.
-_OF_ROWS = ("outcomes", "histogram", "values", "complete", "agreement")
 
 
 @registered

@@ -6,8 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, field_validator
 
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.needs import Need, needing
-from fedmerit.core.options import Names, option
+from fedmerit.core.options import Names, Need, needing, option
 from fedmerit.core.registry import Method, require_registered, setting
 from fedmerit.fairness import gaps
 
@@ -39,8 +38,7 @@ _ON_THE_SCORES = needing(Need.HORIZONTAL, Need.SHARED_MODEL)
 _ROUNDS = {"fair-rounds": setting(
     None, "Further rounds of training. Default: twice --rounds.", ge=1, le=10**6, kind=int)}  # fmt: skip
 _OURS = "fedmerit.fairness.mitigations"
-_PENALTIES = "fedmerit.contrib.mitigations.penalties"
-_WEIGHTS = "fedmerit.contrib.mitigations.reweighting"
+_CONTRIB = "fedmerit.contrib.mitigations"
 
 # fmt: off
 MITIGATIONS = {
@@ -58,11 +56,11 @@ MITIGATIONS = {
     "zafar": Mitigation(
         "Covariance constraint", "Bounds the covariance of the group and the model's score.",
         "Zafar et al. 2017", {**_ROUNDS, "covariance": setting(0, "The bound.")},
-        f"{_PENALTIES}:CovarianceConstraint", needs=_IN_THE_LOSS),
+        f"{_CONTRIB}:CovarianceConstraint", needs=_IN_THE_LOSS),
     "kamishima": Mitigation(
         "Prejudice remover", "Penalises the information that the prediction holds about the group.",
         "Kamishima et al. 2012", {**_ROUNDS, "eta": setting(10, "The weight of the penalty.", le=10**4)},
-        f"{_PENALTIES}:PrejudiceRemover", criteria=_PARITY, needs=_IN_THE_LOSS),
+        f"{_CONTRIB}:PrejudiceRemover", criteria=_PARITY, needs=_IN_THE_LOSS),
     "agnostic-fair": Mitigation(
         "AgnosticFair", "The covariance constraint, under the worst smooth reweighting of the rows.",
         "Du et al. 2021",
@@ -71,14 +69,14 @@ MITIGATIONS = {
                             ge=1, le=1000, kind=int),
          "bound": setting(5, "The most weight of a kernel, over the mean.", ge=1),
          "width": setting(1, "Scales the kernels' squared width.", ge=0.05)},
-        f"{_PENALTIES}:AgnosticFair", criteria=_PARITY, needs=_ON_THE_ROWS),
+        f"{_CONTRIB}:AgnosticFair", criteria=_PARITY, needs=_ON_THE_ROWS),
     "fairfed": Mitigation(
         "FairFed", "Sites reweigh their own rows, and count more if their gap is near the global one.",
         "Ezzeldin et al. 2023", {"beta": setting(1, "How fast the sites' weights move.", le=100)},
-        f"{_WEIGHTS}:FairFed", needs=_BY_SITE),
+        f"{_CONTRIB}:FairFed", needs=_BY_SITE),
     "omnifair": Mitigation(
         "OmniFair", "Searches for the mildest row weights that meet the tolerance.",
-        "Zhang et al. 2021", code=f"{_WEIGHTS}:OmniFair", aims=True, criteria=_ANY_RATE, needs=_IN_THE_LOSS),
+        "Zhang et al. 2021", code=f"{_CONTRIB}:OmniFair", aims=True, criteria=_ANY_RATE, needs=_IN_THE_LOSS),
     "reweighing": Mitigation(
         "Reweighing", "Weights rows so that group and label are independent.",
         "Kamiran and Calders 2012", code=f"{_OURS}:Reweighing", when="before", needs=_IN_THE_LOSS),
@@ -90,7 +88,7 @@ MITIGATIONS = {
         "Fair synthetic rows",
         "Adds favourable rows to each group, and trains again, until its rate is the best group's.",
         "Abusitta et al. 2019", {"amount": setting(1, "The share of those rows to add.", le=1)},
-        f"{_WEIGHTS}:SyntheticRows", when="before", needs=_BY_SITE),
+        f"{_CONTRIB}:SyntheticRows", when="before", needs=_BY_SITE),
     "hardt": Mitigation(
         "Group thresholds", "Gives each group its own threshold, or a lottery among a few.",
         "Hardt et al. 2016", code=f"{_OURS}:GroupThresholds", when="after", aims=True, needs=_ON_THE_SCORES),
@@ -101,7 +99,7 @@ MITIGATIONS = {
         {"weight": setting(10, "The weight of the gap, beside disagreement with the model."),
          "features": setting(512, "Random features that stand for the kernel.",
                              ge=1, le=2000, kind=int)},
-        f"{_PENALTIES}:GaussianProcessRepair", when="after", aims=True,
+        f"{_CONTRIB}:GaussianProcessRepair", when="after", aims=True,
         needs=_ON_THE_SCORES | {Need.CLASS_CHANCES}),
 }
 # fmt: on

@@ -1,11 +1,7 @@
-"""The smallest count: who stands behind a number, and how a site hides what too few do.
-
-The smallest count: no number stands for fewer than `least` people, unless it stands for none.
+"""The smallest count: no number stands for fewer than `least` people, unless it stands for none.
 
 A few people may also dominate a number. A sum of it times the other inputs is, in effect, over those whose
 values outweigh the rest: one person at 10⁶ among others near 50, or the only two who are not at zero.
-
-A site's rows as it uses them for a model of its own, whose update the analyst sees.
 """
 
 from dataclasses import dataclass, replace

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from pydantic import PositiveInt
 
 from fedmerit.core.errors import DivergedError, quoted
+from fedmerit.federation import fixed_point
 from fedmerit.federation.accounting import Event
-from fedmerit.federation.crypto import fixed_point
 from fedmerit.federation.messages import Noise, Request, Ring, Sums
 from fedmerit.federation.site import private
 from fedmerit.federation.site.site_data import SiteData

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator
 
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.needs import Need
-from fedmerit.core.options import Names, option
+from fedmerit.core.options import Names, Need, option
 
 LONGEST_NAME, LONGEST_PURPOSE = 200, 2000
 

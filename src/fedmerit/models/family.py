@@ -8,8 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, quoted
-from fedmerit.core.needs import Need
-from fedmerit.core.options import Options
+from fedmerit.core.options import Need, Options
 from fedmerit.core.registry import Choice, Method
 from fedmerit.core.text import Data
 from fedmerit.data.agreeing.summaries import Profile

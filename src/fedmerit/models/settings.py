@@ -6,8 +6,7 @@ from pydantic import PositiveInt, field_validator
 
 from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.needs import Need
-from fedmerit.core.options import CommaSeparated, Several, option
+from fedmerit.core.options import CommaSeparated, Need, Several, option
 from fedmerit.data.harmonising import name_key
 from fedmerit.federation.model import ModelSpec
 from fedmerit.models.registry import CANDIDATES, DEFAULT, FAMILIES, family_named

@@ -1,7 +1,4 @@
-"""Money as whole cents, so that sums are exact.
-
-What a payout rule is given, and what it gives back.
-"""
+"""What a payout rule is given, and what it gives back. Money is whole cents, so that sums are exact."""
 
 import math
 import re
@@ -16,6 +13,7 @@ from fedmerit.core.options import by_site
 
 Cents = int
 Weights = Mapping[str, Fraction | int]
+Value = TypeVar("Value")
 
 
 def to_cents(amount: str) -> Cents:
@@ -93,9 +91,6 @@ def site_amounts(flag: str, entries: Iterable[str], sites: Collection[str]) -> d
 def require_sites(flag: str, named: Iterable[str], sites: Collection[str]) -> None:
     for site in (site for site in named if site not in sites):
         raise InputError(f"{flag} names no site: {quoted(site)}. {suggestion(site, sites)}")
-
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)

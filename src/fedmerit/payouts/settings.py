@@ -9,8 +9,7 @@ from pydantic import BeforeValidator, field_validator
 
 from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.needs import Need, needing
-from fedmerit.core.options import Names, Options, Several, by_site, option
+from fedmerit.core.options import Names, Need, Options, Several, by_site, needing, option
 from fedmerit.core.registry import Method, Registry, require_registered, setting, setting_name
 from fedmerit.payouts.claims import as_amount, to_cents
 from fedmerit.payouts.terms import BY_SITE, MONEY, OFFERS, Terms, read_split, subjects

@@ -17,8 +17,7 @@ from fedmerit.payouts.claims import (
     to_cents,
 )
 from fedmerit.payouts.properties import check_properties
-from fedmerit.payouts.ranges import Range, amount_ranges
-from fedmerit.payouts.sharing import Limits, flexible, proportional
+from fedmerit.payouts.sharing import Limits, Range, amount_ranges, flexible, proportional
 from fedmerit.payouts.terms import DIMENSIONS, MONEY, Terms
 from fedmerit.payouts.wording import payment_notes
 

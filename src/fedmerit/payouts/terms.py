@@ -187,9 +187,6 @@ class Terms(Frozen):
         return read_settings(self.set, {self.reward: MONEY[self.reward]})
 
 
-PaymentTerms = Terms
-
-
 def entries_without(entries: tuple[str, ...], sites: Collection[str]) -> tuple[str, ...]:
     named = zip(entries, by_site(entries), strict=True)
     return tuple(entry for entry, (site, _) in named if site not in sites)

@@ -1,7 +1,4 @@
-"""The notes of a payment that other pages look for.
-
-Payouts and model rewards in plain words.
-"""
+"""Payouts and model rewards in plain words."""
 
 import re
 from collections.abc import Iterator

@@ -1,7 +1,10 @@
-"""What horizontal and vertical runs share: reading the sites, resuming, training and sealing."""
+"""What horizontal and vertical runs share: reading the sites, resuming, training, and sealing.
+
+The results that are sealed come from the ledger's records alone.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import methodcaller
 from typing import Any, TypeVar
@@ -15,9 +18,17 @@ from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.registry import family_of
 from fedmerit.models.stored import MODEL, SCHEMA
-from fedmerit.models.training.records import Plan, Round, RoundRecord, first_of, of_kind
+from fedmerit.models.training.records import (
+    Alone,
+    Plan,
+    Record,
+    Round,
+    RoundRecord,
+    of_kind,
+    own_rounds,
+)
 from fedmerit.models.training.trainer import Trainer, TrainingContext
-from fedmerit.payouts.payments import Payment, make_payment, payment_files, with_payment
+from fedmerit.payouts.analysis import Payment, make_payment, payment_files, with_payment
 from fedmerit.payouts.terms import Terms
 from fedmerit.runs import migrations
 from fedmerit.runs.documents import Results
@@ -32,14 +43,84 @@ from fedmerit.runs.ledger.manifest import (
     require_same,
     require_same_hashes,
 )
-from fedmerit.runs.ledger.model_files import ModelFiles, Usage
-from fedmerit.runs.ledger.sealed import REPORT, RESULTS, open_sealed
+from fedmerit.runs.ledger.sealed import REPORT, RESULTS, ModelFiles, Usage, open_sealed
 from fedmerit.runs.loop import ProgressListener, RoundLoop, run_side_by_side
+from fedmerit.runs.migrations import FORMAT
 from fedmerit.runs.registry import analyses
-from fedmerit.runs.results import compute_results
+from fedmerit.runs.report.overview import pooled_results, site_performance
+from fedmerit.validation.results import last_refit
+from fedmerit.valuation.flags import attendance
 from fedmerit.valuation.measuring import Measuring
+from fedmerit.valuation.values import margin
 
 Kind = TypeVar("Kind", bound=Trainer)
+
+
+def compute_results(records: Sequence[Record]) -> dict[str, Any]:
+    first_plan, alone = of_kind(records, Plan)[0], of_kind(records, Alone)[0]
+    start, *rounds = own_rounds(records)
+    plan = first_plan.without(rounds[-1].lost)
+    curve = [plan.pooled(record.model) for record in (start, *rounds)]
+    chance, attended = plan.pooled(plan.chance), attendance(plan, rounds)
+    results: dict[str, Any] = {
+        "format": FORMAT,
+        "task": plan.task,
+        "label": plan.label,
+        "classes": list(plan.classes),
+        "columns": list(plan.columns),
+        "utility": plan.utility,
+        "model": curve[-1],
+        "chance": chance,
+        "validation": "coordinator" if COORDINATOR in plan.chance else "sites",
+        "sites": {
+            site: {
+                **rows.model_dump(),
+                "utility": plan.site_utility(rounds[-1].model, site),
+                "utility_alone": alone.utilities.get(site),
+                "gain_margin": _gain_margin(plan, alone, site),
+                "rounds_attended": attended[site],
+            }
+            for site, rows in plan.sites.items()
+        },
+        "flags": [],
+        "warnings": [notice.model_dump() for notice in plan.notices],
+        "settings": {**plan.settings, "epochs": plan.epochs, "measure": list(plan.measures)},
+        "history": {
+            "model": {metric: [point[metric] for point in curve] for metric in curve[0]},
+            "sites": {
+                site: [plan.site_utility(record.model, site) for record in (start, *rounds)]
+                for site in plan.scorers
+                if site != COORDINATOR
+            },
+        },
+    }
+    if plan.choice is not None:
+        results["model_choice"] = plan.choice.model_dump()
+    if plan.vertical is not None:
+        results |= {"validation": "label holder", "vertical": plan.vertical.model_dump(mode="json")}
+    if judged := rounds[-1].summary:
+        delivered = (last_refit(records) or rounds[-1]).summary or judged
+        family_of(results).add_results(results, delivered, judged, len(rounds))
+    if any(plan.incomplete.values()):
+        handling = "complete-cases" if plan.settings["complete_cases"] else "filled"
+        results["missing"] = {"handling": handling, "sites": plan.incomplete}
+        if raised := [
+            s for s, count in plan.incomplete.items() if count == plan.smallest_count > 1
+        ]:
+            results["missing"]["at_most"] = raised
+    for analysis in analyses():
+        analysis.add_results(results, first_plan, records)
+    if alone.pooled:
+        results["pooled"] = pooled_results(alone.pooled, plan.scorers)
+    results["performance"] = site_performance(results)
+    return results
+
+
+def _gain_margin(plan: Plan, alone: Alone, site: str) -> float | None:
+    """The half-width of the interval of a site's gain from joining."""
+    if site not in alone.gain_errors:
+        return None
+    return float(margin(alone.gain_errors[site], plan.groups[plan.scorer_of(site)] - 1))
 
 
 class Run(ABC):
@@ -149,10 +230,16 @@ class Run(ABC):
 def close_run(
     journal: Journal, model_files: Mapping[str, bytes], terms: Terms | None = None
 ) -> Results:
-    results, payment = compute_results(journal.records), first_of(journal.records, Payment)
+    results, payments = compute_results(journal.records), of_kind(journal.records, Payment)
+    if isinstance(journal, FolderJournal):
+        results = migrations.finished(results, journal.folder)
+    payment = payments[-1] if payments else None
+    if payment and payment.results_sha256 and payment != payment.covering(results):
+        # It was stopped just before its seal, and this machine rounds the results differently.
+        payment = None
     if terms is not None and payment is None:
         try:
-            payment = make_payment(results, journal.records, terms.dated())
+            payment = make_payment(results, journal.records, terms.dated()).covering(results)
             journal.commit(payment)
         except InputError as error:
             # Some terms can be judged only now, and must not cost the run.
@@ -161,9 +248,9 @@ def close_run(
                 "which does not train again."
             )
             results["warnings"].insert(0, Notice(kind="unpaid", detail=detail).model_dump())
+    results = with_payment(results, payment)
     if not isinstance(journal, FolderJournal):
-        return Results(with_payment(results, payment))
-    results = with_payment(migrations.finished(results, journal.folder), payment)
+        return Results(results)
     parts = family_of(results), *analyses()
     tables = {name: content for part in parts for name, content in part.files(results).items()}
     # A payment is the last entry before the seal.

@@ -23,7 +23,7 @@ from fedmerit.federation.coordinator.connection import KeptReplies
 from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
 from fedmerit.federation.coordinator.secure_aggregation import SecureSum, Totals
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.crypto.masks import FEWEST_SITES, MOST_SITES
+from fedmerit.federation.crypto import FEWEST_SITES, MOST_SITES
 from fedmerit.federation.engines import Engine, Status
 from fedmerit.federation.engines.local import Simulation, SourceReader, local_engine
 from fedmerit.federation.engines.ray import ray_engine

@@ -13,7 +13,7 @@ from fedmerit.core.errors import InputError, quoted, suggestion
 from fedmerit.core.options import validated
 from fedmerit.models.regression.coefficients import FIELDS
 from fedmerit.payouts import books
-from fedmerit.payouts.payments import added_columns
+from fedmerit.payouts.analysis import added_columns
 from fedmerit.runs.describe import table as description
 from fedmerit.runs.describe.table import COUNTS, TEXTS
 from fedmerit.valuation import settings

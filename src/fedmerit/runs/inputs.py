@@ -18,7 +18,7 @@ from fedmerit.federation.messages import Trial
 from fedmerit.models.family import Factory
 from fedmerit.models.registry import factory_name, load_factory, require_own_module
 from fedmerit.models.training.records import ModelChoice
-from fedmerit.models.training.topology import NAMED
+from fedmerit.models.training.settings import NAMED
 from fedmerit.payouts.terms import BY_SITE, entries_without
 from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest, stored_options
 from fedmerit.runs.study.build import AUTO, Candidates, make_candidates, make_study

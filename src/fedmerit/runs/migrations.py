@@ -16,7 +16,7 @@ from fedmerit.core.files import visible, write_files
 from fedmerit.core.registry import setting_name
 from fedmerit.core.text import Data
 from fedmerit.models.training.records import Record
-from fedmerit.payouts.payments import Payment
+from fedmerit.payouts.analysis import Payment
 
 # The folder that holds what an unfinished run had stored, once it has started again.
 SET_ASIDE = "set-aside"

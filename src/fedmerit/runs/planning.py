@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from fedmerit.core.errors import InputError, Notice, listed
-from fedmerit.core.needs import Need, needing
+from fedmerit.core.options import Need, needing
 from fedmerit.core.registry import Choice, require_compatible
 from fedmerit.data.schema import Schema, TaskName
 from fedmerit.data.scoring.tasks import TASKS, Metric
@@ -11,7 +11,7 @@ from fedmerit.federation.messages import COORDINATOR, Prepared
 from fedmerit.federation.model import Model
 from fedmerit.models.family import Setup
 from fedmerit.models.training.records import Plan, SiteRows
-from fedmerit.models.training.topology import build_graph
+from fedmerit.models.training.settings import build_graph
 from fedmerit.runs.agreement.schema import Agreement
 from fedmerit.runs.registry import analyses
 from fedmerit.runs.study.settings import Study

@@ -8,8 +8,8 @@ ANALYSES = Registry[Analysis](
     "analyses",
     {
         "valuation": "fedmerit.valuation.analysis:VALUATION",
-        "payouts": "fedmerit.payouts.analysis:PAYOUTS",
-        "peers": "fedmerit.contrib.peers.analysis:PEERS",
+        "payouts": "fedmerit.payouts.analysis:PAYING",
+        "peers": "fedmerit.contrib.peers.rounds:PEERS",
         "model-rewards": "fedmerit.contrib.model_rewards.analysis:MODEL_REWARDS",
         "fairness": "fedmerit.fairness.analysis:FAIRNESS",
         "privacy": "fedmerit.runs.privacy:PRIVACY",

@@ -5,8 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.needs import Need
-from fedmerit.core.options import option
+from fedmerit.core.options import Need, option
 from fedmerit.models.training.records import Record, RoundRecord
 
 # Figures by name. One that the rows do not define is None.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fedmerit.core.needs import Need, needing
+from fedmerit.core.options import Need, needing
 from fedmerit.core.registry import Method, Registry
 from fedmerit.models.training.records import GameName
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice
-from fedmerit.core.needs import Need
-from fedmerit.core.options import by_site
+from fedmerit.core.options import Need, by_site
 from fedmerit.core.registry import fits, offers
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.models.family import Family, Setup

@@ -12,8 +12,7 @@ from pydantic import field_validator
 from fedmerit.core import limits
 from fedmerit.core.errors import quoted, suggestion
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.needs import Need
-from fedmerit.core.options import Names, Several, option
+from fedmerit.core.options import Names, Need, Several, option
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.valuation.measures import MEASURES
 

@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from fedmerit.core.errors import RunError, quoted
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.crypto.envelopes import Channel
+from fedmerit.federation.crypto import Channel
 from fedmerit.federation.messages import Mail, Routed
 from fedmerit.federation.query import Query
 from fedmerit.federation.site.site_data import SiteData

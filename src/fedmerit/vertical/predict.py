@@ -16,7 +16,7 @@ from fedmerit.models.survival import predictions
 from fedmerit.runs.commands.predict import reading_dialect, table_warnings, with_ids
 from fedmerit.runs.connect import Scope, connect
 from fedmerit.runs.inputs import gather, name_sites
-from fedmerit.runs.ledger.model_files import ModelFiles
+from fedmerit.runs.ledger.sealed import ModelFiles
 from fedmerit.vertical.queries import PREDICTIONS, Predict, combined, party_part
 from fedmerit.vertical.setup import Parties, describe, require_one_style
 

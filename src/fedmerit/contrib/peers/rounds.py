@@ -1,4 +1,4 @@
-"""The rounds among peers (Berdoz et al. 2021, Algorithm 2, equations 5 and 6).
+"""The rounds among peers (Berdoz et al. 2021, Algorithm 2, equations 5 and 6), and their results.
 
 In a round every peer trains and shares; then each averages what it received, and scores the
 coalitions of its neighbourhood, itself included, on its own validation rows.
@@ -6,20 +6,33 @@ coalitions of its neighbourhood, itself included, on its own validation rows.
 
 from collections.abc import Mapping, Sequence
 from threading import Event
+from typing import Any, ClassVar
 
 import numpy as np
 
-from fedmerit.contrib.peers.analysis import choose_collaborators
+from fedmerit.analysis import Analysis
 from fedmerit.contrib.peers.queries import Mix, Mixed, Reveal, Revealed, Share, Shared
+from fedmerit.data.scoring.ranking import ROC_GRID
 from fedmerit.federation.coordinator.connection import require_finite
 from fedmerit.federation.model import Model
 from fedmerit.models.sgd.rounds import require_stable, train_pooled
 from fedmerit.models.stored import own_tensors
-from fedmerit.models.training.records import Alone, Design, GameScores, Round, State
+from fedmerit.models.training.records import (
+    Alone,
+    Design,
+    GameScores,
+    Plan,
+    Record,
+    Round,
+    State,
+    own_rounds,
+)
 from fedmerit.models.training.scoring import ModelStack, Scoring
-from fedmerit.models.training.topology import Graph
+from fedmerit.models.training.settings import Graph
 from fedmerit.models.training.trainer import Trainer, TrainingContext
+from fedmerit.valuation.analysis import by_site
 from fedmerit.valuation.designs import Designer
+from fedmerit.valuation.values import ROUNDING_ERROR, value_sites
 
 States = Mapping[str, np.ndarray]
 
@@ -141,3 +154,46 @@ class PeerRounds(Trainer):
         plan, before = self._plan, past[0 if self._plan.baseline == "initial" else -1]
         scores = [before.model[peer][plan.utility], *reply.metrics[plan.utility], *reply.scores]
         return GameScores(**dict(design), scores=[[plan.sign * float(score)] for score in scores])
+
+
+class Peers(Analysis):
+    queries = ("fedmerit.contrib.peers.queries",)
+    sections: ClassVar = {80: "fedmerit/contrib/peers/collaborators.html"}
+
+    def add_results(self, results: dict[str, Any], plan: Plan, records: Sequence[Record]) -> None:
+        if plan.graph is None:
+            return
+        rounds = own_rounds(records)[1:]
+        first_phase, last = rounds[: plan.settings["rounds"]], rounds[-1]
+        stayed = plan.without(last.lost)
+        results["graph"] = {peer: list(neighbours) for peer, neighbours in plan.graph.items()}
+        for peer, curve in last.roc.items():
+            results.setdefault("roc", {})[peer] = {
+                "auroc": last.model[peer]["auroc"],
+                "false_positive_rate": ROC_GRID.round(9).tolist(),
+                "true_positive_rate": curve,
+            }
+        if plan.settings["second_phase"]:
+            for peer, row in results["sites"].items():
+                row["utility_first_phase"] = stayed.site_utility(first_phase[-1].model, peer)
+        if plan.measures:
+            chosen = choose_collaborators(plan, first_phase)
+            results["collaborators"] = {peer: list(others) for peer, others in chosen.items()}
+        for name in plan.measures:
+            seen = np.array([value_sites(name, stayed, [one]).by_scorer for one in first_phase]).T
+            lines = {peer: by_site(plan, seen[i], peer) for i, peer in enumerate(stayed.scorers)}
+            results["history"].setdefault("peers", {})[name] = lines
+
+
+PEERS = Peers()
+
+
+def choose_collaborators(plan: Plan, rounds: Sequence[Round]) -> dict[str, tuple[str, ...]]:
+    """Each peer's neighbours of positive value to it, best first. A peer with no score keeps all."""
+    chosen = dict(plan.graph or {})
+    found = np.asarray(value_sites(plan.measures[0], plan, rounds).by_scorer)
+    for peer, column in zip(plan.without(rounds[-1].lost).scorers, found.T, strict=True):
+        values = dict(zip(plan.sites, column, strict=True))
+        helpful = (other for other in chosen[peer] if values[other] > ROUNDING_ERROR)
+        chosen[peer] = tuple(sorted(helpful, key=values.__getitem__, reverse=True))
+    return chosen

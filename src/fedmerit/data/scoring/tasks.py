@@ -63,10 +63,6 @@ class Task(ABC):
     def losses(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         """`[K, rows]`, in float64."""
 
-    def jax_losses(self, outputs: Any, targets: Any) -> Any:
-        """The same for one model's `[rows, outputs]`, in a form that JAX differentiates."""
-        raise TypeError(f"{type(self).__name__} is not trained on batches of rows.")
-
     def torch_loss(self, outputs: Any, targets: Any) -> Any:
         """Their mean, for PyTorch."""
         raise TypeError(f"{type(self).__name__} is not trained on batches of rows.")
@@ -137,11 +133,6 @@ class Binary(Classification):
         wrongness = np.where(targets > 0, -outputs[..., 0], outputs[..., 0]).astype(np.float64)
         return np.maximum(wrongness, 0) + np.log1p(np.exp(-np.abs(wrongness)))
 
-    def jax_losses(self, outputs: Any, targets: Any) -> Any:
-        from jax.nn import softplus
-
-        return softplus(outputs[:, 0]) - targets * outputs[:, 0]
-
     def torch_loss(self, outputs: Any, targets: Any) -> Any:
         from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -170,12 +161,6 @@ class Multiclass(Classification):
 
     def losses(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return -log_probabilities(outputs)[:, np.arange(len(targets)), targets.astype(int)]
-
-    def jax_losses(self, outputs: Any, targets: Any) -> Any:
-        from jax.nn import logsumexp
-
-        chosen = targets[:, None] == np.arange(outputs.shape[1], dtype=np.int32)
-        return logsumexp(outputs, axis=1) - (outputs * chosen).sum(axis=1)
 
     def torch_loss(self, outputs: Any, targets: Any) -> Any:
         from torch.nn.functional import cross_entropy
@@ -215,9 +200,6 @@ class Regression(Task):
 
     def losses(self, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.square(outputs[..., 0] - targets, dtype=np.float64)
-
-    def jax_losses(self, outputs: Any, targets: Any) -> Any:
-        return (outputs[:, 0] - targets) ** 2
 
     def torch_loss(self, outputs: Any, targets: Any) -> Any:
         from torch.nn.functional import mse_loss

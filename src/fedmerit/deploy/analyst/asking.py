@@ -1,8 +1,6 @@
 """Asking the real sites to approve a study: its plan, which asks no more than it needs, and the wait.
 
 Their answers are kept in the analyst's kit, for any process to read.
-
-A study's connection to real sites, from their approval to their signatures.
 """
 
 import hashlib
@@ -34,12 +32,12 @@ from fedmerit.deploy.plan import (
     saying,
 )
 from fedmerit.deploy.site.studies import STUDIES, now, read_stored, store
+from fedmerit.federation.engines import Status
 from fedmerit.federation.settings import LONGEST_NAME
 from fedmerit.models.training.settings import MOST_EPOCHS, VERTICAL_STEPS
 from fedmerit.payouts.settings import MODELS
-from fedmerit.payouts.terms import PaymentTerms
 from fedmerit.runs.agreement.schema import model_spec
-from fedmerit.runs.connect import Scope, Status, require_known_sites
+from fedmerit.runs.connect import Scope, require_known_sites
 from fedmerit.runs.inputs import Inputs
 from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest
 from fedmerit.runs.study.settings import Study
@@ -274,7 +272,7 @@ def plan_of(inputs: Inputs, scope: Scope, sites: Sequence[str]) -> StudyPlan:
             "topology": "peers" if study.training.among_peers else "star",
             "label_epsilon": study.vertical.label_epsilon,
             "counts_epsilon": study.method_settings["epsilon"] if reward == "credibility" else None,
-            "payment": PaymentTerms(**dict(study.money_terms)) if pays else None,
+            "payment": study.money_terms if pays else None,
             "model_reward": reward if reward in MODELS else None,
             "is_recorded": is_run and inputs.out is not None,
         }

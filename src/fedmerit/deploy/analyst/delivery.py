@@ -13,9 +13,8 @@ from fedmerit.deploy.analyst.asking import Board, decisions, real_sites
 from fedmerit.deploy.analyst.signatures import Dues, add_signature, read_signatures
 from fedmerit.deploy.engine import RemoteEngine
 from fedmerit.deploy.plan import Decision, Deliver, Signature, StudyPlan, approval_in, saying
-from fedmerit.payouts.terms import PaymentTerms
+from fedmerit.federation.engines import Status
 from fedmerit.runs.commands.verify import check_against_ledger
-from fedmerit.runs.connect import Status
 from fedmerit.runs.inputs import Inputs
 from fedmerit.runs.ledger.journal import locked
 from fedmerit.runs.ledger.sealed import SealedRun, open_sealed
@@ -84,7 +83,7 @@ def _payment_plan(run: SealedRun, study: StudyPlan, purpose: str) -> StudyPlan:
         analyst=study.analyst,
         purpose=purpose,
         sites=tuple(run.plan.sites),
-        payment=PaymentTerms(**dict(run.payment.terms)),
+        payment=run.payment.terms,
         is_recorded=True,
         amends=study.digest,
     )

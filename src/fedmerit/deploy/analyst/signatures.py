@@ -32,13 +32,12 @@ from fedmerit.deploy.site.studies import Receipt
 from fedmerit.models.stored import MODEL, SCHEMA, VerticalSchema, peer_prefix
 from fedmerit.models.survival import SITE_BASELINES
 from fedmerit.models.training.records import RoundRecord
+from fedmerit.payouts.analysis import STATEMENTS, Payment, claims_of
 from fedmerit.payouts.own_payout import workings
-from fedmerit.payouts.payments import STATEMENTS, Payment, claims_of
 from fedmerit.payouts.statements import statement_name
-from fedmerit.payouts.terms import PaymentTerms, Terms
+from fedmerit.payouts.terms import Terms
 from fedmerit.runs.ledger.journal import Seal
-from fedmerit.runs.ledger.model_files import ModelFiles, Usage
-from fedmerit.runs.ledger.sealed import SealedRun
+from fedmerit.runs.ledger.sealed import ModelFiles, SealedRun, Usage
 
 SIGNATURES = "signatures.json"
 _DISTRUST = "Do not rely on this folder."
@@ -145,7 +144,7 @@ class Dues:
             return "is for another model"
         return None
 
-    def _follows(self, terms: PaymentTerms, agreed: PaymentTerms) -> bool:
+    def _follows(self, terms: Terms, agreed: Terms) -> bool:
         left_open = {
             "payment_date": agreed.payment_date or terms.payment_date,
             "measure": agreed.measure or self._run.results().get("measure"),

@@ -24,7 +24,7 @@ from fedmerit.core.runtime import collect_rarely
 from fedmerit.deploy.flare import network, pieces
 from fedmerit.deploy.flare.pieces import FINISH, FORWARD, SILENT_SECONDS, Message, Receiver
 from fedmerit.deploy.kits.kit import OWN_SETTINGS, Kit
-from fedmerit.federation.crypto.envelopes import SealedChannel
+from fedmerit.federation.crypto import SealedChannel
 
 if TYPE_CHECKING:
     from fedmerit.deploy.site.gateway import Gateway

@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from fedmerit.federation.crypto.envelopes import seal, unseal
+from fedmerit.federation.crypto import seal, unseal
 
 if TYPE_CHECKING:
     from fedmerit.deploy.engine import Answer

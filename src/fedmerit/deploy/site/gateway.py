@@ -27,7 +27,7 @@ from fedmerit.deploy.site.approval import SENT
 from fedmerit.deploy.site.consent import Consent, DeclinedError, spend
 from fedmerit.deploy.site.policy import POLICY, read_policy, refusal
 from fedmerit.deploy.site.studies import now, receive
-from fedmerit.federation.crypto.envelopes import Channel
+from fedmerit.federation.crypto import Channel
 from fedmerit.federation.messages import Failure, Prepared, Request
 from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.federation.queries.masking import Sum

@@ -16,7 +16,7 @@ from fedmerit.deploy.site.policy import OPTIONAL_IF_MASKED, Policy
 from fedmerit.deploy.site.studies import Proposal
 from fedmerit.federation.settings import LONGEST_PURPOSE
 from fedmerit.models.registry import FAMILIES, family_named
-from fedmerit.payouts.terms import MONEY, PaymentTerms, split_entry
+from fedmerit.payouts.terms import MONEY, Terms, split_entry
 
 # A study may overrun its epsilon by this factor, for steps that are repeated after an interruption.
 REPEAT_ALLOWANCE = 1.25
@@ -225,7 +225,7 @@ def _payment(plan: StudyPlan, site: str) -> Iterator[str]:
         )
 
 
-def _terms(terms: PaymentTerms, site: str) -> Iterator[str]:
+def _terms(terms: Terms, site: str) -> Iterator[str]:
     def money(amount: str) -> str:
         return " ".join(map(_figure, filter(None, (amount, terms.currency))))
 

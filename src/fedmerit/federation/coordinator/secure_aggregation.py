@@ -13,11 +13,12 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.data.agreeing.features import common_spellings
 from fedmerit.data.agreeing.summaries import Categories, Summary
 from fedmerit.data.scoring.tasks import Metric
+from fedmerit.federation import crypto
 from fedmerit.federation.averaging import Normalisation, coefficients, path_gradient
 from fedmerit.federation.coordinator.connection import Connection, require_finite
-from fedmerit.federation.crypto import masks
-from fedmerit.federation.crypto.fixed_point import decode
+from fedmerit.federation.crypto import SECRET_BYTES, SHARE_BYTES, Identity, join_secret, pair_masks
 from fedmerit.federation.engines import Status
+from fedmerit.federation.fixed_point import decode
 from fedmerit.federation.messages import ALL_SITES, COORDINATOR, Prepared, Routed, Scores
 from fedmerit.federation.queries.learning import Differentiate, Gradients, Score, Train
 from fedmerit.federation.queries.masking import BITS, Addend, Sum, read_metrics
@@ -43,18 +44,18 @@ class SecureSum:
     @property
     def threshold(self) -> int:
         """Of the whole study: one of the sites that are left could shrink, sum by sum, to three."""
-        return masks.threshold(self.everyone)
+        return crypto.threshold(self.everyone)
 
     def total(self, addends: Mapping[str, Addend]) -> tuple[np.ndarray, list[str]]:
         """The sum modulo 2**64, and the sites that are in it."""
         if not self._keys:
             greeted = self.ask(dict.fromkeys(self.connection.sites, Sum(stage="greet")), Routed)
-            self._keys = _clear(greeted, "key", (masks.SECRET_BYTES,), np.uint8)
+            self._keys = _clear(greeted, "key", (SECRET_BYTES,), np.uint8)
         name, sites = uuid.uuid4().hex, sorted(addends.keys() - self.connection.lost)
         keys = {site: self._keys[site] for site in sites}
         opening = Sum(stage="share", id=name, keys=keys, absent=self.everyone - len(sites))
         shared = self._stage(dict.fromkeys(sites, opening))
-        publics, requests = _clear(shared, "key", (masks.SECRET_BYTES,), np.uint8), {}
+        publics, requests = _clear(shared, "key", (SECRET_BYTES,), np.uint8), {}
         for site, reply in shared.items():
             if reply.mail.get("shares", {}).keys() != set(sites):
                 raise _malformed(site)
@@ -66,15 +67,15 @@ class SecureSum:
         total = np.sum(list(_clear(masked, "masked", (size,), np.uint64).values()), axis=0)
         closing = Sum(stage="unmask", id=name, survivors=tuple(masked))
         helpers = dict(list(self._stage(dict.fromkeys(masked, closing)).items())[: self.threshold])
-        shares = _clear(helpers, "shares", (len(shared), masks.SHARE_BYTES), np.uint8)
+        shares = _clear(helpers, "shares", (len(shared), SHARE_BYTES), np.uint8)
         by_place = {1 + sites.index(site): own for site, own in shares.items()}
         for index, site in enumerate(sorted(shared)):
-            secret = masks.join_secret({p: own[index].tobytes() for p, own in by_place.items()})
+            secret = join_secret({p: own[index].tobytes() for p, own in by_place.items()})
             if site in masked:
-                total -= masks.expand(secret, size)
+                total -= crypto.expand(secret, size)
             else:
                 others = {other: publics[other].tobytes() for other in masked}
-                total += masks.pair_masks(site, masks.Identity(secret), others, size)
+                total += pair_masks(site, Identity(secret), others, size)
         return total, list(masked)
 
     def _stage(self, requests: Mapping[str, Sum]) -> dict[str, Routed]:

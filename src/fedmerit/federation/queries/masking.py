@@ -16,9 +16,9 @@ from pydantic import (
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.scoring.tasks import Metric
+from fedmerit.federation import fixed_point
 from fedmerit.federation.accounting import Event
 from fedmerit.federation.averaging import path_gradient
-from fedmerit.federation.crypto import fixed_point
 from fedmerit.federation.messages import Mail, Routed
 from fedmerit.federation.queries.learning import Differentiate, Score, Train
 from fedmerit.federation.query import (

@@ -15,9 +15,22 @@ from pydantic import BaseModel, ConfigDict
 
 from fedmerit.core.errors import RunError, quoted
 from fedmerit.core.files import write_atomically
-from fedmerit.federation.crypto import masks
-from fedmerit.federation.crypto.envelopes import Channel, seal, unseal
-from fedmerit.federation.crypto.masks import SECRET_BYTES, SHARE_BYTES, Identity, derived, expand
+from fedmerit.federation import crypto
+from fedmerit.federation.crypto import (
+    MOST_SITES,
+    SECRET_BYTES,
+    SHARE_BYTES,
+    Channel,
+    Identity,
+    add_pad,
+    derived,
+    expand,
+    new_secret,
+    pair_masks,
+    seal,
+    split_secret,
+    unseal,
+)
 from fedmerit.federation.messages import Ring, Routed
 
 # The least factor of a poll, in bits. Below it, the sites' parts would show in the last digits.
@@ -56,7 +69,7 @@ class RingMasks:
 
     def masked(self, words: np.ndarray, ring: Ring) -> np.ndarray:
         for site, pad in self.pads(ring, len(words)).items():
-            masks.add_pad(words, pad, self.name, site)
+            add_pad(words, pad, self.name, site)
         return words
 
     def blinded(self, parts: np.ndarray, needed: int, ring: Ring) -> np.ndarray:
@@ -135,12 +148,12 @@ class Masking:
         return np.frombuffer(self._kept.update)
 
     def greet(self) -> Routed:
-        self._kept = _Secrets(channel=masks.new_secret())
+        self._kept = _Secrets(channel=new_secret())
         return self._reply(clear={"key": _array(Identity(self._kept.channel).public)})
 
     def share(self, name: str, keys: Mapping[str, np.ndarray], absent: int) -> Routed:
         kept, sites = self._kept, sorted(keys)
-        needed = masks.threshold(len(sites) + absent)
+        needed = crypto.threshold(len(sites) + absent)
         if not kept.channel:
             self._refuse()
         if self._name not in sites or len(sites) < needed:
@@ -148,8 +161,8 @@ class Masking:
         if kept.sum != name:
             kept = _Secrets(channel=kept.channel, update=kept.update, sum=name, needed=needed)
             kept.keys = {site: key.tobytes() for site, key in keys.items()}
-            kept.own, kept.pair = masks.new_secret(), masks.new_secret()
-            both = (masks.split_secret(one, len(sites), needed) for one in (kept.own, kept.pair))
+            kept.own, kept.pair = new_secret(), new_secret()
+            both = (split_secret(one, len(sites), needed) for one in (kept.own, kept.pair))
             kept.shares = {site: own + pair for site, own, pair in zip(sites, *both, strict=True)}
             self._kept = kept
         public, envelopes = Identity(kept.pair).public, {}
@@ -169,7 +182,7 @@ class Masking:
                 self._refuse("a sum of too few sites")
             words, update = compute(len(held))
             others = {site: own[:SECRET_BYTES] for site, own in held.items() if site != self._name}
-            pairs = masks.pair_masks(self._name, Identity(kept.pair), others, len(words))
+            pairs = pair_masks(self._name, Identity(kept.pair), others, len(words))
             kept.masked = (words + pairs + expand(kept.own, len(words))).tobytes()
             kept.held = {site: own[SECRET_BYTES:] for site, own in held.items()}
             if update is not None:
@@ -212,7 +225,7 @@ class Masking:
         )
 
 
-@lru_cache(masks.MOST_SITES * (masks.MOST_SITES + 5))
+@lru_cache(MOST_SITES * (MOST_SITES + 5))
 def _agreed(secret: bytes, public: bytes) -> bytes:
     """There is room for each pair of simulated sites in a secure sum, and for their ring."""
     return Identity(secret).agree(public)

@@ -25,7 +25,7 @@ from fedmerit.data.schema import NumberFeature, Target
 from fedmerit.data.scoring import ranking
 from fedmerit.data.scoring.tasks import TASKS, Metric
 from fedmerit.federation.accounting import schedule
-from fedmerit.federation.crypto.fixed_point import random_words
+from fedmerit.federation.fixed_point import random_words
 from fedmerit.federation.messages import Noise, Preparation, Scores, Step
 from fedmerit.federation.model import SgdModel, StepModifiers
 

@@ -19,7 +19,7 @@ from fedmerit.data.encoding import Rows
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Schema
 from fedmerit.data.settings import Dialect
-from fedmerit.federation.crypto.envelopes import Channel, OpenChannel
+from fedmerit.federation.crypto import Channel, OpenChannel
 from fedmerit.federation.disclosure import Rule
 from fedmerit.federation.messages import Among, Preparation
 from fedmerit.federation.model import Model, ModelSpec

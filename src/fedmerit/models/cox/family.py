@@ -8,7 +8,7 @@ from scipy.special import chdtrc
 
 from fedmerit.core import figures
 from fedmerit.core.errors import listed, quoted
-from fedmerit.core.needs import Need, needing
+from fedmerit.core.options import Need, needing
 from fedmerit.core.text import Data, percent, say
 from fedmerit.data.schema import Schema
 from fedmerit.federation.model import Model, ModelSpec

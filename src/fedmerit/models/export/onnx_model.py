@@ -1,6 +1,6 @@
 """A model as one ONNX graph in float64, from raw columns to what `predict` writes.
 
-Its first nodes do what `data/encoding.py` does. For text, RE2 patterns turn `data/spelling.py` around:
+Its first nodes do what `data/encoding.py` does. For text, RE2 patterns turn `data/harmonising.py` around:
 each fits the cells that have one key.
 """
 

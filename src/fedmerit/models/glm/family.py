@@ -8,8 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from fedmerit.core.errors import InputError, quoted
-from fedmerit.core.needs import Need, needing
-from fedmerit.core.options import Options
+from fedmerit.core.options import Need, Options, needing
 from fedmerit.core.registry import setting
 from fedmerit.core.text import Data
 from fedmerit.data.design import RARE

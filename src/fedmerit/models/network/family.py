@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedmerit.core.errors import InputError, quoted
-from fedmerit.core.needs import Need, needing
+from fedmerit.core.options import Need, needing
 from fedmerit.data.schema import Schema
 from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.models.export.portable import Layers

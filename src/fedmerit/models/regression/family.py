@@ -7,7 +7,7 @@ from typing import Any, ClassVar, cast
 import numpy as np
 
 from fedmerit.core.errors import Notice, listed, quoted
-from fedmerit.core.needs import Need
+from fedmerit.core.options import Need
 from fedmerit.core.registry import setting
 from fedmerit.core.text import Data, say
 from fedmerit.data.design import MISSING, RARE

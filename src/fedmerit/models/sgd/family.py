@@ -3,7 +3,7 @@
 import math
 
 from fedmerit.core.errors import Notice
-from fedmerit.core.needs import Need
+from fedmerit.core.options import Need
 from fedmerit.core.registry import load
 from fedmerit.federation.model import SgdModel, layer_numbers
 from fedmerit.models.family import Family, Setup

@@ -1,7 +1,4 @@
-"""Rounds of SGD around one coordinator: train every tracked coalition by the strategy, then measure.
-
-Sending sites their jobs for a round, in one exchange, and checking what comes back.
-"""
+"""Rounds of SGD around one coordinator: train every tracked coalition by the strategy, then measure."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +10,7 @@ import numpy as np
 
 from fedmerit.core import limits
 from fedmerit.core.errors import DivergedError, quoted
-from fedmerit.core.needs import Need
+from fedmerit.core.options import Need
 from fedmerit.core.registry import load
 from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.federation.averaging import LocalModels, coefficients

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedmerit.core.needs import Need, needing
+from fedmerit.core.options import Need, needing
 from fedmerit.core.registry import Method, setting
 
 

@@ -1,9 +1,4 @@
-"""What the round loop writes for every step of every algorithm.
-
-A design: the coalitions that a game evaluates, and the estimator of each measure.
-
-What `--model auto` found.
-"""
+"""A run's plan and the records of its rounds: the ledger's entries that every family and analysis reads."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -19,6 +14,10 @@ from fedmerit.data.schema import TaskName
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.federation.accounting import Event, Noises
 from fedmerit.federation.messages import COORDINATOR
+
+GameName = Literal["retraining", "accumulated", "round", "additive"]
+# What a run carries from round to round, and checkpoints.
+State = dict[str, np.ndarray]
 
 
 class Record(Frozen):
@@ -43,9 +42,6 @@ class RoundRecord(Record):
 
     number: int
     lost: tuple[str, ...] = ()
-
-
-GameName = Literal["retraining", "accumulated", "round", "additive"]
 
 
 class Design(Frozen):
@@ -308,10 +304,6 @@ class Alone(Record):
     together: dict[str, float] = Field(default_factory=dict)
     everywhere: dict[str, tuple[float, float]] = Field(default_factory=dict)
     pooled: dict[str, float] = Field(default_factory=dict)
-
-
-# What a run carries from round to round, and checkpoints.
-State = dict[str, np.ndarray]
 
 
 class Spend(Record):

@@ -7,8 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from fedmerit.core.errors import Notice, quoted
-from fedmerit.core.needs import Need, needing
-from fedmerit.core.options import Options
+from fedmerit.core.options import Need, Options, needing
 from fedmerit.core.registry import setting
 from fedmerit.core.text import Data, say
 from fedmerit.data.schema import CategoryFeature, Schema

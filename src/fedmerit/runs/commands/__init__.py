@@ -1,1 +1,14 @@
-"""TODO"""
+"""What each command does, step by step."""
+
+TOPICS = (
+    "Data",
+    "Reading",
+    "Model",
+    "Training",
+    "Running",
+    "Real sites",
+    "utility",
+    "plant",
+    "threshold",
+)
+NOT_COMPARED = ("algorithm", "set", "repeats", "second_phase")

@@ -10,8 +10,8 @@ from fedmerit.core.errors import FedmeritError, InputError, listed, quoted
 from fedmerit.core.files import json_bytes, require_new_folder, write_files
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.settings import READING_OPTIONS
+from fedmerit.payouts.analysis import Payment
 from fedmerit.payouts.books import Period, books_csv, keep_books, render_account
-from fedmerit.payouts.payments import Payment
 from fedmerit.payouts.tables import read_transfers
 from fedmerit.runs.commands.verify import verify_run
 from fedmerit.runs.documents import Account

@@ -22,7 +22,7 @@ from fedmerit.runs.commands.predict import (
     predict_table,
     require_reading_options,
 )
-from fedmerit.runs.ledger.model_files import ModelFiles, open_model
+from fedmerit.runs.ledger.sealed import ModelFiles, open_model
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?")
 

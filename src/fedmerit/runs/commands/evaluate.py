@@ -24,8 +24,7 @@ from fedmerit.models.survival import require_survival
 from fedmerit.runs.commands.predict import Predictor, one_table, require_reading_options
 from fedmerit.runs.inputs import name_sites
 from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest
-from fedmerit.runs.ledger.model_files import ModelFiles
-from fedmerit.runs.ledger.sealed import REPORT
+from fedmerit.runs.ledger.sealed import REPORT, ModelFiles
 from fedmerit.runs.registry import VERTICAL_PREDICTION
 from fedmerit.validation import statistics
 from fedmerit.validation.new_rows import hazard_slope, risk_calibration, scores

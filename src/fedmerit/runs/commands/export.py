@@ -11,8 +11,7 @@ from fedmerit.core.errors import InputError, listed, quoted, suggestion
 from fedmerit.core.runtime import require_extra
 from fedmerit.data.harmonising import looks_like_identifier, name_key
 from fedmerit.data.treatment import Treatment
-from fedmerit.models.export.portable import Forest, Layers, Portable
-from fedmerit.models.export.scorecard import scorecard_bytes
+from fedmerit.models.export.portable import Forest, Layers, Portable, scorecard_bytes
 from fedmerit.models.export.xgboost_model import feature_names, xgboost_bytes
 from fedmerit.models.registry import family_named
 from fedmerit.models.stored import MODEL, SCHEMA, StoredSchema
@@ -20,8 +19,7 @@ from fedmerit.models.survival import PROBABILITY, baseline_hazard, stored_hazard
 from fedmerit.runs.commands.predict import Predictor
 from fedmerit.runs.ledger.journal import LEDGER
 from fedmerit.runs.ledger.manifest import MANIFEST
-from fedmerit.runs.ledger.model_files import ModelFiles
-from fedmerit.runs.ledger.sealed import open_sealed
+from fedmerit.runs.ledger.sealed import ModelFiles, open_sealed
 
 SUFFIXES = {"onnx": ".onnx", "xgboost": ".json", "csv": ".csv"}
 _INSTEAD = "Use `fedmerit predict`, which needs only schema.json and model.safetensors."

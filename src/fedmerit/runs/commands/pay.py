@@ -13,14 +13,14 @@ from fedmerit.core.files import json_bytes, require_new_folder, write_files
 from fedmerit.core.options import flag, validated
 from fedmerit.core.pages import fill
 from fedmerit.data.settings import READING_OPTIONS
-from fedmerit.payouts.claims import Claims
-from fedmerit.payouts.payments import (
+from fedmerit.payouts.analysis import (
     claims_of,
     make_payment,
     payment_files,
     with_measure,
     with_payment,
 )
+from fedmerit.payouts.claims import Claims
 from fedmerit.payouts.settings import MODELS
 from fedmerit.payouts.settlement import settle
 from fedmerit.payouts.tables import file_claims
@@ -77,6 +77,7 @@ def _pay_run(folder: Path, dry_run: bool, reset: bool, given: Mapping[str, Any])
         if dry_run:
             return Payouts(payment.settled)
         finish_staged(run)
+        payment = payment.covering(run.stored_results())
         _, entry = line_for(run.digest, payment)
         files = result_files(with_payment(run.stored_results(), payment), entry)
         digest = reseal(run, payment, files)

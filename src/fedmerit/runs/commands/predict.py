@@ -22,7 +22,7 @@ from fedmerit.models.family import Factory
 from fedmerit.models.registry import build_model, load_factory, require_own_module
 from fedmerit.models.stored import SCHEMA, StoredSchema, model_vector, peer_prefix_among
 from fedmerit.models.survival import baseline_hazard, predictions, require_survival
-from fedmerit.runs.ledger.model_files import ModelFiles, Usage
+from fedmerit.runs.ledger.sealed import ModelFiles, Usage
 from fedmerit.runs.registry import VERTICAL_PREDICTION
 from fedmerit.runs.study.build import make_study
 

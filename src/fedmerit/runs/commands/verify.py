@@ -8,8 +8,7 @@ from fedmerit.core.errors import InputError, RunError, listed
 from fedmerit.core.files import json_bytes, staged
 from fedmerit.core.text import Data
 from fedmerit.models.training.records import Plan, of_kind
-from fedmerit.payouts.claims import to_cents
-from fedmerit.payouts.payments import (
+from fedmerit.payouts.analysis import (
     PAYOUTS,
     STATEMENTS,
     WORKBOOK,
@@ -19,6 +18,7 @@ from fedmerit.payouts.payments import (
     shows,
     with_payment,
 )
+from fedmerit.payouts.claims import to_cents
 from fedmerit.runs import migrations
 from fedmerit.runs.ledger.journal import LEDGER, Seal, sha256
 from fedmerit.runs.ledger.sealed import REPORT, RESULTS, SealedRun, open_sealed
@@ -130,7 +130,8 @@ def _check_later_seals(run: SealedRun) -> None:
             payment = record
         elif isinstance(record, Seal):
             fixed[RESULTS] = sha256(json_bytes(with_payment(stored, payment)))
-            if not fixed.items() <= record.files.items():
+            is_other = payment and payment.results_sha256 and payment != payment.covering(stored)
+            if is_other or not fixed.items() <= record.files.items():
                 raise RunError(
                     f"{RESULTS} or another file changed along with a payment. Do not rely on it."
                 )

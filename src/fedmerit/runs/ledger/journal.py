@@ -1,6 +1,4 @@
-"""The ledger's bytes: one JSON line an entry, each hashed together with the hash before it.
-
-Saving a run as it goes, so that it can stop at any moment and continue.
+"""The ledger: one JSON line an entry, each hashed with the hash before it, saved as the run goes.
 
 Each step first replaces the checkpoint, which holds the models and the step's ledger line, and
 then appends that line. Whatever a crash leaves unwritten of the line is completed on resume, so
@@ -29,6 +27,8 @@ from fedmerit.runs.ledger.manifest import HASHES, MANIFEST
 from fedmerit.runs.registry import analyses
 
 _LINE = re.compile(rb'\{"hash":"([0-9a-f]{64})","entry":(.*)\}\n')
+LEDGER, CHECKPOINT, LOCK = "ledger.jsonl", "checkpoint.safetensors", ".lock"
+_STATE = "state."
 
 
 class Seal(Record):
@@ -73,10 +73,6 @@ def read_chain(content: bytes, origin: str) -> tuple[list[Record], list[str]]:
             ) from None
         hashes.append(found[1].decode())
     return records, hashes[1:]
-
-
-LEDGER, CHECKPOINT, LOCK = "ledger.jsonl", "checkpoint.safetensors", ".lock"
-_STATE = "state."
 
 
 class Journal:

@@ -1,24 +1,44 @@
-"""A finished run: opening it, and adding a payment so that a crash leaves it wholly paid or not at all.
+"""A finished run: opening it or its model's two files alone, and adding a payment.
 
-The new files are staged first. Replacing the ledger by a longer one then commits them, and from
-that moment readers take a staged file for the one that it is about to replace.
+A payment's files are staged first. Replacing the ledger by a longer one then commits them, and from that
+moment readers take a staged file for the one that it is about to replace. So a crash pays all or nothing.
 """
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
 from fedmerit.core.errors import InputError, RunError, quoted
 from fedmerit.core.files import staged, write_atomically, write_files
+from fedmerit.core.frozen import Frozen
+from fedmerit.data.schema import Target
+from fedmerit.federation.messages import COORDINATOR
+from fedmerit.models.stored import MODEL, SCHEMA, StoredSchema, VerticalSchema
 from fedmerit.models.training.records import Plan, Record, first_of, of_kind
-from fedmerit.payouts.payments import Payment
+from fedmerit.payouts.analysis import Payment
 from fedmerit.runs import migrations
-from fedmerit.runs.ledger.journal import CHECKPOINT, LEDGER, Seal, line_for, read_chain, sha256
+from fedmerit.runs.ledger.journal import (
+    CHECKPOINT,
+    LEDGER,
+    Seal,
+    fingerprint,
+    line_for,
+    read_chain,
+    sha256,
+)
 from fedmerit.runs.ledger.manifest import MANIFEST, Manifest, read_manifest
 
 REPORT, RESULTS = "report.html", "results.json"
+_HEADER_KEY = "fedmerit"
+_PEER = re.compile(r"peer\.\d+\.")
 
 
 @dataclass(frozen=True)
@@ -100,3 +120,113 @@ def finish_staged(run: SealedRun) -> None:
             if sha256(content := path.read_bytes()) == digest:
                 write_atomically(run.folder / name, content)
             path.unlink()
+
+
+class Usage(Frozen):
+    """What applying a model needs of its study. The model file's header carries it."""
+
+    sites: tuple[str, ...] = ()
+    columns: tuple[str, ...] = ()
+    missing: tuple[str, ...] = ()
+    not_missing: tuple[str, ...] = ()
+    century: tuple[str, ...] = ()
+    decimal: tuple[str, ...] = ()
+    site_column: str | None = None
+    person: str | None = None
+    complete_cases: bool = False
+    id_match: str | None = None
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any], sites: Iterable[str]) -> "Usage":
+        own = {name: settings[name] for name in cls.model_fields if settings.get(name)}
+        return cls(**own | {"sites": tuple(site for site in sites if site != COORDINATOR)})
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """`doubts` are warnings about the files themselves."""
+
+    schema_file: bytes
+    tensors: dict[str, np.ndarray]
+    usage: Usage
+    doubts: tuple[str, ...] = ()
+
+    @cached_property
+    def stored(self) -> StoredSchema | VerticalSchema:
+        try:
+            kind = VerticalSchema if "parties" in json.loads(self.schema_file) else StoredSchema
+            return kind.model_validate(migrations.schema(self.schema_file))
+        except (ValueError, TypeError):
+            raise RunError(
+                f"{SCHEMA} is damaged, or from a later release. Restore it, or upgrade fedmerit."
+            ) from None
+
+    @property
+    def target(self) -> Target:
+        stored = self.stored
+        return stored.table.target if isinstance(stored, StoredSchema) else stored.target
+
+    @property
+    def has_own_models(self) -> bool:
+        return any(map(_PEER.match, self.tensors))
+
+    @property
+    def has_shared_model(self) -> bool:
+        return not all(map(_PEER.match, self.tensors))
+
+    def model_file(self) -> bytes:
+        header = {"usage": self.usage.model_dump(exclude_defaults=True), "sha256": self.checksum()}
+        return safetensors.numpy.save(self.tensors, {_HEADER_KEY: json.dumps(header)})
+
+    def checksum(self) -> str:
+        """Shows damage, and files of different runs. Only the ledger's digest shows a forgery."""
+        usage = self.usage.model_dump_json(exclude_defaults=True).encode()
+        return fingerprint(self.tensors, self.schema_file + usage).hex()
+
+
+def open_model(folder: Path) -> ModelFiles:
+    """Checked against the ledger if that is there, and otherwise against the header's checksum."""
+    files = _of_run(folder) if (folder / LEDGER).exists() else _of_pair(folder)
+    return replace(files, tensors=migrations.tensors(files.tensors))
+
+
+def _of_run(folder: Path) -> ModelFiles:
+    run = open_sealed(folder)
+    if SCHEMA not in run.seal.files:
+        raise InputError("Another framework trained this run's model. Predict with that framework.")
+    usage = Usage.of(run.manifest.settings, run.plan.sites)
+    return ModelFiles(run.read(SCHEMA), safetensors.numpy.load(run.read(MODEL)), usage)
+
+
+def _of_pair(folder: Path) -> ModelFiles:
+    where = f"Folder {quoted(str(folder), 300)}"
+    schema_file, content = (_read(folder / name, where) for name in (SCHEMA, MODEL))
+    try:
+        tensors = safetensors.numpy.load(content)
+        length = int.from_bytes(content[:8], "little")
+        metadata = json.loads(content[8 : 8 + length]).get("__metadata__") or {}
+        if _HEADER_KEY not in metadata:
+            beside = dict(read_manifest(folder)) if (folder / MANIFEST).exists() else None
+            settings, sites, doubts = migrations.usage(beside)
+            return ModelFiles(schema_file, tensors, Usage.of(settings, sites), doubts)
+        header = json.loads(metadata[_HEADER_KEY])
+        files = ModelFiles(schema_file, tensors, Usage.model_validate(header["usage"]))
+        if files.checksum() == header["sha256"]:
+            return files
+    except (SafetensorError, ValueError, KeyError, TypeError):
+        raise RunError(
+            f"{where}: {MODEL} is damaged, or from a later release. Copy it again, or upgrade fedmerit."
+        ) from None
+    raise RunError(
+        f"{where}: {SCHEMA} and {MODEL} are not of one run, or one was changed. Copy both again."
+    )
+
+
+def _read(path: Path, where: str) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:
+        raise InputError(
+            f"{where} has no readable {path.name}. Name the --out folder of a run, or one with its "
+            f"{SCHEMA} and {MODEL}."
+        ) from None

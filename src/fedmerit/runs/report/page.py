@@ -14,7 +14,7 @@ from fedmerit.models.registry import family_of
 from fedmerit.models.wording import UTILITY_NAMES, has_own_models
 from fedmerit.runs.registry import analyses
 from fedmerit.runs.report import overview, wording
-from fedmerit.runs.report.performance import site_performance
+from fedmerit.runs.report.overview import site_performance
 from fedmerit.validation import report
 from fedmerit.valuation import settings as views
 from fedmerit.valuation.flag_wording import site_tags

@@ -192,7 +192,7 @@ def _payment_cautions(results: Data) -> Iterator[str]:
 
 def _vague_merit(results: Data) -> Iterator[str]:
     sites = results["contributions"][AUMANN_SHAPLEY]
-    merit = results.get("payment", {}).get("split", {}).get("merit", 100)
+    merit = results["payment"]["split"]["merit"] if "payment" in results else 100
     if not merit or results.get("payment", {}).get("reward") in OFFERS:
         return
     vague = sum(found["low"] <= 0 < found["high"] for found in sites.values())

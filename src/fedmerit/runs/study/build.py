@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedmerit.core.errors import InputError, either, quoted
-from fedmerit.core.needs import Need
-from fedmerit.core.options import declared, flag
+from fedmerit.core.options import Need, declared, flag
 from fedmerit.core.registry import fits, require_compatible
 from fedmerit.data.harmonising import name_key
 from fedmerit.fairness import gaps
@@ -156,13 +155,13 @@ def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     return {**found, **model.defaults, **given}
 
 
-def with_default_algorithm(study: Study, earlier: str | None = None) -> Study:
-    """For a study that names none: that of the run which it resumes, or else FedNova, if it fits.
+def with_default_algorithm(study: Study) -> Study:
+    """For a study that names none: FedNova, if it fits.
 
     Until then the study holds FedAvg, which goes with everything, so no refusal blames a default.
     """
-    name = earlier or ("fednova" if _suits_fednova(study) else "fedavg")
-    if name in ALGORITHMS and fits(ALGORITHMS[name], choices(study)):
+    name = "fednova" if _suits_fednova(study) else "fedavg"
+    if fits(ALGORITHMS[name], choices(study)):
         return study.with_options(algorithm=name)
     return study
 
@@ -196,11 +195,10 @@ def make_study(
     options: Mapping[str, Any],
     has_validation: bool | None = None,
     trains: bool = True,
-    earlier_algorithm: str | None = None,
 ) -> Study:
     """Validate options, named with hyphens or underscores; None means the default.
 
-    `choices` explains `has_validation` and `trains`. `earlier_algorithm` is that of a resumed run.
+    `choices` explains `has_validation` and `trains`.
     """
     given = {name.replace("-", "_"): value for name, value in options.items() if value is not None}
     if isinstance(name := given.get("algorithm"), str) and name in MODELS:
@@ -209,7 +207,7 @@ def make_study(
     require_consistent_flags(study)
     require_compatible(choices(study, has_validation, trains))
     if "algorithm" not in given:
-        study = with_default_algorithm(study, earlier_algorithm)
+        study = with_default_algorithm(study)
     try:
         require_consistent_settings(study)
     except ValueError as error:

@@ -6,8 +6,7 @@ Methods declare both in their registries, and options where they are declared.
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from fedmerit.core.needs import Need, needing
-from fedmerit.core.options import by_site, declared, flag
+from fedmerit.core.options import Need, by_site, declared, flag, needing
 from fedmerit.core.registry import Choice, Method
 from fedmerit.fairness import gaps
 from fedmerit.fairness.settings import MITIGATIONS

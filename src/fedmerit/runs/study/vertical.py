@@ -3,8 +3,7 @@
 from typing import Literal, NamedTuple
 
 from fedmerit.core.frozen import Frozen
-from fedmerit.core.needs import Need, needing
-from fedmerit.core.options import Several, by_site, option
+from fedmerit.core.options import Need, Several, by_site, needing, option
 from fedmerit.core.registry import Method, setting
 from fedmerit.models.stored import Protocol
 

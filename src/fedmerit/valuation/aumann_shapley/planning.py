@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, listed
-from fedmerit.core.needs import Need
+from fedmerit.core.options import Need
 from fedmerit.core.registry import offers
 from fedmerit.data.design import DesignMatrix
 from fedmerit.data.schema import Schema

@@ -9,8 +9,8 @@ from collections.abc import Generator, Mapping
 
 import numpy as np
 
-from fedmerit.federation.crypto import fixed_point
-from fedmerit.federation.crypto.fixed_point import additive_shares, bitwise_shares, random_words
+from fedmerit.federation import fixed_point
+from fedmerit.federation.fixed_point import additive_shares, bitwise_shares, random_words
 
 BITS = 16
 _SPANS = (1, 2, 4, 8, 16, 32)

@@ -18,7 +18,7 @@ from fedmerit.data.reading.identities import id_style, read_ids
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Grouping, Target
 from fedmerit.data.scoring.tasks import TASKS
-from fedmerit.federation.crypto.envelopes import Channel
+from fedmerit.federation.crypto import Channel
 from fedmerit.federation.messages import Among
 from fedmerit.federation.site.sampling import hold_out
 from fedmerit.models.stored import Roles

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from fedmerit.core.errors import InputError, quoted
-from fedmerit.federation.crypto import fixed_point
+from fedmerit.federation import fixed_point
 from fedmerit.vertical.crypto import paillier, secret_sharing
 from fedmerit.vertical.crypto.paillier import as_bytes, integers
 from fedmerit.vertical.crypto.secret_sharing import BITS

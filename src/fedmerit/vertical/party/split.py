@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from fedmerit.core.errors import DivergedError, quoted
-from fedmerit.federation.crypto import fixed_point
+from fedmerit.federation import fixed_point
 from fedmerit.vertical import split_network
 from fedmerit.vertical.mail import Arrays
 from fedmerit.vertical.party.operations import Operations, Span

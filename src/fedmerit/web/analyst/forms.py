@@ -11,7 +11,7 @@ from typing import Any, Literal
 from werkzeug.datastructures import MultiDict
 
 from fedmerit.core.options import flag
-from fedmerit.web.analyst.drafts import BY_SITE, COLUMN_USES
+from fedmerit.web.analyst.studies import BY_SITE, COLUMN_USES
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,7 @@ from fedmerit.data.settings import ReadingSettings
 from fedmerit.runs.commands.check import check_study
 from fedmerit.runs.inputs import gather
 from fedmerit.web.analyst import jobs, real_sites
-from fedmerit.web.analyst.drafts import COLUMN_USES, Draft, NamedPath, Upload
-from fedmerit.web.analyst.studies import StudyFolder
+from fedmerit.web.analyst.studies import COLUMN_USES, Draft, NamedPath, StudyFolder, Upload
 
 _OF_ALL_FILES = ("columns", "missing")
 _BEFORE_THE_QUESTION = (*_OF_ALL_FILES, *COLUMN_USES, "site_column")

@@ -17,7 +17,7 @@ from fedmerit.runs.commands.train import scope_of
 from fedmerit.runs.inputs import Inputs, gather
 from fedmerit.runs.ledger.sealed import SealedRun
 from fedmerit.web.analyst import jobs
-from fedmerit.web.analyst.drafts import COLUMN_USES, Draft
+from fedmerit.web.analyst.studies import COLUMN_USES, Draft
 
 # An officer may need days, and the app's process waits at no cost to anyone.
 PATIENCE_SECONDS = 14 * 24 * 3600

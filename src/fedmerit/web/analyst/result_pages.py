@@ -13,7 +13,7 @@ from werkzeug import Response
 from fedmerit import api
 from fedmerit.core.errors import InputError, RunError
 from fedmerit.core.options import by_site
-from fedmerit.payouts.payments import PAYOUTS, STATEMENTS, WORKBOOK
+from fedmerit.payouts.analysis import PAYOUTS, STATEMENTS, WORKBOOK
 from fedmerit.runs.commands.pay import last_terms
 from fedmerit.runs.ledger.sealed import REPORT, SealedRun, open_sealed
 from fedmerit.runs.report import overview
@@ -21,7 +21,7 @@ from fedmerit.runs.report.page import render
 from fedmerit.valuation.flag_wording import site_tags
 from fedmerit.web.analyst import forms, jobs, real_sites
 from fedmerit.web.analyst.context import go, page, study_pages
-from fedmerit.web.analyst.drafts import BY_SITE
+from fedmerit.web.analyst.studies import BY_SITE
 from fedmerit.web.serving import document
 
 pages = study_pages("results")
@@ -109,9 +109,7 @@ def payment() -> str:
             problem = str(error)
     before = {site: Decimal(amount) for site, amount in results.get("payouts", {}).items()}
     # Amounts in two currencies have no difference.
-    comparable = (
-        tried and before and results["payment"].get("currency") in (None, tried["currency"])
-    )
+    comparable = tried and before and results["payment"]["currency"] in (None, tried["currency"])
     return page(
         "payment.html",
         run=run,

@@ -6,7 +6,6 @@ from werkzeug import Response
 from fedmerit.core.errors import quoted
 from fedmerit.web.analyst import forms, inspection, real_sites
 from fedmerit.web.analyst.context import go, page, study_pages
-from fedmerit.web.analyst.drafts import Draft, Upload
 from fedmerit.web.analyst.forms import (
     ASKING,
     FAIRNESS,
@@ -17,7 +16,7 @@ from fedmerit.web.analyst.forms import (
     QUESTION,
     named_in,
 )
-from fedmerit.web.analyst.studies import StudyFolder, one_line
+from fedmerit.web.analyst.studies import Draft, StudyFolder, Upload, one_line
 from fedmerit.web.serving import document
 
 pages = study_pages("setup")

@@ -1,8 +1,8 @@
-"""Running each candidate over seeds, twice, and keeping the scores so that it can resume.
+"""`fedmerit compare`: several ways to train one study, chosen on one split and reported on another.
 
 A candidate is the study with some training options changed. The rows for reporting are the study's
 own validation rows, the same in every trial. A choosing trial never sees them: it holds out a part
-of the training rows, another for each seed.
+of the training rows, another for each seed. Scores are kept as they come, so that it can resume.
 """
 
 import json
@@ -12,8 +12,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
+from fedmerit.core import figures
 from fedmerit.core.errors import InputError, RunError, SitesLostError, quoted
 from fedmerit.core.files import (
     csv_bytes,
@@ -22,13 +24,14 @@ from fedmerit.core.files import (
     write_atomically,
     write_files,
 )
-from fedmerit.core.needs import Need, needing
-from fedmerit.core.options import Names, Several, declared, flag
+from fedmerit.core.options import Names, Need, Several, declared, flag, needing
+from fedmerit.core.pages import fill
 from fedmerit.core.registry import Choice, require_compatible
+from fedmerit.core.text import Data
 from fedmerit.federation.messages import Trial
+from fedmerit.models.wording import UTILITY_NAMES
 from fedmerit.runs.agreement import schema
-from fedmerit.runs.commands.compare import NOT_COMPARED, TOPICS
-from fedmerit.runs.commands.compare.table import STAGES, Trials, render_comparison, summarise
+from fedmerit.runs.commands import NOT_COMPARED, TOPICS
 from fedmerit.runs.commands.train import run_study
 from fedmerit.runs.connect import Scope, already_read, approved, connect
 from fedmerit.runs.documents import Comparison
@@ -39,6 +42,13 @@ from fedmerit.runs.loop import ProgressListener
 from fedmerit.runs.study.choices import model_choice
 from fedmerit.runs.study.settings import OPTIONS
 
+_LEAST_LEAD = 0.002
+
+STAGES = ("choose", "report")
+
+
+# By candidate and stage, a trial for each seed.
+Trials = dict[str, dict[str, list[dict[str, Any]]]]
 _USUAL = (
     "fedavg",
     "fednova",
@@ -53,6 +63,131 @@ _USUAL = (
 )
 TRIALS = "trials.json"
 _COMPARE = Choice("fedmerit compare", needing(Need.LOCAL_SGD))
+
+
+def summarise(trials: Trials) -> dict[str, Any]:
+    utilities = {
+        trial["utility"] for stages in trials.values() for done in stages.values() for trial in done
+    }
+    if len(utilities) > 1:
+        raise InputError(
+            "Some splits have too few rows of a class for the default utility. Give --utility loss."
+        )
+    first = next(iter(trials))
+    reported = trials[first]["report"]
+    alone, verdict = _best_baseline(trials, "alone"), _recommendation(trials, first)
+    pooled = _best_baseline(trials, "pooled", alone)
+    return {
+        "format": 1,
+        "utility": utilities.pop(),
+        "seeds": len(reported),
+        "candidates": {
+            name: {
+                stage: _scores(done, "together", alone if stage == "report" else None)
+                for stage, done in stages.items()
+            }
+            for name, stages in trials.items()
+        },
+        "references": {"alone": alone} | ({"pooled": pooled} if pooled else {}),
+        **verdict,
+        "warnings": trials[verdict["recommended"]]["report"][0]["warnings"],
+    }
+
+
+def _best_baseline(
+    trials: Trials, key: str, alone: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """With whichever of the candidates' models and schedules suits it best."""
+    measured = (
+        own["report"] for own in trials.values() if all(trial[key] for trial in own["report"])
+    )
+    return max(
+        (_scores(done, key, alone) for done in measured),
+        key=lambda found: found["mean"],
+        default={},
+    )
+
+
+def _mean_and_worst(done: Sequence[Mapping[str, Any]], key: str = "together") -> np.ndarray:
+    """`[seeds, 2]`. The mean is weighted by validation rows, as the utility is."""
+    scores = [[trial[key][site] for site in trial["rows"]] for trial in done]
+    return np.array(
+        [
+            [np.average(s, weights=list(t["rows"].values())), min(s)]
+            for s, t in zip(scores, done, strict=True)
+        ]
+    )
+
+
+def _scores(
+    done: Sequence[Mapping[str, Any]], key: str, alone: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    pairs = _mean_and_worst(done, key)
+    sites = {
+        site: float(np.mean([t[key][site] for t in done if site in t[key]]))
+        for site in done[0][key]
+    }
+    deviations = pairs.std(axis=0, ddof=1).tolist() if len(done) > 1 else [None, None]
+    found = {
+        **dict(zip(("mean", "worst"), pairs.mean(axis=0).tolist(), strict=True)),
+        **dict(zip(("mean_deviation", "worst_deviation"), deviations, strict=True)),
+        "spread": float(np.mean([np.std(list(trial[key].values())) for trial in done])),
+        "sites": sites,
+    }
+    if alone is not None:
+        found["worse_than_alone"] = [
+            site for site in sites if sites[site] < alone["sites"][site] - _LEAST_LEAD
+        ]
+    return found
+
+
+def _recommendation(trials: Trials, first: str) -> dict[str, str]:
+    """The first candidate stands unless another clearly leads, on the choosing rows alone."""
+
+    def leads(name: str, stage: str) -> np.ndarray:
+        return (_mean_and_worst(trials[name][stage]) - _mean_and_worst(trials[first][stage])).mean(
+            axis=1
+        )
+
+    def is_clear(lead: np.ndarray) -> bool:
+        return len(lead) > 1 and lead.mean() > max(
+            _LEAST_LEAD, 2 * lead.std(ddof=1) / len(lead) ** 0.5
+        )
+
+    clear = {name: lead.mean() for name in trials if is_clear(lead := leads(name, "choose"))}
+    if not clear:
+        reason = "No other candidate clearly beats it on the choosing rows."
+        single = len(trials[first]["choose"]) == 1
+        return {
+            "recommended": first,
+            "reason": "One seed cannot show a clear lead. Raise --seeds." if single else reason,
+        }
+    best = max(clear, key=clear.__getitem__)
+    confirmed = leads(best, "report").mean()
+    reason = (
+        f"On the choosing rows it leads {quoted(first)} by {clear[best]:.3f}, averaging the "
+        "mean and the worst site. "
+        f"On the reporting rows the difference is {confirmed:+.3f}"
+    )
+    doubt = ", which does not confirm it." if confirmed < _LEAST_LEAD else "."
+    return {"recommended": best, "reason": reason + doubt}
+
+
+def render_comparison(found: Data) -> bytes:
+    rows = {name: stages["report"] for name, stages in found["candidates"].items()}
+    points = [
+        (str(number), figures.pen(name == found["recommended"]), row)
+        for number, (name, row) in enumerate(rows.items(), start=1)
+    ]
+    points += [(name, figures.GUIDE, row) for name, row in found["references"].items()]
+    score = UTILITY_NAMES[found["utility"]]
+    chart = figures.point_chart(
+        "comparison",
+        [(mark, pen, row["mean"], row["worst"]) for mark, pen, row in points],
+        f"Mean {score}",
+        f"Worst site's {score}",
+    )
+    return fill("fedmerit/runs/commands/comparison.html", found=found, chart=chart, score=score)
 
 
 def make_candidates(

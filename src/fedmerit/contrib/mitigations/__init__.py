@@ -1,1 +1,0 @@
-"""Further published ways to close a gap between groups. `fairness.settings` registers them."""

@@ -1,1 +1,0 @@
-"""Masks, secret sharing, envelopes and fixed-point numbers, on library primitives."""
