@@ -53,27 +53,42 @@ def test_any_edit_fails_verification(folder, name):
     assert len(fedmerit.verify(folder)) == 64
 
 
-@pytest.mark.parametrize("is_paid", [False, True])
-def test_results_may_gain_a_key_but_the_money_must_follow_from_them(folder, is_paid):
-    if is_paid:
-        fedmerit.pay(folder, pool=1000)
+def reseal_with(folder, results):
+    """Rewrite the folder around other results, as a forger would, and return its digest."""
     run = open_sealed(folder)
-    results = run.results() | {"new": 1}
-    results["contributions"]["shapley"]["b"]["value"] += 1e-6
     (folder / "results.json").write_bytes(content := json_bytes(results))
     lines = (folder / "ledger.jsonl").read_bytes().splitlines(keepends=True)
     del lines[run.hashes.index(run.digests[0]) :]
     head = run.hashes[len(lines) - 1]
     seal = Seal(files=run.seal.files | {"results.json": sha256(content)})
-    for record in (run.payment, seal) if is_paid else (seal,):
+    for record in filter(None, (run.payment, seal)):
         line, head = line_for(head, record)
         lines.append(line)
     (folder / "ledger.jsonl").write_bytes(b"".join(lines))
-    if is_paid:
-        with pytest.raises(fedmerit.RunError, match="payouts do not follow"):
-            fedmerit.verify(folder)
-    else:
-        assert fedmerit.verify(folder) == head
+    return head
+
+
+def test_results_may_gain_a_key(folder):
+    digest = reseal_with(folder, open_sealed(folder).results() | {"new": 1})
+    assert fedmerit.verify(folder) == digest
+
+
+def test_the_money_must_follow_from_the_results(folder):
+    fedmerit.pay(folder, pool=1000)
+    results = open_sealed(folder).results()
+    results["contributions"]["shapley"]["b"]["value"] += 1e-6
+    reseal_with(folder, results)
+    with pytest.raises(fedmerit.RunError, match="payouts do not follow"):
+        fedmerit.verify(folder)
+
+
+def test_a_payment_fixes_the_results_that_no_money_depends_on(folder):
+    fedmerit.pay(folder, pool=1000)
+    results = open_sealed(folder).results()
+    results["model"]["auroc"] = 0.99
+    reseal_with(folder, results)
+    with pytest.raises(fedmerit.RunError, match="changed along with a payment"):
+        fedmerit.verify(folder)
 
 
 def test_a_later_format_asks_for_an_upgrade(folder):
