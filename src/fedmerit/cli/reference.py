@@ -8,6 +8,7 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from fedmerit.cli.flags import explanation
+from fedmerit.core.errors import either
 from fedmerit.core.options import declared, flag
 from fedmerit.core.registry import Method
 from fedmerit.deploy.messages import PERMISSIONS, every_query
@@ -102,14 +103,16 @@ _STUDIES = {
     "exact": "no `--epsilon`",
     "open": "no `--secure-aggregation`",
     "horizontal": "horizontal",
-    "regression": "`glm` or `cox`",
-    "cox": "`cox`",
     "sgd": "networks",
     "person": "with `--person`",
     "table": "`describe`",
 }
 _HEADING = "## The queries\n"
 _LEAD = "A real site's [policy](deployment.md#a-sites-policy) allows them by the permissions in the headings."
+
+
+def _families_with(trait: str) -> str:
+    return either([f"`{name}`" for name, family in FAMILIES.items() if trait in family.traits])
 
 
 def with_queries(page: str) -> str:
@@ -119,7 +122,9 @@ def with_queries(page: str) -> str:
     for permission, queries in groupby(ordered, lambda query: query.permission):
         lines += [f"### `{permission}`", "", "| Query | Only | What leaves |", "|---|---|---|"]
         for query in queries:
-            studies = ", ".join(_STUDIES[trait] for trait in query.only_in)
+            studies = ", ".join(
+                _STUDIES.get(trait) or _families_with(trait) for trait in query.only_in
+            )
             lines.append(f"| `{query.name}` | {studies} | {query.sentence()} |")
         lines.append("")
     return "\n".join(lines)

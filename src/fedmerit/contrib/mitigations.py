@@ -1,4 +1,4 @@
-"""The less used mitigations. Some put a penalty on the gap into a loss, and the rest reweigh and train again."""
+"""The less used mitigations: a penalty on the gap in a loss, or training again under other weights."""
 
 from typing import NamedTuple
 

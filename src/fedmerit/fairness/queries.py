@@ -42,7 +42,7 @@ _NEIGHBOURS, _MOST_JUDGED, _MOST_SEARCHED = 5, 1000, 5000
 _MODELS_AT_ONCE, _ROWS_AT_ONCE = 16, 8192
 Predict = Callable[[np.ndarray], np.ndarray]
 BY_GROUP = (
-    "If any site has a cell of too few people, this site withholds its own such cells, and rounds the rest "
+    "If any site has a cell of too few people, this site omits its own such cells, and rounds the rest "
     "of its table at random until the margins no longer give them."
 )
 IN_TOTAL = (

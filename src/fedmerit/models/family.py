@@ -80,6 +80,7 @@ class Family(Method, Feature, ABC):
         traits: The words by which its own queries say where they are used.
         clips: Which numbers are drawn in before it sees them: none, the extreme ones, or all wild ones.
         method: Completes "3 coalitions will ...", unless it trains for a fixed number of rounds.
+        luck: What else the seed decides in its fit, which no interval covers.
     """
 
     options: tuple[str, ...] = ()
@@ -89,6 +90,7 @@ class Family(Method, Feature, ABC):
     traits: ClassVar[tuple[str, ...]] = ()
     clips: ClassVar[Literal["none", "extreme", "wild"]] = "wild"
     method: ClassVar[str] = ""
+    luck: ClassVar[str] = ""
 
     @property
     def by_sgd(self) -> bool:

@@ -43,6 +43,7 @@ class TreeFamily(SummedFamily):
     permission, clips, usual_steps = HISTOGRAM, "none", 150
     queries = ("fedmerit.models.trees.queries",)
     method = "grow boosted trees from summed histograms"
+    luck = "early stopping"
     sections: ClassVar = {20: "fedmerit/models/trees/trees.html"}
 
     def spec(self, spec: ModelSpec, options: Options, sites: Sequence[str]) -> ModelSpec:
@@ -96,7 +97,7 @@ class TreeFamily(SummedFamily):
 # fmt: off
 TREES = TreeFamily(
     "Gradient-boosted trees",
-    "Trees grown from the sites' summed histograms, as if the rows were pooled.",
+    "Trees grown from the sites' summed histograms.",
     "Friedman 2001; Chen and Guestrin 2016",
     {"trees": setting(500, "The most trees, for each class.", int, ge=1, le=10**5),
      "depth": setting(4, "A tree's levels of splits. Each takes one exchange.", int, ge=1, le=12),

@@ -1,4 +1,4 @@
-"""The first answers of the report and the terminal: is the model good, for every site, and who is owed what."""
+"""The first answers of the report and the terminal: how good the model is, and who is owed what."""
 
 import math
 from collections.abc import Mapping, Sequence

@@ -257,8 +257,8 @@ def measure_cautions(results: Data, paid: str) -> Iterator[str]:
         yield "These figures have no error bars, and small differences may be chance."
     elif covers and "training seed" not in covers and by_sgd(results):
         yield "The intervals leave out training's luck. Add --repeats 5 before paying on small differences."
-    elif covers and "trees" in results and MEASURES[paid].game:
-        yield "The intervals leave out the luck of early stopping. Try another --seed before paying."
+    elif covers and (luck := family_of(results).luck) and MEASURES[paid].game:
+        yield f"The intervals leave out the luck of {luck}. Try another --seed before paying."
 
 
 _WIDE_RANGE = 0.1

@@ -13,6 +13,7 @@ from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.text import money
 from fedmerit.fairness import report as fairness_wording
 from fedmerit.models import wording as model_wording
+from fedmerit.models.registry import DEFAULT_WITH_TIME, FAMILIES
 from fedmerit.payouts import wording as reward_wording
 from fedmerit.runs.report import overview, wording
 from fedmerit.web.analyst import forms, real_sites, result_pages, run_pages, setup_pages
@@ -33,6 +34,7 @@ def make_app(workspace: Workspace, guard: Guard, most_megabytes: int) -> Flask:
     app.jinja_env.globals.update(
         workspace=workspace,
         forms=forms,
+        survival_model=FAMILIES[DEFAULT_WITH_TIME].title,
         overview=overview,
         wording=wording,
         model_wording=model_wording,
