@@ -1,4 +1,4 @@
-"""Another package adds a family, a measure and a payout rule, once pip has installed it."""
+"""Another package adds a family, an analysis, a measure and a payout rule, once pip has installed it."""
 
 import json
 import math
@@ -72,6 +72,14 @@ def test_the_added_measure_and_rule_pay_report_and_verify(command, folder):
     page = (folder / "run" / "report.html").read_text()
     assert "Equal shares" in page and "Root of the rows" in page
     command("verify run")
+
+
+def test_the_added_analysis_reports_and_its_run_opens_without_it(command, folder):
+    assert "The model stores 3 numbers" in (folder / "run" / "report.html").read_text()
+    command("run a.csv b.csv --label y --model glm --pool 10 --out own")
+    assert fedmerit.load(folder / "own")["weights"] == 3
+    assert fedmerit.pay(folder / "own", pool=20).digest == fedmerit.verify(folder / "own")
+    assert len(fedmerit.predict(folder / "own", folder / "c.csv")) == SIZES["c"]
 
 
 def test_without_the_package_its_run_names_what_is_missing(folder):

@@ -19,6 +19,7 @@ from fedmerit.models.family import Setup as Setup
 from fedmerit.models.sgd.family import SgdFamily as SgdFamily
 from fedmerit.models.training.records import Record as Record
 from fedmerit.models.training.records import Round as Round
+from fedmerit.models.training.records import first_of as first_of
 from fedmerit.models.training.scoring import ModelStack as ModelStack
 from fedmerit.models.training.trainer import Trainer as Trainer
 from fedmerit.models.training.trainer import TrainingContext as TrainingContext

@@ -73,7 +73,10 @@ class Registry(Mapping[str, Entry]):
                 f"No installed package adds {quoted(str(name))} to {self.group}. Install the one that does."
             )
         try:
-            return self._added[name].load()
+            found = self._added[name].load()
+            if isinstance(found, type):
+                raise TypeError("it is a class, where an instance is needed")
+            return found
         except Exception as error:
             raise InputError(
                 f"{self._added[name].value} cannot be loaded: {type(error).__name__}: {error}. "

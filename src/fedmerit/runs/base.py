@@ -46,7 +46,7 @@ from fedmerit.runs.ledger.manifest import (
 from fedmerit.runs.ledger.sealed import REPORT, RESULTS, ModelFiles, Usage, open_sealed
 from fedmerit.runs.loop import ProgressListener, RoundLoop, run_side_by_side
 from fedmerit.runs.migrations import FORMAT
-from fedmerit.runs.registry import analyses
+from fedmerit.runs.registry import ANALYSES, analyses
 from fedmerit.runs.report.overview import pooled_results, site_performance
 from fedmerit.validation.results import last_refit
 from fedmerit.valuation.flags import attendance
@@ -108,6 +108,8 @@ def compute_results(records: Sequence[Record]) -> dict[str, Any]:
             s for s, count in plan.incomplete.items() if count == plan.smallest_count > 1
         ]:
             results["missing"]["at_most"] = raised
+    if added := [name for name in ANALYSES if name not in ANALYSES.built_in]:
+        results["added_analyses"] = added
     for analysis in analyses():
         analysis.add_results(results, first_plan, records)
     if alone.pooled:

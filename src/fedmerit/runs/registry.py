@@ -2,6 +2,7 @@
 
 from fedmerit.analysis import Analysis
 from fedmerit.core.registry import Registry
+from fedmerit.core.text import Data
 
 # In the order of their steps.
 ANALYSES = Registry[Analysis](
@@ -26,3 +27,9 @@ VERTICAL_PREDICTION = "fedmerit.vertical.predict"
 
 def analyses() -> list[Analysis]:
     return list(ANALYSES.values())
+
+
+def analyses_in(results: Data) -> list[Analysis]:
+    """Ours, and those of other packages that took part in the run and are still installed."""
+    took_part = (*ANALYSES.built_in, *results.get("added_analyses", ()))
+    return [ANALYSES[name] for name in took_part if name in ANALYSES]

@@ -20,15 +20,9 @@ from fedmerit.models.training.records import Design, Plan, Record, Round, State,
 from fedmerit.models.training.trainer import Algorithm, Trainer
 from fedmerit.validation import statistics
 from fedmerit.validation.queries import CalibrationBins, CalibrationSums, SiteValidation
-from fedmerit.validation.records import (
-    Calibration,
-    External,
-    Figures,
-    FurtherRound,
-    Stage,
-    ValidationSettings,
-)
+from fedmerit.validation.records import Calibration, External, Figures, FurtherRound, Stage
 from fedmerit.validation.results import add_validation, last_refit
+from fedmerit.validation.settings import ValidationSettings
 from fedmerit.validation.statistics import BIN_WIDTH, ESTIMATE, WIDTH, checked_time, edges
 
 _MOST_LEFT_OUT = 200

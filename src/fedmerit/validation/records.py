@@ -4,8 +4,6 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from fedmerit.core.frozen import Frozen
-from fedmerit.core.options import Need, option
 from fedmerit.models.training.records import Record, RoundRecord
 
 # Figures by name. One that the rows do not define is None.
@@ -48,23 +46,3 @@ class FurtherRound(RoundRecord):
     stage: Stage
     is_last: bool
     summary: dict[str, Any] | None = None
-
-
-class ValidationSettings(Frozen):
-    # fmt: off
-    threshold: float | None = option(
-        None, "Validation", "P",
-        "Predict the positive class, or with --time the event by the horizon, above this probability. It "
-        "is stored with the model. Default: 0.5.",
-        gt=0, lt=1,
-        needs=(Need.HORIZONTAL, Need.EXACT_SCORES, Need.TWO_CLASSES),
-        rules_out={Need.OWN_THRESHOLDS: "fixes that"})
-    leave_site_out: bool = option(
-        False, "Validation", "", "Also score each site under a model trained without it.",
-        needs=(
-            Need.HORIZONTAL, Need.SHARED_MODEL, Need.COALITION_MODELS, Need.FURTHER_MODELS, Need.NEW_SITES))
-    refit: bool = option(
-        False, "Validation", "", "Once the model is judged, fit it again on every row, and deliver that.",
-        needs=(Need.HORIZONTAL, Need.SHARED_MODEL, Need.FURTHER_MODELS, Need.UNUSED_ROWS),
-        rules_out={Need.REPAIRED_MODEL: "delivers a new one"})
-    # fmt: on

@@ -48,9 +48,6 @@ class VerticalFairnessServer(FairnessServer):
             if grouping.key in {feature.key for feature in stored.parties[party].features}
         )
 
-    def reporters(self, sites: Sequence[str]) -> Sequence[str]:
-        return [self.trainer.roles.label_holder]
-
     def by_site(
         self,
         kind: CountKind,

@@ -49,12 +49,15 @@ def line_for(previous: str, record: Record) -> tuple[bytes, str]:
     return b'{"hash":"%s","entry":%s}\n' % (digest.encode(), entry), digest
 
 
-def read_chain(content: bytes, origin: str) -> tuple[list[Record], list[str]]:
-    """The entries and their hashes. `origin` is the hash that the first entry follows."""
+def _kinds() -> dict[str, type[Record]]:
     known: list[type[Record]] = [Plan, Round, Alone, Seal]
     known += (kind for analysis in analyses() for kind in analysis.records)
-    kinds = {kind.model_fields["kind"].default: kind for kind in known}
-    records, hashes = [], [origin]
+    return {kind.model_fields["kind"].default: kind for kind in known}
+
+
+def read_chain(content: bytes, origin: str) -> tuple[list[Record], list[str]]:
+    """The entries and their hashes. `origin` is the hash that the first entry follows."""
+    kinds, records, hashes = _kinds(), [], [origin]
     for number, line in enumerate(content.splitlines(keepends=True), start=1):
         found = _LINE.fullmatch(line)
         if found is None or sha256(hashes[-1].encode() + found[2]) != found[1].decode():
@@ -65,7 +68,9 @@ def read_chain(content: bytes, origin: str) -> tuple[list[Record], list[str]]:
             )
         try:
             entry = migrations.entry(json.loads(found[2]))
-            records.append(kinds[entry["kind"]].model_validate(entry))
+            # That of another package's analysis needs only its hash, so the run opens without it.
+            kind = kinds.get(entry["kind"])
+            records.append(kind.model_validate(entry) if kind else Record(kind=entry["kind"]))
         except (ValueError, KeyError, TypeError):
             raise RunError(
                 f"Line {number} of ledger.jsonl is not an entry that this version of fedmerit "
@@ -90,6 +95,10 @@ class Journal:
 
     def commit_all(self, records: Sequence[Record], state: State) -> None:
         """As one step, since `state` belongs with the last record alone."""
+        for kind in {type(record) for record in records} - set(_kinds().values()):
+            raise RunError(
+                f"The record {kind.__name__} is in no analysis's `records`. Add it there."
+            )
         self.records.extend(records)
         self.state = state
 

@@ -96,7 +96,9 @@ def open_sealed(folder: Path) -> SealedRun:
     last_line = content[content.rfind(b"\n", 0, -1) + 1 :]
     unfinished = (folder / CHECKPOINT).exists() or not (folder / RESULTS).exists()
     if unfinished and not (b'"entry":{"kind":"seal"' in last_line and content.endswith(b"\n")):
-        raise InputError(f"{where} is unfinished. Continue it with `fedmerit run --resume --out`.")
+        raise InputError(
+            f"{where} is unfinished. Give that folder to `fedmerit run --resume --out DIR`."
+        )
     records, hashes = read_chain(content, sha256((folder / MANIFEST).read_bytes()))
     if not records or not isinstance(records[-1], Seal):
         raise RunError(f"{where} has lost the end of {LEDGER}. Restore it from a copy.")

@@ -12,7 +12,7 @@ from fedmerit.core.text import Data
 from fedmerit.fairness.report import trade_off_chart
 from fedmerit.models.registry import family_of
 from fedmerit.models.wording import UTILITY_NAMES, has_own_models
-from fedmerit.runs.registry import analyses
+from fedmerit.runs.registry import analyses_in
 from fedmerit.runs.report import overview, wording
 from fedmerit.runs.report.overview import site_performance
 from fedmerit.validation import report
@@ -55,7 +55,7 @@ def render(results: Data) -> bytes:
 
 
 def _sections(results: Data) -> list[str]:
-    parts = [family_of(results), *analyses()]
+    parts = [family_of(results), *analyses_in(results)]
     placed = [*_OWN_SECTIONS.items(), *(own for part in parts for own in part.sections.items())]
     return [template for _, template in sorted(placed)]
 

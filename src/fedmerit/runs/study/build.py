@@ -18,7 +18,7 @@ from fedmerit.payouts.settings import MODELS, RewardSettings
 from fedmerit.runs.study.choices import choices
 from fedmerit.runs.study.settings import OPTIONS, Study, parse_options
 from fedmerit.runs.study.vertical import ENCRYPTED, PROTOCOLS
-from fedmerit.validation.records import ValidationSettings
+from fedmerit.validation.settings import ValidationSettings
 from fedmerit.valuation.settings import ContributionSettings
 
 

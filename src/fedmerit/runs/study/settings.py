@@ -1,9 +1,4 @@
-"""What can be planted in a simulated site, for a what-if study.
-
-Faults to plant in simulated sites.
-
-The study: one validated settings object a topic, whether from flags, TOML or Python.
-"""
+"""The study: one validated settings object a topic, whether from flags, TOML or Python."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, Self, cast
@@ -26,7 +21,7 @@ from fedmerit.models.training.settings import TrainingSettings
 from fedmerit.payouts.settings import REWARDS, RewardSettings, terms_of
 from fedmerit.payouts.terms import Terms
 from fedmerit.runs.study.vertical import PROTOCOLS, VerticalSettings
-from fedmerit.validation.records import ValidationSettings
+from fedmerit.validation.settings import ValidationSettings
 from fedmerit.valuation.settings import ContributionSettings
 
 

@@ -1,4 +1,4 @@
-"""A package that adds a model family, a measure and a payout rule to fedmerit.
+"""A package that adds a model family, an analysis, a measure and a payout rule to fedmerit.
 
 pip install ./examples/plugin
 fedmerit run a.csv b.csv --label y --model centroids --measure root-rows \\
@@ -8,6 +8,7 @@ fedmerit run a.csv b.csv --label y --model centroids --measure root-rows \\
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -114,6 +115,27 @@ CENTROIDS = CentroidFamily(
         "is fitted once, from one total",
     ),
 )
+
+
+class Weights(fm.Record):
+    kind: Literal["example-weights"] = "example-weights"
+    count: int
+
+
+class WeightCount(fm.Analysis):
+    records = (Weights,)
+    sections: ClassVar = {35: "fedmerit_example/weights.html"}
+
+    def after_training(self, run):
+        if not fm.first_of(run.loop.records, Weights):
+            run.loop.commit(Weights(count=sum(map(np.count_nonzero, run.tensors.values()))))
+
+    def add_results(self, results, plan, records):
+        if found := fm.first_of(records, Weights):
+            results["weights"] = found.count
+
+
+WEIGHTS = WeightCount()
 
 
 def root_rows(view):
