@@ -351,10 +351,7 @@ class Counts:
                 return [given["rows_validation"], given["rows_incomplete"] or 0]
             case "baseline":
                 return [
-                    low
-                    for own in given["columns"].values()
-                    for low, high in own["bounds"]
-                    if low == high
+                    low for own in given["columns"].values() for low, high in own if low == high
                 ]
             case "quantiles":
                 return [

@@ -7,12 +7,14 @@ import polars as pl
 import pytest
 import test_docs as docs
 import xgboost
+from conftest import sandbox  # noqa: F401
 from helpers import ROOT, real_data, values, warnings_of
+from models import test_newton as newton
 from sklearn.metrics import roc_auc_score
-from training import test_newton as newton
-from training import test_vertical_trees as vertical_trees
+from vertical import test_vertical_trees as vertical_trees
 
 import fedmerit
+from deploy import test_slow_network as slow_network
 from fedmerit.demo import adult
 
 joined = vertical_trees.joined
@@ -33,6 +35,18 @@ def test_glm_equals_statsmodels_on_adult(label, family):
     if family == "multinomial":
         frame = frame.select(label, "age", "sex", "income")
     newton.assert_pooled_on_real_data(frame, natural, label, family)
+
+
+@pytest.mark.parametrize(
+    ("label", "family"), [("RSBP", "gaussian"), ("RCONSC", "multinomial"), ("RDELAY", "poisson")]
+)
+def test_other_families_equal_statsmodels_on_stroke(label, family):
+    newton.test_glm_equals_statsmodels_on_stroke(label, family)
+
+
+def test_twelve_sites_share_one_slow_proxy(sandbox, tmp_path, monkeypatch):  # noqa: F811
+    run = slow_network.test_sites_finish_behind_a_proxy_at_2_mbit_with_100_ms_of_delay
+    run(sandbox, tmp_path, monkeypatch, sites=12)
 
 
 def test_on_credit_the_defaults_are_level_with_pooled_xgboost(joined):

@@ -119,16 +119,8 @@ def assert_pooled_on_real_data(frame, natural, label, family, **options):
     assert_pooled(frame, secure, expected)
 
 
-@pytest.mark.parametrize(
-    ("label", "family"),
-    [
-        ("DEAD_OR_DEPENDENT", "binomial"),
-        ("RSBP", "gaussian"),
-        ("RCONSC", "multinomial"),
-        ("RDELAY", "poisson"),
-    ],
-)
-def test_glm_equals_statsmodels_on_stroke(label, family):
+def test_glm_equals_statsmodels_on_stroke(label="DEAD_OR_DEPENDENT", family="binomial"):
+    """benchmarks/studies.py has the other families."""
     frame = pl.read_csv(real_data("stroke/twelve_countries.csv"))
     natural, frame = frame["COUNTRY"], frame.drop("COUNTRY")
     if family == "multinomial":

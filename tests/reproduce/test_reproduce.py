@@ -8,7 +8,7 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 import fedmerit
 from fedmerit import cli, demo
-from fedmerit.core import figures
+from fedmerit.core import pages as figures
 from fedmerit.reproduce import adult as claims
 from fedmerit.reproduce import centres, closed_forms
 from fedmerit.reproduce.adult import SYMBOLS

@@ -6,7 +6,7 @@ from helpers import sites, table, warnings_of
 
 import fedmerit
 from fedmerit.cli.summaries import show_payment
-from fedmerit.runs.report import wording
+from fedmerit.runs.report import overview, wording
 from fedmerit.runs.report.overview import pooled_sentence
 from fedmerit.runs.report.page import render
 
@@ -92,5 +92,5 @@ def test_a_payment_in_five_parts_fits_the_page_with_whole_names(browser):
 def test_the_gap_to_pooled_training_is_that_of_the_printed_scores(monkeypatch):
     for model, pooled, said in ((0.8404, 0.8396, "the same"), (0.8404, 0.8406, "0.001 more")):
         found = {"gap_to_pooled": pooled - model}
-        monkeypatch.setattr(wording, "site_performance", lambda _, found=found: found)
+        monkeypatch.setattr(overview, "site_performance", lambda _, found=found: found)
         assert pooled_sentence({"pooled": {"utility": pooled}}).endswith(f": {said}.")

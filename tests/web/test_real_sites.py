@@ -8,8 +8,7 @@ from pages import ORIGIN, Visitor, text
 import fedmerit
 from fedmerit.core.errors import FedmeritError
 from fedmerit.web import site as site_app
-from fedmerit.web.analyst import jobs, real_sites
-from fedmerit.web.analyst import worker as running
+from fedmerit.web.analyst import jobs, real_sites, running
 from fedmerit.web.analyst.app import make_app
 from fedmerit.web.analyst.studies import Workspace
 

@@ -8,8 +8,7 @@ from helpers import people, stopped_after
 from pages import Visitor, text
 
 import fedmerit
-from fedmerit.web.analyst import jobs
-from fedmerit.web.analyst import worker as running
+from fedmerit.web.analyst import jobs, running
 from fedmerit.web.analyst.app import make_app
 from fedmerit.web.analyst.studies import Workspace
 

@@ -85,7 +85,8 @@ def _show_model(results: Mapping[str, Any]) -> None:
         say(sentence)
     for sentence in report.sentences(results):
         say(sentence)
-    family_of(results).show(results)
+    if "vertical" not in results:
+        family_of(results).show(results)
     if "missing" in results:
         show_missing(results["missing"])
     if "privacy" in results:

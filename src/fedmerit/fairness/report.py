@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from markupsafe import Markup
 
-from fedmerit.core import figures
+from fedmerit.core import pages
 from fedmerit.core.errors import listed, quoted
-from fedmerit.core.pages import fill
+from fedmerit.core.pages import GUIDE, fill
 from fedmerit.core.text import Data, number, percent
 from fedmerit.fairness.findings import unjudged
 from fedmerit.fairness.gaps import SMALL, verdict
@@ -179,14 +179,14 @@ def render_audit(found: Data) -> bytes:
 
 def trade_off_chart(mitigation: Data) -> Markup:
     def draw(axes: "Axes") -> None:
-        axes.plot(*np.transpose(mitigation["tried"]), ".", color=figures.GUIDE.colour, alpha=0.6)
-        axes.axvline(mitigation["tolerance"], color=figures.GUIDE.colour, linestyle="dotted")
+        axes.plot(*np.transpose(mitigation["tried"]), ".", color=GUIDE.colour, alpha=0.6)
+        axes.axvline(mitigation["tolerance"], color=GUIDE.colour, linestyle="dotted")
         for index, side in enumerate(("after", "before")):
-            found, colour = mitigation[side], figures.pen(index).colour
+            found, colour = mitigation[side], pages.pen(index).colour
             if found["gap"] is not None:
                 axes.plot(found["interval"], [found["accuracy"]] * 2, color=colour)
                 axes.plot(found["gap"], found["accuracy"], "o", color=colour, label=side)
         if axes.get_legend_handles_labels()[0]:
             axes.legend(frameon=False)
 
-    return figures.chart("trade-off", draw, "Gap", "Accuracy")
+    return pages.chart("trade-off", draw, "Gap", "Accuracy")

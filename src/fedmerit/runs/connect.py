@@ -23,10 +23,10 @@ from fedmerit.federation.coordinator.connection import KeptReplies
 from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
 from fedmerit.federation.coordinator.secure_aggregation import SecureSum, Totals
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.crypto import FEWEST_SITES, MOST_SITES
 from fedmerit.federation.engines import Engine, Status
 from fedmerit.federation.engines.local import Simulation, SourceReader, local_engine
 from fedmerit.federation.engines.ray import ray_engine
+from fedmerit.federation.masks import FEWEST_SITES, MOST_SITES
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.federation.site.site_data import Reader
 from fedmerit.models.registry import build_model

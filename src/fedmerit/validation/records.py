@@ -1,4 +1,4 @@
-"""How a study asks for its model to be validated, and what the ledger then holds."""
+"""What validating the finished model found, as the ledger holds it."""
 
 from typing import Any, Literal
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.special import ndtri
 
-from fedmerit.core import figures
+from fedmerit.core import pages
 from fedmerit.core.errors import listed
-from fedmerit.core.figures import GUIDE, OVERALL, Pen, chart
+from fedmerit.core.pages import GUIDE, OVERALL, Pen, chart
 from fedmerit.core.text import Data, number, percent
 from fedmerit.models import wording
 from fedmerit.models.regression.coefficients import figure
@@ -174,8 +174,8 @@ def charts(results: Data, pens: Mapping[str, Pen]) -> dict[str, list[dict[str, A
 
 def _curve(points: list[Data], axes: "Axes") -> None:
     xs, ys, lows, highs = _columns(points, "predicted", "observed", "low", "high")
-    axes.vlines(xs, lows, highs, color=figures.pen(0).colour, linewidth=1.2)
-    axes.plot(xs, ys, "o-", color=figures.pen(0).colour, markersize=4, linewidth=1)
+    axes.vlines(xs, lows, highs, color=pages.pen(0).colour, linewidth=1.2)
+    axes.plot(xs, ys, "o-", color=pages.pen(0).colour, markersize=4, linewidth=1)
     _diagonal(axes)
 
 
@@ -193,8 +193,8 @@ def _by_site(sites: Data, pens: Mapping[str, Pen], axes: "Axes") -> None:
 def _benefits(results: Data, axes: "Axes") -> None:
     lines = results["thresholds"]
     xs, model, everyone = _columns(lines, "threshold", "net_benefit", "net_benefit_all")
-    axes.plot(xs, model, ".-", color=figures.pen(0).colour, label="By the model")
-    axes.plot(xs, everyone, color=figures.pen(1).colour, linestyle="--", label="Act on all")
+    axes.plot(xs, model, ".-", color=pages.pen(0).colour, label="By the model")
+    axes.plot(xs, everyone, color=pages.pen(1).colour, linestyle="--", label="Act on all")
     axes.axhline(0, color=OVERALL.colour, linewidth=1, label="Act on none")
     top = max(model.max(), everyone.max(), 0.01)
     axes.set_ylim(max(min(model.min(), 0), -top) - 0.12 * top, 1.1 * top)
@@ -204,7 +204,7 @@ def _benefits(results: Data, axes: "Axes") -> None:
 def _rates(results: Data, axes: "Axes") -> None:
     for index, name in enumerate(("sensitivity", "specificity"), 2):
         points = _columns(results["thresholds"], "threshold", name)
-        axes.plot(*points, ".-", color=figures.pen(index).colour, label=name.title())
+        axes.plot(*points, ".-", color=pages.pen(index).colour, label=name.title())
     _mark(axes, threshold(results))
 
 

@@ -13,12 +13,12 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.data.agreeing.features import common_spellings
 from fedmerit.data.agreeing.summaries import Categories, Summary
 from fedmerit.data.scoring.tasks import Metric
-from fedmerit.federation import crypto
+from fedmerit.federation import masks
 from fedmerit.federation.averaging import Normalisation, coefficients, path_gradient
 from fedmerit.federation.coordinator.connection import Connection, require_finite
-from fedmerit.federation.crypto import SECRET_BYTES, SHARE_BYTES, Identity, join_secret, pair_masks
 from fedmerit.federation.engines import Status
 from fedmerit.federation.fixed_point import decode
+from fedmerit.federation.masks import SECRET_BYTES, SHARE_BYTES, Identity, join_secret, pair_masks
 from fedmerit.federation.messages import ALL_SITES, COORDINATOR, Prepared, Routed, Scores
 from fedmerit.federation.queries.learning import Differentiate, Gradients, Score, Train
 from fedmerit.federation.queries.masking import BITS, Addend, Sum, read_metrics
@@ -44,7 +44,7 @@ class SecureSum:
     @property
     def threshold(self) -> int:
         """Of the whole study: one of the sites that are left could shrink, sum by sum, to three."""
-        return crypto.threshold(self.everyone)
+        return masks.threshold(self.everyone)
 
     def total(self, addends: Mapping[str, Addend]) -> tuple[np.ndarray, list[str]]:
         """The sum modulo 2**64, and the sites that are in it."""
@@ -72,7 +72,7 @@ class SecureSum:
         for index, site in enumerate(sorted(shared)):
             secret = join_secret({p: own[index].tobytes() for p, own in by_place.items()})
             if site in masked:
-                total -= crypto.expand(secret, size)
+                total -= masks.expand(secret, size)
             else:
                 others = {other: publics[other].tobytes() for other in masked}
                 total += pair_masks(site, Identity(secret), others, size)

@@ -15,21 +15,19 @@ from pydantic import BaseModel, ConfigDict
 
 from fedmerit.core.errors import RunError, quoted
 from fedmerit.core.files import write_atomically
-from fedmerit.federation import crypto
-from fedmerit.federation.crypto import (
+from fedmerit.federation import masks
+from fedmerit.federation.crypto import Channel, seal, unseal
+from fedmerit.federation.masks import (
     MOST_SITES,
     SECRET_BYTES,
     SHARE_BYTES,
-    Channel,
     Identity,
     add_pad,
     derived,
     expand,
     new_secret,
     pair_masks,
-    seal,
     split_secret,
-    unseal,
 )
 from fedmerit.federation.messages import Ring, Routed
 
@@ -153,7 +151,7 @@ class Masking:
 
     def share(self, name: str, keys: Mapping[str, np.ndarray], absent: int) -> Routed:
         kept, sites = self._kept, sorted(keys)
-        needed = crypto.threshold(len(sites) + absent)
+        needed = masks.threshold(len(sites) + absent)
         if not kept.channel:
             self._refuse()
         if self._name not in sites or len(sites) < needed:

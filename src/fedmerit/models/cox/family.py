@@ -6,9 +6,9 @@ from typing import Any, ClassVar, cast
 
 from scipy.special import chdtrc
 
-from fedmerit.core import figures
 from fedmerit.core.errors import listed, quoted
 from fedmerit.core.options import Need, needing
+from fedmerit.core.pages import OVERALL, Pen, line_chart
 from fedmerit.core.text import Data, percent, say
 from fedmerit.data.schema import Schema
 from fedmerit.federation.model import Model, ModelSpec
@@ -149,12 +149,12 @@ def summary(results: Data) -> str:
     return f"By {name} {time:g}, the event's observed risk is {percent(risk)}."
 
 
-def charts(results: Data, pens: dict[str, figures.Pen]) -> Iterator[dict[str, Any]]:
+def charts(results: Data, pens: dict[str, Pen]) -> Iterator[dict[str, Any]]:
     survival = results["survival"]
     curves = [(pen, survival["sites"][s]) for s, pen in pens.items() if s in survival["sites"]]
-    curves.append((figures.OVERALL, survival["pooled"]))
+    curves.append((OVERALL, survival["pooled"]))
     for field, title in _CURVES.items():
         lines = [(pen, [0, *own["times"]], [1, *own[field]]) for pen, own in curves if own["times"]]
         if lines:
-            svg = figures.line_chart(field, lines, "Time", "Free of the event")
+            svg = line_chart(field, lines, "Time", "Free of the event")
             yield {"title": title, "svg": svg}

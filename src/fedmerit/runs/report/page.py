@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fedmerit.core import figures
-from fedmerit.core.pages import fill
+from fedmerit.core import pages
+from fedmerit.core.pages import GUIDE, MOST_LINES, OVERALL, Pen, fill, line_chart
 from fedmerit.core.text import Data
 from fedmerit.fairness.report import trade_off_chart
 from fedmerit.models.registry import family_of
@@ -32,7 +32,7 @@ _OWN_SECTIONS = {
 def render(results: Data) -> bytes:
     shares = overview.shares(results)
     order = shares.order
-    pens = {site: figures.pen(index) for index, site in enumerate(order[: figures.MOST_LINES])}
+    pens = {site: pages.pen(index) for index, site in enumerate(order[:MOST_LINES])}
     paid = results.get("contributions", {}).get(wording.paid_measure(results), {})
     return fill(
         "fedmerit/runs/report/report.html",
@@ -46,7 +46,7 @@ def render(results: Data) -> bytes:
         sections=_sections(results),
         shares=shares,
         pens=pens,
-        overall=figures.OVERALL,
+        overall=OVERALL,
         paid=paid,
         learning=list(_learning_charts(results, pens)),
         histories=[] if shares.doubt else list(_history_charts(results, pens)),
@@ -60,16 +60,16 @@ def _sections(results: Data) -> list[str]:
     return [template for _, template in sorted(placed)]
 
 
-def _learning_charts(results: Data, pens: dict[str, figures.Pen]) -> Iterator[dict[str, Any]]:
+def _learning_charts(results: Data, pens: dict[str, Pen]) -> Iterator[dict[str, Any]]:
     history, name = results["history"], UTILITY_NAMES[results["utility"]]
     rounds = range(1, len(history["model"]["utility"]))
     lines: list[Any] = [
         (pens[s], rounds, found[1:]) for s, found in history["sites"].items() if s in pens
     ]
-    lines.append((figures.OVERALL, rounds, history["model"]["utility"][1:]))
+    lines.append((OVERALL, rounds, history["model"]["utility"][1:]))
     yield {
         "title": _score_title(results),
-        "svg": figures.line_chart("score", lines, "Round", name),
+        "svg": line_chart("score", lines, "Round", name),
     }
     if curves := [
         (pens[s], curve["false_positive_rate"], curve["true_positive_rate"])
@@ -77,15 +77,15 @@ def _learning_charts(results: Data, pens: dict[str, figures.Pen]) -> Iterator[di
         if s in pens
     ]:
         axes = "False-positive rate", "True-positive rate"
-        lines = [(figures.GUIDE, (0, 1), (0, 1)), *curves]
+        lines = [(GUIDE, (0, 1), (0, 1)), *curves]
         yield {
             "title": "Each peer's ROC curve, with its final model",
-            "svg": figures.line_chart("roc", lines, *axes),
+            "svg": line_chart("roc", lines, *axes),
         }
     if "loss" not in history["model"]:
         return
-    loss = [(figures.OVERALL, range(len(rounds) + 1), history["model"]["loss"])]
-    yield {"title": "Validation loss", "svg": figures.line_chart("loss", loss, "Round", "Loss")}
+    loss = [(OVERALL, range(len(rounds) + 1), history["model"]["loss"])]
+    yield {"title": "Validation loss", "svg": line_chart("loss", loss, "Round", "Loss")}
 
 
 def _score_title(results: Data) -> str:
@@ -95,16 +95,16 @@ def _score_title(results: Data) -> str:
     return "Each site's score, with its own model" if personal else "The shared model's score"
 
 
-def _reputation_charts(results: Data, pens: dict[str, figures.Pen]) -> Iterator[dict[str, Any]]:
+def _reputation_charts(results: Data, pens: dict[str, Pen]) -> Iterator[dict[str, Any]]:
     if sites := results["history"].get("reputation"):
         lines = [(pen, range(1, len(sites[site]) + 1), sites[site]) for site, pen in pens.items()]
         yield {
             "title": "Reputation",
-            "svg": figures.line_chart("reputation", lines, "Round", "Reputation"),
+            "svg": line_chart("reputation", lines, "Round", "Reputation"),
         }
 
 
-def _history_charts(results: Data, pens: dict[str, figures.Pen]) -> Iterator[dict[str, Any]]:
+def _history_charts(results: Data, pens: dict[str, Pen]) -> Iterator[dict[str, Any]]:
     settings, history = results["settings"], results["history"]
     steps = [
         settings.get("cumulative") and "running sum",
@@ -123,7 +123,7 @@ def _history_charts(results: Data, pens: dict[str, figures.Pen]) -> Iterator[dic
         )
         yield {
             "title": f"{MEASURES[name].title} ({view or plain})",
-            "svg": figures.line_chart(name, lines, "Round", "Value"),
+            "svg": line_chart(name, lines, "Round", "Value"),
         }
 
 
