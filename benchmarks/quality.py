@@ -43,7 +43,7 @@ def pooled_rows(files, options, by_site=False):
         stored = schema_agreement.stored_schema(federation, inputs.study, schema)
         schema_agreement.prepare(federation, inputs.study, stored)
         # Pooling is what the product never does, so this reaches behind its boundary.
-        learners = [site._learner for site in federation.engine._sites.values()]
+        learners = [site.data.learner for site in federation.engine._sites.values()]
 
     def matrix(rows):
         hot = [

@@ -9,15 +9,14 @@ import test_docs as docs
 import xgboost
 from conftest import sandbox  # noqa: F401
 from helpers import ROOT, real_data, values, warnings_of
-from models import test_newton as newton
 from sklearn.metrics import roc_auc_score
-from vertical import test_vertical_trees as vertical_trees
 
 import fedmerit
-from deploy import test_slow_network as slow_network
 from fedmerit.demo import adult
-
-joined = vertical_trees.joined
+from tests.deploy import test_slow_network as slow_network
+from tests.models import test_newton as newton
+from tests.vertical import test_vertical_trees as vertical_trees
+from tests.vertical.conftest import joined  # noqa: F401
 
 
 @pytest.mark.parametrize(
@@ -49,7 +48,7 @@ def test_twelve_sites_share_one_slow_proxy(sandbox, tmp_path, monkeypatch):  # n
     run(sandbox, tmp_path, monkeypatch, sites=12)
 
 
-def test_on_credit_the_defaults_are_level_with_pooled_xgboost(joined):
+def test_on_credit_the_defaults_are_level_with_pooled_xgboost(joined):  # noqa: F811
     files = {p: real_data(f"credit/default_credit_hetero_{p}.csv") for p in ("guest", "host")}
     results = fedmerit.run(files, vertical=True, id="id", label="y", model="trees", measure="none")
     holder = joined["guest"]
