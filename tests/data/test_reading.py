@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import zipfile
 from datetime import date, timedelta
 
 import numpy as np
@@ -247,3 +248,19 @@ def test_a_workbook_with_two_tables_needs_a_sheet(tmp_path):
     with pytest.raises(InputError, match="--sheet"):
         read_table(tmp_path / "f.xlsx", Dialect())
     assert numbers(read_table(tmp_path / "f.xlsx", Dialect(sheet="2024"))) == [2024]
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_opendocument_sheet_is_read(tmp_path):
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(
+        f"<table:table-row>{''.join(map(cell.format, row))}</table:table-row>"
+        for row in (("dose", "ward"), ("1.5", "east"), ("2.5", "west"))
+    )
+    with zipfile.ZipFile(path := tmp_path / "a.ods", "w") as archive:
+        archive.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        archive.writestr("META-INF/manifest.xml", "<manifest:manifest></manifest:manifest>")
+        sheet = f'<table:table table:name="s">{rows}</table:table>'
+        archive.writestr("content.xml", f"<office:spreadsheet>{sheet}</office:spreadsheet>")
+    table = read_table(path, Dialect())
+    assert (len(table), list(table.columns)) == (2, ["dose", "ward"])

@@ -12,7 +12,7 @@ import fedmerit
 from fedmerit.deploy import messages as wire
 from fedmerit.deploy.site.policy import TEMPLATE
 from fedmerit.fairness.queries import Count
-from fedmerit.federation import crypto as masks
+from fedmerit.federation import masks
 from fedmerit.federation.crypto import OpenChannel
 from fedmerit.federation.fixed_point import decode
 from fedmerit.federation.messages import Routed

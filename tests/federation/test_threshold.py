@@ -5,7 +5,7 @@ from helpers import sites
 
 import fedmerit
 from fedmerit.deploy import messages as wire
-from fedmerit.federation import crypto as masks
+from fedmerit.federation import masks
 from fedmerit.federation.queries.masking import Sum
 
 SECURE = {"label": "outcome", "rounds": 3, "measure": "none", "secure_aggregation": True}

@@ -150,7 +150,9 @@ def _workbook(results: Data) -> bytes:
 def shows(workbook: bytes, results: Data) -> bool:
     """By its cells, since its bytes depend on the version of the library."""
     book = CalamineWorkbook.from_filelike(io.BytesIO(workbook))
-    return len(book.sheet_names) == 1 and book.get_sheet_by_index(0).to_python() == _cells(results)
+    if len(book.sheet_names) != 1:
+        return False
+    return book.get_sheet_by_index(0, load_merged_cells=False).to_python() == _cells(results)
 
 
 def _cells(results: Data) -> list[list[Any]]:

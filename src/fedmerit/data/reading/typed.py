@@ -4,6 +4,7 @@ import io
 import re
 import zipfile
 import zlib
+from contextlib import suppress
 from datetime import time, timedelta
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import polars as pl
-from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook
+from python_calamine import CalamineError, CalamineSheet, CalamineWorkbook, MergedCellsNotSupported
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted, suggestion
@@ -127,7 +128,9 @@ def _as_text(column: pl.Series, name: str, where: str) -> pl.Series:
 def _read_workbook(content: bytes, name: str | None, where: str) -> Grid:
     try:
         sheet = _chosen_sheet(content, name, where)
-        rows, merged = sheet.to_python(skip_empty_area=False), sheet.merged_cell_ranges or []
+        rows, merged = sheet.to_python(skip_empty_area=False), []
+        with suppress(MergedCellsNotSupported):
+            merged = sheet.merged_cell_ranges
     except (*_BROKEN_ARCHIVE, LookupError, RuntimeError, ValueError, OSError):
         raise InputError(
             f"{where}: it is not a readable workbook; it may be damaged, protected by a "
@@ -166,7 +169,10 @@ def _chosen_sheet(content: bytes, name: str | None, where: str) -> CalamineSheet
     sheets = []
     for own in book.sheet_names if name is None else [name]:
         _require_bounded(content, own, f"{where}, sheet {quoted(own)}")
-        sheets.append(book.get_sheet_by_name(own))
+        try:
+            sheets.append(book.get_sheet_by_name(own, load_merged_cells=True))
+        except MergedCellsNotSupported:  # OpenDocument
+            sheets.append(book.get_sheet_by_name(own, load_merged_cells=False))
     if len(tables := [sheet for sheet in sheets if sheet.width > 1 and sheet.height > 1]) > 1:
         names = listed(sheet.name for sheet in tables)
         raise InputError(f"{where}: several sheets hold a table ({names}). Name one with --sheet.")
