@@ -67,7 +67,8 @@ class Session(ABC):
 class Analysis(Feature):
     """Registered in `runs.registry.ANALYSES`, or as an entry point of `fedmerit.analyses`.
 
-    Every run calls each step, in the order below. An analysis that was not asked for does nothing.
+    A horizontal run calls each step, in the order below.
+    An analysis that was not asked for does nothing.
     """
 
     # The kinds of entry that it writes in the ledger.

@@ -20,8 +20,11 @@ Settings = Mapping[str, Any]
 def setting(default: Any, meaning: str, kind: Any = float, **limits: Any) -> FieldInfo:
     """A value for `--set`. A number is at least zero, unless pydantic's `limits` say otherwise."""
     if kind in (int, float):
-        limits = {"allow_inf_nan": False} | limits if kind is float else limits
-        limits = {"le": 1e12, **({} if "gt" in limits else {"ge": 0}), **limits}
+        limits.setdefault("le", 1e12)
+        if "gt" not in limits:
+            limits.setdefault("ge", 0)
+    if kind is float:
+        limits["allow_inf_nan"] = False
     field = Field(default, description=meaning, **limits)
     return FieldInfo.from_annotated_attribute(kind, field)
 

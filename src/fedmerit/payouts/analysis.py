@@ -58,6 +58,9 @@ class Payment(Record):
         unpaid = json_bytes(with_payment(stored, None))
         return self.model_copy(update={"results_sha256": hashlib.sha256(unpaid).hexdigest()})
 
+    def covers_other_than(self, stored: Data) -> bool:
+        return bool(self.results_sha256) and self != self.covering(stored)
+
 
 def make_payment(results: Data, records: Sequence[Record], given: Terms) -> Payment:
     terms = with_measure(given, results)

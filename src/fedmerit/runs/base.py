@@ -236,7 +236,7 @@ def close_run(
     if isinstance(journal, FolderJournal):
         results = migrations.finished(results, journal.folder)
     payment = payments[-1] if payments else None
-    if payment and payment.results_sha256 and payment != payment.covering(results):
+    if payment and payment.covers_other_than(results):
         # It was stopped just before its seal, and this machine rounds the results differently.
         payment = None
     if terms is not None and payment is None:

@@ -130,7 +130,7 @@ def _check_later_seals(run: SealedRun) -> None:
             payment = record
         elif isinstance(record, Seal):
             fixed[RESULTS] = sha256(json_bytes(with_payment(stored, payment)))
-            is_other = payment and payment.results_sha256 and payment != payment.covering(stored)
+            is_other = payment and payment.covers_other_than(stored)
             if is_other or not fixed.items() <= record.files.items():
                 raise RunError(
                     f"{RESULTS} or another file changed along with a payment. Do not rely on it."
