@@ -26,6 +26,9 @@ def pooled(name):
         return adult().rename({"income": "y"})
     if name == "stroke":
         return pl.read_csv(STROKE).drop("COUNTRY").rename({"DEAD_OR_DEPENDENT": "y"})
+    if name == "survival":
+        table = pl.read_csv(STROKE.with_name("survival.csv")).drop("COUNTRY", "HOSPNUM")
+        return table.rename({"DIED": "y", "DAYS": "time"}).filter(pl.col("time") > 0)
     return pl.concat(heart().values())
 
 

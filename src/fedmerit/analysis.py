@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 import numpy as np
 
 from fedmerit.core.options import Options
+from fedmerit.core.registry import Choice
 from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.model import Model
@@ -42,7 +43,9 @@ class Loop(Protocol):
 class Session(ABC):
     """A horizontal run under way. It may be resumed, so each step first looks for its record.
 
-    `trainer` and `tensors` are set once the model is trained. The last `tensors` are delivered.
+    `trainer` and `tensors` are set once the model is trained. The last `tensors` are delivered, and
+    `other_models` are stored beside them, each in the folder of its name. A run that `is_trial`
+    delivers nothing.
     """
 
     options: Options
@@ -55,6 +58,9 @@ class Session(ABC):
     model: Model
     trainer: Trainer
     tensors: Tensors
+    other_models: dict[str, Tensors]
+    choices: Sequence[Choice]
+    is_trial: bool
 
     @abstractmethod
     def make_trainer(self, stored: StoredSchema, context: TrainingContext) -> Trainer: ...

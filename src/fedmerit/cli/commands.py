@@ -88,14 +88,21 @@ def run(
 
 @app.command()
 @study_flags(["Data", "Reading", "Running", "Real sites", "Vertical", "sensitive"])
-def check(files: Files = None, validation: Validation = None, **options: Any) -> None:
+def check(
+    files: Files = None,
+    validation: Validation = None,
+    copies: Path | None = valued("FILE", "A new CSV file for the lines that repeat others."),
+    **options: Any,
+) -> None:
     """Show how each file is read and where sites disagree, without training."""
     from fedmerit.cli import summaries
     from fedmerit.runs.commands.check import check_study
     from fedmerit.runs.inputs import gather
 
     inputs = gather(files, {**given(options), "validation": validation}, trains=False)
-    summaries.show_check(check_study(inputs, on_read=summaries.show_files))
+    summaries.show_check(found := check_study(inputs, on_read=summaries.show_files))
+    if copies is not None:
+        summaries.write_copies(found, copies)
 
 
 @app.command()
@@ -212,7 +219,7 @@ def pay(
         "Show equal, by-rows, Shapley and Aumann-Shapley payouts beside these, and write nothing.",
     ),
     reset: bool = switch(
-        "--reset", "Drop the last payment's --split, --costs-first, --floor and --cap."
+        "--reset", "Drop the last payment's --split, --costs-first, --floor, --cap and --since."
     ),
     **options: Any,
 ) -> None:

@@ -1,9 +1,11 @@
 """What the commands print."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from fedmerit.core.errors import listed
+from fedmerit.core.errors import InputError, listed, quoted
+from fedmerit.core.files import csv_bytes, write_files
 from fedmerit.core.text import money, number, say, show_table
 from fedmerit.fairness.report import (
     criteria,
@@ -28,6 +30,7 @@ from fedmerit.payouts.wording import (
 from fedmerit.runs.describe import table
 from fedmerit.runs.describe.table import HIDDEN, shown_sites
 from fedmerit.runs.documents import Comparison, Description, FairnessAudit, PayoutComparison
+from fedmerit.runs.harmful import results as harmful
 from fedmerit.runs.report import overview, wording
 from fedmerit.runs.report.overview import evenness_sentence, pooled_sentence
 from fedmerit.runs.study.vertical import ENCRYPTED
@@ -73,6 +76,8 @@ def _show_model(results: Mapping[str, Any]) -> None:
     if verdict := overview.model_verdict(results):
         say(verdict, "bold red")
     say(overview.model_sentence(results))
+    if without := harmful.sentence(results):
+        say(without, "bold")
     for line in overview.model_choice(results):
         say(line)
     metrics = (
@@ -156,10 +161,11 @@ def show_cautions(cautions: Sequence[str]) -> None:
 def show_payment(payment: Mapping[str, Any], dry_run: bool = False) -> None:
     order, sites = by_payout(payment), payment["sites"]
     ranged, with_costs = shows_range(payment), shows_cost(payment)
-    parts = shown_parts(payment)
+    parts, since = shown_parts(payment), payment.get("since")
     rows = [
         [
             site,
+            *([f"{since['sites'][site]['counted']:,.0f}"] if since else []),
             *(money(found["parts"][part]) for part in parts),
             money(found["amount"]),
             *[amount_range(found)] * ranged,
@@ -170,6 +176,7 @@ def show_payment(payment: Mapping[str, Any], dry_run: bool = False) -> None:
     show_table(
         [
             "Site",
+            *["New rows"] * bool(since),
             *parts.values(),
             payout_title(payment),
             *["95% CI"] * ranged,
@@ -288,6 +295,19 @@ def show_check(found: Mapping[str, Any]) -> None:
         say(f"{prefix}: {warning['detail']}", style)
     if not any(warning["caution"] for warning in found["warnings"]):
         say("No disagreement between the sites was found.", "green")
+
+
+def write_copies(found: Mapping[str, Any], path: Path) -> None:
+    if "copies" not in found:
+        raise InputError(
+            "--copies needs --label and files of your own, without --epsilon or --keep-replies. A real "
+            "site finds its list in its kit, as copies.csv."
+        )
+    if path.exists():
+        raise InputError(f"--copies {quoted(str(path), 300)} exists already. Name a new file.")
+    lines = [(site, *pair) for site, pairs in found["copies"].items() for pair in pairs]
+    write_files(path.parent, {path.name: csv_bytes(("site", "line", "repeats_line"), lines)})
+    say(f"{len(lines):,} lines are listed in {quoted(str(path), 300)}.")
 
 
 def _contents(column: Mapping[str, Any]) -> str:

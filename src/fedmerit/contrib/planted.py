@@ -75,10 +75,10 @@ def _has(faults: Sequence[Fault], kind: str) -> bool:
 class _Mirrored(ValuedRows):
     """Its labels teach the opposite: its loss at a model is the true one at minus that model."""
 
-    def _derivatives(
+    def derivatives(
         self, outputs: np.ndarray, point: PathPoint, own_intercept: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
-        residuals, curvatures = super()._derivatives(-outputs, point, own_intercept)
+        residuals, curvatures = super().derivatives(-outputs, point, own_intercept)
         return -residuals, curvatures
 
 

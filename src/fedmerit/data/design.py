@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING, Literal
@@ -113,6 +113,17 @@ class DesignMatrix:
     def code_columns(self) -> list[np.ndarray]:
         """For each categorical column, that of each code, or `width` for one never seen."""
         return np.split(*self._lookup)[1:]
+
+    def merged(self, rows: Rows, columns: Collection[int]) -> Rows:
+        """With each of these levels taken for its column's commonest, and each of these numbers for zero."""
+        codes, numbers = rows.codes.copy(), rows.numbers.copy()
+        for own, places, category in zip(
+            codes.T, self.code_columns, self.schema.categories, strict=True
+        ):
+            own[np.isin(places[own], list(columns))] = category.commonest
+        first = self.width - numbers.shape[1]
+        numbers[:, [column - first for column in columns if column >= first]] = 0
+        return replace(rows, codes=codes, numbers=numbers)
 
     def of(self, rows: Rows) -> np.ndarray:
         """`[rows, width]`."""

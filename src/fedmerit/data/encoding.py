@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from fedmerit.core.errors import quoted
-from fedmerit.core.limits import chunks
 from fedmerit.core.randomness import mixed
 from fedmerit.data.agreeing.summarising import label_keys, read_times
 from fedmerit.data.harmonising import FLAGS
@@ -22,11 +21,6 @@ _UNKNOWN_CLASS = (
     "is a class that no site has or, with --epsilon, one that is too rare to name or not in the "
     "--validation file. Correct or remove the row, or give a validation file that has the class."
 )
-# Columns go together, so rows repeat more often than their values' frequencies suggest.
-_DEPENDENCE, _NEIGHBOURS = 30, 10
-# Among many rows with hardly a repeat, all are taken as distinctive.
-_MANY, _NEGLIGIBLE = 1000, 0.005
-_FEWEST_DISTINCT, _NEARLY_ALL, _MOST_ENTRIES = 12, 0.9, 1000
 # Bins of a standardised number: fine near the mean, and coarser out to 74 deviations.
 VALUE_BINS, _REACH = 1001, 5.0
 VALUE_CENTRES = np.sinh(np.linspace(-_REACH, _REACH, VALUE_BINS))
@@ -44,6 +38,7 @@ class Rows:
         terms: Replaces a binary task's loss by a softplus(z) - b z + c sigmoid(z), `[rows, 3]`.
         folds: Each row's fold of a cross-validation.
         persons: A 64-bit hash of each row's `--person`.
+        kin: Where the table has copies, a hash that they share, as do a person's rows.
         times: Each row's `--time`. Its target then says whether the event ended it.
         site: Whose rows they are.
     """
@@ -57,6 +52,7 @@ class Rows:
     folds: np.ndarray | None = None
     persons: np.ndarray | None = None
     times: np.ndarray | None = None
+    kin: np.ndarray | None = None
     site: str = ""
 
     def __len__(self) -> int:
@@ -75,6 +71,13 @@ class Rows:
     def people(self) -> int | None:
         return None if self.persons is None else len(np.unique(self.persons))
 
+    def alike_in_kin(self, choices: np.ndarray) -> np.ndarray:
+        """Each row's choice, such as a fold, with copies following the first of them."""
+        if self.kin is None:
+            return choices
+        _, firsts, which = np.unique(self.kin, return_index=True, return_inverse=True)
+        return choices[firsts[which]]
+
     def take(self, rows: np.ndarray | slice) -> "Rows":
         arrays: dict[str, Any] = {
             name: own[rows] for name, own in vars(self).items() if isinstance(own, np.ndarray)
@@ -90,7 +93,8 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
     datasets = [part.examples for part in parts if part.examples]
     examples = join_examples(datasets) if datasets else None
     arrays = {name: joined(name) for name in ("numbers", "codes", "targets", "persons", "times")}
-    return Rows(**arrays, groups=joined("cells"), examples=examples)
+    kin = joined("kin") if all(part.kin is not None for part in parts) else None
+    return Rows(**arrays, groups=joined("cells"), examples=examples, kin=kin)
 
 
 def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np.float32) -> Rows:
@@ -166,69 +170,7 @@ def encode_labels(table: Table, target: Target) -> np.ndarray:
     return targets
 
 
-@dataclass(frozen=True)
-class Originals:
-    """The rows that count: not copies, but honest repeats, such as any table of few categories has.
-
-    Attributes:
-        places: Where they lie in the table.
-        hashes: Of each one's content and of how many like it came before, so the order is immaterial.
-        distinctive: Whether chance would hardly give that row twice.
-    """
-
-    places: np.ndarray
-    hashes: np.ndarray
-    distinctive: np.ndarray
-
-
-def find_originals(rows: Rows) -> Originals:
-    columns = [*_bits(rows.numbers).T, *rows.codes.T, _bits(rows.targets)]
-    columns += [] if rows.times is None else [_bits(rows.times)]
-    hashes = reduce(mixed, columns, np.zeros(len(rows), np.uint64))
-    order = np.argsort(hashes, stable=True)
-    _, starts, counts = np.unique(hashes[order], return_index=True, return_counts=True)
-    entered = -(-counts // _times_entered(counts))
-    expected = np.zeros(len(counts))
-    if len(counts) < _MANY or entered.mean() > 1 + _NEGLIGIBLE:
-        expected = _expected_repeats([column[order[starts]] for column in columns], entered)
-    plausible = np.floor(1 + expected + 3 * np.sqrt(expected))
-    before = np.arange(len(rows)) - np.repeat(starts, counts)
-    kept = before < np.repeat(np.minimum(entered, plausible), counts)
-    distinctive = np.repeat(plausible == 1, counts)
-    return Originals(order[kept], mixed(hashes[order], before)[kept], distinctive[kept])
-
-
-def _expected_repeats(columns: list[np.ndarray], counts: np.ndarray) -> np.ndarray:
-    """A generous guess at how often chance repeats each distinct row, which ignores its own count.
-
-    It is the larger of two: from its values' frequencies, and from the rows that differ from it in
-    one column only, which abound wherever honest repeats do.
-    """
-    size, each = len(counts), np.arange(len(columns))[:, None]
-    hashes = mixed(mixed(np.zeros(1, np.uint64), each), np.array(columns, np.uint64))
-    whole, independent, nearby = hashes.sum(axis=0), float(counts.sum()), np.zeros(size)
-    for part in chunks(len(hashes), 64 * size):
-        frequencies = (_others_with(hashes[part]) + 1 / size) / size
-        independent = independent * frequencies.prod(axis=0)
-        neighbours = _others_with(mixed(whole - hashes[part], each[part]))
-        nearby = np.maximum(nearby, (frequencies * neighbours).max(axis=0))
-    return np.maximum(_DEPENDENCE * independent, _NEIGHBOURS * nearby)
-
-
-def _others_with(hashes: np.ndarray) -> np.ndarray:
-    _, which, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-    return counts[which] - 1
-
-
-def _times_entered(counts: np.ndarray) -> int:
-    """The largest number that divides nearly every count: the whole table was entered that often."""
-    if len(counts) < _FEWEST_DISTINCT:
-        return 1
-    most = min(int(np.quantile(counts, 1 - _NEARLY_ALL, method="higher")), _MOST_ENTRIES)
-    return next(k for k in range(most, 0, -1) if (counts % k == 0).mean() >= _NEARLY_ALL)
-
-
-def _bits(values: np.ndarray) -> np.ndarray:
+def bits_of(values: np.ndarray) -> np.ndarray:
     # Adding zero gives -0.0 the bits of 0.0.
     return (values.astype(np.float32) + np.float32(0)).view(np.uint32)
 
@@ -280,7 +222,7 @@ def lot(rows: Rows, together: int = 1) -> np.ndarray:
     Identical rows step on evenly from there, that many `together`, or a table of few distinct rows
     could not be split.
     """
-    state = reduce(mixed, [*_bits(rows.numbers).T, *rows.codes.T], np.zeros(len(rows), np.uint64))
+    state = reduce(mixed, [*bits_of(rows.numbers).T, *rows.codes.T], np.zeros(len(rows), np.uint64))
     order, repeats = np.argsort(state, stable=True), np.zeros(len(rows))
     repeats[order] = np.arange(len(rows)) - state[order].searchsorted(state[order])
     return ((state >> np.uint64(11)) / 2.0**53 + repeats // together * (5**0.5 - 1) / 2) % 1

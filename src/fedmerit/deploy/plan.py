@@ -121,6 +121,8 @@ class StudyPlan(Frozen):
         counts_epsilon: Of each `Tabulate` reply.
         threshold: The score from which an audit counts a decision as positive.
         is_recorded: Whether it ends in a run folder, and so with a digest to sign.
+        attests: Whether a site that approves it thereby declares that its rows are real and its own.
+        leaves_out: Whether the model may be trained again without a harmful site.
         amends: A finished study that this plan only pays anew. It then has no requests.
         signed_revision: Only `migrations` reads it.
     """
@@ -153,6 +155,8 @@ class StudyPlan(Frozen):
     payment: Terms | None = None
     model_reward: str | None = Field(default=None, max_length=LONGEST_NAME)
     is_recorded: bool = False
+    attests: bool = False
+    leaves_out: bool = False
     amends: Digest | None = None
     signed_revision: int | None = None
 

@@ -105,6 +105,7 @@ class Prepared(Frozen):
         groups: Into how many groups it splits its validation rows, for intervals.
         rows_incomplete: Those with a missing input, which was filled in or cost the row.
         people: Behind the training and the validation rows, with `--person`.
+        copies, design_effect: As in `Copies`, and only for someone who checks their own files.
     """
 
     rows_train: NonNegativeInt
@@ -115,6 +116,8 @@ class Prepared(Frozen):
     groups: int = Field(default=0, ge=0, le=100)
     rows_incomplete: NonNegativeInt | None = None
     people: tuple[NonNegativeInt, NonNegativeInt] | None = None
+    copies: tuple[tuple[int, int], ...] = ()
+    design_effect: float = 1
 
 
 class Trial(Frozen):

@@ -193,9 +193,13 @@ class Statistic(Query):
 
 
 class NoisedStatistic(Statistic):
-    """It leaves only with the noise of differential privacy, which the coordinator's budget sets."""
+    """It leaves only with the noise of differential privacy, which the coordinator's budget sets.
+
+    One that is asked once has its `part` of that, in the sense in which Gaussian releases add up.
+    """
 
     behind = "Each number has the noise of differential privacy."
+    part: ClassVar[float] = 0
     rows_read: ClassVar[Literal["all", "training"]] = "all"
     noise: Noise | None = None
 

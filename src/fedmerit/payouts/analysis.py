@@ -18,7 +18,7 @@ from fedmerit.core.files import csv_bytes, json_bytes, visible
 from fedmerit.core.options import Options, flag
 from fedmerit.core.text import Data
 from fedmerit.models.family import Setup
-from fedmerit.models.training.records import Plan, Record, Round, of_kind
+from fedmerit.models.training.records import Plan, Record, Round, first_of, of_kind
 from fedmerit.payouts.claims import Claims, require_sites
 from fedmerit.payouts.run_claims import (
     period_rounds,
@@ -30,6 +30,7 @@ from fedmerit.payouts.run_claims import (
 from fedmerit.payouts.settings import RewardSettings, terms_of
 from fedmerit.payouts.settlement import settle
 from fedmerit.payouts.sharing import Limits
+from fedmerit.payouts.since import Holdings, for_new_rows, require_comparable
 from fedmerit.payouts.statements import statements
 from fedmerit.payouts.terms import RULES, Terms
 from fedmerit.payouts.wording import shown_parts
@@ -39,13 +40,14 @@ PAYOUTS, STATEMENTS = "payouts.csv", "statements"
 WORKBOOK = "payouts.xlsx"
 _CSV_FIELDS = ("low", "high", "contribution", "share", "cost", "status")
 _TEXT, _RATIOS = ("site", "status", "currency"), ("contribution", "share")
-_ABOUT_MONEY = ("cost", "periods", "pay_anyway", *RULES, "currency", "payment_date")
+_ABOUT_MONEY = ("since", "cost", "periods", "pay_anyway", *RULES, "currency", "payment_date")
 
 
 class Payment(Record):
     """
     Attributes:
         settled: The `payouts` and `payment` keys of the results.
+        earlier: With `--since`, all that the payment needs of that run.
         results_sha256: Of all other keys, so that the digest on a statement covers them too.
     """
 
@@ -53,6 +55,7 @@ class Payment(Record):
     terms: Terms
     settled: dict[str, Any]
     results_sha256: str = ""
+    earlier: Holdings | None = None
 
     def covering(self, stored: Data) -> "Payment":
         unpaid = json_bytes(with_payment(stored, None))
@@ -62,18 +65,39 @@ class Payment(Record):
         return bool(self.results_sha256) and self != self.covering(stored)
 
 
-def make_payment(results: Data, records: Sequence[Record], given: Terms) -> Payment:
-    terms = with_measure(given, results)
-    settled = settle(claims_of(results, records, terms), terms)
+def make_payment(
+    results: Data, records: Sequence[Record], given: Terms, earlier: Holdings | None = None
+) -> Payment:
+    terms = with_measure(given, results).model_copy(
+        update={"since": earlier.name if earlier else None}
+    )
+    settled = settle(claims_of(results, records, terms, earlier), terms)
     settled["payment"]["number"] = 1 + len(of_kind(records, Payment))
-    return Payment(terms=terms, settled=settled)
+    if earlier:
+        settled["payment"]["since"] = since = for_new_rows(
+            results, records, earlier, terms.measure
+        )[1]
+        settled["payment"]["notes"][:0] = since.pop("notes")
+    return Payment(terms=terms, settled=settled, earlier=earlier)
+
+
+def earlier_of(records: Sequence[Record]) -> Holdings | None:
+    """That of the last payment or, if there was none, the one that the run was started with."""
+    if payment := first_of(reversed(records), Payment):
+        return payment.earlier
+    stored = of_kind(records, Plan)[0].earlier
+    return Holdings.model_validate(stored) if stored else None
 
 
 def with_measure(terms: Terms, results: Data) -> Terms:
     return terms.model_copy(update={"measure": terms.measure or results.get("measure", "shapley")})
 
 
-def claims_of(results: Data, records: Sequence[Record], terms: Terms) -> Claims:
+def claims_of(
+    results: Data, records: Sequence[Record], terms: Terms, earlier: Holdings | None = None
+) -> Claims:
+    if earlier:
+        results = for_new_rows(results, records, earlier, terms.measure)[0]
     count = results["settings"]["rounds"]
     rounds = [record for record in of_kind(records, Round) if 0 < record.number <= count]
     attended: list[set[str]] = [set() for _ in range(count)]
@@ -201,6 +225,9 @@ class PayoutAnalysis(Analysis):
             raise InputError(
                 f"Payouts follow a measure, and this study has none.{reason} Use --measure volume."
             )
+        if plan.earlier:
+            earlier = Holdings.model_validate(plan.earlier)
+            require_comparable(earlier, plan.label, list(plan.sites), plan.measures[0])
         is_open = not (setup.federation.totals or setup.federation.budget)
         require_planned(terms, plan.measures, is_open)
         return plan

@@ -19,7 +19,7 @@ from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 
 Weights = dict[str, Fraction]
 _PAID_CRITERIA = FAMILIES[:3]
-_COPIES = ("copied-rows", "near-duplicate")
+_COPIES = ("copied-rows", "near-duplicate", "fits-too-well")
 # Of a 95% interval: about three standard errors, since every pair of sites is compared.
 _CLEARLY = 1.6
 _NO_LOO = (
@@ -200,8 +200,8 @@ def _second_opinion(results: Data, paid: str) -> tuple[str, dict[str, Any]] | No
             # Retraining takes copies for data, so it is no judge of a site that holds some.
             copied = () if name == AUMANN_SHAPLEY else flagged_sites(results, *_COPIES)
             return name, {
-                site: (value, math.inf if site in copied else _CLEARLY * (high - value))
-                for site, (value, _, high) in found.items()
+                site: (value, math.inf if site in copied else _CLEARLY * (high - low) / 2)
+                for site, (value, low, high) in found.items()
             }
     return None
 

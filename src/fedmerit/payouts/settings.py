@@ -3,9 +3,10 @@
 import re
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, field_validator
+from pydantic import BeforeValidator, field_serializer, field_validator
 
 from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
@@ -113,6 +114,10 @@ class RewardSettings(Frozen):
     periods: int | None = option(
         None, "Rewards", "N",
         "Pay in this many billing periods, with equal budgets. Default: once; under fli, every round.", ge=1)
+    since: Annotated[str, BeforeValidator(str)] | None = option(
+        None, "Rewards", "RUN",
+        "Pay only for the rows that are new since the run in this folder, as when files grow each quarter.",
+        needs=(Need.HORIZONTAL, Need.SERVER))
     budgets: Names = option((), "Rewards", "A,B", "The budget of each period, in place of --pool.")
     pay_anyway: Several = option(
         (), "Rewards", "SITE", "Pay this site even if it is flagged as a free rider. The ledger records it.")
@@ -129,6 +134,11 @@ class RewardSettings(Frozen):
     payment_date: Annotated[str, BeforeValidator(str)] | None = option(
         None, "Rewards", "YYYY-MM-DD", "The date on the statements. Default: today.")
     # fmt: on
+
+    @field_serializer("since")
+    def _since_name(self, folder: str | None) -> str | None:
+        """A run keeps what it needs of the earlier one, so it stores no path."""
+        return folder and Path(folder).resolve().name
 
     @field_validator("reward")
     @classmethod
@@ -190,7 +200,7 @@ def terms_of(options: Options) -> Terms:
         own &= {setting_name(entry) for entry in options.option("set")}
     given = dict(rewards) | {n: sorted(getattr(rewards, n)) for n in (*BY_SITE, "pay_anyway")}
     terms = Terms(
-        **given | {"reward": reward},
+        **given | {"reward": reward} | rewards.model_dump(include={"since"}),
         set=tuple(f"{n}={value}" for n, value in options.method_settings.items() if n in own),
         measure=next(iter(options.option("measure")), None),
     )

@@ -7,21 +7,24 @@ from decimal import Decimal
 from functools import partial
 
 from fedmerit.core.pages import fill
-from fedmerit.core.text import Data, money, number, percent
+from fedmerit.core.text import Data, money, number
 from fedmerit.models import wording
-from fedmerit.payouts.run_claims import counted_rows, flagged_sites
+from fedmerit.payouts import reasons
 from fedmerit.payouts.terms import MONEY, OFFERS
 from fedmerit.payouts.wording import UNCLAIMED, title
 from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 
-# Of the typical slope: a smaller difference is not worth a sentence.
-_NOTABLE_SLOPE = 0.1
 _FLAGS = {
     "harmful": "The model scored higher when it was trained without this site.",
+    "fits-too-well": "Its outcomes are far easier to predict than a typical site's, which earns nothing extra.",
+    "row-count": "Its sums are not what so many independent rows would give. Its rows are paid as real ones.",
     "label-noise": "Its outcomes are harder to predict than a typical site's, even for its own model.",
     "near-duplicate": "Its data closely resemble another site's.",
     "decides-ranking": "Its test rows decide the order of two sites.",
 }
+_LEFT_OUT = (
+    "The delivered model is trained without its rows, since it is clearly better so for the others."
+)
 # Warnings that name no other site, and flags that the rest of the page explains.
 _GENERAL = ("luck-of-the-draw", "no-signal")
 _OWN = ("constant-column", "empty-column", "absent-column", "one-class", "leak")
@@ -89,111 +92,10 @@ def _adjustment(own: Data, change: Decimal) -> str:
     return f"Its part of what other sites' caps cut off{limit}"
 
 
-def unit(results: Data) -> str:
-    return str(results.get("valuation", {}).get("unit", "rows"))
-
-
-def reasons(results: Data, site: str) -> Iterator[str]:
-    """Why its share of merit is not its share of rows, as far as the run measured that."""
-    payment, name = results["payment"], unit(results)
-    own, measure = payment["sites"][site], payment["measure"]
-    if payment["merit_by_rows"]:
-        yield (
-            f"Merit could not be measured: all the {name} together improved predictions by no more than "
-            f"chance would. So the money for merit is shared by {name}."
-        )
-    elif not measure:
-        yield "The table does not say why a contribution is as it is."
-    elif own["share"] is not None:
-        yield from _difference(results, site)
-    found = results.get("valuation", {}).get("sites", {}).get(site, {})
-    counts = "in neither share" if measure == AUMANN_SHAPLEY else f"nothing toward its {name}"
-    if found.get("copies"):
-        yield f"Rows that repeat others ({found['copies']:,} here) count {counts}."
-    if found.get("shared", 0) >= 1:
-        yield (
-            f"Some of its {name} are also at another site and count only once, so "
-            f"{found['shared']:,.0f} were taken off its count."
-        )
-    if own["presence"] < 1 and measure:
-        yield (
-            f"It left after {own['presence']:.0%} of the training rounds, and its shares cover only "
-            "the rounds that it attended."
-        )
-
-
-def _difference(results: Data, site: str) -> Iterator[str]:
-    own, name = results["payment"]["sites"][site], unit(results)
-    measure = results["payment"]["measure"]
-    low, high = own["share_range"] or (own["share"], own["share"])
-    if percent(own["share"]) == percent(own["row_share"]):
-        yield "The two shares are the same."
-    elif low <= own["row_share"] <= high:
-        yield (
-            f"The difference is within noise: its share of merit could be anywhere from {percent(low)} "
-            f"to {percent(high)}, which includes its share of {name}."
-        )
-    elif measure == AUMANN_SHAPLEY:
-        yield from _row_for_row(results, site, low, high)
-        return
-    elif measure.startswith("shapley"):
-        yield (
-            f"This measure treats each site as one player, however many {name} it holds, so the two "
-            "shares need not agree."
-        )
-    else:
-        yield "The study did not measure why the two shares differ."
-    if site in flagged_sites(results, "differs"):
-        yield _cause(results, site, -1)
-
-
-def _row_for_row(results: Data, site: str, low: float, high: float) -> Iterator[str]:
-    sites, name = results["payment"]["sites"], unit(results)
-    own = sites[site]
-    lead = own["share"] - own["row_share"]
-    idle = sum(other["row_share"] for other in sites.values() if not other["share"])
-    if own["contribution"] <= 0:
-        yield f"Its {name} did not improve predictions. That earns nothing, and is never charged."
-    elif lead > 0 and idle:
-        yield (
-            f"Sites with {percent(idle)} of the {name} earned no merit, which raises the share of every "
-            "other site."
-        )
-        lead = own["share"] - (among_earners := own["row_share"] / (1 - idle))
-        if low - 1e-9 <= among_earners <= high + 1e-9:
-            yield "Any further difference is within noise."
-            return
-        yield f"One for one, its {name} helped {'more' if lead > 0 else 'less'} than the rest's did."
-    else:
-        effect = "more" if lead > 0 else "less"
-        yield f"One for one, its {name} improved predictions {effect} than the other sites' did."
-    yield _cause(results, site, lead)
-
-
-def _cause(results: Data, site: str, lead: float) -> str:
-    valued = results["valuation"]["sites"]
-    own, usual = (valued.get(site, {}).get(key) for key in ("calibration_slope", "typical_slope"))
-    if own is None or usual is None or (own - usual) * lead <= _NOTABLE_SLOPE * abs(usual * lead):
-        return "The study did not measure why."
-    seen = (
-        f"Its outcomes follow the shared predictions {'more' if lead > 0 else 'less'} closely than a "
-        f"typical site's do (a calibration slope of {own:.2f}, against {usual:.2f})."
-    )
-    if lead < 0 and site in flagged_sites(results, "differs"):
-        return (
-            f"{seen} Some outcomes may be recorded wrongly, or its people or practice may really "
-            "differ: the study cannot tell which."
-        )
-    return f"{seen} That difference may be chance, and the study measured no other reason."
-
-
 def merit_meaning(results: Data) -> str:
     measure = results["payment"]["measure"]
     if measure == AUMANN_SHAPLEY:
-        return (
-            f"Merit is how much its {unit(results)} improved predictions for {unit(results)} that were "
-            "kept aside as a test (the Aumann-Shapley value)."
-        )
+        return reasons.meaning(results)
     said = f"Merit is the {MEASURES[measure].title}. {MEASURES[measure].meaning}"
     if caveat := MEASURES[measure].caveat:
         said += f" This measure {caveat}."
@@ -228,9 +130,8 @@ def certainty(results: Data, site: str) -> str:
         else ""
     )
     return (
-        f"Merit is estimated from a sample. With other {unit(results)} of the same kind, the amount could "
-        f"well have been anywhere from {low} to {high} (a 95% confidence interval). "
-        f"The amount above is the best estimate.{luck}"
+        f"Merit is estimated from a sample, and the amount that it truly merits may be anywhere from "
+        f"{low} to {high} (a 95% confidence interval). The amount above is the best estimate.{luck}"
     )
 
 
@@ -252,18 +153,31 @@ def gain(results: Data, site: str) -> str:
 
 
 def cautions(results: Data, site: str) -> list[str]:
+    left_out = results.get("left_out", {}).get("sites", ())
+    own = [_LEFT_OUT] * (site in left_out)
     flags = (
         _FLAGS.get(flag["kind"], flag["detail"] if flag["kind"] == "free-rider" else "")
         or f"It is flagged ({flag['kind']}): see the report."
         for flag in results["flags"]
         if flag["site"] == site and flag["kind"] not in _EXPLAINED
+        if not (flag["kind"] == "harmful" and site in left_out)
     )
     warnings = (
         warning["detail"]
         for warning in results["warnings"]
         if warning["kind"] in _GENERAL or (warning["site"] == site and warning["kind"] in _OWN)
     )
-    return list(dict.fromkeys((*flags, *warnings)))
+    return list(dict.fromkeys((*own, *flags, *warnings)))
+
+
+def attestation(results: Data, site: str) -> str:
+    if site in results.get("attested", ()):
+        return "When it approved the study, this site signed that its rows are real and its own."
+    return (
+        ""
+        if "vertical" in results
+        else "This site has not signed here that its rows are real and its own."
+    )
 
 
 def statements(results: Data, digest: str) -> dict[str, bytes]:
@@ -275,7 +189,7 @@ def statements(results: Data, digest: str) -> dict[str, bytes]:
         "payment": payment,
         "digest": digest,
         "pots": {part: money(str(sum(Decimal(own[part]) for own in parts))) for part in parts[0]},
-        "rows": counted_rows(results) if measure else {},
+        "rows": reasons.paid_rows(results) if measure else {},
         "unsound": measure == AUMANN_SHAPLEY and results["valuation"]["adds_up"] is False,
     }
     page = partial(fill, "fedmerit/payouts/statement.html", **shared)

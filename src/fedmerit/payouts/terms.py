@@ -90,7 +90,8 @@ MONEY = Registry[PayoutRule]("payout_rules", _BUILT_IN)
 class Terms(Frozen):
     """Sites approve these, and the ledger stores them with each payment.
 
-    The fields are the study's options of the same names. `measure` is None for a table.
+    The fields are the study's options of the same names. `measure` is None for a table, and `since` is
+    only the folder's name.
     """
 
     reward: str
@@ -107,6 +108,7 @@ class Terms(Frozen):
     cap: tuple[str, ...] = ()
     currency: str | None = None
     payment_date: str | None = None
+    since: str | None = None
     # Stored terms may hold a `revision`. It means nothing, but the digests that sites signed cover a 2.
     _signed_revision: bool = False
 

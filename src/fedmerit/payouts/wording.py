@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from decimal import Decimal
 
-from fedmerit.core.errors import listed
+from fedmerit.core.errors import listed, quoted
 from fedmerit.core.text import Data, money
 from fedmerit.payouts.claims import Award, Cents, Claims, as_amount
 from fedmerit.payouts.terms import MONEY, OFFERS, Terms
@@ -181,7 +181,12 @@ def paid_sentence(payment: Data, verb: str = "is") -> str:
     paid, unspent = (money(payment[key], payment["currency"]) for key in ("paid", "unspent"))
     left = f"; {unspent} is unspent" if Decimal(payment["unspent"]) else ""
     periods = f" over {len(payment['periods'])} periods" if payment["periods"] else ""
-    return f"{terms_phrase(payment)}: {paid} {verb} paid{periods}{left}."
+    new = (
+        f" for the rows that are new since {quoted(payment['since']['name'])}"
+        if "since" in payment
+        else ""
+    )
+    return f"{terms_phrase(payment)}: {paid} {verb} paid{new}{periods}{left}."
 
 
 def cautions(payment: Data) -> Iterator[str]:

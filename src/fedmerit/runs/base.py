@@ -5,12 +5,12 @@ The results that are sealed come from the ledger's records alone.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import methodcaller
 from typing import Any, TypeVar
 
-import numpy as np
-
+from fedmerit.analysis import Tensors
 from fedmerit.core.errors import InputError, Notice, RunError, listed
 from fedmerit.core.files import json_bytes
 from fedmerit.data.agreeing.summaries import Profile
@@ -24,14 +24,16 @@ from fedmerit.models.training.records import (
     Record,
     Round,
     RoundRecord,
+    left_out_of,
     of_kind,
     own_rounds,
 )
 from fedmerit.models.training.trainer import Trainer, TrainingContext
-from fedmerit.payouts.analysis import Payment, make_payment, payment_files, with_payment
+from fedmerit.payouts.analysis import Payment, earlier_of, make_payment, payment_files, with_payment
 from fedmerit.payouts.terms import Terms
 from fedmerit.runs import migrations
 from fedmerit.runs.documents import Results
+from fedmerit.runs.harmful.results import delivered_rounds
 from fedmerit.runs.inputs import Inputs
 from fedmerit.runs.ledger.journal import FolderJournal, Journal, sha256
 from fedmerit.runs.ledger.manifest import (
@@ -58,10 +60,12 @@ Kind = TypeVar("Kind", bound=Trainer)
 
 def compute_results(records: Sequence[Record]) -> dict[str, Any]:
     first_plan, alone = of_kind(records, Plan)[0], of_kind(records, Alone)[0]
-    start, *rounds = own_rounds(records)
+    measured, (start, *rounds) = own_rounds(records)[1:], delivered_rounds(records)
     plan = first_plan.without(rounds[-1].lost)
-    curve = [plan.pooled(record.model) for record in (start, *rounds)]
-    chance, attended = plan.pooled(plan.chance), attendance(plan, rounds)
+    # Labels that the model is better without are no judge of it either.
+    judges = plan.without(left_out_of(records))
+    curve = [judges.pooled(record.model) for record in (start, *rounds)]
+    chance, attended = judges.pooled(judges.chance), attendance(plan, measured)
     results: dict[str, Any] = {
         "format": FORMAT,
         "task": plan.task,
@@ -94,13 +98,15 @@ def compute_results(records: Sequence[Record]) -> dict[str, Any]:
             },
         },
     }
+    if plan.attested:
+        results["attested"] = list(plan.attested)
     if plan.choice is not None:
         results["model_choice"] = plan.choice.model_dump()
     if plan.vertical is not None:
         results |= {"validation": "label holder", "vertical": plan.vertical.model_dump(mode="json")}
     if judged := rounds[-1].summary:
         delivered = (last_refit(records) or rounds[-1]).summary or judged
-        family_of(results).add_results(results, delivered, judged, len(rounds))
+        family_of(results).add_results(results, delivered, judged, len(measured))
     if any(plan.incomplete.values()):
         handling = "complete-cases" if plan.settings["complete_cases"] else "filled"
         results["missing"] = {"handling": handling, "sites": plan.incomplete}
@@ -113,7 +119,7 @@ def compute_results(records: Sequence[Record]) -> dict[str, Any]:
     for analysis in analyses():
         analysis.add_results(results, first_plan, records)
     if alone.pooled:
-        results["pooled"] = pooled_results(alone.pooled, plan.scorers)
+        results["pooled"] = pooled_results(alone.pooled, judges.scorers)
     results["performance"] = site_performance(results)
     return results
 
@@ -217,11 +223,17 @@ class Run(ABC):
                 waiting = []
         return trainer
 
-    def _seal(self, journal: Journal, tensors: dict[str, np.ndarray]) -> Results:
+    def _seal(
+        self, journal: Journal, tensors: Tensors, others: Mapping[str, Tensors] | None = None
+    ) -> Results:
         terms = self._study.money_terms if self._study.rewards.pays else None
         usage = Usage.of(self._study.settings, of_kind(journal.records, Plan)[0].sites)
         self.model_files = ModelFiles(self._schema_file, tensors, usage)
-        return close_run(journal, {MODEL: self.model_files.model_file()}, terms)
+        files = {MODEL: self.model_files.model_file()}
+        for folder, own in (others or {}).items():
+            files[f"{folder}/{MODEL}"] = replace(self.model_files, tensors=own).model_file()
+            files[f"{folder}/{SCHEMA}"] = self._schema_file
+        return close_run(journal, files, terms)
 
     def _manifest(self) -> Manifest:
         inputs = self._inputs
@@ -241,7 +253,10 @@ def close_run(
         payment = None
     if terms is not None and payment is None:
         try:
-            payment = make_payment(results, journal.records, terms.dated()).covering(results)
+            payment = make_payment(
+                results, journal.records, terms.dated(), earlier_of(journal.records)
+            )
+            payment = payment.covering(results)
             journal.commit(payment)
         except InputError as error:
             # Some terms can be judged only now, and must not cost the run.

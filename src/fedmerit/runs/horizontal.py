@@ -63,6 +63,10 @@ class HorizontalRun(Run, Session):
                 )
         schema.prepare(self.federation, self._study, stored, every_row=True)
 
+    @property
+    def _is_trial(self) -> bool:
+        return self._inputs.trial is not None or not self._inputs.with_baselines
+
     def _read_profiles(self) -> dict[str, Profile]:
         return schema.describe(self.federation, self._study)
 
@@ -86,7 +90,7 @@ class HorizontalRun(Run, Session):
             model,
             prepared,
             notices=[*federation.absences, *leak_notices(agreed.schema, prepared), *agreed.notices],
-            is_trial=inputs.trial is not None or not inputs.with_baselines,
+            is_trial=self._is_trial,
             prepare=prepare,
             context=self._context,
         )
@@ -104,6 +108,7 @@ class HorizontalRun(Run, Session):
     def _finish(self, loop: RoundLoop, stored: StoredSchema, model: Model) -> Results:
         self.options, self.family = self._study, self._study.family
         self.loop, self.plan, self.stored, self.model = loop, loop.plan, stored, model
+        self.other_models, self.choices, self.is_trial = {}, choices(self._study), self._is_trial
         for analysis in analyses():
             analysis.before_training(self)
         # Masks and the privacy account follow the order of the requests.
@@ -120,7 +125,7 @@ class HorizontalRun(Run, Session):
             loop.commit(alone.model_copy(update={"lost": tuple(sorted(self.federation.lost))}))
         for analysis in analyses() if self._inputs.trial is None else ():
             analysis.after_baselines(self)
-        return self._seal(loop.journal, self.tensors)
+        return self._seal(loop.journal, self.tensors, self.other_models)
 
     def _baselines(self) -> Alone:
         """Each site alone and, in simulation, all rows pooled. That trains meanwhile, on one core."""

@@ -24,7 +24,7 @@ from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest, stored_option
 from fedmerit.runs.study.build import AUTO, Candidates, make_candidates, make_study
 from fedmerit.runs.study.settings import Study
 
-_PATHS = ("files", "validation", "out", "kit", "keep_replies")
+_PATHS = ("files", "validation", "out", "kit", "keep_replies", "since")
 
 
 @dataclass(frozen=True)

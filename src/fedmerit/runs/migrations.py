@@ -86,6 +86,9 @@ def results(stored: Data) -> dict[str, Any]:
     found, protection = dict(stored), stored.get("protection", {})
     if "payment" in stored and _is_first_payment(stored["payment"]):
         found["payment"] = _payment(stored["payment"])
+    if "valuation" in stored:
+        # Values were paid as they were measured, with no typical row to hold them against.
+        found["valuation"] = {"standard": None, "noised": False} | stored["valuation"]
     if protection.get("epsilon") and "neighbours" not in protection:
         not_covered = dict.fromkeys((_EXACT_COUNTS, *protection["not_covered"]))
         found["protection"] = protection | {"not_covered": list(not_covered)}

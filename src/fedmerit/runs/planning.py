@@ -13,6 +13,7 @@ from fedmerit.models.family import Setup
 from fedmerit.models.training.records import Plan, SiteRows
 from fedmerit.models.training.settings import build_graph
 from fedmerit.runs.agreement.schema import Agreement
+from fedmerit.runs.ledger.earlier import earlier_run
 from fedmerit.runs.registry import analyses
 from fedmerit.runs.study.settings import Study
 from fedmerit.valuation.measures import AUMANN_SHAPLEY
@@ -104,6 +105,10 @@ def make_plan(setup: Setup, study: Study, agreed: Agreement, schema_sha256: str)
         if federation.budget
         else tuple(s for s in sites if federation.rule.is_few(people[s])),
         smallest_count=federation.rule.least,
+        earlier=earlier.model_dump(mode="json")
+        if (earlier := earlier_run(study.rewards.since))
+        else None,
+        attested=tuple(sites) if (federation.approval or {}).get("plan", {}).get("attests") else (),
         variety=agreed.variety,
         twins=agreed.twins,
         graph=graph,

@@ -12,6 +12,7 @@ from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
 from fedmerit.models.family import Setup
 from fedmerit.models.training.records import Plan, Record, Round, Spend, last_round
 from fedmerit.models.training.settings import TrainingSettings
+from fedmerit.valuation.aumann_shapley.noised import NoisedFitSums
 
 _OF_SCORES = {"earlier": 0.25, "final model": 0.25, "final games": 0.5}
 _MOST_UNEXPLAINED = 0.01
@@ -89,17 +90,21 @@ def _calibrated(budget: PrivacyBudget, plan: Plan, training: TrainingSettings) -
     }
     scales = {n: math.sqrt(training.repeats * numbers[n] / part) for n, part in _OF_SCORES.items()}
     models, noises = plan.trained_masks.sum(axis=0).tolist(), {}
+    valuing = [Event(rows="all", noise=budget.multiplier(NoisedFitSums), count=1)] * bool(
+        plan.basis
+    )
     for (site, rows), count in zip(plan.sites.items(), models, strict=True):
         # Without epochs, a round is one Newton step on all rows.
         rate, steps = 1.0, 1
         if plan.epochs:
             rate, steps = schedule(rows.rows_train, training.batch_size, plan.epochs)
         steps *= count * training.algorithm_entry.jobs * training.rounds * training.repeats
-        earlier = tuple(budget.events[site])
+        summaries = tuple(budget.events[site])
+        earlier = (*summaries, *valuing)
         whole = least_noise(earlier, Event(rows="validation", noise=1, count=1), *limits)
         own = least_noise(earlier, Event(rows="training", noise=1, count=steps, rate=rate), *limits)
         scores = {name: whole * scale for name, scale in scales.items()}
-        noises[site] = Noises(summaries=earlier, training=own, scores=scores)
+        noises[site] = Noises(summaries=summaries, training=own, scores=scores)
     return noises
 
 
@@ -137,10 +142,10 @@ def _not_covered(plan: Plan, on_file: bool) -> Iterator[str]:
         )
         yield "A total before a site dropped out, less the same total after, is that site's own figure."
         yield f"An analyst who works with {plan.threshold - 1} or more sites, or lies about who takes part."
-    if settings.get("secure_aggregation") and plan.basis:
+    if settings.get("secure_aggregation") and plan.basis and not settings.get("epsilon"):
         yield (
-            "Each site's own aumann-shapley value and its errors at each point of the path, how many of its "
-            "rows count and how many are copies, and one hash of all of them."
+            "Each site's own aumann-shapley value and its errors, eleven figures on its fit such as its "
+            "calibration slope, how many of its rows count and how many are copies, and one hash of them all."
         )
 
 

@@ -9,6 +9,7 @@ ANALYSES = Registry[Analysis](
     "analyses",
     {
         "valuation": "fedmerit.valuation.analysis:VALUATION",
+        "harmful": "fedmerit.runs.harmful.analysis:HARMFUL",
         "payouts": "fedmerit.payouts.analysis:PAYING",
         "peers": "fedmerit.contrib.peers.rounds:PEERS",
         "model-rewards": "fedmerit.contrib.model_rewards.analysis:MODEL_REWARDS",

@@ -1,7 +1,6 @@
 """Validation as an analysis: calibration, and training again without each site or on every row."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -14,68 +13,18 @@ from fedmerit.data.treatment import Treatment
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.federation.query import Statistic
 from fedmerit.models.family import Setup
-from fedmerit.models.stored import StoredSchema, model_vector, peer_prefix
+from fedmerit.models.stored import model_vector, peer_prefix
 from fedmerit.models.survival import POOLED_BASELINE
-from fedmerit.models.training.records import Design, Plan, Record, Round, State, as_text, first_of
-from fedmerit.models.training.trainer import Algorithm, Trainer
+from fedmerit.models.training.records import Design, Plan, Record, as_text, first_of
 from fedmerit.validation import statistics
+from fedmerit.validation.further import train_again
 from fedmerit.validation.queries import CalibrationBins, CalibrationSums, SiteValidation
-from fedmerit.validation.records import Calibration, External, Figures, FurtherRound, Stage
+from fedmerit.validation.records import Calibration, External, Figures, FurtherRound
 from fedmerit.validation.results import add_validation, last_refit
 from fedmerit.validation.settings import ValidationSettings
 from fedmerit.validation.statistics import BIN_WIDTH, ESTIMATE, WIDTH, checked_time, edges
 
 _MOST_LEFT_OUT = 200
-_TITLES = {"leave-site-out": "Without each site", "refit": "Refit on every row"}
-_UNMEASURED: dict[str, Any] = {
-    "measures": (),
-    "evaluations": {},
-    "designs": {},
-    "owners": {},
-    "basis": None,
-}
-# The trainer's own records, as lines of JSON in the state. They would be noise in the ledger.
-_PAST = "past"
-
-
-@dataclass(frozen=True)
-class FurtherRounds(Algorithm[FurtherRound]):
-    """The trainer's state lies in the run's, under the stage's name."""
-
-    stage: Stage
-    trainer: Trainer
-
-    @property
-    def rounds(self) -> int:
-        return self.trainer.rounds
-
-    def owns(self, record: Record) -> bool:
-        return isinstance(record, FurtherRound) and record.stage == self.stage
-
-    def is_done(self, state: State, past: Sequence[FurtherRound]) -> bool:
-        return bool(past) and past[-1].is_last
-
-    def step(
-        self, state: State, past: Sequence[FurtherRound], sites: Sequence[str]
-    ) -> tuple[State, FurtherRound]:
-        own, prefix = self.own_state(state), f"{self.stage}."
-        lines = own.pop(_PAST, np.zeros(0, np.uint8)).tobytes().splitlines()
-        earlier = [Round.model_validate_json(line) for line in lines]
-        own, record = self.trainer.step(own, earlier, sites)
-        is_last = self.trainer.is_done(own, [*earlier, record])
-        # No later round reads these, and they grow with the number of sites.
-        line = record.model_dump_json(exclude={"signals", "models_trained", "attended"}).encode()
-        own = own | {_PAST: np.frombuffer(b"\n".join([*lines, line]), np.uint8)}
-        rest = {name: array for name, array in state.items() if not name.startswith(prefix)}
-        # The checkpoint's memory layout, so that sums round alike with and without a resume.
-        state = rest | {prefix + name: np.ascontiguousarray(array) for name, array in own.items()}
-        return state, FurtherRound(
-            number=record.number, stage=self.stage, is_last=is_last, summary=record.summary
-        )
-
-    def own_state(self, state: State) -> State:
-        prefix = f"{self.stage}."
-        return {n.removeprefix(prefix): array for n, array in state.items() if n.startswith(prefix)}
 
 
 class ValidationAnalysis(Analysis):
@@ -151,10 +100,16 @@ def _measure(run: Session, models: Mapping[str, np.ndarray]) -> Calibration:
         built = {key: kind(model=m, **common, **fields) for key, m in distinct.items()}
         return {h: built[id(model)] for h, model in models.items() if h not in federation.lost}
 
-    def sums_at(lines: np.ndarray) -> np.ndarray:
-        return federation.total(queries(CalibrationSums, lines=lines, shape=(len(lines), 2, WIDTH)))
+    def total(kind: Callable[..., Statistic], **fields: Any) -> np.ndarray:
+        left_out = run.trainer.context.plan.left_out
+        return federation.total(
+            {h: q for h, q in queries(kind, **fields).items() if h not in left_out}
+        )
 
-    bins = federation.total(queries(CalibrationBins, shape=(len(edges(target)) + 1, BIN_WIDTH)))
+    def sums_at(lines: np.ndarray) -> np.ndarray:
+        return total(CalibrationSums, lines=lines, shape=(len(lines), 2, WIDTH))
+
+    bins = total(CalibrationBins, shape=(len(edges(target)) + 1, BIN_WIDTH))
     record, sites = statistics.calibration(sums_at, bins, target), {}
     if not (federation.totals or COORDINATOR in models):
         for site, own in _own_figures(run, queries(SiteValidation)).items():
@@ -186,7 +141,7 @@ def _leave_sites_out(run: Session) -> None:
         everyone = np.ones(len(names), bool)
         masks = np.array([~everyone, everyone, *(names != site for site in rest)])
         design = Design(players=tuple(names), coalitions=as_text(masks), estimators={}, draws={})
-        rounds = _train(run, "leave-site-out", stored, designs={"retraining": design})
+        rounds = train_again(run, "leave-site-out", stored, designs={"retraining": design})
         stack = rounds.trainer.coalition_models(rounds.own_state(loop.state))
         assert stack is not None
         models |= dict(zip(rest, stack.shared[1:], strict=True))
@@ -203,16 +158,7 @@ def _refitted(run: Session) -> Tensors:
         site: rows.model_copy(update={"rows_train": rows.rows_train + rows.rows_validation})
         for site, rows in run.plan.sites.items()
     }
-    rounds = _train(run, "refit", run.stored, sites=sites)
+    rounds = train_again(
+        run, "refit", run.stored, sites=sites, left_out=run.trainer.context.plan.left_out
+    )
     return rounds.trainer.tensors(rounds.own_state(run.loop.state))
-
-
-def _train(run: Session, stage: Stage, stored: StoredSchema, **changes: Any) -> FurtherRounds:
-    """By the run's plan with these `changes`, and without its measures."""
-    context = replace(run.trainer.context, plan=run.plan.model_copy(update=_UNMEASURED | changes))
-    if stage == "refit":
-        kept = run.trainer.refit_settings(run.loop.state)
-        context = replace(context, settings={**context.settings, **kept})
-    rounds = FurtherRounds(stage, run.make_trainer(stored, context))
-    run.loop.run(rounds, _TITLES[stage], context.training.participation, context.training.seed)
-    return rounds

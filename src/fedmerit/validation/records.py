@@ -4,11 +4,12 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from fedmerit.data.scoring.tasks import Metric
 from fedmerit.models.training.records import Record, RoundRecord
 
 # Figures by name. One that the rows do not define is None.
 Figures = dict[str, float | None]
-Stage = Literal["leave-site-out", "refit"]
+Stage = Literal["leave-site-out", "refit", "without-harmful"]
 
 
 class Calibration(Record):
@@ -40,9 +41,13 @@ class External(Record):
 
 
 class FurtherRound(RoundRecord):
-    """A round of a training after the run's own. The last holds the family's `summary`."""
+    """A round of a training after the run's own. The last holds the family's `summary`.
+
+    `model` is as in `Round`, where the run's scores may come from this training.
+    """
 
     kind: Literal["further-round"] = "further-round"
     stage: Stage
     is_last: bool
     summary: dict[str, Any] | None = None
+    model: dict[str, dict[Metric, float]] = Field(default_factory=dict)

@@ -9,7 +9,7 @@ from scipy.special import chdtrc, expit, logit, stdtrit
 
 from fedmerit.core.errors import Notice, listed
 from fedmerit.models.registry import family_of
-from fedmerit.models.training.records import Plan, Record, of_kind
+from fedmerit.models.training.records import Plan, Record, left_out_of, of_kind
 from fedmerit.validation.records import Calibration, External, Figures, FurtherRound
 from fedmerit.validation.statistics import SHARES, Z, wilson
 
@@ -54,7 +54,8 @@ def add_validation(results: dict[str, Any], plan: Plan, records: Sequence[Record
         elif isinstance(record, External):
             notices += _add_external(results, plan, record)
     if refit := last_refit(records):
-        notices += _add_refit(results, plan, refit)
+        sites = {s: own for s, own in plan.sites.items() if s not in left_out_of(records)}
+        notices += _add_refit(results, plan.model_copy(update={"sites": sites}), refit)
     results["warnings"] += [notice.model_dump() for notice in notices]
 
 

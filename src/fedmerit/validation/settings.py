@@ -1,5 +1,7 @@
 """How a study validates and delivers its model."""
 
+from typing import Literal
+
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Need, option
 
@@ -17,6 +19,10 @@ class ValidationSettings(Frozen):
         False, "Validation", "", "Also score each site under a model trained without it.",
         needs=(
             Need.HORIZONTAL, Need.SHARED_MODEL, Need.COALITION_MODELS, Need.FURTHER_MODELS, Need.NEW_SITES))
+    harmful: Literal["leave-out", "keep"] = option(
+        "leave-out", "Validation", "CHOICE",
+        "Where the model is clearly better on the others' rows without a site: leave-out delivers that "
+        "model, and stores the other too. keep trains on every site.")
     refit: bool = option(
         False, "Validation", "", "Once the model is judged, fit it again on every row, and deliver that.",
         needs=(Need.HORIZONTAL, Need.SHARED_MODEL, Need.FURTHER_MODELS, Need.UNUSED_ROWS),

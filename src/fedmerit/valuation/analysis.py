@@ -16,21 +16,27 @@ from fedmerit.models.registry import family_named
 from fedmerit.models.training.records import Alone, Plan, Record, Round, of_kind, own_rounds
 from fedmerit.valuation.advice import advise
 from fedmerit.valuation.aumann_shapley import results as by_rows
+from fedmerit.valuation.aumann_shapley.noised import value_with_noise
+from fedmerit.valuation.aumann_shapley.records import RowValues
 from fedmerit.valuation.aumann_shapley.value import value_rows_once
 from fedmerit.valuation.flags import Evidence, Review
 from fedmerit.valuation.measures import AUMANN_SHAPLEY
 from fedmerit.valuation.planning import with_measures
 from fedmerit.valuation.settings import NORMALISATIONS, view
-from fedmerit.valuation.values import ROUNDING_ERROR, Valuation, value_sites
+from fedmerit.valuation.values import Valuation, value_sites
 
 _MOST_COMPARED = 60
 _FIELDS = ("value", "share", "low", "high", "share_low", "share_high")
 
 
 class ValuationAnalysis(Analysis):
-    records = (by_rows.RowValues,)
-    queries = ("fedmerit.valuation.aumann_shapley.queries",)
+    records = (RowValues,)
+    queries = tuple(
+        f"fedmerit.valuation.aumann_shapley.{name}"
+        for name in ("queries", "periods", "own_fit", "outlook", "validation_file", "noised")
+    )
     sections: ClassVar = {
+        85: "fedmerit/valuation/aumann_shapley/outlook.html",
         90: "fedmerit/valuation/advice.html",
         110: "fedmerit/valuation/section.html",
     }
@@ -41,6 +47,9 @@ class ValuationAnalysis(Analysis):
     def before_training(self, run: Session) -> None:
         value_rows_once(run)
 
+    def after_training(self, run: Session) -> None:
+        value_with_noise(run)
+
     def add_results(self, results: dict[str, Any], plan: Plan, records: Sequence[Record]) -> None:
         rounds, alone = own_rounds(records)[1:], of_kind(records, Alone)[0]
         stayed, rows = plan.without(rounds[-1].lost), by_rows.read(plan, records)
@@ -49,7 +58,9 @@ class ValuationAnalysis(Analysis):
             name: rows.found if rows and name == AUMANN_SHAPLEY else value_sites(name, plan, played)
             for name in plan.measures
         }
-        review = Review(stayed, rounds, alone, valuations, rows.evidence() if rows else Evidence())
+        review = Review(
+            stayed, rounds, alone, valuations, rows.findings.evidence() if rows else Evidence()
+        )
         results["flags"] = review.flags()
         results["warnings"][:0] = [notice.model_dump() for notice in review.cautions(results)]
         results["warnings"] += [notice.model_dump() for notice in review.omissions()]
@@ -88,16 +99,15 @@ def _add_contributions(
     paid, sites = valuations[plan.measures[0]], list(plan.sites)
     results |= {"measure": plan.measures[0], "contributions": {}, "estimators": {}, "agreement": {}}
     for name, found in valuations.items():
-        results["contributions"][name] = _contributions(plan, found)
+        results["contributions"][name] = contributions_of(plan, found)
         results["estimators"][name] = {
             "name": found.estimator,
             "evaluations": found.evaluations,
-            "interval_covers": list(found.uncertainty.sources) if found.uncertainty else [],
+            "interval_covers": found.covers,
         }
         results["agreement"][name] = _rank_correlation(paid.values, found.values)
-    if paid.uncertainty is not None and len(sites) <= _MOST_COMPARED:
-        margins = paid.uncertainty.lead_margins(len(sites)) + ROUNDING_ERROR
-        apart = np.abs(paid.values - paid.values[:, None]) > margins
+    if paid.covers and len(sites) <= _MOST_COMPARED:
+        apart = paid.are_apart()
         results["ties"] = {
             site: [other for j, other in enumerate(sites) if other != site and not apart[i, j]]
             for i, site in enumerate(sites)
@@ -132,15 +142,8 @@ def _add_histories(
             history.setdefault("shown", {})[name] = by_site(plan, lines)
 
 
-def _contributions(plan: Plan, found: Valuation) -> dict[str, dict[str, float | None]]:
-    values, shares = found.values, found.shares
-    margins, ranges = np.full(len(values), np.nan), np.full((2, len(values)), np.nan)
-    if found.uncertainty is not None:
-        margins = found.uncertainty.margins()
-        if not np.isnan(shares).any():
-            ranges = found.uncertainty.share_ranges(values)
-    table = np.column_stack([values, shares, values - margins, values + margins, *ranges])
-    rows = by_site(plan, table)
+def contributions_of(plan: Plan, found: Valuation) -> dict[str, dict[str, float | None]]:
+    rows = by_site(plan, np.column_stack([found.values, found.shares, *found.intervals()]))
     return {site: dict(zip(_FIELDS, row, strict=True)) for site, row in rows.items()}
 
 

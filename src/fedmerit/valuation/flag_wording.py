@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fedmerit.core.errors import listed, quoted
 from fedmerit.core.text import Data
-from fedmerit.valuation.aumann_shapley.results import is_clearly_negative, slope_sentence
+from fedmerit.valuation.aumann_shapley.findings import is_clearly_negative, slope_sentence
 
 _MOST_ALIKE = 4
 # Gravest first: the tag, and what is said of one site and of several.
@@ -13,6 +13,8 @@ _KINDS = {
     "harmful": ("harmful", "harms the model", "harm the model"),
     "free-rider": ("free rider", "is flagged as a free rider", "are flagged as free riders"),
     "removed": ("removed", "was removed", "were removed"),
+    "fits-too-well": ("fits too well", "fits the model too well", "fit the model too well"),
+    "row-count": ("row count", "may have invented rows", "may have invented rows"),
     "copied-rows": ("copied rows", "has copied rows", "have copied rows"),
     "near-duplicate": ("near-duplicate", "may duplicate another site", "may duplicate others"),
     "absent": ("absent", "was absent", "were absent"),

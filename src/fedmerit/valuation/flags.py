@@ -62,6 +62,22 @@ def duplicates(plan: Plan, pair: Sequence[str], detail: str) -> list[Flag]:
     return [(site, "near-duplicate", detail) for site in pair if len(owners) > 1]
 
 
+def clear_harms(
+    plan: Plan, loo: Valuation | None, evidence: Evidence
+) -> dict[str, tuple[float, float]]:
+    """How much higher the model scores without each harmful site, and the margin of that."""
+    if loo is None or loo.uncertainty is None:
+        return {}
+    return {
+        site: (harm, margin)
+        for site, harm, margin in zip(
+            plan.sites, -loo.values, loo.uncertainty.margins(), strict=True
+        )
+        # One retraining can come out better by luck, above all with a heavy-tailed label.
+        if harm > max(_LEAST_HARM, _MARGINS * margin) and site not in evidence.earning
+    }
+
+
 def free_riders(plan: Plan, rounds: Sequence[Round]) -> Iterator[Flag]:
     idle = Counter(site for r in rounds for site in r.unchanged if site not in plan.small_sites)
     signals: dict[str, list[Signals]] = defaultdict(list)
@@ -195,16 +211,9 @@ class Review:
                 yield site, "absent", detail
 
     def _harmful(self) -> Iterator[Flag]:
-        plan, loo = self.plan, self.valuations.get("loo")
-        if loo is None or loo.uncertainty is None:
-            return
+        plan, harms = self.plan, clear_harms(self.plan, self.valuations.get("loo"), self.evidence)
         typical_rows = fmean(rows.rows_train for rows in plan.sites.values())
-        for site, harm, margin in zip(
-            plan.sites, -loo.values, loo.uncertainty.margins(), strict=True
-        ):
-            # One retraining can come out better by luck, above all with a heavy-tailed label.
-            if harm <= max(_LEAST_HARM, _MARGINS * margin) or site in self.evidence.earning:
-                continue
+        for site, (harm, margin) in harms.items():
             detail = f"The model scores {harm:.4f} (± {margin:.4f}) higher when trained without it."
             if site in plan.owners:
                 detail += " This is its part, by rows, of its owner's figure."

@@ -65,11 +65,11 @@ _OURS, _CONTRIB = "fedmerit.valuation.observed", "fedmerit.contrib.measures"
 _BUILT_IN = {
     AUMANN_SHAPLEY: Measure(
         "Aumann-Shapley value",
-        "How far the site's rows lower the cross-validated loss, with every row a player of its own. "
-        "It follows the amount and quality of the data, however that is divided into sites.",
+        "The site's rows, without copies, times how much one of them improves predictions beside a typical "
+        "row of the other sites. Only a difference that is beyond noise, and that others bear out, counts.",
         "Aumann and Shapley 1974",
         reduction="last", taken="before-training",
-        needs=needing(Need.HORIZONTAL, Need.SERVER, Need.EXACT_STATISTICS)),
+        needs=needing(Need.HORIZONTAL, Need.SERVER)),
     "shapley": Measure(
         "Shapley value",
         "What a site adds to the score, averaged over every order in which the sites could have "

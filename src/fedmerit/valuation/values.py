@@ -71,6 +71,24 @@ class Uncertainty:
         return ranges
 
 
+class Draws(NamedTuple):
+    """`[draws, sites]` values that the `source` of error makes likely, where they are not linear in it."""
+
+    source: str
+    values: np.ndarray
+
+    @staticmethod
+    def ends(estimates: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+        """`[2, sites]`, of 95% intervals that hold the estimates."""
+        low, high = np.quantile(drawn, [0.025, 0.975], axis=0)
+        return np.array([np.minimum(low, estimates), np.maximum(high, estimates)])
+
+    @property
+    def shares(self) -> np.ndarray:
+        kept = self.values.clip(0)
+        return kept / kept.sum(axis=1, keepdims=True).clip(1e-300)
+
+
 @dataclass(frozen=True)
 class Valuation:
     """Means over the repeats of a run.
@@ -79,6 +97,7 @@ class Valuation:
         history: Each round's values, `[rounds, sites]`.
         by_scorer: The values as each scorer's rows see them, `[sites, scorers]`, where that applies.
         uncertainty: None unless every source of error within a training run is covered.
+        draws: In its place.
         is_noise: Whether the values' total cannot be told from zero.
     """
 
@@ -88,12 +107,42 @@ class Valuation:
     evaluations: int = 0
     by_scorer: np.ndarray | None = None
     uncertainty: Uncertainty | None = None
+    draws: Draws | None = None
     is_noise: bool = False
 
     @property
     def shares(self) -> np.ndarray:
         """NaN where there is nothing to share."""
         return shares(np.zeros_like(self.values) if self.is_noise else self.values)
+
+    @property
+    def covers(self) -> list[str]:
+        """The sources of error that its intervals cover."""
+        if self.draws:
+            return [self.draws.source]
+        return list(self.uncertainty.sources) if self.uncertainty else []
+
+    def intervals(self) -> np.ndarray:
+        """`[4, sites]`: the ends of each value's, and then of each share's. NaN where there is none."""
+        found, has_shares = np.full((4, len(self.values)), np.nan), not np.isnan(self.shares).any()
+        if self.draws:
+            found[:2] = Draws.ends(self.values, self.draws.values)
+            found[2:] = Draws.ends(self.shares, self.draws.shares)
+        elif self.uncertainty:
+            found[:2] = self.values + np.outer([-1, 1], self.uncertainty.margins())
+            found[2:] = self.uncertainty.share_ranges(self.values) if has_shares else np.nan
+        return found
+
+    def are_apart(self) -> np.ndarray:
+        """`[sites, sites]`: whether the interval of each pair's difference leaves out zero."""
+        leads = self.values - self.values[:, None]
+        if self.draws:
+            low, high = Draws.ends(leads, self.draws.values[:, None] - self.draws.values[..., None])
+            return np.asarray((low > ROUNDING_ERROR) | (high < -ROUNDING_ERROR))
+        assert self.uncertainty
+        return np.asarray(
+            np.abs(leads) > self.uncertainty.lead_margins(len(leads)) + ROUNDING_ERROR
+        )
 
 
 def margin(error: np.ndarray | float, freedom: np.ndarray | float) -> np.ndarray:

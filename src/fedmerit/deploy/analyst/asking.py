@@ -275,6 +275,10 @@ def plan_of(inputs: Inputs, scope: Scope, sites: Sequence[str]) -> StudyPlan:
             "payment": study.money_terms if pays else None,
             "model_reward": reward if reward in MODELS else None,
             "is_recorded": is_run and inputs.out is not None,
+            "attests": is_run and inputs.out is not None and not study.vertical.enabled,
+            "leaves_out": is_run
+            and study.evidence.harmful == "leave-out"
+            and not study.vertical.enabled,
         }
     )
 
@@ -322,8 +326,8 @@ def _requests(study: Study, scope: Scope, prepares: bool) -> Iterator[str]:
         yield from AMONG_PEERS
     elif study.privacy.epsilon is None and (not measures or _ON_GRADIENTS & set(measures)):
         yield "differentiate"
-        if not measures or AUMANN_SHAPLEY in measures:
-            yield "appraise"
+    if not study.training.among_peers and (not measures or AUMANN_SHAPLEY in measures):
+        yield "appraise"
     if study.rewards.reward in _OF_A_REWARD:
         yield _OF_A_REWARD[study.rewards.reward]
 

@@ -90,7 +90,9 @@ class Dues:
             files[MODEL] = replace(self._model, tensors=tensors).model_file()
             files[SCHEMA] = self._model.schema_file
         if payment := run.payment:
-            claims = claims_of(run.results(), run.records, Terms(**dict(payment.terms)))
+            claims = claims_of(
+                run.results(), run.records, Terms(**dict(payment.terms)), payment.earlier
+            )
             files[STATEMENT] = run.read(_statement_of(payment, site))
             amount = payment.settled["payouts"][site]
             files[WORKINGS] = workings(site, amount, claims, payment.terms)

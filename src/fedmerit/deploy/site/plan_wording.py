@@ -24,6 +24,10 @@ BEYOND_THE_RULE = (
     "Only --epsilon protects a person from what the model and its scores reveal, from being singled out by "
     "several inputs together or by their weight in the model, and from an analyst who changes the software."
 )
+DECLARATION = (
+    "By approving, this site signs that the rows in its file are real and its own: none is invented, "
+    "copied from another site, or changed to raise its pay. Its statement will say so."
+)
 _PARTS = {
     "base": "equally",
     "rows": "by rows",
@@ -51,6 +55,7 @@ def plain_words(proposal: Proposal, policy: Policy) -> tuple[Section, ...]:
         "Model": _model(plan),
         "What will leave this site": _leaves(plan, policy),
         "Payment": _payment(plan, site),
+        "What this site declares": [DECLARATION] * plan.attests,
         "What comes back": _returns(plan),
         "Where this site's policy is stricter": _conflicts(plan, policy),
     }
@@ -148,6 +153,7 @@ def _model(plan: StudyPlan) -> Iterator[str]:
         "The training rows are split again with each seed, to compare candidates.": plan.trials,
         "A model is also fitted or scored on every row, held out or not.": plan.every_row,
         "Models are also trained on a random part of the training rows.": plan.subsets,
+        "If it is clearly better without some site, it is trained again and delivered so.": plan.leaves_out,
         "Rows with a missing input are left out.": plan.complete_cases,
     }
     yield from (line for line, applies in lines.items() if applies)
@@ -240,6 +246,8 @@ def _terms(terms: Terms, site: str) -> Iterator[str]:
         yield f"{shared}. {MONEY[terms.reward].title}: {MONEY[terms.reward].meaning}"
     measure = _q(terms.measure) if terms.measure else "the study's default measure"
     yield f"Contributions are measured by {measure}. A site that is flagged as a free rider gets nothing."
+    if terms.since:
+        yield f"Only rows that are new since the run {_q(terms.since)} are paid for."
     if terms.periods:
         yield f"It is paid in {terms.periods} periods."
     if terms.costs_first:

@@ -35,6 +35,7 @@ TEMPLATE = f"""\
 
 # "ask": a study waits until someone here approves its plan; see `fedmerit plans`.
 # "automatic": any study within these rules runs at once.
+# Either way, with each approval this site signs that the rows in its file are real and its own.
 approval = "ask"
 
 # The requests that this site answers. The last three are for peer-to-peer studies.

@@ -9,13 +9,13 @@ from fedmerit.federation.accounting import Event, Noises, epsilon_of, least_nois
 from fedmerit.federation.messages import Noise
 from fedmerit.federation.queries.learning import Score, Train
 from fedmerit.federation.queries.masking import SelfReport, Sum
-from fedmerit.federation.queries.reading import CountCells, CountRows, Describe, Prepare
+from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.federation.queries.summaries import NoisedSummary
-from fedmerit.federation.query import NoisedStep, Query
+from fedmerit.federation.query import NoisedStatistic, NoisedStep, Query
 from fedmerit.federation.settings import PrivacySettings
 
-# Parts of the budget, in the sense in which Gaussian releases add up.
-_PARTS: dict[type[Query], float] = {NoisedSummary: 0.06, CountCells: 0.03, CountRows: 0.02}
+# As `NoisedStatistic.part`.
+_OF_SUMMARY = 0.06
 # Takes the releases about to be made, and each site's epsilon with them.
 Recorder = Callable[[dict[str, list[Event]], dict[str, float]], None]
 
@@ -64,10 +64,12 @@ class PrivacyBudget:
     def protect(self, requests: Mapping[str, Query]) -> dict[str, Query]:
         return {site: self._noised(site, request) for site, request in requests.items()}
 
-    def multiplier(self, request: CountCells | CountRows | NoisedSummary) -> float:
+    def multiplier(self, request: NoisedStatistic | type[NoisedStatistic] | NoisedSummary) -> float:
         whole = Event(rows="all", noise=1, count=1)
         least = least_noise((), whole, self._epsilon, self.privacy.delta)
-        return least / math.sqrt(_PARTS[type(request)])
+        return least / math.sqrt(
+            _OF_SUMMARY if isinstance(request, NoisedSummary) else request.part
+        )
 
     def _noised(self, site: str, request: Query) -> Query:
         privacy, noises = self.privacy, self._noises.get(site)
@@ -80,7 +82,7 @@ class PrivacyBudget:
             case Sum(addend=addend) if addend and (addend.train or addend.statistic):
                 parts = {n: self._noised(site, p) for n, p in addend.parts.items()}
                 return request.model_copy(update={"addend": addend.model_copy(update=parts)})
-            case CountCells() | CountRows():
+            case NoisedStatistic() if request.part:
                 noise = Noise(multiplier=self.multiplier(request))
             case NoisedSummary():
                 delta, rows = summary_delta(privacy.delta), self.labelled_rows[site]

@@ -153,16 +153,22 @@ class Prepare(Preparation, Query):
         if site.is_private:
             rows, site.other_rows = private.usable_rows(site.name, table, self, model.dtype)
         else:
-            rows, incomplete = self._usable_rows(site.name, table, model)
-        counted = {"rows_incomplete": incomplete} if self.protection != "noise" else {}
+            rows, incomplete = self._usable_rows(site, table, model)
+        counted: dict[str, Any] = (
+            {} if self.protection == "noise" else {"rows_incomplete": incomplete}
+        )
+        if not site.guarded:
+            counted |= {"copies": site.copies.lines, "design_effect": site.copies.design_effect}
         return site.prepare(rows, self, model).ready().model_copy(update=counted)
 
-    def _usable_rows(self, site: str, table: Table, model: Model) -> tuple[Rows, int]:
+    def _usable_rows(self, site: SiteData, table: Table, model: Model) -> tuple[Rows, int]:
         """The encoded rows, and how many of the table's have a missing input."""
         schema = self.agreed
-        rows = replace(encode(table, schema, dtype=model.dtype), site=site)
+        rows = replace(encode(table, schema, dtype=model.dtype), site=site.name)
         if problem := model.label_problem(rows.targets):
             table.refuse(table.require(schema.target.name, "--label"), *problem)
+        if site.name != COORDINATOR:
+            rows = replace(rows, kin=site.find_copies(table, schema).kin)
         missing = missing_inputs(rows, schema)
         complete = missing.sum(axis=1) == 0
         if self.complete_cases and not complete.any():
@@ -208,6 +214,7 @@ class _NoisedCounts(NoisedStatistic):
 @registered
 class CountCells(_NoisedCounts):
     name = "count-cells"
+    part = 0.03
     permission = "describe"
     leaves = "The number of labelled rows, and of each column's numbers, dates and words."
     columns: tuple[str, ...]
@@ -236,6 +243,7 @@ class CountRows(_NoisedCounts):
     """Each row is in one of the first four."""
 
     name = "count-rows"
+    part = 0.02
     permission = "prepare"
     leaves = "The rows for training, for validation, unused, of an unknown class, and with an unread cell."
     shape: tuple[PositiveInt, ...] = (5,)

@@ -99,7 +99,7 @@ class Learner:
                 folds = sampling.deal_folds(rows.targets, self.folds, own)
             else:
                 folds = sampling.deal_people(rows, self._task.has_classes, self.folds, common, own)
-            rows = replace(rows, folds=folds)
+            rows = replace(rows, folds=rows.alike_in_kin(folds))
             return rows, rows
         validation = rows.take(held)
         if is_private and validation.persons is not None:
@@ -112,8 +112,11 @@ class Learner:
         def part(share: float) -> np.ndarray:
             by_class, own = self._task.has_classes, stream(seed, self.name, purpose)
             if rows.persons is None:
-                return sampling.hold_out(rows.targets, by_class, share, own)
-            return sampling.hold_out_people(rows, by_class, share, stream(seed, purpose))
+                held = sampling.hold_out(rows.targets, by_class, share, own)
+            else:
+                held = sampling.hold_out_people(rows, by_class, share, stream(seed, purpose))
+            # Some row must be left to train on.
+            return held if (together := rows.alike_in_kin(held)).all() else together
 
         share, least, people = self._request.holdout, self.guard.least, rows.people or len(rows)
         held = part(share)

@@ -13,8 +13,10 @@ from typing import IO, Any, TypeVar
 import numpy as np
 
 from fedmerit.core.errors import RunError, quoted
+from fedmerit.core.files import write_atomically
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.registry import load
+from fedmerit.data.copies.kin import Copies, find_copies
 from fedmerit.data.encoding import Rows
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Schema
@@ -31,7 +33,7 @@ Build = Callable[[ModelSpec, Schema], Model]
 Reader = Callable[[Dialect, str | None], Table]
 Held = TypeVar("Held")
 _MATCHED_ROWS = "fedmerit.vertical.party.alignment:matched_rows"
-_SECRETS = "secure-sum.json"
+_SECRETS, COPIES = "secure-sum.json", "copies.csv"
 
 
 @dataclass
@@ -66,6 +68,8 @@ class SiteData:
     # In a private study: its rows that are unused, of an unknown class, and with an unread cell.
     other_rows: np.ndarray = field(default_factory=lambda: np.zeros(3), init=False)
     prepared: Learner | None = field(default=None, init=False)
+    copies: Copies = field(default_factory=Copies, init=False)
+    _compared: tuple[str, ...] | None = field(default=None, init=False)
     _store: Table | IO[bytes] | None = field(default=None, init=False)
     # What it is in a study without a server of the usual kind, such as a party or a peer.
     _role: Any = field(default=None, init=False)
@@ -73,6 +77,7 @@ class SiteData:
 
     def hold(self, table: Table, label: str | None) -> None:
         self._store, self.label, self._kept = table, label, {}
+        self.copies, self._compared = Copies(), None
         if self.tables_on_disk:
             self._store = file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, file.close)
@@ -87,6 +92,16 @@ class SiteData:
             return table
         matched = partial(load(_MATCHED_ROWS), self.name, self.post, table, among)
         return self.kept(among.envelope.tobytes(), matched)
+
+    def find_copies(self, table: Table, schema: Schema) -> Copies:
+        """Once for each set of columns. A real site's officer finds them listed in its kit."""
+        if (columns := tuple(feature.key for feature in schema.features)) != self._compared:
+            self.copies, self._compared = find_copies(table, schema), columns
+            if self.folder and self.copies.lines:
+                write_atomically(self.folder / COPIES, self.copies.as_csv())
+            elif self.folder:
+                (self.folder / COPIES).unlink(missing_ok=True)
+        return self.copies
 
     def kept(self, key: object, make: Callable[[], Held]) -> Held:
         """What several queries of one stage need, until `begin_training`."""

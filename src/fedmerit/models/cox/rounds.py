@@ -1,6 +1,6 @@
 """What a Cox model adds to its Newton rounds: baseline hazards, curves and the check of proportionality."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -88,7 +88,7 @@ class HazardTrends(_AtCoxFit):
     behind = IN_TOTALS
 
     def sums(self, site: SiteData) -> np.ndarray:
-        return self.cox(site).trend_sums(site.learner.rows("training"), self.fit).packed()
+        return self.cox(site).trend_sums(self.rows(site), self.fit).packed()
 
     def is_plausible(self, sums: np.ndarray) -> bool:
         return are_counts(sums[:2]) and sums[1] <= sums[0]
@@ -124,7 +124,7 @@ class CoxRounds(NewtonRounds[Cox]):
         model, follow_up, totals = self.model, self.model.follow_up, state["newton.hessian"][0]
         fits = state["models"].reshape(-1, model.parameters).copy()
         fits[:, 0] = -fits[:, 1:] @ totals[1:] / totals[0]
-        pooled, by_site = _curve_sums(self.federation, model, fits[0])
+        pooled, by_site = _curve_sums(self.federation, model, fits[0], self.context.plan.left_out)
         shape = (TrendSums.length(model.parameters),)
         request = HazardTrends(fit=fits[0], free_parameters=model.free_parameters, shape=shape)
         sums = TrendSums.unpacked(self.solver.total(request), model.parameters)
@@ -168,14 +168,16 @@ def require_horizon(federation: Federation, model: Cox) -> None:
 
 
 def _curve_sums(
-    federation: Federation, model: Cox, fit: np.ndarray
+    federation: Federation, model: Cox, fit: np.ndarray, left_out: Collection[str] = ()
 ) -> tuple[CurveSums, dict[str, CurveSums]]:
     """Pooled and, where they can be seen, by site."""
     shape = FIELDS, len(model.follow_up.grid)
     request = SurvivalCurves(fit=fit, free_parameters=model.free_parameters, shape=shape)
     found = federation.sums({s: request for s in federation.sites if s not in federation.lost})
     by_site = {} if federation.totals else {site: CurveSums(*own) for site, own in found.items()}
-    return CurveSums(*np.sum(list(found.values()), axis=0)), by_site
+    return CurveSums(
+        *np.sum([own for s, own in found.items() if s not in left_out], axis=0)
+    ), by_site
 
 
 def _hazard_at_horizon(pooled: CurveSums, follow_up: FollowUp) -> float:

@@ -37,6 +37,7 @@ _PROBLEMS = {
     "separated": "not estimable: separation",
     "no-rows": "no rows",
     "not-converged": "not converged",
+    "merged": "too rare for this fit",
 }
 SEPARATION_REMEDY = (
     "Merge that level with another in the files, {leave_out}, or give --set penalty=1 for finite "
@@ -55,6 +56,9 @@ _CAUTIONS = {
     "no harm to the other terms.",
     "aliased:constant": "Aliased: {names} has no estimate, since it has one value in all the rows "
     "fitted. Either {leave_out}, or give --set penalty=1.",
+    "merged-inputs": "Without the harmful sites, the fit has no term for {names}: fewer than --min-count "
+    "people stand behind each, at those sites or at the rest, and the two fits together would show them. "
+    "Such a level counts as its column's commonest.",
     "empty-level": "No fitted row has {names}, so there is no estimate for it.",
     "other-reference": "No fitted row has {asked}, so the reference is {used}.",
     "merged-levels": "In {names}, levels with under {min_count} rows at every site share the term "
@@ -122,6 +126,7 @@ class RegressionFamily(SummedFamily):
         yield from with_status(fit, "separated", "separation")
         yield from _aliased(fit)
         yield from with_status(fit, "no-rows", "empty-level")
+        yield from with_status(fit, "merged", "merged-inputs")
         levels = {name_key(column): level for column, level in fit.references.items()}
         for entry in settings["reference"]:
             column, level = entry.split("=", 1)
@@ -164,6 +169,12 @@ class RegressionFamily(SummedFamily):
             held_out = sum(site["rows_validation"] for site in results["sites"].values())
             remedy = "--refit or --holdout 0 fits on every row"
             yield f"The {held_out:,} held-out rows are not in this fit: {remedy}."
+        if "left_out" in results:
+            other = results["left_out"]["with_all_sites"]["folder"]
+            yield (
+                f"The rows of {listed(results['left_out']['sites'])} are left out as harmful, and "
+                f"{other}/coefficients.csv has the fit with them."
+            )
         if fit.get("people"):
             yield f"Standard errors are cluster-robust by person, from {fit['people']:,} people."
 

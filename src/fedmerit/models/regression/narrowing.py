@@ -1,6 +1,7 @@
 """Merging what too few people of the whole study have, so that an exact fit's totals show nobody."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -12,6 +13,7 @@ from fedmerit.federation.coordinator.server import Federation
 from fedmerit.models.census.queries import Census, OwnColumns, Summed, classes_shown
 from fedmerit.models.family import Setup, TooFewCasesError
 from fedmerit.models.regression.model import Regression
+from fedmerit.models.regression.solver import Withheld
 from fedmerit.models.stored import StoredSchema
 
 _WHY = "fewer than --min-count people in the whole study would stand behind"
@@ -43,6 +45,28 @@ def own_withheld(federation: Federation, model: Regression) -> tuple[int, ...] |
     query = OwnColumns(summed=Summed(rows="folds"), shape=shape, needed=least)
     is_unable, *withheld = federation.poll(query).anyone
     return None if is_unable else tuple(np.flatnonzero(withheld).tolist())
+
+
+def withheld_apart(
+    federation: Federation, model: Regression, groups: Iterable[Sequence[str]], with_held_out: bool
+) -> Withheld:
+    """So that the sums of each group of sites are safe by themselves."""
+    design, kinds = (
+        model.design,
+        ["both" if with_held_out else "training", *["folds"] * (model.fits > 1)],
+    )
+    found, constants = np.zeros((2, design.width), bool), 1 + len(design.sites)
+    for sites, (place, rows) in product(filter(None, groups), enumerate(kinds)):
+        census = census_of(federation.among(sites), model, cast(Any, rows))
+        few, rare = census.few()
+        if few[0] or rare[classes_shown(model.target)].any():
+            raise TooFewCasesError(f"its sums would show fewer than --min-count {model.cases}")
+        found[place] |= census.withheld(design)[0]
+    found[:, :constants] = False
+    # The commonest level takes the others in.
+    found[0, [commonest for _, commonest in design.commonest_levels]] = False
+    merged, folds = (tuple(np.flatnonzero(own).tolist()) for own in found)
+    return Withheld(folds=folds, merged=merged)
 
 
 def narrow(setup: Setup, build: Callable[..., Any]) -> Regression:

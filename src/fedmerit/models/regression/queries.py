@@ -6,13 +6,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic import NonNegativeInt, PositiveInt
 
+from fedmerit.data.encoding import Rows
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.federation.messages import Scores, Sums
 from fedmerit.federation.queries.learning import are_scores
 from fedmerit.federation.query import NOBODY, Query, Statistic, are_counts, registered
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.census.columns import own_withheld
-from fedmerit.models.census.queries import Summed, parts_of, sizes_of
+from fedmerit.models.census.queries import Summed, design_of, parts_of, sizes_of
 from fedmerit.models.likelihood import Likelihood
 from fedmerit.models.regression.model import NO_FOLD, Regression
 
@@ -42,9 +43,18 @@ def _model(site: SiteData, fits: np.ndarray) -> Regression:
 
 
 class AtFit(Statistic):
+    """The rows of a `merged` level count as its column's commonest, and a `merged` number as zero."""
+
     permission = "differentiate"
     only_in: ClassVar[tuple[str, ...]] = ("exact", "regression")
     free_parameters: PositiveInt
+    merged: tuple[PositiveInt, ...] = ()
+
+    def rows(self, site: SiteData) -> Rows:
+        learner, rows = site.learner, site.learner.rows("training")
+        if not self.merged:
+            return rows
+        return learner.remembered(self.merged, lambda: design_of(learner).merged(rows, self.merged))
 
     @property
     def parameters(self) -> int:
@@ -84,7 +94,7 @@ class NewtonSums(AtFit):
 
     def sums(self, site: SiteData) -> np.ndarray:
         site.drop_table()
-        model, rows = self.model(site, self.fits), site.learner.rows("training")
+        model, rows = self.model(site, self.fits), self.rows(site)
         if len(self.fits) != len(self.left_out):
             raise site.learner.mismatch()
         kept = np.tile(~np.isin(np.arange(model.design.width), self.withheld), model.equations)
@@ -121,7 +131,7 @@ class PersonSums(AtFit):
     fit: np.ndarray
 
     def sums(self, site: SiteData) -> np.ndarray:
-        if (rows := site.learner.rows("training")).persons is None:
+        if (rows := self.rows(site)).persons is None:
             raise site.learner.mismatch()
         return self.model(site, self.fit).person_scores(rows, self.fit).packed()
 

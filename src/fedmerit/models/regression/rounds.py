@@ -10,7 +10,12 @@ from fedmerit.core.errors import InputError
 from fedmerit.federation.messages import Scores
 from fedmerit.models.regression.inference import Fit, asked_references, describe_fit
 from fedmerit.models.regression.model import Regression
-from fedmerit.models.regression.narrowing import NO_OWN_SUMS, census_of, own_withheld
+from fedmerit.models.regression.narrowing import (
+    NO_OWN_SUMS,
+    census_of,
+    own_withheld,
+    withheld_apart,
+)
 from fedmerit.models.regression.queries import FitAlone, ScoreAlone
 from fedmerit.models.regression.solver import LEAST_PENALTY, NewtonSolver, Withheld
 from fedmerit.models.summed import SummedRounds
@@ -68,7 +73,23 @@ class NewtonRounds(SummedRounds[Fitted]):
     def conclude(self, state: State) -> tuple[State, Fit]:
         """The final state, and what the fit found."""
         scores = self.solver.person_scores(state) if self.by_person else None
-        return state, describe_fit(self.solver, state, self.references, scores)
+        fit, design = describe_fit(self.solver, state, self.references, scores), self.model.design
+        if not (merged := self.solver.withheld.merged):
+            return state, fit
+        fits = state["models"].reshape(-1, design.width).copy()
+        for block, commonest in design.commonest_levels:
+            fits[:, [column for column in block.columns if column in merged]] = fits[:, [commonest]]
+        gone = {
+            (b.name, b.levels[c - b.start]) for b in design.blocks for c in b.columns if c in merged
+        }
+        terms = [
+            term.model_copy(update={"status": "merged"})
+            if (term.column, term.level) in gone
+            else term
+            for term in fit.terms
+        ]
+        state = state | {"models": fits.reshape(state["models"].shape)}
+        return state, fit.model_copy(update={"terms": tuple(terms)})
 
     def alone(self, state: State) -> Alone:
         model, plan, scoring = self.model, self.context.plan, self.observer.scoring
@@ -85,6 +106,9 @@ class NewtonRounds(SummedRounds[Fitted]):
 
     def _withheld(self) -> Withheld:
         federation, model, own = self.federation, self.model, None
+        if (left_out := self.context.plan.left_out) and not federation.rule.is_off:
+            groups = self.present(left_out), self.present(self.coalitions[0])
+            return withheld_apart(federation, model, groups, self.context.options.option("refit"))
         if len(self.coalitions) > 1 and (own := own_withheld(federation, model)) is None:
             raise InputError(f"Fitting without some sites {NO_OWN_SUMS}. Start again without that.")
         if model.fits == 1 or own == () or federation.rule.is_off:

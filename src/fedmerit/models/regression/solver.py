@@ -13,10 +13,9 @@ from fedmerit.core.errors import RunError
 from fedmerit.core.limits import chunks
 from fedmerit.data.design import Block, DesignMatrix
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.query import Statistic
 from fedmerit.models.likelihood import SETTLED, Likelihood, PersonScores, solve
 from fedmerit.models.regression.model import NO_FOLD, Regression, has_risen
-from fedmerit.models.regression.queries import NewtonSums, PersonSums
+from fedmerit.models.regression.queries import AtFit, NewtonSums, PersonSums
 from fedmerit.models.training.records import State
 
 # A fit on some of the rows often lacks a level, or separates one. This keeps it finite.
@@ -34,14 +33,19 @@ class Withheld:
     Attributes:
         folds: From the fits of all sites without a fold, which differ by that fold.
         own: From every other coalition's, which need each site's own sums. None if none are asked for.
+        merged: From the fits without harmful sites, as in `AtFit`. The run's own fit, less these, gives
+            the harmful sites' sums.
     """
 
     folds: tuple[int, ...] = ()
     own: tuple[int, ...] | None = None
+    merged: tuple[int, ...] = ()
 
     @property
     def signature(self) -> np.ndarray:
-        return np.array([*self.folds, -1, *(self.own or ())])
+        return np.array(
+            [*self.folds, -1, *(self.own or ()), *(-column - 1 for column in self.merged)]
+        )
 
 
 @dataclass(frozen=True)
@@ -104,8 +108,9 @@ class NewtonSolver:
         )
         return PersonScores.unpacked(self.total(request), *self.model.shape)
 
-    def total(self, request: Statistic) -> np.ndarray:
+    def total(self, request: AtFit) -> np.ndarray:
         """Over the reported fit's sites that are left."""
+        request = request.model_copy(update={"merged": self.withheld.merged})
         return self.federation.total(dict.fromkeys(self.coalitions[0], request))
 
     def _afresh(self) -> State:

@@ -143,6 +143,9 @@ class Plan(Record):
         small_sites: Those with fewer people, which add to totals but send no model of their own.
         basis: The inputs on which `aumann-shapley` values the rows.
         threshold: The fewest sites in a secure sum. None without masks.
+        earlier: What `--since` needs of that run.
+        attested: The real sites that signed that their rows are real and their own.
+        left_out: In a further training, the sites that only score.
         model: Its name. Empty where another framework did the training.
     """
 
@@ -182,6 +185,9 @@ class Plan(Record):
     model: str = ""
     smallest_count: int = 1
     small_sites: tuple[str, ...] = ()
+    earlier: dict[str, Any] | None = None
+    attested: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = Field(default=(), exclude=True)
 
     @property
     def sign(self) -> int:
@@ -242,7 +248,7 @@ class Plan(Record):
         """`[K, sites]`: the coalitions that train a model of their own, everyone first."""
         design = self.designs.get("retraining")
         if design is None:
-            return np.ones((1, len(self.sites)), bool)
+            return np.array([[site not in self.left_out for site in self.sites]])
         return design.masks[1:, self.split(design.players).argmax(axis=1)]
 
     @property
@@ -306,6 +312,24 @@ class Alone(Record):
     pooled: dict[str, float] = Field(default_factory=dict)
 
 
+class LeftOut(Record):
+    """Whether the delivered model is trained without the `suspects`. If so, they are the `sites`.
+
+    Attributes:
+        lead, margin: How much better the `metric` is on the others' held-out rows without them, and
+            its 95% margin.
+        obstacle: Why no model was trained without them.
+    """
+
+    kind: Literal["left-out"] = "left-out"
+    suspects: tuple[str, ...]
+    sites: tuple[str, ...] = ()
+    metric: Metric = "loss"
+    lead: float = 0
+    margin: float = 0
+    obstacle: str = ""
+
+
 class Spend(Record):
     """Private releases that are about to be made, and each site's epsilon with them."""
 
@@ -321,3 +345,9 @@ def own_rounds(records: Iterable[Record]) -> list[Round]:
 
 def last_round(records: Iterable[Record]) -> Round:
     return own_rounds(records)[-1]
+
+
+def left_out_of(records: Iterable[Record]) -> tuple[str, ...]:
+    """The sites that the delivered model is trained without."""
+    record = first_of(records, LeftOut)
+    return record.sites if record else ()

@@ -51,6 +51,27 @@ def leak_notices(schema: Schema, prepared: Mapping[str, Prepared]) -> Iterator[N
             yield about(feature.name, "leak", text)
 
 
+def copy_notices(prepared: Mapping[str, Prepared]) -> Iterator[Notice]:
+    for site, own in prepared.items():
+        if own.copies:
+            examples = ", ".join(
+                f"line {line} repeats line {first}" for line, first in own.copies[:3]
+            )
+            detail = (
+                f"Site {quoted(site)}: {len(own.copies):,} rows repeat others, exactly or nearly "
+                f"({examples}). They count once. Remove them or, if they are one person's, name the column "
+                "of ids with --person. --copies FILE lists them all."
+            )
+            yield Notice(kind="copied-rows", site=site, detail=detail)
+        if own.design_effect > 1:
+            detail = (
+                f"Site {quoted(site)}: {'other' if own.copies else 'some'} rows are changed too much to be "
+                f"picked out as copies, but close rows share their labels as if each stood "
+                f"{own.design_effect:.1f} times. Give the file as it was before any oversampling."
+            )
+            yield Notice(kind="copied-rows", site=site, detail=detail)
+
+
 def untimed_notices(name: str, profiles: Profiles) -> Iterator[Notice]:
     if counts := {site: own.untimed for site, own in profiles.items() if own.untimed}:
         detail = (

@@ -6,7 +6,7 @@ from typing import Any
 from fedmerit.core.registry import load
 from fedmerit.data.schema import CategoryFeature, NumberFeature
 from fedmerit.runs.agreement import schema
-from fedmerit.runs.agreement.notices import leak_notices
+from fedmerit.runs.agreement.notices import copy_notices, leak_notices
 from fedmerit.runs.connect import Scope, connect, to_stderr
 from fedmerit.runs.inputs import Inputs, with_approval
 from fedmerit.runs.registry import VERTICAL_CHECK
@@ -46,7 +46,11 @@ def check_study(
             prepared = schema.prepare(
                 federation, study, schema.stored_schema(federation, study, agreed.schema)
             )
-            notices = [*leak_notices(agreed.schema, prepared), *notices]
+            notices = [*leak_notices(agreed.schema, prepared), *copy_notices(prepared), *notices]
+            if inputs.files and not study.engine.keep_replies and study.privacy.epsilon is None:
+                found["copies"] = {
+                    s: [*map(list, p.copies)] for s, p in prepared.items() if p.copies
+                }
             found |= {
                 "label": agreed.target.name,
                 "task": agreed.target.task,

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,12 @@ from fedmerit.core.errors import InputError, listed, quoted
 from fedmerit.core.files import json_bytes, require_new_folder, write_files
 from fedmerit.core.options import flag, validated
 from fedmerit.core.pages import fill
+from fedmerit.core.text import Data
 from fedmerit.data.settings import READING_OPTIONS
+from fedmerit.models.training.records import Record
 from fedmerit.payouts.analysis import (
     claims_of,
+    earlier_of,
     make_payment,
     payment_files,
     with_measure,
@@ -23,12 +26,14 @@ from fedmerit.payouts.analysis import (
 from fedmerit.payouts.claims import Claims
 from fedmerit.payouts.settings import MODELS
 from fedmerit.payouts.settlement import settle
+from fedmerit.payouts.since import Holdings
 from fedmerit.payouts.tables import file_claims
 from fedmerit.payouts.terms import RULES, Terms
 from fedmerit.payouts.wording import BY_ROWS, terms_phrase
 from fedmerit.runs.base import result_files
 from fedmerit.runs.commands.verify import check_against_ledger
 from fedmerit.runs.documents import PayoutComparison, Payouts
+from fedmerit.runs.ledger.earlier import earlier_run
 from fedmerit.runs.ledger.journal import line_for, locked, sha256
 from fedmerit.runs.ledger.sealed import REPORT, SealedRun, finish_staged, open_sealed, reseal
 from fedmerit.runs.study.build import make_study
@@ -73,7 +78,8 @@ def _pay_run(folder: Path, dry_run: bool, reset: bool, given: Mapping[str, Any])
     with nullcontext() if dry_run else locked(folder):
         run = open_sealed(folder)
         check_against_ledger(run)
-        payment = make_payment(run.results(), run.records, _next_terms(run, reset, given))
+        terms, earlier = _next_terms(run, reset, given), _earlier(run, reset, given)
+        payment = make_payment(run.results(), run.records, terms, earlier)
         if dry_run:
             return Payouts(payment.settled)
         finish_staged(run)
@@ -108,6 +114,8 @@ def _is_run(source: Any) -> bool:
 def _table_claims(source: Any, given: Mapping[str, Any]) -> tuple[Claims, Terms]:
     if "measure" in given:
         raise InputError("A file has one column of contributions. Remove --measure.")
+    if "since" in given:
+        raise InputError("A file of contributions has no rows to compare. Remove --since.")
     study = make_study(given)
     terms = study.money_terms.dated()
     return file_claims(source, study.reading.dialect(None), terms), terms
@@ -120,6 +128,12 @@ def last_terms(run: SealedRun) -> Terms:
     names = Terms.model_fields.keys() - {"reward", "set", "measure"}
     agreed = {name: value for name, value in run.manifest.settings.items() if name in names}
     return Terms(reward="proportional", **agreed)
+
+
+def _earlier(run: SealedRun, reset: bool, given: Mapping[str, Any]) -> Holdings | None:
+    if "since" in given:
+        return earlier_run(str(given["since"]))
+    return None if reset else earlier_of(run.records)
 
 
 def _next_terms(run: SealedRun, reset: bool, given: Mapping[str, Any]) -> Terms:
@@ -186,9 +200,18 @@ def _of_run(folder: Path, reset: bool, given: Mapping[str, Any]) -> _Source:
         unfit[AUMANN_SHAPLEY] = (
             "The sites' own values do not add up, so nothing can be paid on them."
         )
+    if earlier := _earlier(run, reset, given):
+        unfit["shapley"] = "It cannot value only the rows that are new."
     if terms.measure in unfit and (terms.follows_merit or terms.measure not in measured):
         unfit["chosen"] = unfit[terms.measure]
-    return terms, partial(claims_of, results, run.records), unfit
+    return terms, partial(_claims_under, results, run.records, earlier), unfit
+
+
+def _claims_under(
+    results: Data, records: Sequence[Record], earlier: Holdings | None, terms: Terms
+) -> Claims:
+    # The plain rules name no measure, and new rows are counted by this one.
+    return claims_of(results, records, with_measure(terms, results) if earlier else terms, earlier)
 
 
 def _of_table(source: Any, given: Mapping[str, Any]) -> _Source:

@@ -18,6 +18,7 @@ from fedmerit.runs.connect import Scope, already_read, approved, connect
 from fedmerit.runs.documents import Results
 from fedmerit.runs.horizontal import HorizontalRun
 from fedmerit.runs.inputs import Inputs, with_approval
+from fedmerit.runs.ledger.earlier import earlier_run
 from fedmerit.runs.ledger.journal import FolderJournal, Journal, open_folder, require_usable
 from fedmerit.runs.ledger.manifest import MANIFEST, Manifest, read_manifest
 from fedmerit.runs.loop import ProgressListener
@@ -38,6 +39,8 @@ def run_study(inputs: Inputs, progress: ProgressListener) -> Results:
         require_usable(folder, study.engine.resume)
     elif study.engine.resume:
         raise InputError("--resume needs the run's folder. Give --out.")
+    if not study.engine.resume:
+        earlier_run(study.rewards.since)  # A wrong folder should not wait for the sites.
     if inputs.candidates is not None:
         inputs = _choose_model(approved(inputs, progress.status, scope_of(inputs)), progress)
     with ExitStack() as stack:
@@ -126,7 +129,7 @@ def _choose_model(inputs: Inputs, progress: ProgressListener) -> Inputs:
         splits, judged = splits + 1, judged + rows
     scores = {name: round(fmean(own), 6) for name, own in found.items() if own}
     good = [name for name, score in scores.items() if score >= max(scores.values()) - _MARGIN]
-    # Under --epsilon only the last one's rounds value the sites at no further cost.
+    # Under --epsilon there are no trials, and the last one is the most flexible.
     chosen = good[0] if good else list(found)[-1]
     reason = _reason(chosen, list(found), scores, utility)
     return _chosen(

@@ -117,6 +117,9 @@ def site_performance(results: Mapping[str, Any]) -> dict[str, Any]:
     scores = {
         site: found["utility"] for site, found in sites.items() if found["utility"] is not None
     }
+    scores = {
+        s: own for s, own in scores.items() if s not in results.get("left_out", {}).get("sites", ())
+    }
     # On the coordinator's file, one shared model has one score.
     if results["validation"] != "sites" and "model_rewards" not in results:
         scores = {}

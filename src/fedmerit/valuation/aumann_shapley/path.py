@@ -20,10 +20,15 @@ from fedmerit.valuation.aumann_shapley.basis import (
     marginal_value,
     value_weights,
 )
-from fedmerit.valuation.aumann_shapley.queries import FoldGradients, OwnValue, PadProducts, PathSums
-from fedmerit.valuation.aumann_shapley.results import MOST_UNEXPLAINED
+from fedmerit.valuation.aumann_shapley.queries import (
+    AtPoint,
+    OwnValue,
+    PadProducts,
+    PathSums,
+)
+from fedmerit.valuation.aumann_shapley.records import MOST_UNEXPLAINED
 
-AtPoint = TypeVar("AtPoint", PathSums, OwnValue, FoldGradients)
+Asked = TypeVar("Asked", bound=AtPoint)
 # A first rise, from the plain columns, can end before that from their interactions begins.
 _FIRST_STOP, _FLAT = 0.3, 0.02
 # One site's terms may be this many bits larger than the total's, in which gradients cancel.
@@ -80,6 +85,8 @@ class Node(NamedTuple):
         shifts: From the shared `point` to each fold's model.
         directions: What a unit of training gradient is worth to the judges.
         inverse: Of each fold's training Hessian.
+        gradients: All sites', by fold.
+        hessian, judging: All sites', and that of the judges' mean loss.
     """
 
     point: PathPoint
@@ -88,6 +95,10 @@ class Node(NamedTuple):
     directions: np.ndarray
     inverse: np.ndarray
     commitment: Commitment | None
+    time: float
+    gradients: np.ndarray
+    hessian: np.ndarray
+    judging: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -103,23 +114,28 @@ class Path:
         """Until the utility has stopped rising."""
         identity, steepest = np.eye(point.model.shape[1]), 0.0
         for time, following in zip(times, [*times[1:], times[-1]], strict=True):
-            node, total = self._node(point, time)
-            self.nodes.append(node)
+            self.nodes.append(node := self._node(point, time))
             steepest = max(steepest, time * node.total[0])
             if time > _FIRST_STOP and time * node.total[0] <= _FLAT * steepest:
                 break
-            slope = following * total.gradients.sum(axis=0) + point.model
-            hessian = following * total.hessians.sum(axis=0) + identity
+            slope = following * node.gradients.sum(axis=0) + point.model
+            hessian = following * node.hessian + identity
             step = np.linalg.solve(hessian, slope[..., None])[..., 0]
             point = point.model_copy(update={"model": point.model - step})
 
-    def to_sites(self, query: AtPoint) -> dict[str, AtPoint]:
+    def to_sites(self, query: Asked) -> dict[str, Asked]:
         """With each site's weight. Those of one weight share an object, which is then encoded once."""
         points = {w: query.point.model_copy(update={"weight": w}) for w in {*self.weights.values()}}
         queries = {w: query.model_copy(update={"point": point}) for w, point in points.items()}
         return {s: queries[w] for s, w in self.weights.items() if s not in self.federation.lost}
 
-    def _node(self, point: PathPoint, time: float) -> tuple[Node, FoldSums]:
+    def openly(self, queries: Mapping[str, AtPoint]) -> dict[str, np.ndarray]:
+        """A few figures of each site's own, which it gives under secure aggregation too."""
+        totals = self.federation.totals
+        ask = totals.summing.ask if totals else self.federation.ask
+        return {site: reply.sums for site, reply in ask(queries, Sums).items()}
+
+    def _node(self, point: PathPoint, time: float) -> Node:
         federation, shape = self.federation, (point.folds, *point.model.shape)
         query = PathSums(shape=(FoldSums.length(*shape),), point=point)
         queries, masked = self.to_sites(query), dict[str, tuple[Ring, np.ndarray]]()
@@ -141,7 +157,8 @@ class Path:
         if masked:
             bound = _commitment(masked, packed, value_weights(shifts[..., 0], directions[..., 0]))
         value = marginal_value(total, shifts, directions)
-        return Node(point, value, shifts, directions, inverse, bound), total
+        sums = total.gradients, total.hessians.sum(axis=0), judge.hessians.sum(axis=0) / judges
+        return Node(point, value, shifts, directions, inverse, bound, time, *sums)
 
 
 def _commitment(
@@ -174,9 +191,8 @@ def own_values(
         directions=np.array([nodes[n].directions * steps[n] for n in used]),
     )
     small = set(compress(sites, is_small))
-    ask = federation.totals.summing.ask if federation.totals else federation.ask
-    replies = ask({s: own for s, own in path.to_sites(query).items() if s not in small}, Sums)
-    values = np.array([replies[s].sums if s in replies else np.zeros(query.shape) for s in sites])
+    replies = path.openly({s: own for s, own in path.to_sites(query).items() if s not in small})
+    values = np.array([replies.get(site, np.zeros(query.shape)) for site in sites])
     shares = np.array([path.rows[site] for site in sites]) * is_small
     if small:
         together = path.to_sites(query.model_copy(update={"of_small_sites": True}))

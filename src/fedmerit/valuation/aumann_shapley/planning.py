@@ -108,6 +108,8 @@ def plan_basis(
             raise InputError(f"{AUMANN_SHAPLEY} {obstacle}. Choose another --measure.")
         detail = f"The usual measure, {AUMANN_SHAPLEY}, {obstacle}. {_UNREWARDED}"
         return None, [Notice(kind="other-measure", detail=detail)]
+    if setup.federation.budget:
+        return BasisSize(linear=0, features=0), []
     basis = _choose_size(setup, sites, DesignMatrix(setup.stored.table).width - 1)
     if not (strict := [s for s, most in allowed.items() if most < basis.linear + basis.features]):
         return basis, []
@@ -128,9 +130,12 @@ def _obstacle(setup: Setup, sites: Collection[str], allowed: Mapping[str, int]) 
             return f"needs {need.value}, but {choice.name} {choice.rules_out[need]}"
     if not schema.features:
         return "values the rows of tables, and a dataset has no columns"
-    for kind in (PathSums.permission, OwnValue.permission):
+    is_noised = setup.federation.budget is not None
+    for kind in (OwnValue.permission, *[PathSums.permission] * (not is_noised)):
         if refusing := [site for site in sites if kind in setup.profiles[site].refuses]:
             return f"needs {kind} requests, which the policy of {listed(refusing)} refuses"
+    if is_noised:
+        return None
     inputs = DesignMatrix(schema).width - 1
     if small := [site for site, most in allowed.items() if most < inputs]:
         return (

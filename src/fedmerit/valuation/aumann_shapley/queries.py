@@ -1,7 +1,7 @@
 """What a site is asked for the Aumann-Shapley value, and what may leave it."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -29,7 +29,20 @@ if TYPE_CHECKING:
     from fedmerit.data.sparse_inputs import SparseInputs
 
 
-class _OfValuedRows(Statistic):
+class SketchHead(NamedTuple):
+    """The rows or people that count, the rows dropped as exact copies, and two figures of `Copies`."""
+
+    units: float
+    copies: float
+    near: float
+    design_effect: float
+    fingerprint: float
+
+
+HEAD = len(SketchHead._fields)
+
+
+class OfValuedRows(Statistic):
     permission = "differentiate"
     only_in: ClassVar[tuple[str, ...]] = ("exact", "horizontal")
 
@@ -38,8 +51,8 @@ class _OfValuedRows(Statistic):
 
 
 @registered
-class RowSketch(_OfValuedRows):
-    """How many rows or people count, how many rows were dropped as copies, and a hash of the rest.
+class RowSketch(OfValuedRows):
+    """The `SketchHead`.
 
     If the shape has room, how many of the rows are distinctive, and a count sketch of these
     (Charikar et al. 2002), in which rows that two sites share show.
@@ -47,8 +60,8 @@ class RowSketch(_OfValuedRows):
 
     name = "row-sketch"
     leaves = (
-        "How many rows count and how many are copies, one hash of them all, and a sketch of their "
-        "hashes."
+        "How many rows count, how many are copies or near-copies, one hash of them all, and a sketch "
+        "of their hashes. Which rows are copies stays here."
     )
     behind = "A site with under 20 rows, or too few people, gives no hash and no sketch."
 
@@ -56,21 +69,26 @@ class RowSketch(_OfValuedRows):
         site.drop_table()
         rows = valued_rows(site)
         sketch = np.zeros(0) if self.hides_own_part else rows.sketch()
-        return np.array([rows.units, rows.copies, rows.fingerprint, *sketch], float)
+        near, effect = site.rule.raised(site.copies.near), round(site.copies.design_effect, 2)
+        return np.append(
+            SketchHead(rows.units, rows.copies, near, effect, rows.fingerprint), sketch
+        )
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
-        return [valued_rows(site).units if reply.sums[2:].any() else 0]
+        return [valued_rows(site).units if reply.sums[HEAD - 1 :].any() else 0]
 
     @property
     def hides_own_part(self) -> bool:
-        return self.shape == (3,)
+        return self.shape == (HEAD,)
 
     def is_plausible(self, sums: np.ndarray) -> bool:
-        return are_counts(sums[:4]) and sums[0] > 0
+        head = SketchHead(*sums[:HEAD])
+        counts = np.delete(sums[: HEAD + 1], head._fields.index("design_effect"))
+        return are_counts(counts) and head.units > 0 and head.design_effect >= 1
 
 
 @registered
-class LabelCounts(_OfValuedRows):
+class LabelCounts(OfValuedRows):
     name = "label-counts"
     is_total = True
     bits = 0
@@ -90,7 +108,7 @@ class LabelCounts(_OfValuedRows):
         return are_counts(sums)
 
 
-class _AtPoint(_OfValuedRows):
+class AtPoint(OfValuedRows):
     point: PathPoint
 
     def rows(self, site: SiteData) -> ValuedRows:
@@ -109,7 +127,7 @@ class _AtPoint(_OfValuedRows):
 
 
 @registered
-class PathSums(_AtPoint):
+class PathSums(AtPoint):
     """Packed `FoldSums` of all the site's rows, at one point of the path."""
 
     name = "path-sums"
@@ -136,7 +154,7 @@ class PathSums(_AtPoint):
 
 
 @registered
-class OwnValue(_AtPoint):
+class OwnValue(AtPoint):
     """The sum of the site's `marginal_value` over the nodes of the path, each at one of the `models`.
 
     With `of_small_sites`, only a site too small to give its own answers, within a total.
@@ -198,7 +216,7 @@ class PadProducts(Query):
 
 
 @registered
-class FoldGradients(_AtPoint):
+class FoldGradients(AtPoint):
     """`ValuedRows.fold_gradients` on the site's own view of its rows, or zeros if it has none."""
 
     name = "fold-gradients"
@@ -218,25 +236,6 @@ class FoldGradients(_AtPoint):
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         folds = valued_rows(site).by_fold(self.point.folds) if reply.sums.any() else []
         return [rows.people or len(rows) for rows in folds]
-
-
-@registered
-class FoldSlope(_AtPoint):
-    """The calibration slope of the site's rows, each under the model of its fold, and its error.
-
-    Zeros where the rows do not determine it. It serves the flags, and never a value.
-    """
-
-    name = "fold-slope"
-    only_in = ("exact", "horizontal", "open")
-    leaves = "For the flags, the calibration slope of this site's rows and its error."
-    behind = "It is over all its people."
-    models: np.ndarray
-
-    def sums(self, site: SiteData) -> np.ndarray:
-        if not self.own_figures(site):
-            return np.zeros(2)
-        return self.rows(site).slope(self.point, self.models)
 
 
 def valued_rows(site: SiteData) -> ValuedRows:

@@ -1,33 +1,41 @@
 """The coordinator's steps: weigh the rows, score the label, follow the path and record the values."""
 
 import math
-from collections.abc import Mapping
-from itertools import combinations, compress
+from itertools import compress
+from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 from fedmerit.analysis import Session
 from fedmerit.core.errors import InputError
-from fedmerit.core.limits import chunks
 from fedmerit.data.design import DesignMatrix
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.messages import Sums
+from fedmerit.federation.messages import COORDINATOR, Sums
 from fedmerit.models.training.records import BasisSize, first_of
 from fedmerit.valuation.aumann_shapley.basis import GROUPS, SKETCH_BUCKETS, PathPoint
+from fedmerit.valuation.aumann_shapley.outlook import best_kinds, draw_probes
+from fedmerit.valuation.aumann_shapley.overlaps import find_overlaps, row_weights
+from fedmerit.valuation.aumann_shapley.own_fit import Fit, OwnFit
 from fedmerit.valuation.aumann_shapley.path import Node, Path, own_values, weights_to_peak
+from fedmerit.valuation.aumann_shapley.periods import sketch_cells, sketched_columns
 from fedmerit.valuation.aumann_shapley.planning import TOO_FEW, choose_folds, choose_inputs
 from fedmerit.valuation.aumann_shapley.queries import (
+    HEAD,
     FoldGradients,
-    FoldSlope,
     LabelCounts,
     RowSketch,
+    SketchHead,
 )
-from fedmerit.valuation.aumann_shapley.results import Overlap, RowValues, ValuedInputs, ValuedSite
+from fedmerit.valuation.aumann_shapley.records import (
+    FileRows,
+    RowValues,
+    ValuedInputs,
+    ValuedSite,
+)
+from fedmerit.valuation.aumann_shapley.validation_file import Likeness
 
 _LEVELS, _REFINEMENTS = ndtr(np.linspace(-2.3, 2.3, 15)), 5
-# In standard errors, beyond the largest overlap that chance gives among all pairs.
-_SAFETY = 2.5
 # Nodes lie evenly in log(t + t0), this far apart. t0 is _START over the number of rows.
 _SPACING, _START, _LAST_TIME = 0.9, 0.3, 30
 _MOST_IN_MATRIX = 60
@@ -53,46 +61,13 @@ def normal_scores(federation: Federation) -> tuple[np.ndarray, np.ndarray]:
     return cuts, scores / max(1e-9, (shares @ scores**2) ** 0.5)
 
 
-def find_overlaps(sketches: Mapping[str, np.ndarray]) -> list[Overlap]:
-    """From each site's `RowSketch`. Rows that two sites hold count once, in equal parts for each."""
-    found, holders = {}, dict[float, list[str]]()
-    sites = [site for site, own in sketches.items() if own[4:].any()]
-    if len(sites) > 1:
-        table = np.array([sketches[site] for site in sites])
-        # In units, since a person may have several rows.
-        sizes = np.minimum(table[:, 0], table[:, 3])
-        directions = table[:, 4:] / np.linalg.norm(table[:, 4:], axis=1, keepdims=True)
-        least = (2 * math.sqrt(math.log(len(sites))) + _SAFETY) / math.sqrt(SKETCH_BUCKETS)
-        for part in chunks(len(sites), 8 * len(sites)):
-            cosines = directions[part] @ directions.T
-            for row, other in np.argwhere(cosines > least).tolist():
-                if (one := part.start + row) < other:
-                    pair = sizes[[one, other]]
-                    estimate = cosines[row, other] * pair.prod() ** 0.5
-                    found[sites[one], sites[other]] = min(estimate, *pair)
-    for site, own in sketches.items():
-        if fingerprint := own[2]:
-            holders.setdefault(fingerprint, []).append(site)
-    for same in holders.values():
-        found |= {(a, b): min(sketches[a][0], sketches[b][0]) for a, b in combinations(same, 2)}
-    return [Overlap(sites=pair, rows=round(rows, 6)) for pair, rows in sorted(found.items())]
-
-
-def row_weights(units: Mapping[str, int], overlaps: list[Overlap]) -> dict[str, float]:
-    """
-    >>> row_weights({"a": 100, "b": 400, "c": 50}, [Overlap(sites=("a", "b"), rows=100)])
-    {'a': 0.5, 'b': 0.875, 'c': 1.0}
-    """
-    shared = dict.fromkeys(units, 0.0)
-    for overlap in overlaps:
-        for site in overlap.sites:
-            shared[site] += overlap.rows / units[site]
-    return {site: 1 - part / 2 if part <= 1 else 1 / (1 + part) for site, part in shared.items()}
-
-
 def value_rows_once(run: Session) -> None:
     """If the plan asks for it, and the ledger does not have it yet."""
-    if (size := run.plan.basis) and not first_of(run.loop.records, RowValues):
+    if (
+        (size := run.plan.basis)
+        and not run.federation.budget
+        and not first_of(run.loop.records, RowValues)
+    ):
         run.loop.status("Valuing the sites' rows.")
         run.loop.commit(run.loop.attempt(lambda: _value_rows(run, size)))
 
@@ -101,10 +76,12 @@ def _value_rows(run: Session, size: BasisSize) -> RowValues:
     federation, schema, target = run.federation, run.stored.table, run.stored.table.target
     unsafe = run.family.unsafe_columns(federation, run.model)
     sites = [site for site in federation.sites if site not in federation.lost]
-    request = RowSketch(shape=(3 if federation.totals else 4 + SKETCH_BUCKETS,))
+    cells = {} if federation.totals else sketch_cells(federation, run.plan)
+    request = RowSketch(shape=(HEAD if federation.totals else HEAD + 1 + SKETCH_BUCKETS,))
     sketches = {s: r.sums for s, r in federation.ask(dict.fromkeys(sites, request), Sums).items()}
-    units, overlaps = {site: int(sketches[site][0]) for site in sites}, find_overlaps(sketches)
-    weights = row_weights(units, overlaps)
+    heads = {site: SketchHead(*sketches[site][:HEAD].tolist()) for site in sites}
+    units, overlaps = {site: int(heads[site].units) for site in sites}, find_overlaps(sketches)
+    weights = {s: own / heads[s].design_effect for s, own in row_weights(units, overlaps).items()}
     if (chosen := choose_folds(federation, schema)) is None:
         raise InputError(f"aumann-shapley {TOO_FEW}. Start again with another --measure.")
     # Validation rows have no site. With intercepts by site, nobody could teach their subgroups' rates.
@@ -131,7 +108,12 @@ def _value_rows(run: Session, size: BasisSize) -> RowValues:
     is_small = federation.rule.is_few(list(units.values()))
     values, unexplained, corrected = own_values(path, steps, is_small)
     errors = (values[:, 1:] - values[:, :1]) * math.sqrt(GROUPS / (GROUPS - 1))
-    slopes, by_judge = {} if federation.totals else _slopes(path, path.nodes[round(end)]), {}
+    # A number's normal scores have a variance of one, of which the model explains twice its gain.
+    dispersion = 1 if target.classes else min(1, max(0.01, 1 - 2 * values[:, 0].sum()))
+    node, key = path.nodes[round(end)], sum(int(own.fingerprint) for own in heads.values())
+    probes, by_judge = draw_probes(node, dispersion, key), {}
+    figures, file = _own_fits(path, node, probes, DesignMatrix(schema))
+    kinds = best_kinds(path, node, probes, schema)
     if not (federation.totals or federation.has_validator) and len(sites) <= _MOST_IN_MATRIX:
         by_judge = _by_judge(path, steps[:, 0], values[:, 0])
     return RowValues(
@@ -140,11 +122,14 @@ def _value_rows(run: Session, size: BasisSize) -> RowValues:
         sites={
             site: ValuedSite(
                 units=units[site],
-                copies=int(sketches[site][1]),
+                copies=int(heads[site].copies),
+                near_copies=int(heads[site].near),
+                design_effect=heads[site].design_effect,
                 weight=round(weights[site], 9),
                 value=_rounded(values[i, 0]),
                 errors=tuple(_rounded(error, 5) for error in errors[i]),
-                slope=slopes.get(site),
+                cells=cells.get(site, ()),
+                **figures.get(site, {}),
                 by_judge={judge: _rounded(own[i]) for judge, own in by_judge.items()},
             )
             for i, site in enumerate(sites)
@@ -154,6 +139,9 @@ def _value_rows(run: Session, size: BasisSize) -> RowValues:
         penalty=_rounded(1 / (start * math.exp(end * _SPACING)), 3),
         unexplained=round(unexplained, 6),
         corrected=tuple(corrected),
+        file=file,
+        kinds=kinds,
+        sketched=sketched_columns(schema),
         inputs=ValuedInputs(
             linear=basis.linear,
             features=basis.features - len(basis.idle),
@@ -163,10 +151,37 @@ def _value_rows(run: Session, size: BasisSize) -> RowValues:
     )
 
 
-def _slopes(path: Path, node: Node) -> dict[str, tuple[float, float]]:
-    request = FoldSlope(shape=(2,), point=node.point, models=node.point.model + node.shifts[..., 0])
-    found = path.federation.sums(dict.fromkeys(path.weights, request))
-    return {s: (_rounded(own[0], 4), _rounded(own[1], 4)) for s, own in found.items() if own[1] > 0}
+def _own_fits(
+    path: Path, node: Node, probes: np.ndarray, design: DesignMatrix
+) -> tuple[dict[str, dict[str, Any]], FileRows | None]:
+    """Each site's fields of `ValuedSite`, and how any validation file compares."""
+    federation = path.federation
+    likeness = Likeness.of(path) if federation.has_validator else None
+    query = OwnFit(
+        point=node.point,
+        shifts=node.shifts,
+        directions=node.directions,
+        start=path.nodes[0].gradients,
+        counted=sum(path.rows.values()),
+        penalty=1 / node.time,
+        probes=probes,
+        likeness=likeness.weights if likeness else np.zeros(0),
+    )
+
+    def read(sums: np.ndarray) -> Fit:
+        return Fit(*(_rounded(figure, 5) for figure in sums))
+
+    fits = {site: read(own) for site, own in path.openly(path.to_sites(query)).items()}
+    file, needs = None, dict[str, float]()
+    if likeness:
+        own = read(federation.sums({COORDINATOR: query})[COORDINATOR])
+        file, needs = likeness.compared(path, fits, own, design)
+    pairs = ("slope", "bend", "agreement", "scatter")
+    return {
+        site: {name: fit[2 * i : 2 * i + 2] for i, name in enumerate(pairs) if fit[2 * i + 1] > 0}
+        | {"leverage": fit.leverage or None, "need": round(needs.get(site, 1), 3)}
+        for site, fit in fits.items()
+    }, file
 
 
 def _by_judge(path: Path, steps: np.ndarray, values: np.ndarray) -> dict[str, np.ndarray]:

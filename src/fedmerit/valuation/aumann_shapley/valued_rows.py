@@ -10,7 +10,8 @@ import numpy as np
 from scipy.special import expit, logit, stdtrit
 
 from fedmerit.core.randomness import mixed, stream
-from fedmerit.data.encoding import Rows, find_originals, join_rows
+from fedmerit.data.copies.exact import find_originals
+from fedmerit.data.encoding import Rows, join_rows
 from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.risk_sets import RiskSets
 from fedmerit.federation.disclosure import Rule, merged, people_in_each
@@ -30,7 +31,6 @@ _FOLDS, _CELLS_AT_ONCE, _FEWEST_HASHED = 5, 2**18, 20
 _MOST_KEPT_CELLS, _MOST_VIEWED = 2**23, 20_000
 # The share of a row that a class gets where a site has none of it, to keep its intercept finite.
 _PSEUDO_ROW = 0.1
-_STEEPEST = 5
 
 
 class ValuedRows:
@@ -47,13 +47,13 @@ class ValuedRows:
         self._distinctive = distinctive if len(distinctive) >= enough else distinctive[:0]
         # Honest repeats at several sites are independent, and must not fall into one fold together.
         units = mixed(hashes, np.where(originals.distinctive, common, own))
-        if rows.persons is not None:
-            units = mixed(rows.persons[originals.places], common)
+        if (together := rows.persons if rows.kin is None else rows.kin) is not None:
+            units = mixed(together[originals.places], common)
         units, which, counts = np.unique(units, return_inverse=True, return_counts=True)
         self.units, self.copies = len(units), len(rows) - len(which)
         order = np.argsort(units[which] % np.uint64(_FOLDS), stable=True)
-        self._rows = replace(rows, groups=None, folds=None).take(originals.places[order])
-        self._hashes, self._weights = units[which][order], 1 / counts[which][order]
+        self.rows = replace(rows, groups=None, folds=None).take(originals.places[order])
+        self._hashes, self.weights = units[which][order], 1 / counts[which][order]
         self._last_basis: Basis | None = None
         self._kept: list[tuple[slice, SparseInputs]] = []
         self._sums: dict[bytes, np.ndarray] = {}
@@ -64,7 +64,12 @@ class ValuedRows:
 
     def by_fold(self, count: int) -> list[Rows]:
         ends = self.folds(count).searchsorted(np.arange(count + 1))
-        return [self._rows.take(slice(*ends[fold : fold + 2])) for fold in range(count)]
+        return [self.rows.take(slice(*ends[fold : fold + 2])) for fold in range(count)]
+
+    def by_unit(self, values: np.ndarray) -> np.ndarray:
+        """`[rows, K]` values, summed over each person or set of near-copies."""
+        which = np.unique(self._hashes, return_inverse=True)[1]
+        return np.column_stack([np.bincount(which, own) for own in values.T])
 
     def sketch(self) -> np.ndarray:
         signs = 1 - 2.0 * (self._distinctive >> np.uint64(63))
@@ -72,7 +77,7 @@ class ValuedRows:
         return np.append(len(signs), np.bincount(buckets, signs, SKETCH_BUCKETS))
 
     def label_counts(self, cuts: np.ndarray) -> np.ndarray:
-        counts = np.array([self._weights @ (self._rows.targets <= cut) for cut in cuts])
+        counts = np.array([self.weights @ (self.rows.targets <= cut) for cut in cuts])
         return (counts / self._rule.least).round() * self._rule.least
 
     def sums(self, point: PathPoint) -> np.ndarray:
@@ -80,7 +85,7 @@ class ValuedRows:
         key = repr(point.model_dump(exclude={"model"})).encode() + point.model.tobytes()
         if (sums := self._sums.get(key)) is None:
             sums = self._fold_sums(point)
-            if len(sums) <= len(self._rows) * point.basis.width:
+            if len(sums) <= len(self.rows) * point.basis.width:
                 self._sums[key] = sums
         return sums
 
@@ -90,8 +95,8 @@ class ValuedRows:
 
         (equations, width), folds, basis = point.model.shape, point.folds, self._basis(point)
         places, draws = self.folds(folds), GROUPS // folds
-        outputs = self._outputs(basis, point.model)
-        residuals, curvatures = self._derivatives(outputs, point, point.own_intercept)
+        outputs = self.outputs(point, point.model)
+        residuals, curvatures = self.derivatives(outputs, point, point.own_intercept)
         # One person whom the model weighs far above the rest would show in every row of a Hessian.
         if len(curvatures) >= 4 * (least := self._rule.least):
             curvatures = np.minimum(curvatures, np.partition(curvatures, -least, axis=0)[-least])
@@ -103,7 +108,7 @@ class ValuedRows:
             factors = _factors(self._hashes[part], draws)
             weights = factors[..., None] * residuals[part, None]
             inputs.add_sums(sums, weights.reshape(len(factors), -1), places[part])
-            drawn += (places[part] == np.c_[:folds]) * self._weights[part] @ factors[:, 1:]
+            drawn += (places[part] == np.c_[:folds]) * self.weights[part] @ factors[:, 1:]
             for own, weights in zip(hessians, curvatures[part].T, strict=True):
                 inputs.add_products(own, weights, places[part], 1 + width)
         sums = sums.reshape(-1, equations, 1 + width)
@@ -112,19 +117,27 @@ class ValuedRows:
         deviations = sums[1:] - drawn.T[..., None, None] * gradients.sum(axis=0) / self.units
         return FoldSums.packed(self.units, gradients, _widening(self.units) * deviations, hessians)
 
+    def thinned(self) -> "ValuedRows":
+        """A part of a large site's rows, which weighs as all of them."""
+        if (step := -(-len(self.rows) // _MOST_VIEWED)) == 1:
+            return self
+        view, part = copy(self), slice(0, None, step)
+        view.rows, view._hashes = self.rows.take(part), self._hashes[part]
+        view.weights, view._last_basis, view._sums = self.weights[part] * step, None, {}
+        return view
+
     def own_view(self, folds: int) -> "ValuedRows | None":
         """The rows behind gradients that are seen to be this site's own, unless a fold is too small.
 
         Each fold is merged by itself. Every row also has a secret weight: the analyst has the exact
         total, and the sites' own parts would otherwise leave just the merged people over.
         """
-        view, step = copy(self), -(-len(self._rows) // _MOST_VIEWED)
-        view._rows, view._hashes = self._rows.take(slice(0, None, step)), self._hashes[::step]
+        view = copy(self.thinned())
         parts = [merged(part, self._schema, self._rule) for part in view.by_fold(folds)]
         if not all(map(len, parts)):
             return None
         secret = 1 if self._rule.is_off else 2 * _uniform(view._hashes, GROUPS)
-        view._rows, view._weights = join_rows(parts), self._weights[::step] * step * secret
+        view.rows, view.weights = join_rows(parts), view.weights * secret
         view._last_basis, view._sums = None, {}
         return view
 
@@ -133,13 +146,13 @@ class ValuedRows:
     ) -> np.ndarray:
         """`[nodes, 2, folds, equations, width]`: at each fold's model, outside that fold and inside it."""
         (nodes, folds, equations, width), places = shifts.shape, self.folds(point.folds)
-        inputs = self._basis(point).as_sparse(self._rows)
+        inputs = self._basis(point).as_sparse(self.rows)
         found = np.zeros((nodes, 2, folds, equations, width))
         self._without_few(inputs.numbers, places, point)
         for own, model, shift in zip(found, models, shifts, strict=True):
             stack = np.pad(np.concatenate([model[None], shift]), ((0, 0), (0, 0), (1, 0)))
             outputs = inputs.times(stack.reshape(-1, 1 + width)).reshape(-1, 1 + folds, equations)
-            residuals, curvatures = self._derivatives(outputs[:, 0].copy(), point)
+            residuals, curvatures = self.derivatives(outputs[:, 0].copy(), point)
             shares = (curvatures / curvatures.sum(axis=0).clip(1e-300))[:, None]
             moves = outputs[:, 1:] - (shares * outputs[:, 1:]).sum(axis=0)
             weights = np.hstack([shares, residuals[:, None] + curvatures[:, None] * moves])
@@ -153,32 +166,12 @@ class ValuedRows:
 
     def _without_few(self, numbers: np.ndarray, places: np.ndarray, point: PathPoint) -> None:
         """Within each fold, silence the random features that a few people have, or lack."""
-        features, persons = point.basis.features - len(point.basis.idle), self._rows.persons
+        features, persons = point.basis.features - len(point.basis.idle), self.rows.persons
         for fold in range(point.folds if features else 0):
             rows = slice(*places.searchsorted([fold, fold + 1]))
             own, block = None if persons is None else persons[rows], numbers[rows, -features:]
             sides = np.array([people_in_each(block > 0, own), people_in_each(block == 0, own)])
             block[:, self._rule.is_few(sides).any(axis=0)] = 0
-
-    def slope(self, point: PathPoint, models: np.ndarray) -> np.ndarray:
-        """The factor on `[folds, equations, width]` models that fits these rows best, and its error."""
-        from scipy.optimize import brentq
-
-        stack = models.reshape(-1, models.shape[2])
-        outputs = self._outputs(self._basis(point), stack).reshape(-1, *models.shape[:2])
-        outputs = outputs[np.arange(len(outputs)), self.folds(len(models))]
-        residuals, curvatures = self._derivatives(outputs, point)
-        outputs -= (curvatures * outputs).sum(axis=0) / curvatures.sum(axis=0).clip(1e-300)
-        information = float((curvatures * outputs**2).sum())
-
-        def gradient(slope: float) -> float:
-            return float((self._derivatives(slope * outputs, point)[0] * outputs).sum())
-
-        if information < 1e-9 or not gradient(-_STEEPEST) < 0 < gradient(_STEEPEST):
-            return np.zeros(2)
-        variance = max(information, np.square((residuals * outputs).sum(axis=1)).sum())
-        slope = brentq(gradient, -_STEEPEST, _STEEPEST, xtol=1e-6)
-        return np.array([slope, variance**0.5 / information])
 
     def _basis(self, point: PathPoint) -> Basis:
         """Looking one up hashes the whole schema."""
@@ -187,26 +180,33 @@ class ValuedRows:
             self._kept = []
         return last
 
-    def _outputs(self, basis: Basis, models: np.ndarray) -> np.ndarray:
-        fits = np.zeros((len(models), 1 + basis.shape.width))
-        fits[:, 1:] = models
-        return np.concatenate([inputs.times(fits) for _, inputs in self._inputs(basis)])
+    def outputs(self, point: PathPoint, models: np.ndarray) -> np.ndarray:
+        """`[rows, K]`, for `[K, width]` models."""
+        fits, parts = np.pad(models, ((0, 0), (1, 0))), self._inputs(self._basis(point))
+        return np.concatenate([inputs.times(fits) for _, inputs in parts])
+
+    def input_sums(self, point: PathPoint) -> np.ndarray:
+        """After the units."""
+        sums = np.zeros((1, 1, 1 + point.basis.width))
+        for part, inputs in self._inputs(self._basis(point)):
+            inputs.add_sums(sums, self.weights[part, None], np.zeros(len(inputs.ones), int))
+        return sums[0, 0] * point.weight
 
     def _inputs(self, basis: Basis) -> Iterator[tuple[slice, "SparseInputs"]]:
         """Every point of the path needs the same ones, so a site of modest size keeps them."""
-        if len(self._rows) * basis.shape.width > _MOST_KEPT_CELLS:
+        if len(self.rows) * basis.shape.width > _MOST_KEPT_CELLS:
             return self._fresh_inputs(basis)
         self._kept = self._kept or list(self._fresh_inputs(basis))
         return iter(self._kept)
 
     def _fresh_inputs(self, basis: Basis) -> Iterator[tuple[slice, "SparseInputs"]]:
         step = max(256, _CELLS_AT_ONCE // max(basis.shape.width, basis.design.width))
-        for part in (slice(start, start + step) for start in range(0, len(self._rows), step)):
-            yield part, basis.as_sparse(self._rows.take(part))
+        for part in (slice(start, start + step) for start in range(0, len(self.rows), step)):
+            yield part, basis.as_sparse(self.rows.take(part))
 
-    def _labels(self, point: PathPoint) -> np.ndarray:
+    def labels(self, point: PathPoint) -> np.ndarray:
         """`[rows, equations]`."""
-        targets, target = self._rows.targets.astype(float)[:, None], self._schema.target
+        targets, target = self.rows.targets.astype(float)[:, None], self._schema.target
         if not target.classes:
             return point.scores[point.cuts.searchsorted(targets)]
         if point.rare_classes:
@@ -214,15 +214,15 @@ class ValuedRows:
             targets[np.isin(targets, point.rare_classes)] = np.argmax(sizes)
         return targets if target.outputs == 1 else (targets == np.arange(target.outputs)) * 1.0
 
-    def _derivatives(
+    def derivatives(
         self, outputs: np.ndarray, point: PathPoint, own_intercept: bool = True
     ) -> tuple[np.ndarray, np.ndarray]:
         """Each row's weighted loss, differentiated once and twice by its outputs."""
         from fedmerit.valuation.aumann_shapley import loops
 
-        labels, weights = self._labels(point), self._weights * point.weight
-        if self._rows.times is not None:
-            expected = _expected_events(outputs, self._rows.times, labels, weights)
+        labels, weights = self.labels(point), self.weights * point.weight
+        if self.rows.times is not None:
+            expected = _expected_events(outputs, self.rows.times, labels, weights)
             return weights[:, None] * (expected - labels), weights[:, None] * expected
         shares = weights / weights.sum()
         if not self._schema.target.classes:

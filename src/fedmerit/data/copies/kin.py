@@ -1,0 +1,119 @@
+"""Which rows of a site's table are one record: exact copies, near-copies and a person's rows.
+
+It reads the cells as they are written, so that merging a rare level later changes nothing.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedmerit.core.files import csv_bytes
+from fedmerit.data.agreeing.summarising import read_times
+from fedmerit.data.copies.exact import find_originals
+from fedmerit.data.encoding import Rows, encode_labels
+from fedmerit.data.reading.table import Table
+from fedmerit.data.schema import Schema
+
+# A few exact repeats flatter no score.
+_NEGLIGIBLE = 0.005
+_FEWEST_ROWS, _MOST_COLUMNS, _MOST_CLASSES = 64, 64, 8
+
+
+@dataclass(frozen=True)
+class Copies:
+    """
+    Attributes:
+        kin: As in `Rows`. None if no row is a copy.
+        lines: `[copies, 2]`, the line of each and that of the first like it. They never leave the site.
+        near: How many fewer rows, or people, there are once near-copies count as one.
+        design_effect: How many of the rest count as one, where copies are too blurred to pick out.
+    """
+
+    kin: np.ndarray | None = None
+    lines: tuple[tuple[int, int], ...] = ()
+    near: int = 0
+    design_effect: float = 1.0
+
+    def as_csv(self) -> bytes:
+        return csv_bytes(("line", "repeats_line"), self.lines)
+
+
+def written_inputs(table: Table, schema: Schema) -> Rows:
+    """Without labels. A cell gives the same number in any file, whatever the other rows hold."""
+    numbers = [
+        table.values(table.columns[own.key], own.is_date, implied=True)
+        for own in schema.numbers
+        if own.key in table.columns
+    ]
+    codes = []
+    for column in (table.columns[own.key] for own in schema.categories if own.key in table.columns):
+        hashes = np.array([zlib.crc32(key.encode(errors="replace")) for key in column.keys])
+        codes.append(np.where(column.missing, 0, hashes)[column.codes])
+    # A missing number is a value like any other, and NaN has many forms.
+    values = np.reshape(numbers, (len(numbers), len(table)))
+    values[np.isnan(values)] = np.inf
+    shape = len(codes), len(table)
+    return Rows(values.T, np.reshape(codes, shape).astype(np.uint32).T, np.zeros(len(table)))
+
+
+def find_copies(table: Table, schema: Schema) -> Copies:
+    if not schema.features:
+        return Copies()
+    inputs, time = written_inputs(table, schema), schema.target.time
+    labels, times = (
+        encode_labels(table, schema.target),
+        read_times(table, time.name) if time else None,
+    )
+    column = table.require(schema.target.name, "--label")
+    # A standardised label would give another order with every other set of sites.
+    written = labels if schema.target.classes else table.values(column)
+    rows = Rows(inputs.numbers, inputs.codes, written, times=times)
+    originals, each = find_originals(rows), np.arange(len(rows))
+    hashes = np.zeros(len(rows), np.uint64)
+    hashes[originals.places] = originals.hashes
+    links = [np.array([each, originals.sources])[:, each != originals.sources]]
+    # Honest repeats say nothing on near-copies, and a person's rows are known to be alike.
+    compared = originals.distinct
+    if table.persons is not None:
+        compared = compared[np.sort(np.unique(table.persons[compared], return_index=True)[1])]
+    firsts, effect = _near_copies(rows.take(compared), bool(schema.target.classes))
+    links.append(np.array([compared, compared[firsts]])[:, compared != compared[firsts]])
+    if not (near := links[1].shape[1]) and links[0].shape[1] <= _NEGLIGIBLE * len(rows):
+        return Copies(design_effect=effect)
+    from fedmerit.data.copies.near import first_linked
+
+    sources = first_linked(np.hstack(links), len(rows))
+    lines = table.lines[np.array([each, sources])[:, each != sources]].T.tolist()
+    if table.persons is not None:
+        _, starts, which = np.unique(table.persons, return_index=True, return_inverse=True)
+        sources = first_linked(np.hstack([*links, [each, starts[which]]]), len(rows))
+        hashes[originals.places] = table.persons[originals.places]
+    # The greatest hash names each set, whatever the order of the rows.
+    names = np.zeros(len(rows), np.uint64)
+    np.maximum.at(names, sources, hashes)
+    return Copies(names[sources], tuple(map(tuple, lines)), near, effect)
+
+
+def _near_copies(rows: Rows, has_classes: bool) -> tuple[np.ndarray, float]:
+    columns = [*rows.codes.T, *map(_finite, rows.numbers.T)]
+    if len(rows) < _FEWEST_ROWS or not columns:
+        return np.arange(len(rows)), 1.0
+    # Imported on use, since it loads the compiler.
+    from fedmerit.data.copies.near import NearCopies
+
+    varied = np.argsort([-len(np.unique(own[:1000])) for own in columns], stable=True)
+    chosen, labels = np.sort(varied[:_MOST_COLUMNS]), rows.targets[:, None]
+    if has_classes:
+        classes = np.argsort(-np.bincount(rows.targets.astype(int), minlength=2), stable=True)
+        labels = labels == classes[1:_MOST_CLASSES]
+    labels = labels if rows.times is None else np.column_stack([labels, rows.times])
+    is_number, same = chosen >= rows.codes.shape[1], rows.targets if has_classes else None
+    return NearCopies([columns[place] for place in chosen], is_number, labels, same).find()
+
+
+def _finite(values: np.ndarray) -> np.ndarray:
+    """With the missing ones well below the rest."""
+    if (is_known := np.isfinite(values)).all() or not is_known.any():
+        return np.where(is_known, values, 0)
+    return np.where(is_known, values, values[is_known].min() - 2 * values[is_known].std() - 1e-9)

@@ -1,0 +1,108 @@
+"""Each row's nearest others in a block of one table, by a distance that favours a changed copy."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fedmerit.core.runtime import vectorised
+
+# Distances are in nats. No difference between two numbers adds more than this, so that one column
+# which was measured anew does not hide a copy.
+_FAR, _STEPS_A_NAT = 5.0, 32
+_FIRST_SLOPE, _FIRST_JUMP, _STEEPEST, _LONGEST_JUMP = 4.0, 1.8, 30.0, 7.0
+
+
+class Metric(NamedTuple):
+    """By column, a difference costs a `jump`, and a `slope` for each standard deviation.
+
+    Where `ties` count, it also costs the surprise that an equal value would have been. Neighbours
+    are sought in one `part` of the rows.
+    """
+
+    jumps: np.ndarray
+    slopes: np.ndarray
+    ties: np.ndarray
+    part: int = 1
+
+    @staticmethod
+    def first(is_number: np.ndarray, by_ties: bool) -> "Metric":
+        return Metric(_FIRST_JUMP * ~is_number, _FIRST_SLOPE * is_number, by_ties | ~is_number)
+
+    def learnt(self, is_number: np.ndarray, apart: np.ndarray) -> "Metric":
+        """From the `[columns, pairs]` differences between likely copies (Fellegi and Sunter 1969)."""
+        changed = np.count_nonzero(apart, axis=1)
+        odds = np.log((apart.shape[1] - changed + 0.5) / (changed + 0.5))
+        slopes = np.minimum(_STEEPEST, (changed + 1) / (apart.sum(axis=1) + 1 / _FIRST_SLOPE))
+        jumps, ties = odds.clip(0, _LONGEST_JUMP), (odds > 0) | ~is_number
+        return Metric(jumps, slopes * is_number, ties, self.part)
+
+
+class Block:
+    """Of up to 2**16 rows."""
+
+    def __init__(self, columns: list[np.ndarray], is_number: np.ndarray) -> None:
+        self.size, self._is_number = len(columns[0]), is_number
+        self._values, self._surprises = np.empty((2, len(columns), self.size), np.float32)
+        for place, column in enumerate(columns):
+            _, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
+            self._values[place], self._surprises[place] = codes, -np.log(counts / self.size)[codes]
+            if is_number[place] and len(counts) > 1:
+                self._values[place] = 2 * np.arcsinh((column - column.mean()) / column.std() / 2)
+
+    def nearest(self, probes: int, metric: Metric, rank: int) -> tuple[np.ndarray, np.ndarray]:
+        """`[probes, rank]`, for the first rows: their nearest others, and how close those are.
+
+        That is in thousandths of the way from the last of them to the row itself.
+        """
+        jumps = self._surprises * np.c_[metric.ties] + np.c_[metric.jumps].astype(np.float32)
+        among, slopes = max(self.size // metric.part, rank + 1), metric.slopes.astype(np.float32)
+        found = []
+        for start in range(0, probes, step := 2**18 // among):
+            keys = _keys(self._values, jumps, slopes, start, min(start + step, probes), among)
+            keys.partition(rank)
+            found.append(np.sort(keys[:, :rank]))
+        distances, others = np.divmod(np.concatenate(found).astype(np.int64), 2**16)
+        last = distances[:, -1:]
+        return others, (1000 * (last - distances) // (last + 1)).astype(np.int16)
+
+    def differences(self, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
+        return np.abs(self._values[:, ones] - self._values[:, others])
+
+    def residuals(self, labels: np.ndarray) -> np.ndarray:
+        """What an additive model leaves of `[rows, K]` labels' ranks, each of unit variance."""
+        binned = np.where(
+            self._is_number[:, None], 2 * self._values.clip(-2, 2) + 4.5, self._values
+        )
+        # Small groups are drawn toward zero, or they would fit their own noise.
+        groups, left = [(own, np.bincount(own) + 20) for own in binned.astype(int)], []
+        for column in labels.T:
+            own = np.sort(column).searchsorted(column) / self.size
+            own -= own.mean()
+            for places, sizes in 2 * groups:
+                own -= (np.bincount(places, own) / sizes)[places]
+            left.append(own / max(own.std(), 1e-9))
+        return np.reshape(left, (-1, self.size)).T
+
+
+@vectorised
+def _keys(
+    values: np.ndarray, jumps: np.ndarray, slopes: np.ndarray, start: int, end: int, size: int
+) -> np.ndarray:
+    """A distance in the upper 16 bits and the row in the lower, so that ties sort alike everywhere."""
+    far = np.float32(_FAR)
+    keys, total = np.empty((end - start, size), np.uint32), np.empty(size, np.float32)
+    for row in range(start, end):
+        for other in range(size):
+            total[other] = 0
+        for column in range(len(values)):
+            own, jump, slope = values[column, row], jumps[column, row], slopes[column]
+            for other in range(size):
+                apart = abs(values[column, other] - own)
+                total[other] += min(apart * slope, far) + (jump if apart > 0 else np.float32(0))
+        for other in range(size):
+            keys[row - start, other] = (
+                np.int32(total[other] * np.float32(_STEPS_A_NAT)) << 16 | other
+            )
+        if row < size:
+            keys[row - start, row] = 2**32 - 1
+    return keys

@@ -1,0 +1,21 @@
+"""Opening the earlier run that `--since` names."""
+
+from pathlib import Path
+
+from fedmerit.core.errors import FedmeritError, InputError, quoted
+from fedmerit.payouts.since import Holdings, holdings
+from fedmerit.runs.ledger.sealed import open_sealed
+
+
+def earlier_run(folder: str | None) -> Holdings | None:
+    if folder is None:
+        return None
+    try:
+        run = open_sealed(Path(folder))
+    except FedmeritError as error:
+        raise InputError(f"--since needs a finished run. {error}") from None
+    if run.plan.vertical:
+        raise InputError(
+            f"--since {quoted(folder, 300)} is a vertical study, whose parties hold no rows of their own. Name another run."
+        )
+    return holdings(run.records, name=Path(folder).resolve().name, digest=run.digests[0])
