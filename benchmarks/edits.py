@@ -86,7 +86,10 @@ def oversampled(table, random):
 
 def with_wrong_labels(table, random, share):
     """Two classes are swapped. Numbers, and times with their events, go to other rows."""
-    wrong, places = random.permutation(len(table))[: round(share * len(table))], np.arange(len(table))
+    wrong, places = (
+        random.permutation(len(table))[: round(share * len(table))],
+        np.arange(len(table)),
+    )
     if is_binary(table) and "time" not in table.columns:
         classes = table["y"].unique().sort()
         flipped = table["y"].replace(classes, classes.reverse())

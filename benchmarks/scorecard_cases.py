@@ -14,7 +14,8 @@ MEASURE, ROWS, JUDGES = "aumann-shapley", 12_000, 3000
 EQUAL, SIZES, PRIVATE_SIZES = [0.25] * 4, [0.7, 0.2, 0.09, 0.01], [0.7, 0.2, 0.1]
 SUBGROUP, NEEDED = 0.05, 0.3
 WRONG = {
-    f"{share:.0%} wrong labels": partial(edits.with_wrong_labels, share=share) for share in (0.1, 0.3)
+    f"{share:.0%} wrong labels": partial(edits.with_wrong_labels, share=share)
+    for share in (0.1, 0.3)
 }
 FURTHER_EDITS = {
     "Three times, with noise of half a deviation": partial(edits.tripled, size=0.5),
@@ -82,7 +83,10 @@ def with_subgroup(problem, seed):
     """Site b alone holds a subgroup, which makes up `NEEDED` of the validation rows."""
     whole = sample(problem, ROWS + JUDGES, seed)
     rest, usual = (1 - SUBGROUP) / 3, pl.lit("usual")
-    sites, rare = deal(whole[:ROWS], [rest, SUBGROUP, rest, rest], ROWS, seed), round(NEEDED * JUDGES)
+    sites, rare = (
+        deal(whole[:ROWS], [rest, SUBGROUP, rest, rest], ROWS, seed),
+        round(NEEDED * JUDGES),
+    )
     tables = {site: table.with_columns(group=usual) for site, table in sites.items()}
     judges = with_own_rule(problem, whole[-rare:]), whole[ROWS:-rare].with_columns(group=usual)
     return tables | {"b": with_own_rule(problem, sites["b"])}, pl.concat(judges)

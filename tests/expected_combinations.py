@@ -59,7 +59,7 @@ REFUSED = [
      | MODEL_REWARDS | each("mitigation", "fairfed synthetic")
      | {"participation 0.6", "owner a=x", "advice all", "stage-impact", "site-effects fixed"}),
     ({"epsilon 20"},
-     each("measure", "influence self-reported variety") | OF_ROWS | each("algorithm", "qfedavg afl")
+     each("measure", "influence self-reported variety") | each("algorithm", "qfedavg afl")
      | MODEL_REWARDS | MITIGATIONS | {"advice all", "stage-impact", "complete-cases",
                                       "model cox", "model trees"}),
     ({"validation"}, OWN_SCORES | PERSONAL | {"site-effects fixed"}),

@@ -112,7 +112,8 @@ def test_intervals_are_as_wide_as_with_one_row_a_person():
         return np.mean([site["gain_margin"] for site in results["sites"].values()])
 
     assert margin(repeated) == pytest.approx(margin(once), rel=0.05)
-    assert margin(repeated, person=None, drop="patient") < 0.5 * margin(once)
+    # Without their ids, the rows are found to be copies.
+    assert margin(repeated, person=None, drop="patient") == pytest.approx(margin(once), rel=0.3)
 
 
 @pytest.mark.slow

@@ -7,8 +7,8 @@ from disclosure_audit import attack, planted_sites
 from helpers import people
 
 import fedmerit
+from fedmerit.deploy.messages import every_query
 from fedmerit.deploy.site.policy import TEMPLATE
-from fedmerit.federation.query import QUERIES
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ROWS = 200
@@ -21,7 +21,7 @@ STUDIES = {
         "describe keys classes class-sizes class-counts number-census number-reach moments summarise "
         "prepare column-census pair-census relation-census own-columns newton-sums row-sketch "
         "path-sums own-value "
-        "fold-slope fold-gradients score score-alone count count-census calibration-sums calibration-bins "
+        "cell-sketch own-fit kind-worth fold-gradients score score-alone count count-census calibration-sums calibration-bins "
         "site-validation",
     ),
     "cox, by person": (
@@ -30,7 +30,7 @@ STUDIES = {
     ),
     "a number, on a validation file": (
         BRIEF | {"label": "skill", "model": "glm", "validation": True},
-        "label-counts fit-alone",
+        "label-counts fit-alone input-sums",
     ),
     "a long tail": (
         BRIEF | {"model": "glm", "keep": "debt,skill", "measure": "none"},
@@ -50,7 +50,7 @@ STUDIES = {
     ),
     "noise": (
         BRIEF | {"model": "glm", "epsilon": 50, "keep": "town,far0,level00"},
-        "count-cells noised-summary count-rows noised-newton-sums",
+        "count-cells noised-summary count-rows noised-newton-sums noised-fit-sums",
     ),
     "credibility": (NETWORK | {"reward": "credibility"}, "tabulate"),
     "sim": (NETWORK | {"reward": "sim"}, "multiply"),
@@ -96,7 +96,7 @@ def audited(name, sites=3, **more):
 
 def test_the_studies_ask_every_registered_query():
     assert {*VERTICAL.split(), *" ".join(own for _, own in STUDIES.values()).split()} == set(
-        QUERIES
+        every_query()
     )
 
 

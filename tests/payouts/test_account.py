@@ -49,7 +49,10 @@ def test_periods_add_up_in_the_order_of_their_dates(quarters):
     ]
     changes = books.entries["share_change"].to_list()
     assert changes == [None, None, pytest.approx(-0.25), None, None, pytest.approx(0.3)]
-    assert books["owed"] == books["earned"] == "3000.00" and books["notes"] == []
+    assert books["owed"] == books["earned"] == "3000.00"
+    assert books["notes"] == [
+        "Some periods could not be checked for rows that they share, at 'a', 'c'."
+    ]
     assert books.balances["owed"].sum() == Decimal(3000)
 
 

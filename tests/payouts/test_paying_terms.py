@@ -287,7 +287,10 @@ def test_a_statement_gives_the_parts_and_only_measured_reasons(paid):
     assert f"Date {date.fromisoformat(paid['payment']['date'])}" in a
     assert f"repeat others ({paid['valuation']['sites']['b']['copies']} here)" in b
     assert "less closely" in c and "cannot tell which" in c and "recorded wrongly" not in a + b
-    assert "earned no merit, which raises" in a
+    assert (
+        "cannot be told from typical ones" in a and "earn less than typical ones, which raises" in a
+    )
+    assert "has not signed" in a and "other sites' rows bear that out" in a
     assert "Raised to its agreed floor of 1,500.00" in c
     assert "free rider" in d and "Share of merit" not in d
 
@@ -300,11 +303,11 @@ def test_a_statement_claims_no_cause_without_evidence(paid):
         results["valuation"]["sites"]["c"]["calibration_slope"] = None
 
     def wide(results):
-        results["contributions"]["aumann-shapley"]["c"] |= {"share_low": 0, "share_high": 0.9}
+        results["contributions"]["shapley"]["c"] |= {"share_low": 0, "share_high": 0.9}
 
     assert "did not measure why" in page(no_slope) and "wrongly" not in page(no_slope)
-    assert "within noise" in page(wide) and "within noise" not in page(no_slope)
-    assert "within noise" in page(wide, split=("rows=100",))
+    assert "within noise" in page(wide, measure="shapley")
+    assert "within noise" not in page(wide)
 
 
 @pytest.mark.slow

@@ -9,12 +9,13 @@ import fedmerit
 from fedmerit.valuation.aumann_shapley import planning as basis_size
 from fedmerit.valuation.aumann_shapley import value as aumann_shapley
 from fedmerit.valuation.aumann_shapley.basis import PathPoint
+from fedmerit.valuation.aumann_shapley.overlaps import row_weights
 from fedmerit.valuation.aumann_shapley.planning import choose_inputs
-from fedmerit.valuation.aumann_shapley.results import Overlap
-from fedmerit.valuation.aumann_shapley.value import row_weights
+from fedmerit.valuation.aumann_shapley.records import Overlap
 
 MEASURE = "aumann-shapley"
 QUICK = {"label": "outcome", "measure": MEASURE, "rounds": 1, "epochs": 1, "skip_pooled": True}
+QUICK |= {"harmful": "keep"}
 
 
 def run(tables, **options):
@@ -23,6 +24,10 @@ def run(tables, **options):
 
 def column(results, field="share"):
     return np.array([found[field] for found in results["contributions"][MEASURE].values()])
+
+
+def measured(results):
+    return np.array([own["measured"] for own in results["valuation"]["sites"].values()])
 
 
 def flags(results):
@@ -95,7 +100,7 @@ def test_values_equal_the_integral_of_refitted_models(own_intercepts, monkeypatc
         for t in times
     ]
     expected = np.trapezoid(slopes, np.log(times), axis=0)
-    assert column(results, "value") == pytest.approx(expected, abs=0.02 * expected.sum())
+    assert measured(results) == pytest.approx(expected, abs=0.02 * expected.sum())
     gain = utility(np.full(2, times[-1])) - utility(np.full(2, 1e-9))
     assert results["valuation"]["gain"] == pytest.approx(gain, rel=0.02)
 
@@ -191,7 +196,8 @@ def test_a_site_is_paid_for_a_subgroups_higher_risk_only_if_the_validation_rows_
     assert needed["valuation"]["adds_up"]
 
 
-def test_a_validation_file_on_which_most_rows_lose_is_pointed_out():
+@pytest.mark.parametrize("model", ["glm", "mlp"])
+def test_a_validation_file_that_needs_a_subgroup_does_not_hand_over_the_pool(model):
     def opposed(x, random):
         return ~logistic(x, random)
 
@@ -199,12 +205,19 @@ def test_a_validation_file_on_which_most_rows_lose_is_pointed_out():
         label = opposed if kind == "rare" else logistic
         return numbers(rows, seed, label).with_columns(kind=pl.lit(kind))
 
-    tables = {"a": with_kind(1800, 0, "usual"), "b": with_kind(1800, 1, "usual")}
-    tables["c"] = with_kind(200, 2, "rare")
-    for rare, is_said in ((600, True), (50, False)):
-        judge = pl.concat([with_kind(1000, 3, "usual"), with_kind(rare, 4, "rare")])
-        kinds = [warning["kind"] for warning in run(tables, validation=judge)["warnings"]]
-        assert ("validation-decides" in kinds) == is_said
+    tables = {site: with_kind(1900, seed, "usual") for seed, site in enumerate("abc")}
+    tables["d"] = with_kind(300, 3, "rare")
+    options = {"label": "outcome", "model": model, "measure": [MEASURE, "loo"], "skip_pooled": True}
+    # A linear model learns nothing for a file in which most rows follow the opposite rule.
+    for rare, is_said in ((450, True), (50, False), *[(3000, True)] * (model == "mlp")):
+        judge = pl.concat([with_kind(1050, 4, "usual"), with_kind(rare, 5, "rare")])
+        results = fedmerit.run(tables, validation=judge, **options, rounds=8)
+        said = [own["detail"] for own in results["warnings"] if own["kind"] == "validation-differs"]
+        assert bool(said) == is_said
+        assert not {site for site, kind in flags(results) if kind == "harmful"} - {"d"}
+        if is_said:
+            assert "'kind'" in said[0] and "those of 'd'" in said[0]
+            assert 0.1 <= column(results)[3] <= 0.5 and min(column(results)[:3]) > 0.16
 
 
 def test_a_small_site_that_alone_teaches_a_needed_rule_earns_more_than_its_rows():
@@ -233,11 +246,17 @@ def test_without_signal_merit_cannot_be_measured():
 
 
 @pytest.mark.slow  # A coverage takes many fresh samples.
-def test_intervals_match_the_spread_over_fresh_samples():
+def test_errors_match_the_spread_over_fresh_samples_and_like_sites_get_their_rows():
     runs = [run(drawn([600, 300, 60], seed=s), model="linear", seed=s) for s in range(100)]
-    values, highs = (np.array([column(r, field) for r in runs]) for field in ("value", "high"))
-    assert (np.abs(values - values.mean(axis=0)) < highs - values).mean() > 0.9
-    assert ((highs - values).mean(axis=0) < 1.6 * 2.09 * values.std(axis=0)).all()
+    rows, (low, high) = (
+        np.array([600, 300, 60]) / 960,
+        (np.array([column(r, end) for r in runs]) for end in ("share_low", "share_high")),
+    )
+    assert ((low <= rows + 1e-6) & (rows - 1e-6 <= high)).mean() > 0.93
+    assert np.mean([np.abs(column(r) - rows).max() < 0.03 for r in runs]) >= 0.9
+    gains, highs = (np.array([r["valuation"][key] for r in runs]) for key in ("gain", "gain_high"))
+    assert (np.abs(gains - gains.mean()) < highs - gains).mean() > 0.9
+    assert (highs - gains).mean() < 1.6 * 2.09 * gains.std()
 
 
 @pytest.mark.parametrize("options", [{}, {"validation": numbers(300, 7, LABELS["number"])}])
@@ -252,14 +271,14 @@ def test_masks_change_no_value(options):
 def test_the_values_by_judge_add_up_to_the_values():
     results = run(drawn([500, 300, 200]))
     seen = np.array([list(own.values()) for own in results["peers"][MEASURE].values()])
-    assert np.array([0.5, 0.3, 0.2]) @ seen == pytest.approx(column(results, "value"))
+    assert np.array([0.5, 0.3, 0.2]) @ seen == pytest.approx(measured(results))
 
 
 def test_an_owner_cannot_shed_its_worthless_rows_as_a_site_of_their_own():
     options = {"plant": {"c": "label-noise:0.5"}, "measure": [MEASURE, "loo"]}
     tables = drawn([900, 900, 900])
     apart, joined = run(tables, **options), run(tables, **options, owner={"b": "b", "c": "b"})
-    assert column(joined, "value")[1:].sum() == pytest.approx(column(apart, "value")[1:].sum())
+    assert measured(joined) == pytest.approx(measured(apart))
     assert column(joined)[1:].sum() < column(apart)[1:].sum()
 
 
@@ -296,20 +315,13 @@ def test_a_stopped_run_resumes_to_the_same_values(commits, tmp_path):
     fedmerit.verify(tmp_path / "run")
 
 
-@pytest.mark.parametrize(
-    ("options", "paid"),
-    [
-        ({"topology": "complete"}, "shapley-round"),
-        ({"epsilon": 8, "validation": table(200, 5)}, "shapley-additive"),
-    ],
-)
-def test_where_it_cannot_run_the_report_says_what_the_other_measure_misses(options, paid):
-    results = fedmerit.run(sites(), label="outcome", rounds=2, **options)
-    assert results["measure"] == paid
+def test_where_it_cannot_run_the_report_says_what_the_other_measure_misses():
+    results = fedmerit.run(sites(), label="outcome", rounds=2, topology="complete")
+    assert results["measure"] == "shapley-round"
     (notice,) = (n for n in results["warnings"] if n["kind"] == "other-measure")
     assert "entering as several" in notice["detail"]
     with pytest.raises(fedmerit.InputError, match=MEASURE):
-        run(sites(), **options)
+        run(sites(), topology="complete")
 
 
 def test_the_calibration_slope_is_that_of_a_logistic_fit():

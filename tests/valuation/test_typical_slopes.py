@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedmerit.valuation.aumann_shapley.results import typical_slopes
+from fedmerit.valuation.aumann_shapley.findings import typical_slopes
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 11, 200])

@@ -166,6 +166,7 @@ class NewRows:
             bends=of_whole(whole.bends, 0),
             agreements=of_whole(whole.agreements),
             demands=of_whole(whole.demands),
+            strengths=of_whole(whole.strengths, 1),
             needs=of_whole(whole.needs, 1),
         )
 

@@ -144,7 +144,7 @@ def _not_covered(plan: Plan, on_file: bool) -> Iterator[str]:
         yield f"An analyst who works with {plan.threshold - 1} or more sites, or lies about who takes part."
     if settings.get("secure_aggregation") and plan.basis and not settings.get("epsilon"):
         yield (
-            "Each site's own aumann-shapley value and its errors, eleven figures on its fit such as its "
+            "Each site's own aumann-shapley value and its errors, twelve figures on its fit such as its "
             "calibration slope, how many of its rows count and how many are copies, and one hash of them all."
         )
 

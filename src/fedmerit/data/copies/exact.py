@@ -13,6 +13,8 @@ from fedmerit.data.encoding import Rows, bits_of
 _DEPENDENCE, _NEIGHBOURS = 30, 10
 # Among many rows with hardly a repeat, all are taken as distinctive.
 _MANY, _NEGLIGIBLE = 1000, 0.005
+# Fewer copies than this share of a table are not worth a word.
+NOTABLE_COPIES = 0.05
 _FEWEST_DISTINCT, _NEARLY_ALL, _MOST_ENTRIES = 12, 0.9, 1000
 
 

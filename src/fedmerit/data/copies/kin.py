@@ -16,7 +16,7 @@ from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Schema
 
 # A few exact repeats flatter no score.
-_NEGLIGIBLE = 0.005
+_NEGLIGIBLE = 0.02
 _FEWEST_ROWS, _MOST_COLUMNS, _MOST_CLASSES = 64, 64, 8
 
 
@@ -24,7 +24,7 @@ _FEWEST_ROWS, _MOST_COLUMNS, _MOST_CLASSES = 64, 64, 8
 class Copies:
     """
     Attributes:
-        kin: As in `Rows`. None if no row is a copy.
+        kin: As in `Rows`. None if hardly a row is a copy.
         lines: `[copies, 2]`, the line of each and that of the first like it. They never leave the site.
         near: How many fewer rows, or people, there are once near-copies count as one.
         design_effect: How many of the rest count as one, where copies are too blurred to pick out.
@@ -80,7 +80,7 @@ def find_copies(table: Table, schema: Schema) -> Copies:
     firsts, effect = _near_copies(rows.take(compared), bool(schema.target.classes))
     links.append(np.array([compared, compared[firsts]])[:, compared != compared[firsts]])
     if not (near := links[1].shape[1]) and links[0].shape[1] <= _NEGLIGIBLE * len(rows):
-        return Copies(design_effect=effect)
+        return Copies(None, tuple(map(tuple, table.lines[links[0]].T.tolist())), 0, effect)
     from fedmerit.data.copies.near import first_linked
 
     sources = first_linked(np.hstack(links), len(rows))

@@ -21,12 +21,19 @@ _BLOCK, _PROBED_BLOCKS, _PROBES, _REFINEMENTS, _PASSES = 2**14, 4, 1500, 2, 4
 _THINNING = 4
 # Hundreds of copies fill a row's whole neighbourhood, and show only among a part of the table.
 _PARTS, _ROWS_A_PART = (8, 64), 200
-# The closest pairs are copies if chance would hardly make their labels so alike, and if two shares add
-# up to little: how much those labels differ, and how many such pairs are left after thinning.
-# Once a table is known to have copies, less evidence will do.
-_FIRST, _FURTHER = (1e-6, 0.75), (1e-3, np.inf)
-# Nearly every pair is a copy where the labels differ this little.
-_NEARLY_ALL = 0.25
+# The chance that one cut of a table without copies passes: at first, and once some have been found.
+_FIRST_LEVEL, _FURTHER_LEVEL = 1e-6, 1e-3
+# A label that follows from the inputs is alike in any close rows. So the noise in the next pairs' labels,
+# as a share of their variance, must be this much for copies to show at all, and this much for the labels
+# alone to show them.
+_LEAST_NOISE, _NOISY = 0.08, 0.3
+# Otherwise two shares must add up to little: how much the closest pairs' labels differ, and how many
+# such pairs are left after thinning.
+_MOST_DOUBT = 0.65
+# A number without noise shows copies too, if they have just the same one and are far too many.
+_MOST_DOUBT_IN_NUMBERS = 0.42
+# Some pairs, or nearly all, are copies where the labels differ this little.
+_SOME, _NEARLY_ALL = 0.75, 0.25
 # Blurred copies are counted among this many close pairs a row, at most.
 _MOST_BLURRED = 5
 
@@ -109,15 +116,16 @@ class NearCopies:
         def tried(metric: Metric) -> tuple[Finding, Metric, Metric]:
             near = nearest(metric)
             apart = [
-                np.square(own[: len(others), None] - own[others]).sum(axis=2)
+                np.square(own[:, : len(others), None] - own[:, others]).mean(axis=3)
                 for own, (others, _) in zip(residuals, near, strict=True)
             ]
             found = _judged(
                 np.vstack([closeness for _, closeness in near]),
-                np.vstack(apart),
+                np.concatenate(apart, axis=1),
                 lambda: np.vstack([closeness for _, closeness in nearest(metric, _THINNING)]),
-                _FURTHER if has_some else _FIRST,
                 metric.part,
+                has_some,
+                self.classes is None and not (metric.ties & self.is_number).any(),
             )
             likely = [
                 own.differences(*self._pairs(rows, *pairs, found.likely))
@@ -167,13 +175,16 @@ def first_linked(links: np.ndarray, count: int) -> np.ndarray:
 
 def _judged(
     closeness: np.ndarray,
-    apart: np.ndarray,
+    both: np.ndarray,
     thinned: Callable[[], np.ndarray],
-    evidence: tuple[float, float],
     part: int,
+    has_some: bool,
+    may_be_equal: bool,
 ) -> Finding:
-    """Arrays are `[probes, rank]`. `apart` is the squared difference of a pair's residuals."""
-    probes, rank = apart.shape
+    """Arrays are `[probes, rank]`. The mean squared difference of a pair's labels lies in `both`: as they
+    are, and as an additive model leaves them.
+    """
+    apart, (probes, rank) = both[1], closeness.shape
     middle, far = slice(rank // 8, rank // 2), slice(rank // 2, None)
     usual, spread = apart[:, far].mean(axis=1), apart[:, far].var(axis=1)
     if usual.sum() < 1e-6:
@@ -199,11 +210,17 @@ def _judged(
     sharing = 1 + (cuts + 1) / reaching(closeness[:, 0])
     units = (sharing * spread[rows].cumsum()[cuts] / sizes).clip(1e-9)
     chances, differing = pdtr(seen[cuts] / units, expected / units), seen[cuts] / expected
-    if not (is_clear := chances < evidence[0]).any():
+    if not (is_clear := chances < (_FURTHER_LEVEL if has_some else _FIRST_LEVEL)).any():
         return Finding()
-    left = reaching(thinned()) + 1
-    if not (differing + (left + np.sqrt(left)) / reaching(ranked) < evidence[1])[is_clear].any():
-        return Finding()
+    noises = both.reshape(2, -1)[:, order].cumsum(axis=1)
+    noise = ((noises[:, 3 * cuts] - noises[:, cuts]) / (4 * cuts)).min(axis=0)
+    is_shown = is_clear & (differing < _SOME)
+    if not (has_some or (is_shown & (noise >= _NOISY) & (differing < noise + 0.2)).any()):
+        left = reaching(thinned()) + 1 if is_shown.any() else np.inf
+        are_equal = may_be_equal & ((both[0].ravel()[order] > 0).cumsum()[cuts] < 0.05 * cuts)
+        most = np.where(noise >= _LEAST_NOISE, _MOST_DOUBT, _MOST_DOUBT_IN_NUMBERS * are_equal)
+        if not (differing + (left + np.sqrt(left)) / reaching(ranked) < most)[is_shown].any():
+            return Finding()
     is_pure = is_clear & (share_from(3 * cuts // 4, cuts) < _NEARLY_ALL * following)
     least = float(ranked[cuts][is_pure].min()) if is_pure.any() else np.inf
     likely = min(least, ranked[cuts][is_clear][chances[is_clear].argmin()])

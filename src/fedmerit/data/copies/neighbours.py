@@ -69,19 +69,19 @@ class Block:
         return np.abs(self._values[:, ones] - self._values[:, others])
 
     def residuals(self, labels: np.ndarray) -> np.ndarray:
-        """What an additive model leaves of `[rows, K]` labels' ranks, each of unit variance."""
+        """`[2, rows, K]`: the labels' standardised ranks, and what an additive model leaves of them."""
         binned = np.where(
             self._is_number[:, None], 2 * self._values.clip(-2, 2) + 4.5, self._values
         )
         # Small groups are drawn toward zero, or they would fit their own noise.
         groups, left = [(own, np.bincount(own) + 20) for own in binned.astype(int)], []
         for column in labels.T:
-            own = np.sort(column).searchsorted(column) / self.size
-            own -= own.mean()
+            ranks = np.sort(column).searchsorted(column)
+            own = (standard := (ranks - ranks.mean()) / max(ranks.std(), 1e-9)).copy()
             for places, sizes in 2 * groups:
                 own -= (np.bincount(places, own) / sizes)[places]
-            left.append(own / max(own.std(), 1e-9))
-        return np.reshape(left, (-1, self.size)).T
+            left.append([standard, own])
+        return np.ascontiguousarray(np.moveaxis(left, 0, 2), np.float32)
 
 
 @vectorised

@@ -11,6 +11,7 @@ from fedmerit.core.errors import InputError, Notice, listed, quoted
 from fedmerit.data.agreeing.features import Kind, about, column_names, left_out
 from fedmerit.data.agreeing.summaries import ColumnProfile, Profile, Profiles, at_most, holders
 from fedmerit.data.agreeing.summarising import MANY_IDS, MOST_VISITS
+from fedmerit.data.copies.exact import NOTABLE_COPIES
 from fedmerit.data.harmonising import name_key, name_words
 from fedmerit.data.schema import Input, Schema
 from fedmerit.federation.messages import Prepared
@@ -53,7 +54,7 @@ def leak_notices(schema: Schema, prepared: Mapping[str, Prepared]) -> Iterator[N
 
 def copy_notices(prepared: Mapping[str, Prepared]) -> Iterator[Notice]:
     for site, own in prepared.items():
-        if own.copies:
+        if len(own.copies) > NOTABLE_COPIES * (own.rows_train + own.rows_validation):
             examples = ", ".join(
                 f"line {line} repeats line {first}" for line, first in own.copies[:3]
             )

@@ -11,6 +11,7 @@ from scipy.special import chdtr, ndtri
 
 from fedmerit.core.errors import Notice, listed, quoted
 from fedmerit.core.text import Data
+from fedmerit.data.copies.exact import NOTABLE_COPIES
 from fedmerit.models.training.records import Plan
 from fedmerit.valuation.aumann_shapley.merit import Merit
 from fedmerit.valuation.aumann_shapley.records import RowValues
@@ -19,7 +20,6 @@ from fedmerit.valuation.measures import AUMANN_SHAPLEY
 
 # The chance that a run of like sites flags any, and the least difference in slope that matters.
 _LEVEL, _LEAST_DIFFERENCE = 0.005, 0.2
-_NOTABLE_COPIES = 0.05
 # The least part of the model's gain in log loss that the values must account for.
 _LEAST_COVERED, _NOTABLE_GAIN = 0.4, 0.02
 # Rows fit too well at this multiple of what they may earn, and earn little at this worth.
@@ -112,7 +112,7 @@ class Findings:
     def _of_copies(self) -> Iterator[Flag]:
         for site, own in self.record.sites.items():
             repeats = own.copies + own.near_copies + own.units * (1 - 1 / own.design_effect)
-            if repeats > _NOTABLE_COPIES * (own.units + own.copies + own.near_copies):
+            if repeats > NOTABLE_COPIES * (own.units + own.copies + own.near_copies):
                 yield site, "copied-rows", self._copies_detail(site)
         for overlap in self.record.overlaps:
             detail = (
@@ -189,6 +189,12 @@ class Findings:
                 "people would stand behind the sums. Such a level or class counts as its column's commonest."
             )
             yield Notice(kind="unvalued-inputs", detail=detail, caution=not record.inputs.linear)
+        if self.is_measurable and self.merit.worth.is_undecided and self.fitting_too_well:
+            detail = (
+                "The rows fall in two halves whose labels clearly differ, and nothing says which half is the "
+                "odd one. So neither is paid less for it. A --validation file would decide."
+            )
+            yield Notice(kind="two-halves", detail=detail)
         yield from self._of_file()
         trained = results["chance"]["loss"] - results["model"]["loss"] if results["classes"] else 0
         is_comparable = not (record.is_noised or self.merit.is_left_out.any())

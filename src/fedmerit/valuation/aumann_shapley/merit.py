@@ -45,6 +45,7 @@ def measured_of(record: RowValues) -> Measured:
         bends=pairs("bend"),
         agreements=agreements,
         demands=demands,
+        strengths=np.array([own.strength for own in sites]),
         needs=np.array([own.need for own in sites]),
         file_slope=record.file.slope if record.file else None,
     )

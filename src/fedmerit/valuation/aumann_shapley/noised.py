@@ -11,7 +11,7 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from fedmerit.analysis import Session
-from fedmerit.data.copies.exact import content_hashes
+from fedmerit.data.copies.exact import NOTABLE_COPIES, content_hashes
 from fedmerit.data.encoding import Rows, join_rows
 from fedmerit.data.schema import Target
 from fedmerit.federation.messages import Sums
@@ -30,7 +30,7 @@ _PARTS = np.array([0.05, 0.55, 0.15, 0.03, 0.11, 0.11])
 # In the label's standard deviations, where predictions and labels are cut off.
 _REACHES = 1.0, 2.0
 # Copies are looked for where a typical site's rows nearly all differ.
-_NEARLY_ALL, _CLEAR, _NOTABLE_COPIES = 0.9, 4, 0.05
+_NEARLY_ALL, _CLEAR = 0.9, 4
 
 
 def _scales(width: int) -> np.ndarray:
@@ -149,5 +149,5 @@ def _without_copies(distinct: np.ndarray, rows: np.ndarray, noise: float) -> np.
     shares = distinct / rows
     if (usual := min(1, shares[at_share(shares, np.ones(len(rows)), 0.6)])) < _NEARLY_ALL:
         return rows
-    is_copied = usual * rows - distinct > np.maximum(_CLEAR * 2 * noise, _NOTABLE_COPIES * rows)
+    is_copied = usual * rows - distinct > np.maximum(_CLEAR * 2 * noise, NOTABLE_COPIES * rows)
     return np.where(is_copied, (distinct / usual).round().clip(1), rows)

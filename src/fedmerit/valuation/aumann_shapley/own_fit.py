@@ -17,7 +17,7 @@ from fedmerit.valuation.aumann_shapley.valued_rows import ValuedRows
 
 _STEEPEST = 5
 # A direction of the gradient is about normal once this much curvature lies along it.
-_LEAST_CURVATURE, _FEWEST_DIRECTIONS, _FEWEST_UNITS = 10.0, 5, 200
+_LEAST_CURVATURE, _FEWEST_DIRECTIONS, _LEAST_IN_ALL = 4.0, 5, 60
 # The share of the directions whose scatter is averaged. A real difference lies in the few others.
 _KEPT = 0.8
 _NOTHING = 0.0, 0.0
@@ -33,6 +33,7 @@ class Fit(NamedTuple):
         agreement: How far the labels go with the inputs as the other sites' do; 1 if just as much.
             With a validation file, how fast that file's loss falls as these rows gain weight.
         scatter: The gradient's variance over what the rows' number allows, in so many `directions`.
+        strength: What the agreement is a share of: how far the others' labels go with their inputs.
         leverage: The summed `leverages`.
         likeness: The mean, and the mean square, of the score that tells the validation file's rows.
     """
@@ -45,6 +46,7 @@ class Fit(NamedTuple):
     agreement_error: float = 0
     scatter: float = 0
     directions: float = 0
+    strength: float = 0
     leverage: float = 0
     likeness: float = 0
     likeness_square: float = 0
@@ -55,7 +57,8 @@ class OwnFit(AtPoint):
     """The site's `Fit`, at the end of the path.
 
     Attributes:
-        shifts, directions: As in `Node`.
+        models: By fold.
+        last, shifts, directions: With a validation file, the last `Node`, which is nearest a full fit.
         start: All sites' gradients by fold where the path starts, over so many `counted` rows.
         probes: As `leverages` takes them.
         likeness: The inputs' weights in that score.
@@ -64,11 +67,13 @@ class OwnFit(AtPoint):
     name = "own-fit"
     permission = "appraise"
     leaves = (
-        "Eleven figures on how this site's labels and inputs compare with the other sites', such as its "
+        "Twelve figures on how this site's labels and inputs compare with the other sites', such as its "
         "calibration slope."
     )
     behind = "Each is over all its people. A site with too few gives none."
     shape: tuple[int, ...] = (len(Fit._fields),)
+    models: np.ndarray
+    last: np.ndarray
     shifts: np.ndarray
     directions: np.ndarray
     start: np.ndarray
@@ -86,22 +91,23 @@ class OwnFit(AtPoint):
         if self.likeness.any():
             scores = rows.outputs(point, self.likeness[None])
             likeness = rows.weights @ scores ** [1, 2] / rows.units
+        *agreement, strength = (
+            (*self._demand(rows), 1)
+            if point.folds == 1
+            else _agreement(rows, point, self.start, share)
+        )
         found = (
-            *_slope(rows, point, point.model + self.shifts[..., 0], has_classes),
-            *(
-                self._demand(rows)
-                if point.folds == 1
-                else _agreement(rows, point, self.start, share)
-            ),
+            *_slope(rows, point, self.models, has_classes),
+            *agreement,
             *_scatter(rows, point, share, self.penalty),
+            strength,
             leverages(sample, point, self.probes).sum(),
         )
         return np.append(found, likeness)
 
     def _demand(self, rows: ValuedRows) -> tuple[float, ...]:
-        value, *replicates = marginal_value(
-            _unpacked(rows, self.point), self.shifts, self.directions
-        )
+        sums = _unpacked(rows, self.point.model_copy(update={"model": self.last}))
+        value, *replicates = marginal_value(sums, self.shifts, self.directions)
         return value, float(np.linalg.norm(replicates - value))
 
     @property
@@ -155,25 +161,25 @@ def _centred(outputs: np.ndarray, curvatures: np.ndarray) -> np.ndarray:
 def _agreement(
     rows: ValuedRows, point: PathPoint, start: np.ndarray, share: float
 ) -> tuple[float, ...]:
-    """Its gradient along the other sites', over their own from one fold to another."""
+    """Its gradient along the other sites', over their own from one fold to another. And the strength."""
     if share > 1 - 1e-9:
-        return _NOTHING
+        return *_NOTHING, 0
     own = _unpacked(rows, point.model_copy(update={"model": np.zeros_like(point.model)}))
     others = start - own.gradients
     whole = others.sum(axis=0)
     among = (np.square(whole).sum() - np.square(others).sum()) / (1 - 1 / point.folds)
     if (unit := among * share / (1 - share)) <= 0:
-        return _NOTHING
+        return *_NOTHING, 0
     error = np.linalg.norm((own.deviations * whole).sum(axis=(1, 2))) / (1 - share) ** 0.5
-    return (own.gradients * whole).sum() / unit, error / unit
+    return (own.gradients * whole).sum() / unit, error / unit, among / (1 - share) ** 2
 
 
 def _scatter(rows: ValuedRows, point: PathPoint, share: float, penalty: float) -> tuple[float, ...]:
     """Rows drawn from a model are as noisy as the fewer rows behind it, and are so in every direction."""
-    if rows.units < _FEWEST_UNITS:
+    residuals, curvatures = rows.derivatives(rows.outputs(point, point.model), point)
+    if curvatures.sum() < _LEAST_IN_ALL:
         return _NOTHING
     own, squares = _unpacked(rows, point), []
-    residuals, curvatures = rows.derivatives(rows.outputs(point, point.model), point)
     # Each unit's rows are summed first, since they are not independent.
     noise = np.square(rows.by_unit(residuals)).sum(axis=0) / curvatures.sum(axis=0).clip(1e-300)
     gradients = own.gradients.sum(axis=0) + share * penalty * point.model

@@ -35,7 +35,7 @@ class ValuedSite(Frozen):
         value: As it was measured, before it is held against a typical row's.
         errors: By replicate. Their squares add up to the value's variance.
         slope: The calibration slope of its rows under the model fitted without them, and its error.
-        bend, agreement, scatter, leverage: As in `Fit`.
+        bend, agreement, scatter, leverage, strength: As in `Fit`.
         need: Its share of what the validation file needs, over its share of the rows.
         by_judge: Its value as each site's rows see it.
         cells: A sketch of its rows as they are written, by which a later run finds them again.
@@ -54,6 +54,7 @@ class ValuedSite(Frozen):
     agreement: tuple[float, float] | None = None
     scatter: tuple[float, float] | None = None
     leverage: float | None = None
+    strength: float = 1
     need: float = 1
     cells: tuple[int, ...] = ()
 

@@ -155,12 +155,14 @@ def _own_fits(
     path: Path, node: Node, probes: np.ndarray, design: DesignMatrix
 ) -> tuple[dict[str, dict[str, Any]], FileRows | None]:
     """Each site's fields of `ValuedSite`, and how any validation file compares."""
-    federation = path.federation
+    federation, last = path.federation, path.nodes[-1]
     likeness = Likeness.of(path) if federation.has_validator else None
     query = OwnFit(
         point=node.point,
-        shifts=node.shifts,
-        directions=node.directions,
+        models=node.point.model + node.shifts[..., 0],
+        last=last.point.model,
+        shifts=last.shifts if likeness else np.zeros(0),
+        directions=last.directions if likeness else np.zeros(0),
         start=path.nodes[0].gradients,
         counted=sum(path.rows.values()),
         penalty=1 / node.time,
@@ -179,7 +181,11 @@ def _own_fits(
     pairs = ("slope", "bend", "agreement", "scatter")
     return {
         site: {name: fit[2 * i : 2 * i + 2] for i, name in enumerate(pairs) if fit[2 * i + 1] > 0}
-        | {"leverage": fit.leverage or None, "need": round(needs.get(site, 1), 3)}
+        | {
+            "strength": fit.strength,
+            "leverage": fit.leverage or None,
+            "need": round(needs.get(site, 1), 3),
+        }
         for site, fit in fits.items()
     }, file
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.special import expit, logit, stdtrit
 
 from fedmerit.core.randomness import mixed, stream
-from fedmerit.data.copies.exact import find_originals
+from fedmerit.data.copies.exact import content_hashes, find_originals
 from fedmerit.data.encoding import Rows, join_rows
 from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.risk_sets import RiskSets
@@ -37,6 +37,10 @@ class ValuedRows:
     """Each row's fold follows from its content, so a row held by two sites never judges itself."""
 
     def __init__(self, rows: Rows, schema: Schema, name: str, seed: int, rule: Rule) -> None:
+        if rows.kin is not None:
+            # Among identical rows the first ones count, and these must be of different kin.
+            firsts = np.unique(mixed(content_hashes(rows), rows.kin), return_index=True)[1]
+            rows = rows.take(np.argsort(~np.isin(np.arange(len(rows)), firsts), stable=True))
         originals, self._schema, self._rule = find_originals(rows), schema, rule
         common = int(stream(seed, "valuation").integers(2**62))
         own = int(stream(seed, name, "valuation").integers(2**62))

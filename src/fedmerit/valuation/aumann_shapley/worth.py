@@ -18,9 +18,8 @@ Standing = Literal[
 _DOUBTFUL, _CLEAR = 1.9, 2.7
 # With three players or more, none weighs more than this share of the others in the median.
 _MOST_WEIGHT, _MARGIN = 0.6, 0.05
-# Between two halves, the flatter is marked down only below this share of the other's slope, and only
-# if the other's labels bend less than this.
-_GROSS, _MOST_BEND = 0.78, 0.35
+# Between two halves, the other's labels must go with the inputs this much more, and bend less than this.
+_GROSS, _MOST_BEND = 1.3, 0.25
 # A slope within this share of the validation file's is like it.
 _LIKE_FILE, _NEEDED = 0.1, 2
 # Sites are of one size unless the next is this much larger. So many of one size are also judged together.
@@ -37,7 +36,7 @@ class Measured:
     Attributes:
         values: For each row, with `errors` as a typical row's noise gives them, and `own_errors`.
         agreements, demands: `Fit.agreement`, without and with a validation file.
-        needs: As in `ValuedSite`.
+        strengths, needs: As in `ValuedSite`.
         file_slope: That of the validation file.
     """
 
@@ -49,6 +48,7 @@ class Measured:
     bends: np.ndarray
     agreements: np.ndarray
     demands: np.ndarray
+    strengths: np.ndarray
     needs: np.ndarray
     file_slope: tuple[float, float] | None = None
 
@@ -77,7 +77,7 @@ class Worth:
     @cached_property
     def paid(self) -> np.ndarray:
         worth = self._grouped + self._credence * (self._in_full(self.relative) - self._grouped)
-        confirmed = np.minimum(worth, np.nan_to_num(self._agreement[0], nan=np.inf).clip(0))
+        confirmed = np.minimum(worth, np.nan_to_num(self._confirmed[0], nan=np.inf).clip(0))
         return self._as_needed(worth + self._doubt(worth) * (confirmed - worth)) * ~self._is_idle
 
     @cached_property
@@ -133,7 +133,7 @@ class Worth:
         )
         found = self._as_needed(self._in_full(self._relative(own.values + noise)))
         bound = np.where(self._doubt(self._in_full(self.relative)) < 1, np.inf, self.paid)
-        return np.minimum(found, bound + np.nan_to_num(2 * self._agreement[1])) * ~self._is_idle
+        return np.minimum(found, bound + np.nan_to_num(2 * self._confirmed[1])) * ~self._is_idle
 
     @cached_property
     def _is_idle(self) -> np.ndarray:
@@ -156,18 +156,31 @@ class Worth:
         return np.minimum(voices, _without_own(voices) * (_MOST_WEIGHT if count > 2 else 1))
 
     @cached_property
+    def _middle(self) -> list[int]:
+        """One player twice, unless the rows fall in two halves."""
+        return [at_share(self.measured.values, self._voices, 0.5 + s * _MARGIN) for s in (-1, 1)]
+
+    @cached_property
     def _median(self) -> int:
-        """Where the rows fall in two halves, either may be the odd one. Then the lower is the standard,
-        unless its labels are far flatter and the other's look untouched.
+        """Either of two halves may be the odd one. So the lower is the standard, unless its labels are
+        far flatter in the way that wrong ones are, and the other's look untouched.
         """
-        own = self.measured
-        low, high = (at_share(own.values, self._voices, 0.5 + side * _MARGIN) for side in (-1, 1))
+        own, (low, high) = self.measured, self._middle
         (flat, sharp), error = own.slopes[0, [low, high]], np.hypot(*own.slopes[1, [low, high]])
-        is_gross = flat < _GROSS * sharp and sharp - flat > _CLEAR * error
-        # A column that leaks the label raises the slope, but the other half does not bear that out.
-        is_borne_out = not 0 < own.agreements[0, high] * _GROSS < 1 + own.agreements[1, high]
-        is_plain = abs(own.bends[0, high]) < max(_MOST_BEND, _CLEAR * own.bends[1, high])
-        return high if is_gross and is_borne_out and is_plain else low
+        # A leak or a selection of rows raises the slope far more than the agreement.
+        least = max(_GROSS, np.abs(sharp / flat) ** 0.45) if flat > _CLEAR * error else _GROSS
+        agreement = own.agreements[0, high] - own.agreements[1, high]
+        is_gross = (
+            sharp - flat > _CLEAR * error and not 0 < agreement < least and sharp > _GROSS * flat
+        )
+        is_plain = abs(own.bends[0, high]) < max(_MOST_BEND, 2.2 * own.bends[1, high])
+        return high if is_gross and is_plain else low
+
+    @property
+    def is_undecided(self) -> bool:
+        """Whether two halves clearly differ, and nothing says which of them is the odd one."""
+        low, high = self._middle
+        return bool(self._median == low != high and self.standings[high] == "capped")
 
     @cached_property
     def _weights(self) -> np.ndarray:
@@ -189,7 +202,7 @@ class Worth:
     def _scale(self, values: np.ndarray) -> np.ndarray:
         """Where a few sites pull the model their way, the typical row's own value may be near zero."""
         mean = values @ self.measured.rows / self.measured.rows.sum()
-        return np.maximum(self._standard(values), max(mean, 1e-12))
+        return np.maximum(self._standard(values), max(mean / 2, 1e-12))
 
     def _relative(self, values: np.ndarray) -> np.ndarray:
         return 1 + (values - self._standard(values)) / self._scale(self.measured.values)
@@ -214,7 +227,10 @@ class Worth:
 
     @cached_property
     def _credence(self) -> np.ndarray:
-        return credence(np.abs(self.relative - 1) / self.errors.clip(1e-300))
+        """Whoever is no lower than the median player is never marked down."""
+        values = self.measured.values
+        counts = (self.relative > 1) | (values < values[self._median])
+        return credence(np.abs(self.relative - 1) / self.errors.clip(1e-300)) * counts
 
     @cached_property
     def _grouped(self) -> np.ndarray:
@@ -234,18 +250,28 @@ class Worth:
                 found[group] = min(1, whole[which[group[0]]])
         return found
 
+    def _beside_typical(self, both: np.ndarray, least: float) -> np.ndarray:
+        """A figure and its error over the typical player's figure, or over `least` if that is more."""
+        if not (voices := self._voices * np.isfinite(both[0])).any():
+            return both
+        usual = max(least, both[0, at_share(both[0], voices, 0.5 - _MARGIN)])
+        return both / (usual if usual > 0 else np.nan)
+
     @cached_property
     def _agreement(self) -> np.ndarray:
-        """Over the typical player's. NaN unless that one agrees with the others itself."""
-        agreements = self.measured.agreements
-        if not (voices := self._voices * np.isfinite(agreements[0])).any():
-            return agreements
-        usual = agreements[0, at_share(agreements[0], voices, 0.5 - _MARGIN)]
-        return agreements / (max(usual, 1) if usual > 0.5 else np.nan)
+        return self._beside_typical(self.measured.agreements, 1)
+
+    @cached_property
+    def _confirmed(self) -> np.ndarray:
+        """The better of two readings. An odd site among the others lowers the agreement, or else the
+        product that it comes from, and never both.
+        """
+        product = self._beside_typical(self.measured.agreements * self.measured.strengths, 0)
+        return np.where(self._agreement[0] > product[0], self._agreement, product)
 
     def _doubt(self, worth: np.ndarray) -> np.ndarray:
         """That the other sites' rows bear out under half of the worth."""
-        return credence((np.minimum(worth, 1) / 2 - self._agreement[0]) / self._agreement[1])
+        return credence((np.minimum(worth, 1) / 2 - self._confirmed[0]) / self._confirmed[1])
 
 
 def _without_own(values: np.ndarray) -> np.ndarray:
@@ -278,5 +304,6 @@ def pooled(own: Measured, players: np.ndarray) -> Measured:
         bends=pair(own.bends),
         agreements=pair(own.agreements),
         demands=pair(own.demands),
+        strengths=mean(own.strengths),
         needs=mean(own.needs),
     )
