@@ -20,9 +20,8 @@ STUDIES = {
         BRIEF | {"model": "glm", "rounds": 20, "sensitive": "town"},
         "describe keys classes class-sizes class-counts number-census number-reach moments summarise "
         "prepare column-census pair-census relation-census own-columns newton-sums row-sketch "
-        "path-sums own-value "
-        "cell-sketch own-fit kind-worth fold-gradients score score-alone count count-census calibration-sums calibration-bins "
-        "site-validation",
+        "path-sums own-value cell-sketch own-fit kind-worth fold-gradients score score-alone "
+        "count count-census calibration-sums calibration-bins site-validation",
     ),
     "cox, by person": (
         BRIEF | {"time": "time", "person": "id", "rounds": 20, "measure": "none"},

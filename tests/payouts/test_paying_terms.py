@@ -290,7 +290,7 @@ def test_a_statement_gives_the_parts_and_only_measured_reasons(paid):
     assert (
         "cannot be told from typical ones" in a and "earn less than typical ones, which raises" in a
     )
-    assert "has not signed" in a and "other sites' rows bear that out" in a
+    assert "No signature" in a and "other sites' rows bear that out" in a
     assert "Raised to its agreed floor of 1,500.00" in c
     assert "free rider" in d and "Share of merit" not in d
 

@@ -1,6 +1,5 @@
 """--since: files that grow are paid for their new rows alone."""
 
-from fedmerit.runs.ledger.earlier import earlier_run
 import shutil
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from problems import sample
 
 import fedmerit
 from fedmerit import InputError
+from fedmerit.runs.ledger.earlier import earlier_run
 
 STUDY = {
     "label": "y",

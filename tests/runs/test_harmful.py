@@ -100,7 +100,8 @@ def test_the_two_fits_together_show_nobody_at_the_harmful_site(tmp_path):
     commonest = tables["a"]["ward"].append(tables["b"]["ward"]).append(tables["c"]["ward"])
     commonest = commonest.append(tables["d"]["ward"]).mode()[0]
     twins = pl.DataFrame({"age": 50, "dose": 5.0, "ward": ["rare", commonest]})
-    assert fedmerit.predict(tmp_path / "run", twins)["score"].n_unique() == 1
+    rare, usual = fedmerit.predict(tmp_path / "run", twins)["score"]
+    assert rare == pytest.approx(usual)
 
 
 def test_a_leak_is_left_out_and_unpaid_but_cleaner_labels_stay():

@@ -145,7 +145,7 @@ def _cause(results: Data, site: str) -> str:
     if own is None or usual is None or usual - own <= _NOTABLE_SLOPE * abs(usual):
         return "The study did not measure why."
     seen = (
-        "Its outcomes follow the shared predictions less closely than a typical site's do (a calibration "
+        "Its outcomes follow a model of all sites less closely than a typical site's do (a calibration "
         f"slope of {own:.2f}, against {usual:.2f})."
     )
     if site in flagged_sites(results, "differs"):

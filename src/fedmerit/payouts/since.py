@@ -103,9 +103,9 @@ def require_comparable(
     gone, joined = earlier.sites.keys() - {*sites}, {*sites} - earlier.sites.keys()
     if gone and joined:
         raise InputError(
-            f"{since} has {listed(sorted(gone))}, and this study has {listed(sorted(joined))} instead. A site "
-            "that was only renamed would be paid again. Give each the name that it had, or keep the site that "
-            "left in the study with its last file."
+            f"{since} has {listed(sorted(gone))}, and this study has {listed(sorted(joined))} instead. A "
+            "site that was only renamed would be paid again. Give each the name that it had, or keep the "
+            "site that left in the study with its last file."
         )
 
 
@@ -185,7 +185,8 @@ class NewRows:
         ]:
             notes.append(
                 f"Many of the earlier rows of {listed(other)} were not found again, and all other rows there "
-                "are paid as new. If the same records were only edited or exported differently, do not pay this."
+                "are paid as new. If the same records were only edited or exported differently, do not pay "
+                "this."
             )
         return notes
 

@@ -16,7 +16,7 @@ from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 
 _FLAGS = {
     "harmful": "The model scored higher when it was trained without this site.",
-    "fits-too-well": "Its outcomes are far easier to predict than a typical site's, which earns nothing extra.",
+    "fits-too-well": "Its outcomes are far easier to predict than a typical site's. That earns no more.",
     "row-count": "Its sums are not what so many independent rows would give. Its rows are paid as real ones.",
     "label-noise": "Its outcomes are harder to predict than a typical site's, even for its own model.",
     "near-duplicate": "Its data closely resemble another site's.",
@@ -176,7 +176,7 @@ def attestation(results: Data, site: str) -> str:
     return (
         ""
         if "vertical" in results
-        else "This site has not signed here that its rows are real and its own."
+        else "No signature that this site's rows are real and its own is on record."
     )
 
 

@@ -29,9 +29,8 @@ _FIRST_LEVEL, _FURTHER_LEVEL = 1e-6, 1e-3
 _LEAST_NOISE, _NOISY = 0.08, 0.3
 # Otherwise two shares must add up to little: how much the closest pairs' labels differ, and how many
 # such pairs are left after thinning.
-_MOST_DOUBT = 0.65
-# A number without noise shows copies too, if they have just the same one and are far too many.
-_MOST_DOUBT_IN_NUMBERS = 0.42
+# The second limit is for weaker evidence.
+_MOST_DOUBT, _LITTLE_DOUBT = 0.65, 0.45
 # Some pairs, or nearly all, are copies where the labels differ this little.
 _SOME, _NEARLY_ALL = 0.75, 0.25
 # Blurred copies are counted among this many close pairs a row, at most.
@@ -123,9 +122,9 @@ class NearCopies:
                 np.vstack([closeness for _, closeness in near]),
                 np.concatenate(apart, axis=1),
                 lambda: np.vstack([closeness for _, closeness in nearest(metric, _THINNING)]),
-                metric.part,
+                metric._replace(ties=metric.ties & self.is_number),
                 has_some,
-                self.classes is None and not (metric.ties & self.is_number).any(),
+                self.classes is None,
             )
             likely = [
                 own.differences(*self._pairs(rows, *pairs, found.likely))
@@ -177,9 +176,9 @@ def _judged(
     closeness: np.ndarray,
     both: np.ndarray,
     thinned: Callable[[], np.ndarray],
-    part: int,
+    metric: Metric,
     has_some: bool,
-    may_be_equal: bool,
+    is_number: bool,
 ) -> Finding:
     """Arrays are `[probes, rank]`. The mean squared difference of a pair's labels lies in `both`: as they
     are, and as an additive model leaves them.
@@ -215,10 +214,13 @@ def _judged(
     noises = both.reshape(2, -1)[:, order].cumsum(axis=1)
     noise = ((noises[:, 3 * cuts] - noises[:, cuts]) / (4 * cuts)).min(axis=0)
     is_shown = is_clear & (differing < _SOME)
-    if not (has_some or (is_shown & (noise >= _NOISY) & (differing < noise + 0.2)).any()):
+    # A label may follow from one number alone, so equal numbers are no evidence by themselves.
+    by_ties, is_noisy = metric.ties.any(), noise >= _NOISY
+    if not (has_some or (not by_ties and (is_shown & is_noisy & (differing < noise + 0.2)).any())):
+        are_equal = is_number & ((both[0].ravel()[order] > 0).cumsum()[cuts] < 0.05 * cuts)
+        most = np.where(noise >= _LEAST_NOISE, _MOST_DOUBT, _LITTLE_DOUBT * are_equal)
+        most = _LITTLE_DOUBT * is_noisy if by_ties else most
         left = reaching(thinned()) + 1 if is_shown.any() else np.inf
-        are_equal = may_be_equal & ((both[0].ravel()[order] > 0).cumsum()[cuts] < 0.05 * cuts)
-        most = np.where(noise >= _LEAST_NOISE, _MOST_DOUBT, _MOST_DOUBT_IN_NUMBERS * are_equal)
         if not (differing + (left + np.sqrt(left)) / reaching(ranked) < most)[is_shown].any():
             return Finding()
     is_pure = is_clear & (share_from(3 * cuts // 4, cuts) < _NEARLY_ALL * following)
@@ -233,5 +235,5 @@ def _judged(
         1e-9
     )
     shares = np.repeat(shares.clip(-0.25, 1), np.diff(ends, prepend=-1))
-    copies = part * np.bincount(rows[: len(shares)], shares, probes).clip(0)
+    copies = metric.part * np.bincount(rows[: len(shares)], shares, probes).clip(0)
     return Finding(float(1 / np.mean(1 / (1 + copies))), least, likely)

@@ -81,7 +81,7 @@ class Block:
             for places, sizes in 2 * groups:
                 own -= (np.bincount(places, own) / sizes)[places]
             left.append([standard, own])
-        return np.ascontiguousarray(np.moveaxis(left, 0, 2), np.float32)
+        return np.ascontiguousarray(np.moveaxis(np.array(left), 0, 2), np.float32)
 
 
 @vectorised

@@ -16,6 +16,10 @@ def earlier_run(folder: str | None) -> Holdings | None:
         raise InputError(f"--since needs a finished run. {error}") from None
     if run.plan.vertical:
         raise InputError(
-            f"--since {quoted(folder, 300)} is a vertical study, whose parties hold no rows of their own. Name another run."
+            f"--since {quoted(folder, 300)} is a vertical study, whose parties hold no rows of their own. "
+            "Name another run."
         )
-    return holdings(run.records, name=Path(folder).resolve().name, digest=run.digests[0])
+    # A folder that is only called "run", as the app's are, goes by the one that it lies in.
+    parts = Path(folder).resolve().parts
+    name = "/".join(parts[-2:] if parts[-1] == "run" else parts[-1:])
+    return holdings(run.records, name=name, digest=run.digests[0])

@@ -96,9 +96,9 @@ class Findings:
         for site, own in sorted(self._differing(_LEVEL).items()):
             detail = (
                 "It differs from the others: its labels follow the shared predictions with a calibration "
-                f"slope of {own:.2f}, against {self.typical_slopes[site][0]:.2f} at a typical site. Some labels "
-                "may be wrong, or its people or practice may really differ. This alone does not make it "
-                "harmful."
+                f"slope of {own:.2f}, against {self.typical_slopes[site][0]:.2f} at a typical site. Some "
+                "labels may be wrong, or its people or practice may really differ. This alone does not make "
+                "it harmful."
             )
             yield site, "differs", detail
         for site in self.fitting_too_well:
@@ -133,8 +133,8 @@ class Findings:
             )
         if own.design_effect > 1:
             found.append(
-                f"{'Other' if found else 'Some of its'} rows seem to be copies with much noise, and cannot be "
-                f"picked out. So {own.design_effect:.1f} rows count as one, and they flatter the scores."
+                f"{'Other' if found else 'Some of its'} rows seem to be copies with much noise, and cannot "
+                f"be picked out. So {own.design_effect:.1f} rows count as one, and they flatter the scores."
             )
         return " ".join(found)
 
@@ -142,10 +142,11 @@ class Findings:
         """Held against the other sites' too, since real differences raise everyone's."""
         found = {site: own.scatter for site, own in self.record.sites.items() if own.scatter}
         ratios, level = np.sort([ratio for ratio, _ in found.values()]), _LEVEL / max(1, len(found))
-        explained = self.doubted | {site for site, _, _ in self._of_copies()}
-        for site, (ratio, directions) in found.items():
-            if site in explained or self._is_needed(site):
-                continue
+        # Odd labels anywhere pull the model away from every site's rows.
+        if self.doubted or any(map(self._is_needed, self.record.sites)):
+            return
+        copying = {site for site, _, _ in self._of_copies()}
+        for site, (ratio, directions) in (own for own in found.items() if own[0] not in copying):
             others = np.delete(ratios, ratios.searchsorted(ratio))
             usual, freedom = (
                 max(1, np.median(others)) if len(others) else 1,
@@ -156,16 +157,16 @@ class Findings:
                 and chdtr(freedom, freedom * ratio / usual) > 1 - level
             ):
                 detail = (
-                    f"Its sums vary {ratio:.1f} times as much as its number of rows allows, in most directions "
-                    "at once. Rows that were drawn from a model do that, and so may a real difference. They "
-                    "are paid as real ones: ask the site before paying."
+                    f"Its sums vary {ratio:.1f} times as much as its number of rows allows, in most "
+                    "directions at once. Rows that were drawn from a model do that, and so may a real "
+                    "difference. They are paid as real ones: ask the site before paying."
                 )
                 yield site, "row-count", detail
             elif ratio < _LEAST_SCATTER and chdtr(freedom, freedom * ratio) < level:
                 detail = (
-                    f"Its sums are more like the other sites' than chance allows: they vary {ratio:.0%} as much "
-                    "as its number of rows should give. Its rows may have been made from theirs. They are "
-                    "paid as real ones: ask the site before paying."
+                    f"Its sums are more like the other sites' than chance allows: they vary {ratio:.0%} as "
+                    "much as its number of rows should give. Its rows may have been made from theirs. They "
+                    "are paid as real ones: ask the site before paying."
                 )
                 yield site, "row-count", detail
 
@@ -185,8 +186,9 @@ class Findings:
             yield Notice(kind="misreported-value", site=site, detail=detail)
         if record.inputs and (merged := [*record.inputs.merged, *record.inputs.rare_classes]):
             detail = (
-                f"The aumann-shapley values do not see {listed(merged, 6)}: in some fold, fewer than --min-count "
-                "people would stand behind the sums. Such a level or class counts as its column's commonest."
+                f"The aumann-shapley values do not see {listed(merged, 6)}: in some fold, fewer than "
+                "--min-count people would stand behind the sums. Such a level or class counts as its "
+                "column's commonest."
             )
             yield Notice(kind="unvalued-inputs", detail=detail, caution=not record.inputs.linear)
         if self.is_measurable and self.merit.worth.is_undecided and self.fitting_too_well:
@@ -241,9 +243,9 @@ class Findings:
                 _LEAST_DIFFERENCE * abs(usual), _CLEAR * math.hypot(error, usual_error)
             ):
                 detail = (
-                    f"The validation file's labels follow the predictions with a calibration slope of {own:.2f}, "
-                    f"against {usual:.2f} at a typical site. Scores and shares take the file to be right, so "
-                    "check its labels before paying."
+                    f"The validation file's labels follow the predictions with a calibration slope of "
+                    f"{own:.2f}, against {usual:.2f} at a typical site. Scores and shares take the file to "
+                    "be right, so check its labels before paying."
                 )
                 yield Notice(kind="validation-differs", detail=detail)
 
@@ -274,6 +276,6 @@ def slope_sentence(results: Data, site: str) -> str:
     """The evidence of a `differs` flag, in brief."""
     own = results["valuation"]["sites"][site]
     return (
-        "Its labels follow the predictions less closely than others' do (calibration slope "
+        "Its labels follow a model of all sites less closely than others' do (calibration slope "
         f"{own['calibration_slope']:.2f}, against {own['typical_slope']:.2f})."
     )

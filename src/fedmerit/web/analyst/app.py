@@ -15,6 +15,7 @@ from fedmerit.fairness import report as fairness_wording
 from fedmerit.models import wording as model_wording
 from fedmerit.models.registry import DEFAULT_WITH_TIME, FAMILIES
 from fedmerit.payouts import wording as reward_wording
+from fedmerit.runs.harmful import results as harmful
 from fedmerit.runs.report import overview, wording
 from fedmerit.web.analyst import forms, real_sites, result_pages, run_pages, setup_pages
 from fedmerit.web.analyst.forms import in_app_words
@@ -36,6 +37,7 @@ def make_app(workspace: Workspace, guard: Guard, most_megabytes: int) -> Flask:
         forms=forms,
         survival_model=FAMILIES[DEFAULT_WITH_TIME].title,
         overview=overview,
+        left_out_sentence=harmful.sentence,
         wording=wording,
         model_wording=model_wording,
         reward_wording=reward_wording,

@@ -8,10 +8,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from flask import abort
 from werkzeug.datastructures import MultiDict
 
 from fedmerit.core.options import flag
-from fedmerit.web.analyst.studies import BY_SITE, COLUMN_USES
+from fedmerit.web.analyst.studies import BY_SITE, COLUMN_USES, EARLIER
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ MONEY = {
     "pool": Field("Amount to share", "Such as 10000.00, with a point and no separators."),
     "currency": Field("Currency", "Three letters, such as EUR."),
     "costs_first": Field("Repay costs first", "What is left is then shared by the rule.", "switch"),
+    "since": Field(
+        "Pay for rows new since", "If the files still hold rows that an earlier study paid for.", "choice"),
 }
 FURTHER = {
     "holdout": Field("Share held out", "Of each site's rows, to test the model. If empty, 0.3.", "number"),
@@ -82,6 +85,8 @@ FURTHER = {
         "Complete rows only", "Leave out rows with a missing value, in place of filling it.", "switch"),
     "leave_site_out": Field(
         "Test on unseen sites", "Train again without each site, and test there.", "switch"),
+    "harmful": Field("A harmful site", "One without which the model is clearly better.", "choice", {
+        "": "Leave it out of the model", "keep": "Keep it in"}),
 }
 ASKING = {
     "analyst": Field("Who asks", "Your name or your organisation's."),
@@ -130,6 +135,8 @@ _PHRASES = {
     "give --set penalty=1": "write penalty=1 under --set",
     "Cut it into bands, such as --sensitive": "Cut it into bands under --sensitive, as in",
     "`fedmerit pay`": "the payment page",
+    "--harmful keep delivers that one": "to deliver that one, change --harmful in a copy of the study",
+    "--validation file": "validation file",
 }
 _QUOTATION = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _WORDING = re.compile("|".join([_QUOTATION, *map(re.escape, _PHRASES), r"--[a-z][a-z-]*"]))
@@ -221,6 +228,8 @@ def read_terms(form: Form) -> dict[str, Any]:
         }
         for name in BY_SITE
     }
+    if (since := form.get("since")) and not EARLIER.fullmatch(since):
+        abort(400)
     return (
         read_fields(form, MONEY) | {"split": mix if rule == OWN_MIX else rule.split(",")} | amounts
     )

@@ -13,7 +13,7 @@ from werkzeug import Response
 from fedmerit import api
 from fedmerit.core.errors import InputError, RunError
 from fedmerit.core.options import by_site
-from fedmerit.payouts.analysis import PAYOUTS, STATEMENTS, WORKBOOK
+from fedmerit.payouts.analysis import PAYOUTS, STATEMENTS, WORKBOOK, earlier_of
 from fedmerit.runs.commands.pay import last_terms
 from fedmerit.runs.ledger.sealed import REPORT, SealedRun, open_sealed
 from fedmerit.runs.report import overview
@@ -21,7 +21,7 @@ from fedmerit.runs.report.page import render
 from fedmerit.valuation.flag_wording import site_tags
 from fedmerit.web.analyst import forms, jobs, real_sites
 from fedmerit.web.analyst.context import go, page, study_pages
-from fedmerit.web.analyst.studies import BY_SITE
+from fedmerit.web.analyst.studies import BY_SITE, EARLIER, ELSEWHERE
 from fedmerit.web.serving import document
 
 pages = study_pages("results")
@@ -104,7 +104,7 @@ def payment() -> str:
     if "rule" in request.args:
         terms = _terms(request.args)
         try:
-            tried = _pay(terms, dry_run=True)["payment"]
+            tried = _pay(run, terms, dry_run=True)["payment"]
         except InputError as error:
             problem = str(error)
     before = {site: Decimal(amount) for site, amount in results.get("payouts", {}).items()}
@@ -125,10 +125,11 @@ def payment() -> str:
 
 @pages.post("/payment")
 def pay() -> Response:
-    if request.form.get("digest") != open_sealed(g.study.run).digest:
+    run = open_sealed(g.study.run)
+    if request.form.get("digest") != run.digest:
         flash("A payment was recorded after that page opened. These are its amounts.", "careful")
         return go(".summary")
-    _pay(_terms(request.form), dry_run=False)
+    _pay(run, _terms(request.form), dry_run=False)
     flash("The payment is recorded, and the report and statements now show it.")
     return go(".summary")
 
@@ -137,16 +138,27 @@ def _terms(form: forms.Form) -> dict[str, Any]:
     return forms.read_terms(form) | {"pay_anyway": form.getlist("pay_anyway")}
 
 
-def _pay(terms: Mapping[str, Any], dry_run: bool) -> api.Payouts:
+def _pay(run: SealedRun, terms: Mapping[str, Any], dry_run: bool) -> api.Payouts:
     if not terms["pool"]:
         raise InputError("Give the --pool.")
-    given = {**terms, "currency": terms["currency"] or None}
-    return api.pay(g.study.run, dry_run=dry_run, reset=True, **given)
+    # The ledger has what it needs of the last payment's earlier run, which may be gone by now.
+    is_kept = terms["since"] == _since(run)
+    since = g.study.path / terms["since"] if terms["since"] and not is_kept else None
+    given = {**terms, "currency": terms["currency"] or None, "since": since}
+    return api.pay(g.study.run, dry_run=dry_run, reset=not is_kept, **given)
+
+
+def _since(run: SealedRun) -> str | None:
+    earlier = earlier_of(run.records)
+    if earlier is None:
+        return None
+    # The command can name a folder that is none of the app's.
+    return path if EARLIER.fullmatch(path := f"../{earlier.name}") else ELSEWHERE
 
 
 def _standing_terms(run: SealedRun, sites: list[str]) -> dict[str, Any]:
     last = last_terms(run)
-    terms: dict[str, Any] = last.model_dump() | {"pool": last.pool_amount}
+    terms: dict[str, Any] = last.model_dump() | {"pool": last.pool_amount, "since": _since(run)}
     for name in BY_SITE:
         given = dict(by_site(terms[name]))
         terms[name] = {s: amount for s in sites if (amount := given.get(s, given.get(None)))}

@@ -28,6 +28,9 @@ COLUMN_USES = ("numeric", "categorical", "drop")
 BY_SITE = ("cost", "floor", "cap")
 State = Literal["draft", "running", "stopped", "failed", "finished"]
 _KEY = re.compile(r"\d{8}-[0-9a-f]{6}")
+# Another study's run, from a study's own folder.
+EARLIER = re.compile(rf"\.\./{_KEY.pattern}/{jobs.RUN}|elsewhere")
+ELSEWHERE = "elsewhere"
 # Only so that a person can open a stored file: the reader goes by content.
 _SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".parquet", ".gz")
 _LONGEST_NAME = 120
@@ -242,6 +245,14 @@ class Workspace:
             with suppress(RunError):
                 found[study] = study.draft()
         return sorted(found.items(), key=lambda own: -own[1].created.timestamp() if own[1] else 0)
+
+    def finished(self, but: StudyFolder) -> dict[str, str]:
+        """The title of each other run, by its path from that study."""
+        return {
+            f"../{study.key}/{jobs.RUN}": f"{draft.name}, {draft.created:%Y-%m-%d %H:%M} UTC"
+            for study, draft in self.studies()
+            if draft and study != but and study.state() == "finished"
+        }
 
 
 def one_line(text: str) -> str:
