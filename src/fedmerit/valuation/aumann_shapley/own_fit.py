@@ -1,6 +1,6 @@
 """How a site's rows stand beside the other sites', in a few figures that the site computes itself.
 
-None of them can lift a value above the one that the masked totals vouch for.
+Without a validation file, none can lift a row above both its measured value and a typical row.
 """
 
 from typing import NamedTuple

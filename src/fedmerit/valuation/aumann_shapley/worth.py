@@ -54,7 +54,7 @@ class Measured:
 
 
 def credence(evidence: np.ndarray) -> np.ndarray:
-    """How much of a difference of so many standard errors is paid (Gao and Bruce 1997).
+    """How much of a difference of so many standard errors is paid: firm thresholding.
 
     >>> credence(np.array([1.0, 2.3, 3.0])).round(2).tolist()
     [0.0, 0.5, 1.0]
