@@ -125,12 +125,18 @@ def test_what_cannot_be_compared_is_refused_before_training(first, tables, optio
 
 def test_account_warns_of_rows_paid_twice_until_pay_puts_it_right(first, second, tmp_path):
     again = fedmerit.run(grown(), **STUDY, out=tmp_path / "again").folder
-    (note,) = fedmerit.account([first, again])["notes"]
+    note, _ = fedmerit.account([first, again])["notes"]
     assert "about 8,000 rows of 'a', 'b', 'c' are paid for in both" in note
     assert "New rows" in command("pay", again, "--since", first)
     assert not any("overlap" in note for note in fedmerit.account([first, again])["notes"])
     third = fedmerit.run(grown(c=ROWS[-900:]), **STUDY, since=second, out=tmp_path / "q3").folder
     assert fedmerit.account([first, second, third])["notes"] == []
+    # Without the middle period, the last still paid for none of the first's rows.
+    assert fedmerit.account([first, third])["notes"] == []
+    fedmerit.pay(third, since=first)
+    new = sum(own["counted"] for own in fedmerit.load(second)["payment"]["since"]["sites"].values())
+    (note,) = (own for own in fedmerit.account([first, second, third])["notes"] if "overlap" in own)
+    assert f"about {new:,.0f} rows" in note
     fresh = {site: ROWS[20_000 + 3000 * i :][:3000] for i, site in enumerate("abc")}
     apart = fedmerit.run(fresh, **STUDY, out=tmp_path / "apart").folder
     assert fedmerit.account([first, apart])["notes"] == []
@@ -161,4 +167,24 @@ def test_a_run_of_an_earlier_release_can_be_named(name):
     rows = {site: own["rows_train"] + own["rows_validation"] for site, own in stored.items()}
     assert {site: own.counted for site, own in earlier_run(folder).sites.items()} == pytest.approx(
         rows, rel=0.02
+    )
+
+
+def test_new_people_with_the_inputs_of_earlier_ones_are_new(tmp_path):
+    rows = sample("Adult", 3000, 0).select(
+        "age", "education", "sex", "hours-per-week", "occupation", "y"
+    )
+    files = [{s: rows[1000 * i :][:size] for i, s in enumerate("abc")} for size in (600, 1000)]
+    earlier = fedmerit.run(files[0], **STUDY, out=tmp_path / "earlier")
+    results = fedmerit.run(files[1], **STUDY, since=earlier.folder)
+    for own in results["payment"]["since"]["sites"].values():
+        assert own["found_again"] == 1 and own["counted"] == pytest.approx(400, abs=5)
+
+
+def test_the_reports_first_table_has_the_shares_that_were_paid(second):
+    results, page = fedmerit.load(second), (second / "report.html").read_text()
+    table = page.partition('<table id="sites"')[2].partition("</table>")[0]
+    assert "Share of new rows" in table
+    assert all(
+        f"<b>{own['share']:.1%}</b>" in table for own in results["payment"]["sites"].values()
     )

@@ -9,6 +9,7 @@ from problems import sample
 from tables import STROKE_OPTIONS, deal, heart
 
 import fedmerit
+from fedmerit.payouts.reasons import reasons
 
 MEASURE = "aumann-shapley"
 QUICK = {"label": "y", "model": "glm", "measure": MEASURE, "rounds": 1, "skip_pooled": True}
@@ -74,7 +75,10 @@ def test_a_rule_of_its_own_on_a_column_of_its_own_earns_nothing():
 def test_rows_that_tell_more_earn_more():
     tables = dealt("Number")
     wide = sample("Number", 8000, 7).filter(pl.col("column_0").abs() > 1.15)
-    assert share(fedmerit.run(tables | {"b": wide[:2000]}, **QUICK)) > 0.3
+    results = fedmerit.run(tables | {"b": wide[:2000]}, **QUICK, pool=100)
+    assert results["valuation"]["sites"]["b"]["worth"] > 1.15
+    assert not any("its share" in said for said in reasons(results, "b"))
+    assert any("lowers its share" in said for said in reasons(results, "a"))
 
 
 @pytest.mark.parametrize(("wrong", "most"), [(0.1, 0.2), (0.3, 0.08)])
@@ -121,3 +125,19 @@ def test_no_real_country_or_hospital_is_flagged_for_its_rows():
         results = fedmerit.run(tables, **QUICK | options)
         assert not {own["kind"] for own in results["flags"]} & {"copied-rows", "row-count"}
         assert {own["near_copies"] for own in results["valuation"]["sites"].values()} == {0}
+
+
+@pytest.mark.parametrize("leaked", [0.4, 0.7])
+def test_nor_does_a_leak_into_a_column_that_truly_predicts(leaked):
+    columns = "age", "education", "sex", "hours-per-week", "capital-gain", "marital-status", "y"
+    tables = {site: own.select(columns) for site, own in dealt("Adult", rows=4000).items()}
+
+    def leak(table, random):
+        chosen = (table["y"] == table["y"].max()) & pl.Series(random.random(len(table)) < leaked)
+        gains = pl.Series("capital-gain", random.integers(7000, 15_000, len(table)))
+        return table.with_columns(
+            gains.cast(table[gains.name].dtype).zip_with(chosen, table[gains.name])
+        )
+
+    found = edited(tables, leak)["valuation"]["sites"]["b"]
+    assert found["relative"] > 1.3 and found["worth"] < 1.05

@@ -51,10 +51,13 @@ def test_rows_that_tell_less_but_have_right_labels_are_paid_in_proportion():
 
 def test_more_than_a_typical_row_is_paid_as_far_as_the_others_bear_it_out():
     def paid(slope, agreement):
-        more = {"slopes": pairs(1, 1, 1, slope), "agreements": pairs(1, 1, 1, agreement, error=0)}
+        more = {
+            "slopes": pairs(1, 1, 1, slope),
+            "agreements": pairs(1, 1, 1, agreement, error=1e-9),
+        }
         return Worth(measured([4000] * 4, [1, 1, 1, 2], **more)).paid[3]
 
-    assert [paid(1, 2), paid(1, 1.5), paid(1, 1), paid(2, 2)] == pytest.approx([2, 1.5, 1, 1])
+    assert [paid(1, 9), paid(1, 2.25), paid(1, 1), paid(2, 2)] == pytest.approx([2, 1.5, 1, 1])
 
 
 def test_a_rule_that_holds_at_one_site_only_earns_nothing():

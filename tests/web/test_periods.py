@@ -52,5 +52,6 @@ def test_a_harmful_site_is_left_out_unless_it_is_kept(visitor, workspace, harmfu
     address, _, _ = finished(visitor, workspace, tables, harmful=harmful)
     page = text(visitor.get(f"{address}/results"))
     assert ("trained without 'b'" in page) == (not harmful) and "--harmful" not in page
+    assert not re.search(r"attended \d", visitor.get(f"{address}/report").text)
     other = visitor.get(f"{address}/download/with-all-sites/coefficients.csv")
     assert other.status_code == (404 if harmful else 200)

@@ -28,6 +28,9 @@ def gain(site: Data) -> float | None:
 
 
 def all_rounds(results: Data) -> int:
+    """That sites were asked to attend. A model without harmful sites has a history of its own."""
+    if "left_out" in results:
+        return int(results["left_out"]["with_all_sites"]["rounds"])
     return len(results["history"]["model"]["utility"]) - 1
 
 

@@ -72,6 +72,8 @@ def reasons(results: Data, site: str) -> Iterator[str]:
     elif own["share"] is not None and not since:
         yield from _difference(results, site)
     yield from _uncounted(found, name, measure == AUMANN_SHAPLEY)
+    if "privacy" in results:
+        yield f"Its number of {name} carries privacy noise, so equal sites can get different shares."
     if own["presence"] < 1 and measure:
         yield (
             f"It left after {own['presence']:.0%} of the training rounds, and its shares cover only "
@@ -85,7 +87,7 @@ def _uncounted(found: Data, name: str, is_by_rows: bool) -> Iterator[str]:
         nearly = ", exactly or nearly" * bool(found.get("near_copies"))
         yield f"Rows that repeat others{nearly} ({copies:,} here) count {counts}."
     if found.get("design_effect", 1) > 1:
-        yield f"Some rows seem to be blurred copies, so {found['design_effect']:.1f} count as one."
+        yield f"Some rows seem to be blurred copies, so every {found['design_effect']:.1f} count as one."
     if found.get("shared", 0) >= 1:
         yield (
             f"Some of its {name} are also at another site and count only once, so "
@@ -94,7 +96,8 @@ def _uncounted(found: Data, name: str, is_by_rows: bool) -> Iterator[str]:
 
 
 def _row_for_row(results: Data, site: str, found: Data) -> Iterator[str]:
-    own, name, worth = results["payment"]["sites"][site], unit(results), found["worth"]
+    own, worth = results["payment"]["sites"][site], found["worth"]
+    name = "new " * bool(results["payment"].get("since")) + unit(results)
     if any(
         site in owner["sites"] and owner["sites"][1:]
         for owner in results.get("owners", {}).values()
@@ -108,7 +111,9 @@ def _row_for_row(results: Data, site: str, found: Data) -> Iterator[str]:
         yield _STANDINGS[found["standing"]].format(
             rows=name, times=f"{worth:.2f} times", part=f"{worth:.0%}"
         )
-    lead = own["share"] - max(0, worth) * own["row_share"]
+    # Beside its share if every other row earned as a typical one.
+    weight = max(0, worth) * own["row_share"]
+    lead = own["share"] - weight / max(1e-9, weight + 1 - own["row_share"])
     if worth > 0 and abs(lead) > 0.001:
         others, effect = ("less", "raises") if lead > 0 else ("more", "lowers")
         yield f"Some other sites' {name} earn {others} than typical ones, which {effect} its share."

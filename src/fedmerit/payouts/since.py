@@ -109,6 +109,15 @@ def require_comparable(
         )
 
 
+def _most_new(then: Held, now: Held, both: float) -> float:
+    """Earlier inputs under another label are not new, beyond what chance gave in the earlier file."""
+    repeats = max(0, 1 - then.cells[0] / then.counted) * (1 + now.counted / then.counted)
+    # People, or rows less their near-copies, can be fewer than the distinct inputs.
+    unseen = (now.cells[0] - both) * min(1, now.counted / now.cells[0])
+    by_chance = unseen * (1 / max(0.5, 1 - repeats) - 1)
+    return float(unseen + by_chance + 3 * by_chance**0.5)
+
+
 @dataclass(frozen=True)
 class NewRows:
     """By site: how many rows or people are `new`, and what share of its earlier rows is `found` again."""
@@ -130,10 +139,7 @@ class NewRows:
                 new[site], found[site] = own.counted - then.counted, None
             else:
                 found[site] = share = round(both / then.cells[0], 4)
-                # Copies of earlier rows are not new, and nor is a corrected label.
-                new[site] = min(
-                    own.counted - share * then.counted, own.counted * (1 - both / own.cells[0])
-                )
+                new[site] = min(own.counted - share * then.counted, _most_new(then, own, both))
         return cls(earlier, now, {site: float(max(0, round(n))) for site, n in new.items()}, found)
 
     def measured(self, whole: Measured) -> tuple[list[str], Measured]:

@@ -16,7 +16,7 @@ from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 
 _FLAGS = {
     "harmful": "The model scored higher when it was trained without this site.",
-    "fits-too-well": "Its outcomes are far easier to predict than a typical site's. That earns no more.",
+    "fits-too-well": "Its outcomes are far easier to predict than others'. That alone earns nothing extra.",
     "row-count": "Its sums are not what so many independent rows would give. Its rows are paid as real ones.",
     "label-noise": "Its outcomes are harder to predict than a typical site's, even for its own model.",
     "near-duplicate": "Its data closely resemble another site's.",

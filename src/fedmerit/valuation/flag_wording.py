@@ -23,7 +23,7 @@ _KINDS = {
 }
 _GRAVE, _OF_LABELS = ("harmful", "free-rider"), ("differs", "label-noise")
 _NOT_HARMFUL = "This alone does not show harm to the model."
-_NEGATIVE = "Its rows are valued below zero, but there is too little evidence to call it harmful."
+_NEGATIVE = "Its rows are valued below zero, but this run has not shown that it harms the model."
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,8 @@ class RegressionFamily(SummedFamily):
         fit = results["fit"]
         is_whole = results["validation"] == "coordinator" or fit["folds"] or "refit" in results
         if not is_whole:
-            held_out = sum(site["rows_validation"] for site in results["sites"].values())
+            fitted = results["sites"].keys() - results.get("left_out", {}).get("sites", ())
+            held_out = sum(results["sites"][site]["rows_validation"] for site in fitted)
             remedy = "--refit or --holdout 0 fits on every row"
             yield f"The {held_out:,} held-out rows are not in this fit: {remedy}."
         if "left_out" in results:

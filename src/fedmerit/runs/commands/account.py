@@ -10,10 +10,10 @@ from fedmerit.core.errors import FedmeritError, InputError, listed, quoted
 from fedmerit.core.files import json_bytes, require_new_folder, write_files
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.settings import READING_OPTIONS
-from fedmerit.payouts.analysis import Payment, earlier_of
+from fedmerit.payouts.analysis import Payment
 from fedmerit.payouts.books import Period, books_csv, keep_books, render_account
-from fedmerit.payouts.since import holdings
 from fedmerit.payouts.tables import read_transfers
+from fedmerit.runs.commands.overlaps import overlaps
 from fedmerit.runs.commands.verify import verify_run
 from fedmerit.runs.documents import Account
 from fedmerit.runs.ledger.journal import Seal
@@ -114,7 +114,7 @@ def _notes(runs: Mapping[str, SealedRun], books: Mapping[str, Any]) -> Iterator[
     for names in same:
         yield f"{listed(names)} used the same files and label. Check that each is meant to be paid."
     order = [period["name"] for period in books["periods"]]
-    yield from _overlaps({name: runs[name] for name in order}, same)
+    yield from overlaps({name: runs[name] for name in order}, same)
     spellings: dict[str, list[str]] = {}
     for site in books["balances"]:
         spellings.setdefault(name_key(site), []).append(site)
@@ -123,42 +123,3 @@ def _notes(runs: Mapping[str, SealedRun], books: Mapping[str, Any]) -> Iterator[
     for site, found in books["balances"].items():
         if found["owed"].startswith("-"):
             yield f"{quoted(site)} was sent {found['owed'][1:]} more than it earned."
-
-
-def _overlaps(runs: Mapping[str, SealedRun], same: Sequence[Sequence[str]]) -> Iterator[str]:
-    """Rows that two periods both paid for. `runs` are in the order of their dates."""
-    held = {name: holdings(run.records) for name, run in runs.items()}
-    names = {run.digests[0]: name for name, run in runs.items()}
-    since = {
-        n: names.get(own.digest) for n, run in runs.items() if (own := earlier_of(run.records))
-    }
-
-    def follows(name: str | None, other: str) -> bool:
-        return name is not None and (name == other or follows(since.get(name), other))
-
-    unchecked: dict[str, None] = {}
-    for one, other in combinations(runs, 2):
-        is_known = (
-            follows(one, other) or follows(other, one) or any({one, other} <= {*s} for s in same)
-        )
-        if is_known or name_key(held[one].label) != name_key(held[other].label):
-            continue
-        shared = {}
-        for site in sorted(held[one].sites.keys() & held[other].sites.keys()):
-            both, files = held[one].rows_in_both(held[other], site, False), (runs[one], runs[other])
-            first, second = (run.manifest.inputs[site].sha256 for run in files)
-            if both is None and first and first == second:
-                both = held[one].sites[site].counted
-            if both is None:
-                unchecked[site] = None
-            elif both:
-                shared[site] = both
-        if shared:
-            larger = max(one, other, key=lambda n: sum(held[n].sites[s].counted for s in shared))
-            yield (
-                f"{quoted(one)} and {quoted(other)} overlap: about {sum(shared.values()):,.0f} rows of "
-                f"{listed(shared)} are paid for in both. To pay for each once, give {quoted(larger)} to "
-                f"`fedmerit pay` with the other as --since."
-            )
-    if unchecked:
-        yield f"Some periods could not be checked for rows that they share, at {listed(unchecked)}."

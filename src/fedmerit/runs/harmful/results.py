@@ -50,7 +50,11 @@ def add_results(
         return
     last = own_rounds(records)[-1]
     judges = plan.without({*delivered_rounds(records)[-1].lost, *record.sites})
-    other: dict[str, Any] = {"folder": FOLDER, "model": judges.pooled(last.model)}
+    other: dict[str, Any] = {
+        "folder": FOLDER,
+        "rounds": last.number,
+        "model": judges.pooled(last.model),
+    }
     if last.summary:
         # The family adds its parts to a copy, from which only the fit is kept.
         copy = {**results, "settings": dict(results["settings"]), "warnings": []}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 from statistics import pstdev
@@ -15,7 +15,7 @@ from fedmerit.payouts.run_claims import counted_rows
 from fedmerit.runs.report import wording
 from fedmerit.valuation.measures import AUMANN_SHAPLEY
 
-_MANY_SITES = 100
+_MANY_SITES, _ENDS = 100, ("share_low", "share_high")
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Shares:
         return f"{share:.2%}" if len(self.order) > _MANY_SITES else percent(share)
 
     def range(self, site: str) -> str:
-        ends = [self.merit[site].get(end) for end in ("share_low", "share_high")]
+        ends = [self.merit[site].get(end) for end in _ENDS]
         return "" if None in ends else " to ".join(map(self.percent, ends))
 
     def rows_of(self, sites: Sequence[str]) -> str:
@@ -66,6 +66,26 @@ def shares(results: Data) -> Shares:
         rows={site: count / total for site, count in counts.items() if total},
         merit={} if any(found["share"] is None for found in paid.values()) else paid,
         doubt=doubt,
+    )
+
+
+def paid_shares(results: Data) -> Shares:
+    """Those behind the payouts: under --since, of the new rows alone."""
+    whole, payment = shares(results), results.get("payment", {})
+    if not payment.get("since"):
+        return whole
+    counts = {site: own["counted"] for site, own in payment["since"]["sites"].items()}
+    merit = {
+        site: {"share": own["share"], **dict(zip(_ENDS, own["share_range"] or (), strict=False))}
+        for site, own in payment["sites"].items()
+    }
+    return replace(
+        whole,
+        order=sorted(whole.order, key=lambda site: -(merit[site]["share"] or 0)),
+        unit=f"new {whole.unit}",
+        counts=counts,
+        rows={site: count / sum(counts.values()) for site, count in counts.items()},
+        merit={} if any(own["share"] is None for own in merit.values()) else merit,
     )
 
 

@@ -103,9 +103,9 @@ class Findings:
             yield site, "differs", detail
         for site in self.fitting_too_well:
             detail = (
-                "Its labels are far easier to predict than a typical site's, which earns nothing extra. A "
-                "column may leak the label, or rows may have been selected or relabelled. Its labels may "
-                "also just be cleaner: a --validation file can show that."
+                "Its labels are far easier to predict than a typical site's, which alone earns nothing "
+                "extra. A column may leak the label, or rows may have been selected or relabelled. Its "
+                "labels may also just be cleaner: a --validation file can show that."
             )
             yield site, "fits-too-well", detail
 
@@ -134,7 +134,7 @@ class Findings:
         if own.design_effect > 1:
             found.append(
                 f"{'Other' if found else 'Some of its'} rows seem to be copies with much noise, and cannot "
-                f"be picked out. So {own.design_effect:.1f} rows count as one, and they flatter the scores."
+                f"be picked out. So every {own.design_effect:.1f} rows count as one. They flatter the scores."
             )
         return " ".join(found)
 
@@ -158,8 +158,8 @@ class Findings:
             ):
                 detail = (
                     f"Its sums vary {ratio:.1f} times as much as its number of rows allows, in most "
-                    "directions at once. Rows that were drawn from a model do that, and so may a real "
-                    "difference. They are paid as real ones: ask the site before paying."
+                    "directions at once. Rows that were drawn from a model do that, and so may a leaking "
+                    "column or a real difference. They are paid as real ones: ask the site before paying."
                 )
                 yield site, "row-count", detail
             elif ratio < _LEAST_SCATTER and chdtr(freedom, freedom * ratio) < level:

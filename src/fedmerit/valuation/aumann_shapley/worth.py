@@ -110,9 +110,9 @@ class Worth:
     def caps(self) -> np.ndarray:
         """More than 1 only for inputs that the validation file needs, or the other sites confirm."""
         own = self.measured
-        confirmed = np.nan_to_num(
-            (self._agreement[0] - 2 * self._agreement[1]) / self.slopes.clip(1)
-        )
+        # Only the root, since a leak into a column that truly predicts raises the agreement too.
+        agreement = np.sqrt((self._agreement[0] - 2 * self._agreement[1]).clip(0))
+        confirmed = np.nan_to_num(agreement / self.slopes.clip(1))
         # However much the file needs them, a small site's rows weigh at most as half of all.
         needed = np.minimum(own.needs, own.rows.sum() / own.rows / 2)
         return np.maximum(confirmed, needed).clip(1)

@@ -40,7 +40,7 @@ def summary() -> str:
         "results.html",
         run=run,
         results=results,
-        shares=overview.shares(results),
+        shares=overview.paid_shares(results),
         tags=site_tags(results),
         statements=_statements(run, results),
         signed=real_sites.signed(run),
