@@ -206,7 +206,8 @@ def test_a_slow_site_stops_the_run_which_resumes_to_the_same_result(link, tmp_pa
     ):
         link.run(out=tmp_path / "run", timeout=0.5)
     link.meddle = lambda site, request, reply: reply
-    assert dict(link.run(out=tmp_path / "run", resume=True)) == dict(whole)
+    resumed = link.run(out=tmp_path / "run", resume=True)
+    assert dict(resumed) == {**whole, "attested": ["a", "b", "c"]}
 
 
 def test_going_on_without_a_site_keeps_the_values_consistent(link, tmp_path):

@@ -246,7 +246,7 @@ def test_bands_chosen_groups_and_a_threshold():
 def test_the_biased_site_moves_the_gap_and_the_sensitive_input_carries_it():
     tables = {"a": people(2000, 0, 0), "b": people(2000, 1, 0), "biased": people(2000, 2, 4)}
     tables["a"] = tables["a"].with_columns(pl.when(pl.col("age") > 25).then("age"))
-    options = QUICK | {"validation": people(4000, 3, 0)}
+    options = QUICK | {"validation": people(4000, 3, 0), "harmful": "keep"}
     found = fedmerit.run(tables, **options, stage_impact=True)["fairness"]["sex"]
     shapley, loo = (
         found["contributions"][name]["statistical_parity"] for name in ("shapley", "loo")

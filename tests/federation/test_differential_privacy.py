@@ -26,6 +26,7 @@ from fedmerit.federation.release import Release
 from fedmerit.federation.site import private
 from fedmerit.models.registry import build_model
 from fedmerit.models.stored import StoredSchema
+from fedmerit.valuation.aumann_shapley.noised import NoisedFitSums
 
 FRAMES = sites((1500, 1000, 800))
 SITES, PUBLIC = already_read(FRAMES), already_read({"v": table(500, 7)})["v"]
@@ -74,7 +75,9 @@ def released(monkeypatch):
         elif site.data.name and isinstance(request, Score):
             sides, rate = ["validation"], 1
             count = len(request.models) * len(request.metrics) + ("auroc" in request.metrics)
-        elif site.data.name and isinstance(request, NoisedSummary | CountCells | CountRows):
+        elif site.data.name and isinstance(
+            request, NoisedSummary | CountCells | CountRows | NoisedFitSums
+        ):
             sides, rate, count = ["training", "validation"], 1, 1
         for side in sides:
             own, key = (
@@ -140,7 +143,7 @@ def test_epsilon_only_grows_across_a_stop_and_a_resume(tmp_path):
         json.loads(line)["entry"] for line in (tmp_path / "ledger.jsonl").read_text().splitlines()
     ]
     history = [entry["epsilon"]["a"] for entry in entries if entry["kind"] == "spend"]
-    assert len(history) == 1 + 4 + 1 and (np.diff(history) > 0).all()
+    assert len(history) == 1 + 4 + 1 + 1 and (np.diff(history) > 0).all()
     assert (
         history[-1] == spent(results)["a"] > 3
         and results["warnings"][0]["kind"] == "epsilon-exceeded"
@@ -353,7 +356,7 @@ def test_the_command_reports_epsilon_and_what_it_leaves_out(tmp_path):
     assert (
         "validation file, which gave the schema" in (tmp_path / "run" / "report.html").read_text()
     )
-    assert fedmerit.load(tmp_path / "run")["measure"] == "shapley-additive"
+    assert fedmerit.load(tmp_path / "run")["measure"] == "aumann-shapley"
 
 
 @pytest.mark.parametrize(

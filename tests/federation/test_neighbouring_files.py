@@ -30,12 +30,13 @@ from fedmerit.federation.release import Release
 from fedmerit.federation.settings import PrivacySettings
 from fedmerit.federation.site import private
 from fedmerit.models.glm.bounded_sums import NoisedNewtonSums
+from fedmerit.valuation.aumann_shapley.noised import NoisedFitSums
 
 PRIVATE = TEMPLATE.replace("# epsilon = 3.1", "epsilon = 1000")
 STUDY = {"label": "outcome", "model": "linear", "rounds": 1, "epsilon": 20, "measure": None}
 # All that a private site answers. The comparison below must meet each, and all others are refused.
 ANSWERED = {Describe, CountCells, NoisedSummary, Prepare, CountRows, Train, Score, Sum, SelfReport}
-ANSWERED |= {NoisedNewtonSums}
+ANSWERED |= {NoisedNewtonSums, NoisedFitSums}
 # The other two never reach the rows: their replies are a decision and a signature.
 OF_ROWS = [
     kind for kind in (*every_query().values(), Propose, Deliver) if kind not in (Propose, Deliver)
@@ -159,7 +160,7 @@ def compare(link, monkeypatch, asked, *files):
             assert wire.encode(first) == wire.encode(second)
         elif isinstance(request, CountCells | CountRows):
             assert np.linalg.norm(first.sums - second.sums) <= request.sensitivity
-        elif isinstance(request, NoisedNewtonSums):
+        elif isinstance(request, NoisedNewtonSums | NoisedFitSums):
             rounding = len(first.sums) ** 0.5
             assert np.linalg.norm(first.sums - second.sums) <= request.sensitivity + rounding
         elif isinstance(request, Train):
@@ -178,7 +179,8 @@ def compare(link, monkeypatch, asked, *files):
 def test_noised_replies_follow_from_the_noised_sums_alone(studies, link, monkeypatch):
     """With the sums held still, nothing else of the rows, such as their number, gets through."""
     frame, asked = studies
-    requests = [r for r in asked["scores"] if not isinstance(r, CountCells | CountRows | Train)]
+    are_sums = CountCells | CountRows | Train | NoisedFitSums
+    requests = [r for r in asked["scores"] if not isinstance(r, are_sums)]
     summary = private.summary
     monkeypatch.setattr(private, "gaussian", np.zeros)
     monkeypatch.setattr(private, "_bounded_sums", lambda m, t, outputs, _: np.ones(len(outputs)))
@@ -224,7 +226,7 @@ def test_answered_requests_are_refused_in_their_exact_forms(studies):
         (Prepare, {"model": folded}),
         (Train, {"with_start_losses": True}),
     ]
-    assert len(changes) == 12 and all(request.is_private for request in asked.values())
+    assert len(changes) == 13 and all(request.is_private for request in asked.values())
     both = Addend.model_construct(train=asked[Train], statistic=asked[NoisedNewtonSums])
     assert not Sum.model_construct(addend=both).is_private
     assert not any(asked[kind].model_copy(update=own).is_private for kind, own in changes)

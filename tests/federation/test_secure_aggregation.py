@@ -143,9 +143,8 @@ def test_below_the_threshold_nothing_is_unmasked_and_the_run_resumes(link, tmp_p
     last = [request for request in asked if isinstance(request, Sum)][-1]
     assert not any(getattr(r, "stage", "") == "unmask" and r.id == last.id for r in asked)
     link.meddle = lambda site, request, reply: reply
-    assert link.run(**SECURE, out=tmp_path / "run", resume=True) == fedmerit.run(
-        link.files, **SECURE
-    )
+    resumed = link.run(**SECURE, out=tmp_path / "run", resume=True)
+    assert dict(resumed) == {**fedmerit.run(link.files, **SECURE), "attested": list("abcde")}
 
 
 def test_the_transcript_holds_no_sites_update(link, updates):

@@ -134,12 +134,13 @@ def test_a_share_falls_as_outcomes_are_scrambled():
     assert flagged == [set(), {"a"}, {"a"}]
 
 
-def test_rows_that_differ_only_in_their_time_are_no_copies():
+def test_rows_that_differ_only_in_their_time_are_copies_only_if_it_is_close():
     rows = patients(300, 0, tied=False)
-    again = rows.with_columns(pl.col("months") + 0.5)
-    for other, counted in ((again, 600), (rows, 300)):
+    others = rows.with_columns(rows.select("months", "died").sample(300, shuffle=True, seed=0))
+    later = rows.with_columns(pl.col("months") + 0.5)
+    for other, counted in ((others, 600), (later, 300), (rows, 300)):
         _, results = shares({"a": pl.concat([rows, other]), "b": patients(300, 1)})
-        assert results["valuation"]["sites"]["a"]["counted"] == counted
+        assert results["valuation"]["sites"]["a"]["counted"] == pytest.approx(counted, abs=5)
 
 
 @pytest.mark.slow

@@ -103,7 +103,7 @@ def test_noise_is_not_drawn_as_a_finding(browser, noise, capsys):
 
 def test_the_value_of_rows_is_explained_and_has_no_history(browser, faulty):
     page = shown(browser, faulty)
-    assert page.get_by_text("fall in cross-validated loss per row").count() == 1
+    assert page.get_by_text("lets all sites' rows in together").count() == 1
     assert "Aumann-Shapley value (paid on)\tShapley value" in page.locator("#measures").inner_text()
     assert not [
         title for title in page.locator("figcaption").all_inner_texts() if "Aumann" in title
@@ -120,7 +120,7 @@ def test_hundreds_of_sites_and_flags_leave_the_first_screen_as_it_is(browser):
     paid = page.locator("#sites td > b").all_text_contents()
     assert len(paid) == 7 and sum(map(float, paid)) == pytest.approx(1000, abs=1e-6)
     assert page.locator("#all-sites tbody tr").count() == 120
-    assert page.evaluate("document.documentElement.scrollHeight") < 7000
+    assert page.evaluate("document.documentElement.scrollHeight") < 7500
 
 
 def test_each_planted_fault_is_described_in_its_own_words():

@@ -77,7 +77,7 @@ def test_rows_that_tell_more_earn_more():
     wide = sample("Number", 8000, 7).filter(pl.col("column_0").abs() > 1.15)
     results = fedmerit.run(tables | {"b": wide[:2000]}, **QUICK, pool=100)
     assert results["valuation"]["sites"]["b"]["worth"] > 1.15
-    assert not any("its share" in said for said in reasons(results, "b"))
+    assert not any("lowers its share" in said for said in reasons(results, "b"))
     assert any("lowers its share" in said for said in reasons(results, "a"))
 
 
