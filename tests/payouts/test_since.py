@@ -188,3 +188,9 @@ def test_the_reports_first_table_has_the_shares_that_were_paid(second):
     assert all(
         f"<b>{own['share']:.1%}</b>" in table for own in results["payment"]["sites"].values()
     )
+
+
+def test_a_payment_still_verifies_once_rows_are_valued_otherwise(second, monkeypatch):
+    monkeypatch.setattr("fedmerit.payouts.since._most_new", lambda *_: 7.0)
+    assert fedmerit.pay(second, dry_run=True)["payouts"] != fedmerit.load(second)["payouts"]
+    assert fedmerit.verify(second)

@@ -30,7 +30,7 @@ from fedmerit.payouts.run_claims import (
 from fedmerit.payouts.settings import RewardSettings, terms_of
 from fedmerit.payouts.settlement import settle
 from fedmerit.payouts.sharing import Limits
-from fedmerit.payouts.since import Holdings, for_new_rows, require_comparable
+from fedmerit.payouts.since import Holdings, NewValues, require_comparable, value_new_rows
 from fedmerit.payouts.statements import statements
 from fedmerit.payouts.terms import RULES, Terms
 from fedmerit.payouts.wording import shown_parts
@@ -47,7 +47,7 @@ class Payment(Record):
     """
     Attributes:
         settled: The `payouts` and `payment` keys of the results.
-        earlier: With `--since`, all that the payment needs of that run.
+        new_rows: With `--since`.
         results_sha256: Of all other keys, so that the digest on a statement covers them too.
     """
 
@@ -55,7 +55,7 @@ class Payment(Record):
     terms: Terms
     settled: dict[str, Any]
     results_sha256: str = ""
-    earlier: Holdings | None = None
+    new_rows: NewValues | None = None
 
     def covering(self, stored: Data) -> "Payment":
         unpaid = json_bytes(with_payment(stored, None))
@@ -68,23 +68,30 @@ class Payment(Record):
 def make_payment(
     results: Data, records: Sequence[Record], given: Terms, earlier: Holdings | None = None
 ) -> Payment:
+    terms = with_measure(given, results)
+    new_rows = value_new_rows(results, records, earlier, terms.measure) if earlier else None
+    return payment_for(results, records, terms, new_rows)
+
+
+def payment_for(
+    results: Data, records: Sequence[Record], given: Terms, new_rows: NewValues | None
+) -> Payment:
     terms = with_measure(given, results).model_copy(
-        update={"since": earlier.name if earlier else None}
+        update={"since": new_rows and new_rows.earlier.name}
     )
-    settled = settle(claims_of(results, records, terms, earlier), terms)
+    settled = settle(claims_of(results, records, terms, new_rows), terms)
     settled["payment"]["number"] = 1 + len(of_kind(records, Payment))
-    if earlier:
-        settled["payment"]["since"] = since = for_new_rows(
-            results, records, earlier, terms.measure
-        )[1]
-        settled["payment"]["notes"][:0] = since.pop("notes")
-    return Payment(terms=terms, settled=settled, earlier=earlier)
+    if new_rows:
+        names = new_rows.earlier.model_dump(include={"name", "digest"})
+        settled["payment"]["since"] = names | {"sites": new_rows.sites}
+        settled["payment"]["notes"][:0] = new_rows.notes
+    return Payment(terms=terms, settled=settled, new_rows=new_rows)
 
 
 def earlier_of(records: Sequence[Record]) -> Holdings | None:
     """That of the last payment or, if there was none, the one that the run was started with."""
     if payment := first_of(reversed(records), Payment):
-        return payment.earlier
+        return payment.new_rows.earlier if payment.new_rows else None
     stored = of_kind(records, Plan)[0].earlier
     return Holdings.model_validate(stored) if stored else None
 
@@ -94,10 +101,10 @@ def with_measure(terms: Terms, results: Data) -> Terms:
 
 
 def claims_of(
-    results: Data, records: Sequence[Record], terms: Terms, earlier: Holdings | None = None
+    results: Data, records: Sequence[Record], terms: Terms, new_rows: NewValues | None = None
 ) -> Claims:
-    if earlier:
-        results = for_new_rows(results, records, earlier, terms.measure)[0]
+    if new_rows:
+        results = new_rows.seen_in(results)
     count = results["settings"]["rounds"]
     rounds = [record for record in of_kind(records, Round) if 0 < record.number <= count]
     attended: list[set[str]] = [set() for _ in range(count)]

@@ -197,10 +197,28 @@ class NewRows:
         return notes
 
 
-def for_new_rows(
+class NewValues(Frozen):
+    """What the rows that are new since `earlier` merit. A payment stores it, so that it verifies as
+    it is, whatever the machine or a later release would measure.
+    """
+
+    earlier: Holdings
+    contributions: dict[str, dict[str, float | None]]
+    sites: dict[str, dict[str, Any]]
+    notes: tuple[str, ...]
+
+    def seen_in(self, results: Data) -> Data:
+        """The results as if the sites held only their new rows."""
+        return {
+            **results,
+            "contributions": {AUMANN_SHAPLEY: self.contributions},
+            "valuation": {**results["valuation"], "sites": self.sites},
+        }
+
+
+def value_new_rows(
     results: Data, records: Sequence[Record], earlier: Holdings, measure: str | None
-) -> tuple[Data, dict[str, Any]]:
-    """The results as if the sites held only their new rows, and the `since` key of the payment."""
+) -> NewValues:
     plan = of_kind(records, Plan)[0]
     require_comparable(earlier, plan.label, list(plan.sites), measure)
     if (valued := by_rows.read(plan, records)) is None:
@@ -239,14 +257,9 @@ def for_new_rows(
         | (merit.figures(site) if site in sites and valued.is_measurable else {})
         for site in plan.sites
     }
-    view = {
-        "contributions": {AUMANN_SHAPLEY: contributions_of(plan, found)},
-        "valuation": {**results["valuation"], "sites": of_sites},
-    }
-    since = {
-        "name": earlier.name,
-        "digest": earlier.digest,
-        "sites": of_sites,
-        "notes": rows.notes(),
-    }
-    return {**results, **view}, since
+    return NewValues(
+        earlier=earlier,
+        contributions=contributions_of(plan, found),
+        sites=of_sites,
+        notes=tuple(rows.notes()),
+    )

@@ -237,9 +237,9 @@ class Review:
             # A low score alone can come from a few wild labels, or from people harder to tell apart.
             if shortfall > least and site not in (self.evidence.sound_labels or ()):
                 detail = (
-                    f"The model scores {score:.3f} on its rows, against {scores[typical]:.3f} at a typical "
-                    "other site, and its own model does not make up for that. Its labels may be wrong, or "
-                    "its columns less informative."
+                    f"The model of all sites scores {score:.3f} on its rows, against {scores[typical]:.3f} "
+                    "at a typical other site, and its own model does not make up for that. Its labels may be "
+                    "wrong, or its columns less informative."
                 )
                 yield site, "label-noise", detail
 

@@ -91,7 +91,7 @@ class Dues:
             files[SCHEMA] = self._model.schema_file
         if payment := run.payment:
             claims = claims_of(
-                run.results(), run.records, Terms(**dict(payment.terms)), payment.earlier
+                run.results(), run.records, Terms(**dict(payment.terms)), payment.new_rows
             )
             files[STATEMENT] = run.read(_statement_of(payment, site))
             amount = payment.settled["payouts"][site]

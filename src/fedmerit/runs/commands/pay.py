@@ -26,7 +26,7 @@ from fedmerit.payouts.analysis import (
 from fedmerit.payouts.claims import Claims
 from fedmerit.payouts.settings import MODELS
 from fedmerit.payouts.settlement import settle
-from fedmerit.payouts.since import Holdings
+from fedmerit.payouts.since import Holdings, value_new_rows
 from fedmerit.payouts.tables import file_claims
 from fedmerit.payouts.terms import RULES, Terms
 from fedmerit.payouts.wording import BY_ROWS, terms_phrase
@@ -211,7 +211,9 @@ def _claims_under(
     results: Data, records: Sequence[Record], earlier: Holdings | None, terms: Terms
 ) -> Claims:
     # The plain rules name no measure, and new rows are counted by this one.
-    return claims_of(results, records, with_measure(terms, results) if earlier else terms, earlier)
+    terms = with_measure(terms, results) if earlier else terms
+    new_rows = value_new_rows(results, records, earlier, terms.measure) if earlier else None
+    return claims_of(results, records, terms, new_rows)
 
 
 def _of_table(source: Any, given: Mapping[str, Any]) -> _Source:

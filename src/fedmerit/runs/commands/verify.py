@@ -13,7 +13,7 @@ from fedmerit.payouts.analysis import (
     STATEMENTS,
     WORKBOOK,
     Payment,
-    make_payment,
+    payment_for,
     payouts_csv,
     shows,
     with_payment,
@@ -143,7 +143,7 @@ def _follows(run: SealedRun, payment: Payment, results: Data) -> bool:
         if migrations.rule_has_changed(run.manifest.format, payment):
             return _adds_up(stored, payment.terms.pool_cents)
         return _figures(stored) == _figures(
-            make_payment(results, run.records, payment.terms, payment.earlier).settled
+            payment_for(results, run.records, payment.terms, payment.new_rows).settled
         )
     except InputError:  # Such as that the package of its rule is not installed.
         raise
