@@ -55,11 +55,11 @@ def kinds():
 
 def run_case(key):
     sites, options = cases.study(*key)
-    results = fedmerit.run(sites, **options, seed=key[-1], skip_pooled=True, workers=1)
-    found = results["contributions"][MEASURE]
+    options |= {"pool": 100_000, "seed": key[-1], "skip_pooled": True, "workers": 1}
+    results = fedmerit.run(sites, **options)
     return {
         "key": key,
-        "shares": {site: 100 * (own["share"] or 0) for site, own in found.items()},
+        "shares": {site: float(amount) / 1000 for site, amount in results["payouts"].items()},
         "flags": [[flag["site"], flag["kind"]] for flag in results["flags"]],
     }
 
