@@ -15,7 +15,6 @@ import numpy as np
 import scorecard_cases as cases
 from all_measures import print_row
 from edits import EDITS
-from scorecard_cases import MEASURE
 from tables import available
 
 import fedmerit
