@@ -194,3 +194,9 @@ def test_a_payment_still_verifies_once_rows_are_valued_otherwise(second, monkeyp
     monkeypatch.setattr("fedmerit.payouts.since._most_new", lambda *_: 7.0)
     assert fedmerit.pay(second, dry_run=True)["payouts"] != fedmerit.load(second)["payouts"]
     assert fedmerit.verify(second)
+
+
+def test_the_terms_and_the_payment_name_the_earlier_run_alike(first, tmp_path):
+    folder = shutil.copytree(first, tmp_path / "spring" / "run")
+    results = fedmerit.run(grown(), **STUDY, since=folder)
+    assert results["settings"]["since"] == results["payment"]["since"]["name"] == "spring/run"

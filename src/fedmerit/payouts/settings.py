@@ -138,7 +138,7 @@ class RewardSettings(Frozen):
     @field_serializer("since")
     def _since_name(self, folder: str | None) -> str | None:
         """A run keeps what it needs of the earlier one, so it stores no path."""
-        return folder and Path(folder).resolve().name
+        return folder and run_name(folder)
 
     @field_validator("reward")
     @classmethod
@@ -189,6 +189,12 @@ class RewardSettings(Frozen):
     @property
     def pays(self) -> bool:
         return self.pool is not None or bool(self.budgets) or self.reward in MONEY
+
+
+def run_name(folder: str) -> str:
+    """A folder that is only called "run", as the app's are, goes by the one that it lies in."""
+    parts = Path(folder).resolve().parts
+    return "/".join(parts[-2:] if parts[-1] == "run" else parts[-1:])
 
 
 def terms_of(options: Options) -> Terms:

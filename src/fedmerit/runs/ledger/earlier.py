@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from fedmerit.core.errors import FedmeritError, InputError, quoted
+from fedmerit.payouts.settings import run_name
 from fedmerit.payouts.since import Holdings, holdings
 from fedmerit.runs.ledger.sealed import open_sealed
 
@@ -19,7 +20,4 @@ def earlier_run(folder: str | None) -> Holdings | None:
             f"--since {quoted(folder, 300)} is a vertical study, whose parties hold no rows of their own. "
             "Name another run."
         )
-    # A folder that is only called "run", as the app's are, goes by the one that it lies in.
-    parts = Path(folder).resolve().parts
-    name = "/".join(parts[-2:] if parts[-1] == "run" else parts[-1:])
-    return holdings(run.records, name=name, digest=run.digests[0])
+    return holdings(run.records, name=run_name(folder), digest=run.digests[0])

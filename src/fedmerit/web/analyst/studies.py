@@ -28,9 +28,9 @@ COLUMN_USES = ("numeric", "categorical", "drop")
 BY_SITE = ("cost", "floor", "cap")
 State = Literal["draft", "running", "stopped", "failed", "finished"]
 _KEY = re.compile(r"\d{8}-[0-9a-f]{6}")
-# Another study's run, from a study's own folder.
-EARLIER = re.compile(rf"\.\./{_KEY.pattern}/{jobs.RUN}|elsewhere")
 ELSEWHERE = "elsewhere"
+# Another study's run, from a study's own folder, or one that the command named.
+EARLIER = re.compile(rf"\.\./{_KEY.pattern}/{jobs.RUN}|{ELSEWHERE}")
 # Only so that a person can open a stored file: the reader goes by content.
 _SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".parquet", ".gz")
 _LONGEST_NAME = 120
