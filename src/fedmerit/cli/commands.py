@@ -87,7 +87,9 @@ def run(
 
 
 @app.command()
-@study_flags(["Data", "Reading", "Running", "Real sites", "Vertical", "sensitive"])
+@study_flags(
+    ["Data", "Reading", "Harmonising", "Running", "Real sites", "Vertical", "sensitive", "formula"]
+)
 def check(
     files: Files = None,
     validation: Validation = None,
@@ -107,8 +109,16 @@ def check(
 
 @app.command()
 @study_flags(
-    ["Data", "Reading", "engine", "keep_replies", "Real sites", "secure_aggregation"],
-    but=["positive", "task", "holdout", "complete_cases", "absent"],
+    [
+        "Data",
+        "Reading",
+        "Harmonising",
+        "engine",
+        "keep_replies",
+        "Real sites",
+        "secure_aggregation",
+    ],
+    but=["positive", "task", "holdout", "holdout_after", "competing", "complete_cases", "absent"],
 )
 def describe(
     files: Files = None,
@@ -166,7 +176,9 @@ def compare(
         "positive",
         "drop",
         "min_count",
+        "where",
         "Reading",
+        "Harmonising",
         "Fairness",
         "engine",
         "keep_replies",

@@ -92,7 +92,7 @@ def _show_model(results: Mapping[str, Any]) -> None:
         say(sentence)
     if "vertical" not in results:
         family_of(results).show(results)
-    if "missing" in results:
+    if "missing" in results and "coefficients" not in results:
         show_missing(results["missing"])
     if "privacy" in results:
         spent = [own["epsilon"] for own in results["privacy"].values()]

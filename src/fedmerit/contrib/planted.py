@@ -153,7 +153,8 @@ def plant(fault: Fault, rows: Rows, schema: Schema, random: np.random.Generator)
         places = np.arange(len(rows))
         places[wrong] = np.roll(wrong, 1)
         swapped = rows.take(places)
-        return replace(rows, targets=swapped.targets, times=swapped.times)
+        follow_up = {name: getattr(swapped, name) for name in ("times", "entries", "competing")}
+        return replace(rows, targets=swapped.targets, **follow_up)
     if fault.kind == "feature-noise" and (schema.numbers or fault.column):
         numbers, features = rows.numbers.copy(), len(schema.numbers)
         noise = random.normal(0, fault.level, (len(rows), features))

@@ -113,3 +113,8 @@ def _inert(text: str) -> str:
     """
     is_formula = re.match(r"\s*[=+\-@]|[\t\r]", text) and not re.fullmatch(r"[-+][\d.]*", text)
     return "'" + text if is_formula else text
+
+
+def state_folder() -> Path:
+    """What this machine's user must remember between commands, outside any kit or run."""
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state", "fedmerit")

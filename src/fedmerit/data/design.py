@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from fedmerit.data.encoding import Rows
-from fedmerit.data.schema import CategoryFeature, Schema
+from fedmerit.data.schema import MISSING, RARE, CategoryFeature, Schema
 
 if TYPE_CHECKING:
     from fedmerit.data.sparse_inputs import SparseInputs
 
-MISSING, RARE = "(missing)", "(rare)"
 # What the sites' intercepts are called without --site-column. A column may have the first name.
 SITE, SITE_IF_TAKEN = "site", "(site)"
 Kind = Literal["intercept", "site", "category", "number", "indicator"]
@@ -30,6 +29,7 @@ class Block:
     name: str
     start: int
     levels: tuple[str, ...] = ("",)
+    is_fitted: bool = True
 
     @property
     def columns(self) -> range:
@@ -41,27 +41,32 @@ class DesignMatrix:
     """Every level has a column, so that a penalty treats all alike. A fit chooses the reference.
 
     Of two aliased columns the later is left out, so the order matters: intercept, sites,
-    categories, numbers, and the indicators of missing numbers.
+    categories, numbers, and the indicators of missing numbers. If it has `terms_only`, the columns of
+    an input with another role are zero.
     """
 
     schema: Schema
     sites: tuple[str, ...] = ()
+    terms_only: bool = False
 
     @cached_property
     def blocks(self) -> list[Block]:
         blocks = [Block("intercept", "", "intercept", 0)]
 
-        def add(kind: Kind, key: str, name: str, levels: tuple[str, ...] = ("",)) -> None:
-            blocks.append(Block(kind, key, name, blocks[-1].columns.stop, levels))
+        def add(
+            kind: Kind, key: str, name: str, levels: tuple[str, ...], role: str = "term"
+        ) -> None:
+            is_fitted = role == "term" or not self.terms_only
+            blocks.append(Block(kind, key, name, blocks[-1].columns.stop, levels, is_fitted))
 
         if self.sites:
             add("site", "", SITE, self.sites)
         for category in self.schema.categories:
             names = (*(category.spellings or category.categories), MISSING, RARE)
             levels = tuple(names[code] for code in level_codes(category))
-            add("category", category.key, category.name, levels)
+            add("category", category.key, category.name, levels, category.role)
         for number in self.schema.numbers:
-            add("number", number.key, number.name)
+            add("number", number.key, number.name, ("",), number.role)
         for number in (number for number in self.schema.numbers if number.has_missing):
             add("indicator", number.key, number.name, (MISSING,))
         return blocks
@@ -73,8 +78,8 @@ class DesignMatrix:
     @property
     def free_columns(self) -> int:
         """Those that one site's rows inform, without the reference levels."""
-        references = len(self.schema.categories)
-        return self.width - len(self.sites) - references
+        fitted = (own for own in self.blocks if own.is_fitted and own.kind != "site")
+        return sum(len(block.levels) - (block.kind == "category") for block in fitted)
 
     @cached_property
     def commonest_levels(self) -> list[tuple[Block, int]]:
@@ -107,6 +112,8 @@ class DesignMatrix:
         for category, (block, commonest) in pairs:
             lookups.append(np.full(category.codes, commonest if category.merges else self.width))
             lookups[-1][level_codes(category)] = block.columns
+            if not block.is_fitted:
+                lookups[-1][:] = self.width
         return np.concatenate(lookups), np.cumsum([len(own) for own in lookups])[:-1]
 
     @property
@@ -125,6 +132,23 @@ class DesignMatrix:
         numbers[:, [column - first for column in columns if column >= first]] = 0
         return replace(rows, codes=codes, numbers=numbers)
 
+    def unmerged(self, fits: np.ndarray, columns: Collection[int]) -> np.ndarray:
+        """Fits on `merged` rows, for any rows: each such level gets the commonest one's coefficient."""
+        each = fits.reshape(-1, self.width).copy()
+        for block, commonest in self.commonest_levels:
+            each[:, [column for column in block.columns if column in columns]] = each[
+                :, [commonest]
+            ]
+        return each.reshape(fits.shape)
+
+    @cached_property
+    def missing_columns(self) -> dict[str, int]:
+        """By an input's key, the column that marks its missing values."""
+        marked = (
+            block for block in self.blocks if block.kind != "site" and MISSING in block.levels
+        )
+        return {block.key: block.start + block.levels.index(MISSING) for block in marked}
+
     def of(self, rows: Rows) -> np.ndarray:
         """`[rows, width]`."""
         matrix, each = np.zeros((len(rows), self.width + 1)), np.arange(len(rows))
@@ -133,8 +157,17 @@ class DesignMatrix:
             matrix[:, 1 + self.sites.index(rows.site)] = 1
         places, starts = self._lookup
         matrix[each[:, None], places[rows.codes + starts]] = 1
-        matrix[:, self.width - rows.numbers.shape[1] : self.width] = rows.numbers
+        matrix[:, self.width - rows.numbers.shape[1] : self.width] = self._numbers(rows)
         return matrix[:, :-1]
+
+    @cached_property
+    def _are_fitted(self) -> np.ndarray:
+        return np.array(
+            [b.is_fitted for b in self.blocks if b.kind in ("number", "indicator")], bool
+        )
+
+    def _numbers(self, rows: Rows) -> np.ndarray:
+        return rows.numbers if self._are_fitted.all() else rows.numbers * self._are_fitted
 
     def as_sparse(self, rows: Rows) -> "SparseInputs":
         # Imported on use, since most of a site's processes never need the compiler.
@@ -144,7 +177,7 @@ class DesignMatrix:
         places, starts = self._lookup
         ones = np.empty((len(rows), len(fixed) + len(starts)), np.uint32)
         ones[:, : len(fixed)], ones[:, len(fixed) :] = fixed, places.take(rows.codes + starts)
-        numbers = np.ascontiguousarray(rows.numbers, float)
+        numbers = np.ascontiguousarray(self._numbers(rows), float)
         return SparseInputs(self.width - numbers.shape[1], ones, numbers)
 
 

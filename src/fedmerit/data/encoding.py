@@ -11,6 +11,7 @@ from fedmerit.core.errors import quoted
 from fedmerit.core.randomness import mixed
 from fedmerit.data.agreeing.summarising import label_keys, read_times
 from fedmerit.data.harmonising import FLAGS
+from fedmerit.data.products import fill_products
 from fedmerit.data.reading.examples import Examples, join_examples
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import CategoryFeature, Grouping, Schema, Target
@@ -40,6 +41,9 @@ class Rows:
         persons: A 64-bit hash of each row's `--person`.
         kin: Where the table has copies, a hash that they share, as do a person's rows.
         times: Each row's `--time`. Its target then says whether the event ended it.
+        entries: Each row's `--entry`.
+        competing: Whether a competing event ended it.
+        later: Whether `--holdout-after` holds it out.
         site: Whose rows they are.
     """
 
@@ -53,6 +57,9 @@ class Rows:
     persons: np.ndarray | None = None
     times: np.ndarray | None = None
     kin: np.ndarray | None = None
+    entries: np.ndarray | None = None
+    competing: np.ndarray | None = None
+    later: np.ndarray | None = None
     site: str = ""
 
     def __len__(self) -> int:
@@ -60,8 +67,9 @@ class Rows:
 
     @property
     def outcomes(self) -> np.ndarray:
-        """What a task scores against: the targets, beside any times."""
-        return self.targets if self.times is None else np.column_stack([self.targets, self.times])
+        """What a task scores against: the targets, beside any times and entries."""
+        beside = [own for own in (self.times, self.entries) if own is not None]
+        return np.column_stack([self.targets, *beside]) if beside else self.targets
 
     @property
     def cells(self) -> np.ndarray:
@@ -92,7 +100,8 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
 
     datasets = [part.examples for part in parts if part.examples]
     examples = join_examples(datasets) if datasets else None
-    arrays = {name: joined(name) for name in ("numbers", "codes", "targets", "persons", "times")}
+    names = "numbers", "codes", "targets", "persons", "times", "entries", "competing"
+    arrays = {name: joined(name) for name in names}
     kin = joined("kin") if all(part.kin is not None for part in parts) else None
     return Rows(**arrays, groups=joined("cells"), examples=examples, kin=kin)
 
@@ -102,7 +111,7 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
     indicator = len(schema.numbers)
     for index, feature in enumerate(schema.numbers):
         values, cells = np.array([np.nan]), np.zeros(len(table), np.int32)
-        if column := table.columns.get(feature.key):
+        if not feature.factors and (column := table.columns.get(feature.key)):
             if feature.unit and column.unit not in ("", feature.unit):
                 problem = (
                     f"is not in {quoted(feature.unit)}, as the training files are. Convert it."
@@ -120,9 +129,24 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
         codes[:, index] = _category_codes(table, category)
     targets = encode_labels(table, schema.target) if labelled else np.zeros(len(table))
     groups = group_cells(table, schema.groupings) if schema.groupings else None
-    times = read_times(table, schema.target.time.name) if labelled and schema.target.time else None
     numbers, targets = np.ascontiguousarray(numbers.T), targets.astype(dtype)
-    return Rows(numbers, codes, targets, table.examples, groups, persons=table.persons, times=times)
+    fill_products(schema, numbers, codes)
+    rows = Rows(
+        numbers, codes, targets, table.examples, groups, persons=table.persons, later=table.later
+    )
+    return _followed(rows, table, schema.target) if labelled else rows
+
+
+def _followed(rows: Rows, table: Table, target: Target) -> Rows:
+    if (time := target.time) is None:
+        return rows
+    entries, competing = read_times(table, time.entry, "--entry") if time.entry else None, None
+    if time.competing:
+        column = table.require(target.name, "--label")
+        competing = np.isin(label_keys(table, column, target.numeric), time.competing.keys)[
+            column.codes
+        ]
+    return replace(rows, times=read_times(table, time.name), entries=entries, competing=competing)
 
 
 def _category_codes(table: Table, feature: CategoryFeature) -> np.ndarray | int:

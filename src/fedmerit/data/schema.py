@@ -8,8 +8,26 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from fedmerit.core.frozen import Frozen
 
+MISSING, RARE = "(missing)", "(rare)"
 TaskName = Literal["binary", "multiclass", "regression", "survival"]
 WILD_LIMIT = 6.0
+
+
+# A "part" is in the model only within products, and an offset or a weight has no coefficient.
+Role = Literal["term", "part", "offset", "weight"]
+
+
+class Factor(Frozen):
+    """One input within a product, in its own units.
+
+    It is a category's `level`, a number to a `power`, or the part of a spline that starts at one `knot`.
+    """
+
+    key: str
+    level: str | None = None
+    power: int = Field(default=1, ge=1, le=5)
+    knots: tuple[float, ...] = ()
+    knot: NonNegativeInt | None = None
 
 
 class NumberFeature(Frozen):
@@ -17,6 +35,8 @@ class NumberFeature(Frozen):
 
     It is standardised. `in_words` says that some site writes it as yes and no. If it `has_wild` cells,
     the mean and scale are those of the others. With a `limit`, it is cut off at that many deviations.
+    If it `is_derived`, its name is an expression of the table's columns. With `factors` it is their
+    product, and belongs to the formula's term `group`.
     """
 
     key: str
@@ -29,6 +49,10 @@ class NumberFeature(Frozen):
     in_words: bool = False
     has_wild: bool = False
     limit: PositiveFloat | None = None
+    role: Role = "term"
+    is_derived: bool = False
+    factors: tuple[Factor, ...] = ()
+    group: str = ""
 
 
 class CategoryFeature(Frozen):
@@ -45,6 +69,7 @@ class CategoryFeature(Frozen):
     spellings: tuple[str, ...] = ()
     commonest: NonNegativeInt = 0
     merges: bool = False
+    role: Role = "term"
 
     @property
     def codes(self) -> int:
@@ -71,6 +96,9 @@ class FollowUp(Frozen):
         grid: The times at which curves are reported. The horizon is among them.
         strata: The sites, each with a baseline hazard of its own.
         threshold: The risk by the horizon above which the event is predicted.
+        start, entry: The columns of those options.
+        competing: The label's classes that rule the event out.
+        is_whole: Whether every time is a whole number.
     """
 
     key: str
@@ -79,6 +107,10 @@ class FollowUp(Frozen):
     strata: tuple[str, ...]
     horizon: PositiveFloat | None = None
     threshold: float = 0.5
+    start: str | None = None
+    entry: str | None = None
+    competing: LabelClass | None = None
+    is_whole: bool = False
 
 
 class Target(Frozen):
@@ -144,6 +176,14 @@ class Schema(Frozen):
     @property
     def features(self) -> tuple[Input, ...]:
         return (*self.numbers, *self.categories)
+
+    @property
+    def inputs(self) -> tuple[Input, ...]:
+        """What a prediction reads or derives from a table."""
+        within = {factor.key for number in self.numbers for factor in number.factors}
+        plain: list[Input] = [*(own for own in self.numbers if not own.factors), *self.categories]
+        within |= {number.key for number in self.numbers if number.has_missing}
+        return tuple(own for own in plain if own.role in ("term", "offset") or own.key in within)
 
     @property
     def numeric_inputs(self) -> int:

@@ -1,6 +1,8 @@
 """Which columns a study uses, and what a user may tell the reader where a file is ambiguous."""
 
 import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from pydantic import field_validator
@@ -8,6 +10,8 @@ from pydantic import field_validator
 from fedmerit.core.errors import quoted, suggestion
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Names, Need, Several, by_site, option
+from fedmerit.data.changes import CHANGES, Change, Entries, parse_change
+from fedmerit.data.expressions.grammar import condition, later_than
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.schema import TaskName
 
@@ -15,13 +19,15 @@ Decimal = Literal["point", "comma"]
 DateOrder = Literal["day-first", "month-first"]
 SEPARATORS = {"tab": "\t", "semicolon": ";", "pipe": "|", "comma": ",", "space": " "}
 SITE_BY_SITE = ("decimal", "dates", "encoding", "separator", "sheet")
-READING_OPTIONS = ("columns", "missing", "not_missing", "century", *SITE_BY_SITE)
+BY_COLUMN = ("missing", "not_missing", "century")
+READING_OPTIONS = ("columns", *BY_COLUMN, *SITE_BY_SITE)
 
 
 class Dialect(Frozen):
     """How one site's file is read.
 
     Attributes:
+        changes: Made once it is read: see `recoding`. Those for all sites come first.
         point_is_usual: Take 1.234 as a decimal where nothing in the file suggests otherwise.
         keep_empty_rows: Keep rows of empty cells inside the table.
         by_cell: Take no convention from the rows, and refuse none of them: see `reading.by_cell`.
@@ -36,15 +42,21 @@ class Dialect(Frozen):
     encoding: str | None = None
     separator: str | None = None
     sheet: str | None = None
+    changes: tuple[Change, ...] = ()
     point_is_usual: bool = True
     keep_empty_rows: bool = False
     by_cell: bool = False
 
+    @property
+    def sources(self) -> dict[str, str]:
+        """By the key of a new name, the column that would get it."""
+        return {name_key(own.name): own.column for own in self.changes if own.option == "rename"}
+
     def of_column(self, option: str, column: str) -> list[str]:
         """An option's entries for every column, and then those written COLUMN=TEXT for this one."""
         entries = getattr(self, option)
-        key = name_key(column)
-        own = (text for name, text in by_site(entries) if name and name_key(name) == key)
+        keys = {key := name_key(column), *(name_key(c.name) for c in self.changes if c.key == key)}
+        own = (text for name, text in by_site(entries) if name and name_key(name) in keys)
         return [*entries, *own]
 
 
@@ -58,6 +70,20 @@ class DataSettings(Frozen):
     time: str | None = option(
         None, "Data", "COLUMN",
         "The time to the event or to the last contact, for --model cox. The label is then the event.")
+    start: str | None = option(
+        None, "Data", "COLUMN",
+        "The date on which follow-up began. --time is then the date on which it ended, and times are days.",
+        only_with="time")
+    entry: str | None = option(
+        None, "Data", "COLUMN",
+        "The time from which a row was observed, on the scale of --time, if that is after its start.",
+        only_with="time")
+    competing: Names = option(
+        (), "Data", "A,B", "Label values for events that rule out the one studied, such as another death.",
+        only_with="time")
+    where: str | None = option(
+        None, "Data", "FILTER", "Use only the rows that meet this, such as \"AGE >= 70 and SEX == 'F'\".",
+        needs=(Need.HORIZONTAL,))
     site_column: str | None = option(
         None, "Data", "COLUMN", "Split one file into sites by this column.", needs=(Need.HORIZONTAL,))
     person: str | None = option(
@@ -74,26 +100,43 @@ class DataSettings(Frozen):
     numeric: Names = option((), "Data", "A,B", "Columns to read as numbers.")
     holdout: float = option(
         0.3, "Data", "SHARE",
-        "The share of each site's rows held out for validation. 0 fits glm or cox on every row, and "
-        "cross-validates its scores.", ge=0, lt=1)
+        "The share of each site's rows held out to score the model. 0 cross-validates a glm or cox. Either "
+        "way, their coefficients come from every row.", ge=0, lt=1)
+    holdout_after: str | None = option(
+        None, "Data", "COLUMN=VALUE", "Hold out the rows after this date or number, to validate in time.",
+        needs=(Need.HORIZONTAL, Need.EXACT_STATISTICS, Need.HELD_OUT_ROWS, Need.SITE_SCORES))
     complete_cases: bool = option(
-        False, "Data", "", "Leave out rows with a missing input, in place of filling it in.",
+        False, "Data", "", "Leave out rows with a missing input.",
         needs=(Need.HORIZONTAL, Need.EXACT_STATISTICS))
     min_count: int = option(
         5, "Data", "N", "The fewest people behind any number that leaves a site. 1 turns the rule off.", ge=1)
     # fmt: on
 
+    @field_validator("where")
+    @classmethod
+    def _sound_filter(cls, text: str | None) -> str | None:
+        return None if text is None else condition("--where", text)[0].text
+
+    @field_validator("holdout_after", mode="before")
+    @classmethod
+    def _sound_split(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            given = ",".join(f"{column}={value}" for column, value in given.items())
+        if isinstance(given, str):
+            later_than(given)
+        return given
+
 
 class ReadingSettings(Frozen):
     # fmt: off
-    columns: Names = option((), "Reading", "A,B,C", "Column names for files without a header.")
+    columns: Names = option((), "Reading", "[SITE:]A,B,C", "Column names for files without a header.")
     missing: Several = option(
-        (), "Reading", "[COLUMN=]TEXT", "A further spelling of a missing value, such as -999.")
+        (), "Reading", "[SITE:][COLUMN=]TEXT", "A further spelling of a missing value, such as -999.")
     not_missing: Several = option(
-        (), "Reading", "[COLUMN=]TEXT",
+        (), "Reading", "[SITE:][COLUMN=]TEXT",
         "A usual spelling of a missing value that is a real one here, such as NA.")
     century: Several = option(
-        (), "Reading", "[COLUMN=]YEAR",
+        (), "Reading", "[SITE:][COLUMN=]YEAR",
         "The first of the hundred years in which two-digit years lie, such as 1930.")
     decimal: Several = option(
         (), "Reading", "[SITE=]MARK", "point or comma, where a file is ambiguous.")
@@ -103,6 +146,12 @@ class ReadingSettings(Frozen):
     separator: Several = option(
         (), "Reading", "[SITE=]MARK", "comma, semicolon, tab, pipe, space or one character.")
     sheet: Several = option((), "Reading", "[SITE=]NAME", "The sheet of a workbook to read.")
+    rename: Entries = option((), "Harmonising", "[SITE:]OLD=NEW", "Call a column by another name.")
+    recode: Entries = option(
+        (), "Harmonising", "[SITE:]COLUMN:OLD=NEW,...",
+        "Replace a column's values, such as sex:1=M,2=F. An empty one is missing.")
+    scale: Entries = option(
+        (), "Harmonising", "[SITE:]COLUMN=FACTOR", "Multiply a column's numbers, to change its unit.")
     # fmt: on
 
     @field_validator("decimal", "dates", "separator")
@@ -120,13 +169,38 @@ class ReadingSettings(Frozen):
     @classmethod
     def _known_years(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
         for _, year in by_site(entries):
-            if not re.fullmatch("[12][0-9]{3}", year):
+            if not re.fullmatch("(.+:)?[12][0-9]{3}", year):
                 raise ValueError(f"{quoted(year)} is not a year. Write one such as 1900.")
         return entries
 
-    def dialect(self, site: str | None) -> Dialect:
-        chosen: dict[str, Any] = {}
+    @field_validator(*CHANGES)
+    @classmethod
+    def _sound_changes(cls, entries: tuple[str, ...], field: Any) -> tuple[str, ...]:
+        return tuple(parse_change(field.field_name, entry).entry for entry in entries)
+
+    @property
+    def changes(self) -> list[Change]:
+        """Those for all sites first, and each site's in the order in which they are made."""
+        found = (parse_change(name, entry) for name in CHANGES for entry in getattr(self, name))
+        return sorted(found, key=lambda change: (CHANGES.index(change.option), bool(change.site)))
+
+    def dialect(self, site: str | None, sites: Collection[str] = ()) -> Dialect:
+        """A value may hold a colon, so SITE: counts only for the `site` or one of the `sites`."""
+        chosen: dict[str, Any] = {"changes": [c for c in self.changes if c.site in ("", site)]}
         for name in SITE_BY_SITE:
             values = dict(by_site(getattr(self, name)))
             chosen[name] = values.get(site, values.get(None))
-        return Dialect(**dict(self) | chosen)
+
+        def owned(entry: str) -> tuple[str, str]:
+            owner, mark, rest = entry.partition(":")
+            return (owner, rest) if mark and (owner == site or owner in sites) else ("", entry)
+
+        for name in BY_COLUMN:
+            chosen[name] = [
+                own for owner, own in map(owned, getattr(self, name)) if owner in ("", site)
+            ]
+        # The names that follow SITE:NAME are that site's too.
+        names, whose = defaultdict[str, list[str]](list), ""
+        for owner, name in map(owned, self.columns):
+            names[whose := owner or whose].append(name)
+        return Dialect(**chosen, columns=tuple(names[site or ""] or names[""]))

@@ -22,6 +22,7 @@ from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, ValidationEr
 from fedmerit.core.errors import RunError, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.harmonising import name_key
+from fedmerit.data.selection import Selection
 from fedmerit.data.settings import Dialect
 from fedmerit.deploy import migrations
 from fedmerit.federation.messages import Request
@@ -101,6 +102,17 @@ class Training(Frozen):
     learning_rate: PositiveFloat | None = None
 
 
+class Estimation(Frozen):
+    """What a regression does beyond its main effects, by the options of the same names."""
+
+    formula: str | None = None
+    by: str | None = None
+    competing: tuple[str, ...] = ()
+    imputes: bool = False
+    is_random: bool = False
+    clusters_sites: bool = False
+
+
 class Privacy(Frozen):
     epsilon: PositiveFloat
     delta: float = Field(gt=0, lt=1)
@@ -136,6 +148,8 @@ class StudyPlan(Frozen):
     requests: tuple[str, ...] = ()
     columns: Columns = Columns()
     reading: dict[str, Dialect] = Field(default_factory=dict)
+    selection: Selection = Selection()
+    estimation: Estimation = Estimation()
     min_count: PositiveInt = 1
     trainings: tuple[Training, ...] = Field(default=(), alias="recipes")
     seeds: tuple[int, ...] = ()
@@ -177,6 +191,10 @@ class StudyPlan(Frozen):
             "sgd": any(training.batch_size for training in self.trainings),
             "person": self.columns.person is not None,
             "table": not self.trainings,
+            "formula": self.estimation.formula is not None,
+            "imputes": self.estimation.imputes,
+            "random": self.estimation.is_random,
+            "no rule": self.min_count == 1,
         }
         of_families = (FAMILIES[name].traits for name in self.models if name in FAMILIES)
         return {trait for trait, applies in holds.items() if applies}.union(*of_families)

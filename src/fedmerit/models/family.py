@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, quoted
+from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Need, Options
 from fedmerit.core.registry import Choice, Method
 from fedmerit.core.text import Data
@@ -122,6 +123,16 @@ class Family(Method, Feature, ABC):
     @abstractmethod
     def trainer(self, context: TrainingContext, model: Any) -> Trainer: ...
 
+    def finishes(self, options: Options) -> bool:
+        """Whether `finish` makes the delivered model from the judged one, with or without `--refit`."""
+        return False
+
+    def finish(
+        self, context: TrainingContext, model: Any, judged: Mapping[str, np.ndarray]
+    ) -> tuple[dict[str, np.ndarray], Frozen]:
+        """The tensors that take the place of the `judged` ones, and the summary that is delivered."""
+        raise NotImplementedError
+
     def add_results(
         self, results: dict[str, Any], delivered: Data, judged: Data, rounds: int
     ) -> None:
@@ -139,5 +150,9 @@ class Family(Method, Feature, ABC):
         )
 
 
-class TooFewCasesError(InputError):
+class UnsuitedError(InputError):
+    """The study cannot be planned with this model. Nothing is stored yet, and another model may do."""
+
+
+class TooFewCasesError(UnsuitedError):
     """The rows suffice for the study, but perhaps not for a further split of them."""

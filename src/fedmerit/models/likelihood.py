@@ -26,12 +26,12 @@ class Likelihood:
     @staticmethod
     def mask(kept: np.ndarray) -> np.ndarray:
         """Which of the packed sums are of the `kept` parameters alone."""
-        row, column = _upper(len(kept))
+        row, column = upper_triangle(len(kept))
         return np.concatenate([np.ones(3, bool), kept, kept[row] & kept[column]])
 
     def packed(self) -> np.ndarray:
         """`[K, length]`, with half of the symmetric Hessian."""
-        row, column = _upper(self.gradient.shape[1])
+        row, column = upper_triangle(self.gradient.shape[1])
         upper = self.hessian[:, row, column]
         return np.column_stack([self.rows, self.loss, self.pearson, self.gradient, upper])
 
@@ -73,7 +73,7 @@ class PersonScores:
         return np.array([np.logical_or.reduceat(side, starts).sum(axis=0) for side in sides])
 
     def packed(self) -> np.ndarray:
-        upper = self.products[_upper(len(self.products))]
+        upper = self.products[upper_triangle(len(self.products))]
         return np.concatenate([[self.rows, self.people], self.sides.ravel(), upper])
 
     @classmethod
@@ -93,11 +93,11 @@ def solve(matrix: np.ndarray, right: np.ndarray) -> np.ndarray:
 @cache
 def triangle_places(size: int) -> np.ndarray:
     """Where each entry of a symmetric matrix lies in its upper triangle."""
-    places, (row, column) = np.empty((size, size), np.intp), _upper(size)
+    places, (row, column) = np.empty((size, size), np.intp), upper_triangle(size)
     places[row, column] = places[column, row] = np.arange(len(row))
     return places
 
 
 @cache
-def _upper(size: int) -> tuple[np.ndarray, ...]:
+def upper_triangle(size: int) -> tuple[np.ndarray, ...]:
     return np.triu_indices(size)

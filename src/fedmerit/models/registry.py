@@ -25,7 +25,9 @@ FAMILIES = Registry[Family](
     },
 )
 _OWN = "fedmerit.models.network.family:OWN"
-DEFAULT, DEFAULT_WITH_TIME = "mlp", "cox"
+AUTO = "auto"
+# For a command that does not choose among models, and for a study with times.
+NETWORK, WITH_TIME = "mlp", "cox"
 # Those that `auto` chooses among, the easiest to read first.
 CANDIDATES = ("glm", "trees", "mlp")
 
@@ -36,7 +38,7 @@ def family_named(model: str) -> Family:
 
 
 def family_of(results: Data) -> Family:
-    return family_named(results["settings"].get("model", DEFAULT))
+    return family_named(results["settings"].get("model", NETWORK))
 
 
 def factory_name(model: str | Factory) -> str:

@@ -7,15 +7,19 @@ from pydantic import PositiveInt, field_validator
 from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import CommaSeparated, Need, Several, option
+from fedmerit.data.expressions.formula import Formula, parse_formula
+from fedmerit.data.expressions.syntax import name_written
 from fedmerit.data.harmonising import name_key
 from fedmerit.federation.model import ModelSpec
-from fedmerit.models.registry import CANDIDATES, DEFAULT, FAMILIES, family_named
+from fedmerit.models.registry import AUTO, CANDIDATES, FAMILIES, family_named
+
+_EXACT = (Need.EXACT_STATISTICS,)
 
 
 class ModelSettings(Frozen):
     # fmt: off
     name: str = option(
-        DEFAULT, "Model", "NAME",
+        AUTO, "Model", "NAME",
         f"{', '.join(FAMILIES.built_in)}, auto (the best of {', '.join(CANDIDATES[:-1])} and "
         f"{CANDIDATES[-1]} on the training rows), or module:factory, where factory(inputs, outputs) "
         "returns a PyTorch module.", alias="model")
@@ -31,11 +35,27 @@ class ModelSettings(Frozen):
     reference: Several = option(
         (), "Model", "COLUMN=LEVEL",
         "The category, site or multinomial class to compare with. Default: the first in order.")
-    site_effects: Literal["none", "fixed"] = option(
-        "none", "Model", "NAME", "fixed gives each site an intercept of its own in a glm.",
+    formula: str | None = option(
+        None, "Model", "TERMS",
+        'The right side of an R formula, such as "AGE * SEX + cr(RSBP, df=4) + offset(log(YEARS))".',
+        needs=_EXACT)
+    by: str | None = option(
+        None, "Model", "COLUMN", "Also fit each subgroup of this column, and test whether the effects differ.",
+        needs=_EXACT)
+    weights: str | None = option(
+        None, "Model", "COLUMN", "Weigh each row by this column, with sandwich standard errors.", needs=_EXACT)
+    impute: int | None = option(
+        None, "Model", "N",
+        "How often to impute missing inputs. 0 gives each the mean and an indicator. Default: 5 to 20, by "
+        "how many are missing.", ge=0, le=200)
+    site_effects: Literal["none", "fixed", "random"] = option(
+        "none", "Model", "NAME", "fixed gives each site an intercept of its own in a glm, and random draws "
+        "those from one normal distribution.",
         needs=(Need.SITE_STATISTICS, Need.SITE_SCORES),
         rules_out={Need.NEW_SITES: "has an intercept only for the sites that it was fitted on"},
         with_value=True)
+    cluster: Literal["site"] | None = option(
+        None, "Model", "site", "Standard errors that allow for rows of one site being alike.", needs=_EXACT)
     horizon: float | None = option(
         None, "Model", "TIME",
         "For cox, the time by which risks are predicted and audited, in the units of --time.", gt=0)
@@ -57,9 +77,40 @@ class ModelSettings(Frozen):
             raise ValueError("write it as COLUMN=LEVEL, such as sex=F, once for each column.")
         return entries
 
+    @field_validator("formula")
+    @classmethod
+    def _sound_formula(cls, text: str | None) -> str | None:
+        return None if text is None else parse_formula(text).source.text
+
+    @field_validator("impute")
+    @classmethod
+    def _several_imputations(cls, count: int | None) -> int | None:
+        if count == 1:
+            raise ValueError(
+                "one imputation shows nothing of its own uncertainty. Give 2 or more, such as 20."
+            )
+        return count
+
+    @property
+    def terms(self) -> Formula | None:
+        return None if self.formula is None else parse_formula(self.formula)
+
     @property
     def references(self) -> dict[str, str]:
-        return dict(entry.split("=", 1) for entry in self.reference)
+        in_formula = self.terms.categories.items() if self.terms else ()
+        own = {column: level for column, level in in_formula if level is not None}
+        return own | dict(entry.split("=", 1) for entry in self.reference)
+
+    @property
+    def weight_column(self) -> str | None:
+        """As the sites derive it."""
+        return self.weights and f"weight({name_written(self.weights)})"
+
+    @property
+    def derived(self) -> tuple[str, ...]:
+        variables = self.terms.variables if self.terms else ()
+        found = (*(own.column for own in variables if own.is_derived), self.weight_column)
+        return tuple(dict.fromkeys(filter(None, found)))
 
     def spec(self, seed: int) -> ModelSpec:
         return ModelSpec(

@@ -14,6 +14,8 @@ from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.models.training.records import Plan
 
 SCHEMA, MODEL = "schema.json", "model.safetensors"
+# Added to the first parameter, for each of the run's sites in their order. A typical site adds nothing.
+SITE_INTERCEPTS = "intercepts.sites"
 Protocol = Literal["split", "vfb2", "paillier", "secureml", "secureboost"]
 
 

@@ -59,7 +59,7 @@ def holdings(records: Sequence[Record], **names: str) -> Holdings:
     plan = of_kind(records, Plan)[0]
     if (valued := by_rows.read(plan, records)) is None:
         # Cross-validation scores the rows that it trains on.
-        sides = 1 if plan.settings.get("holdout") == 0 else 2
+        sides = 1 if plan.folds or plan.settings.get("holdout") == 0 else 2
         rows = {
             s: sum((own.rows_train, own.rows_validation)[:sides]) for s, own in plan.sites.items()
         }

@@ -16,6 +16,7 @@ from fedmerit.core.files import json_bytes
 from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR
+from fedmerit.models.flow import flow_of
 from fedmerit.models.registry import family_of
 from fedmerit.models.stored import MODEL, SCHEMA
 from fedmerit.models.training.records import (
@@ -104,9 +105,6 @@ def compute_results(records: Sequence[Record]) -> dict[str, Any]:
         results["model_choice"] = plan.choice.model_dump()
     if plan.vertical is not None:
         results |= {"validation": "label holder", "vertical": plan.vertical.model_dump(mode="json")}
-    if judged := rounds[-1].summary:
-        delivered = (last_refit(records) or rounds[-1]).summary or judged
-        family_of(results).add_results(results, delivered, judged, len(measured))
     if any(plan.incomplete.values()):
         handling = "complete-cases" if plan.settings["complete_cases"] else "filled"
         results["missing"] = {"handling": handling, "sites": plan.incomplete}
@@ -114,6 +112,12 @@ def compute_results(records: Sequence[Record]) -> dict[str, Any]:
             s for s, count in plan.incomplete.items() if count == plan.smallest_count > 1
         ]:
             results["missing"]["at_most"] = raised
+    if judged := rounds[-1].summary:
+        delivered = (last_refit(records) or rounds[-1]).summary or judged
+        family_of(results).add_results(results, delivered, judged, len(measured))
+    if plan.excluded:
+        lost = dict.fromkeys((last_refit(records) or rounds[-1]).lost, "which left the study")
+        results["flow"] = flow_of(plan, lost | dict.fromkeys(left_out_of(records), "as harmful"))
     if added := [name for name in ANALYSES if name not in ANALYSES.built_in]:
         results["added_analyses"] = added
     for analysis in analyses():

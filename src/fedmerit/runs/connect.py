@@ -10,14 +10,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from fedmerit.core.errors import InputError, quoted, suggestion
+from fedmerit.core.errors import InputError, listed, quoted, suggestion
+from fedmerit.core.files import state_folder
 from fedmerit.core.options import by_site, flag
 from fedmerit.core.registry import load
 from fedmerit.core.runtime import require_extra
+from fedmerit.data.agreeing.summarising import labelled_rows
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.identities import split_by_site, with_labels
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.reading.typed import is_frame
+from fedmerit.data.recoding import harmonised
+from fedmerit.data.selection import eligible
 from fedmerit.data.settings import SITE_BY_SITE, Dialect
 from fedmerit.federation.coordinator.connection import KeptReplies
 from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
@@ -86,7 +90,9 @@ def connect(
             is_own_check = scope is not None and scope.command == "check" and kept is None
             faults = study.simulation.faults
             planted = {site: partial(load(PLANTED_SITE), own) for site, own in faults.items()}
-            simulation = Simulation(build, planted, guarded=not is_own_check)
+            # Whoever asks to see what would leave gets a real site's answers, memory and all.
+            filters = state_folder() / "filters" if kept else None
+            simulation = Simulation(build, planted, guarded=not is_own_check, filters=filters)
             engine = stack.enter_context(_simulating(inputs, simulation, status))
         require_known_sites(study, engine.sites, inputs.validation is not None)
         if inputs.validation is not None:
@@ -139,7 +145,7 @@ def already_read(inputs: Inputs) -> Inputs:
     expected = [column for column in (data.site_column, data.label) if column]
     for name, source in inputs.files.items():
         site = None if data.site_column else name
-        tables[name] = read_table(source, study.reading.dialect(site), site, expected)
+        tables[name] = read_table(source, study.reading.dialect(site, inputs.files), site, expected)
     return replace(inputs, files=tables)
 
 
@@ -164,7 +170,23 @@ def _simulated_sites(inputs: Inputs) -> dict[str, Reader]:
                 f"Remove it from {option}. In a glm, --site-effects fixed gives each site an intercept."
             )
     parts = with_labels(split_by_site(table, study.data.site_column), study.data.label)
-    return {site: partial(_held, part) for site, part in parts.items()}
+    return {site: partial(_held, part) for site, part in _with_eligible_rows(study, parts).items()}
+
+
+def _with_eligible_rows(study: Study, parts: dict[str, Table]) -> dict[str, Table]:
+    """Leave out the sites that `--where` empties. No one can simply omit their files, as there is one."""
+    if not (where := study.data.where):
+        return parts
+    empty = []
+    for site, part in parts.items():
+        table, label = harmonised(part, study.reading.dialect(site))[0], study.data.label
+        table = labelled_rows(table, label) if label else table
+        if eligible(table, where).sum() < min(study.data.min_count, len(table)):
+            empty.append(site)
+    if not empty or len(empty) == len(parts):
+        return parts
+    doubt = f"Too few rows meet --where at {listed(empty)}, so those sites are left out and get no value."
+    return {site: part.noting(doubt) for site, part in parts.items() if site not in empty}
 
 
 def _cells(source: Any) -> int:
@@ -178,6 +200,12 @@ def _held(table: Table, dialect: Dialect, label: str | None) -> Table:
 
 
 def require_known_sites(study: Study, sites: Collection[str], has_validation: bool) -> None:
+    named = {"", *sites, *["validation"] * has_validation}
+    for change in (own for own in study.reading.changes if own.site not in named):
+        remedy = "For a column whose name has a colon, begin with a colon."
+        raise InputError(
+            change.fault(change.site, f"is no site. {suggestion(change.site, sites)} {remedy}")
+        )
     for option in ("plant", "owner", *SITE_BY_SITE):
         known = list(sites)
         if option in SITE_BY_SITE:

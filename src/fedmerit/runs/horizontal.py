@@ -7,14 +7,14 @@ from threading import Event
 
 from fedmerit.analysis import Session
 from fedmerit.core import limits
-from fedmerit.core.errors import InputError, RunError, quoted
+from fedmerit.core.errors import ContentError, InputError, RunError, quoted
 from fedmerit.core.files import json_bytes
 from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.federation.model import Model
-from fedmerit.models.family import Setup
+from fedmerit.models.family import Setup, UnsuitedError
 from fedmerit.models.registry import build_model
 from fedmerit.models.stored import StoredSchema
-from fedmerit.models.training.records import Alone, first_of
+from fedmerit.models.training.records import Alone, Plan, first_of
 from fedmerit.models.training.scoring import ModelStack, Scoring
 from fedmerit.models.training.trainer import Trainer, TrainingContext
 from fedmerit.runs import migrations
@@ -31,9 +31,18 @@ from fedmerit.runs.study.choices import choices
 
 class HorizontalRun(Run, Session):
     def start(self, open_journal: Callable[[], Journal]) -> Results:
-        federation, study = self.federation, self._study
-        agreed = schema.agree(federation, study, self.profiles)
-        setup = self._setup(agreed)
+        agreed = schema.agree(self.federation, self._study, self.profiles)
+        try:
+            setup, plan, schema_file = self._planned(agreed)
+        except (UnsuitedError, ContentError):
+            raise
+        except InputError as error:
+            raise UnsuitedError(str(error)) from None
+        loop = self._begin(plan, schema_file, open_journal())
+        return self._finish(loop, setup.stored, setup.model)
+
+    def _planned(self, agreed: schema.Agreement) -> tuple[Setup, Plan, bytes]:
+        federation, study, setup = self.federation, self._study, self._setup(agreed)
         study.family.prepare(setup)
         if federation.budget:
             setup.prepared, of_counts = private.counted(
@@ -43,9 +52,7 @@ class HorizontalRun(Run, Session):
         if federation.totals:
             setup.notices += score_notices(setup.prepared)
         schema_file = json_bytes(setup.stored.model_dump())
-        plan = make_plan(setup, study, agreed, sha256(schema_file))
-        loop = self._begin(plan, schema_file, open_journal())
-        return self._finish(loop, setup.stored, setup.model)
+        return setup, make_plan(setup, study, agreed, sha256(schema_file)), schema_file
 
     def make_trainer(self, stored: StoredSchema, context: TrainingContext) -> Trainer:
         spec = stored.model.model_copy(update={"seed": context.training.seed_of(context.repeat)})

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmerit.core.errors import InputError, quoted
+from fedmerit.data.changes import CHANGES, parse_change
 from fedmerit.data.reading.delimited import read_delimited
 from fedmerit.data.reading.examples import LABEL, is_dataset
 from fedmerit.data.reading.identities import name_files
@@ -16,12 +17,12 @@ from fedmerit.data.reading.typed import is_frame
 from fedmerit.data.settings import SITE_BY_SITE, Dialect
 from fedmerit.federation.messages import Trial
 from fedmerit.models.family import Factory
-from fedmerit.models.registry import factory_name, load_factory, require_own_module
+from fedmerit.models.registry import AUTO, NETWORK, factory_name, load_factory, require_own_module
 from fedmerit.models.training.records import ModelChoice
 from fedmerit.models.training.settings import NAMED
 from fedmerit.payouts.terms import BY_SITE, entries_without
 from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest, stored_options
-from fedmerit.runs.study.build import AUTO, Candidates, make_candidates, make_study
+from fedmerit.runs.study.build import Candidates, make_candidates, make_study
 from fedmerit.runs.study.settings import Study
 
 _PATHS = ("files", "validation", "out", "kit", "keep_replies", "since")
@@ -58,13 +59,16 @@ def gather(files: Any, options: Mapping[str, Any], trains: bool = True) -> Input
     out, validation = given.pop("out", None), given.pop("validation", None)
     sites, model = name_sites(files), given.get("model")
     if any(map(is_dataset, sites.values())):
-        given["label"] = LABEL
+        given["label"], model = LABEL, model or NETWORK
     given |= _own_graph(given)
     given["model"] = factory_name(model) if callable(model) else model
     candidates = None
-    if model == AUTO:
+    # A protocol of a vertical study has a model of its own.
+    if model == AUTO or (model is None and not given.get("vertical")):
         candidates, model = make_candidates(given, validation is not None, trains), None
-        study = next(iter(candidates.studies.values()))
+        studies = list(candidates.studies.values())
+        # The last takes the most kinds of file, so a command that only reads them goes by that.
+        study = studies[0 if trains else -1]
     else:
         study = _make_study(given, began, validation is not None, trains)
     if study.vertical.enabled and any(map(is_dataset, sites.values())):
@@ -91,7 +95,7 @@ def _resuming(
             require_own_module(stored["model"])
         del stored["algorithm"]
         files, given = stored.pop("files"), stored | given
-    if given.get("model") == AUTO:
+    if given.get("model", AUTO) == AUTO:
         given["model"] = manifest.settings["model"]
     return files, given, manifest.settings
 
@@ -213,4 +217,7 @@ def with_approval(inputs: Inputs, approval: dict[str, Any] | None) -> Inputs:
 def _without(study: Study, out: Collection[str]) -> Study:
     entries = {n: entries_without(study.option(n), out) for n in (*BY_SITE, "owner", *SITE_BY_SITE)}
     names = {n: tuple(s for s in study.option(n) if s not in out) for n in ("pay_anyway", "advice")}
-    return study.with_options(**entries, **names)
+    changes = {
+        n: tuple(e for e in study.option(n) if parse_change(n, e).site not in out) for n in CHANGES
+    }
+    return study.with_options(**entries, **names, **changes)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from fedmerit.core.errors import InputError, Notice, listed
 from fedmerit.core.options import Need, needing
 from fedmerit.core.registry import Choice, require_compatible
+from fedmerit.data.agreeing.summaries import LEFT_OUT
 from fedmerit.data.schema import Schema, TaskName
 from fedmerit.data.scoring.tasks import TASKS, Metric
 from fedmerit.federation.messages import COORDINATOR, Prepared
@@ -88,7 +89,7 @@ def make_plan(setup: Setup, study: Study, agreed: Agreement, schema_sha256: str)
         label=target.name,
         task=target.task,
         classes=tuple(group.name for group in target.classes),
-        columns=tuple(feature.name for feature in schema.features),
+        columns=tuple(feature.name for feature in schema.inputs),
         model=study.model.name,
         parameters=setup.model.size,
         epochs=None,
@@ -104,6 +105,10 @@ def make_plan(setup: Setup, study: Study, agreed: Agreement, schema_sha256: str)
         small_sites=()
         if federation.budget
         else tuple(s for s in sites if federation.rule.is_few(people[s])),
+        excluded={}
+        if federation.budget
+        else {s: setup.profiles[s].model_dump(include={*LEFT_OUT}) for s in sites},
+        folds=setup.stored.model.folds,
         smallest_count=federation.rule.least,
         earlier=earlier.model_dump(mode="json")
         if (earlier := earlier_run(study.rewards.since))

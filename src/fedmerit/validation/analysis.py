@@ -17,7 +17,7 @@ from fedmerit.models.stored import model_vector, peer_prefix
 from fedmerit.models.survival import POOLED_BASELINE
 from fedmerit.models.training.records import Design, Plan, Record, as_text, first_of
 from fedmerit.validation import statistics
-from fedmerit.validation.further import train_again
+from fedmerit.validation.further import finished, train_again
 from fedmerit.validation.queries import CalibrationBins, CalibrationSums, SiteValidation
 from fedmerit.validation.records import Calibration, External, Figures, FurtherRound
 from fedmerit.validation.results import add_validation, last_refit
@@ -47,7 +47,11 @@ class ValidationAnalysis(Analysis):
             loop.commit(loop.attempt(partial(_calibration, run)))
         if asked.leave_site_out and not first_of(loop.records, External):
             _leave_sites_out(run)
-        if asked.refit:
+        if run.family.finishes(run.options) and not run.is_trial:
+            for folder, tensors in run.other_models.items():
+                run.other_models[folder] = finished(run, "with-all-sites", tensors, ())
+            run.tensors = finished(run, "refit", run.tensors, run.trainer.context.plan.left_out)
+        elif asked.refit:
             run.tensors = _refitted(run)
 
     def add_results(self, results: dict[str, Any], plan: Plan, records: Sequence[Record]) -> None:

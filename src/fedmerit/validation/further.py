@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from fedmerit.analysis import Session
+from fedmerit.analysis import Session, Tensors
 from fedmerit.models.stored import StoredSchema
-from fedmerit.models.training.records import Record, Round, State
+from fedmerit.models.training.records import Record, Round, State, of_kind
 from fedmerit.models.training.trainer import Algorithm, Trainer
 from fedmerit.validation.records import FurtherRound, Stage
 
@@ -81,3 +82,26 @@ def train_again(run: Session, stage: Stage, stored: StoredSchema, **changes: Any
     rounds = FurtherRounds(stage, run.make_trainer(stored, context))
     run.loop.run(rounds, _TITLES[stage], context.training.participation, context.training.seed)
     return rounds
+
+
+def finished(run: Session, stage: Stage, judged: Tensors, left_out: tuple[str, ...]) -> Tensors:
+    """The family's own last fit, as one step of the ledger."""
+    loop, federation, prefix = run.loop, run.federation, f"{stage}."
+    if not any(own.stage == stage for own in of_kind(loop.records, FurtherRound)):
+        loop.status("Fitting the model that is delivered.")
+        context = replace(
+            run.trainer.context, plan=run.plan.model_copy(update={"left_out": left_out})
+        )
+        lost = None
+        # A secure sum goes on without a site by itself, and all sums must be of the same rows.
+        while lost != federation.lost:
+            lost = set(federation.lost)
+            tensors, summary = loop.attempt(partial(run.family.finish, context, run.model, judged))
+        own = {"summary": summary.model_dump(mode="json"), "lost": tuple(sorted(federation.lost))}
+        state = loop.state | {
+            prefix + name: np.ascontiguousarray(one) for name, one in tensors.items()
+        }
+        loop.commit(FurtherRound(number=1, stage=stage, is_last=True, **own), state)
+    return judged | {
+        n.removeprefix(prefix): own for n, own in loop.state.items() if n.startswith(prefix)
+    }

@@ -9,7 +9,7 @@ from fedmerit.models.training.records import Record, RoundRecord
 
 # Figures by name. One that the rows do not define is None.
 Figures = dict[str, float | None]
-Stage = Literal["leave-site-out", "refit", "without-harmful"]
+Stage = Literal["leave-site-out", "refit", "without-harmful", "with-all-sites"]
 
 
 class Calibration(Record):

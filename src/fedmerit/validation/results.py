@@ -8,6 +8,7 @@ import numpy as np
 from scipy.special import chdtrc, expit, logit, stdtrit
 
 from fedmerit.core.errors import Notice, listed
+from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.registry import family_of
 from fedmerit.models.training.records import Plan, Record, left_out_of, of_kind
 from fedmerit.validation.records import Calibration, External, Figures, FurtherRound
@@ -53,7 +54,9 @@ def add_validation(results: dict[str, Any], plan: Plan, records: Sequence[Record
             notices += _add_calibration(results, plan, record)
         elif isinstance(record, External):
             notices += _add_external(results, plan, record)
-    if refit := last_refit(records):
+    # A family's own last fit may have had no further rows to take in.
+    has_more = not (plan.folds or COORDINATOR in plan.chance or plan.settings.get("fair"))
+    if has_more and (refit := last_refit(records)):
         sites = {s: own for s, own in plan.sites.items() if s not in left_out_of(records)}
         notices += _add_refit(results, plan.model_copy(update={"sites": sites}), refit)
     results["warnings"] += [notice.model_dump() for notice in notices]

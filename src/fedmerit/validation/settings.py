@@ -24,7 +24,8 @@ class ValidationSettings(Frozen):
         "Where the model is clearly better on the others' rows without a site: leave-out delivers that "
         "model, and stores the other too. keep trains on every site.")
     refit: bool = option(
-        False, "Validation", "", "Once the model is judged, fit it again on every row, and deliver that.",
+        False, "Validation", "",
+        "Once the model is judged, fit it again on every row, and deliver that. A glm or cox always is.",
         needs=(Need.HORIZONTAL, Need.SHARED_MODEL, Need.FURTHER_MODELS, Need.UNUSED_ROWS),
         rules_out={Need.REPAIRED_MODEL: "delivers a new one"})
     # fmt: on

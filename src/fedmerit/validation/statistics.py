@@ -179,9 +179,13 @@ def pairs(
     events, known, strata = labels > 0, np.zeros((2, 0)), []
     sites = np.zeros(len(rows)) if sites is None else sites
     for own in (np.flatnonzero(sites == site) for site in np.unique(sites[events])):
-        sets = RiskSets(rows.times[own], events[own])
+        sets = RiskSets(rows.times[own], events[own], *rows.outcomes[own].T[2:])
         strata.append((sets, own[sets.order]))
-    weighted = weighted_events(rows.times, events, checked_time(target.time)) if baseline else None
+    # Someone who entered late shows nothing of the risk since the start.
+    is_checked = baseline and rows.entries is None
+    weighted = (
+        weighted_events(rows.times, events, checked_time(target.time)) if is_checked else None
+    )
     if baseline and weighted is not None:
         risks = -np.expm1(-baseline * np.exp(z.clip(max=100)))
         known = np.array([logit(risks.clip(_SUREST, 1 - _SUREST)), weighted])

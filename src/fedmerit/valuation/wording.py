@@ -4,7 +4,7 @@ from datetime import date, timedelta
 
 from fedmerit.core.errors import quoted
 from fedmerit.core.text import Data
-from fedmerit.data.design import MISSING, RARE
+from fedmerit.data.schema import MISSING, RARE
 from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 
 STANDINGS = {

@@ -11,6 +11,7 @@ from fedmerit.data.encoding import encode
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.identities import id_style, read_ids
 from fedmerit.data.reading.table import Table, read_table
+from fedmerit.data.recoding import harmonised
 from fedmerit.models.stored import VerticalSchema
 from fedmerit.models.survival import predictions
 from fedmerit.runs.commands.predict import reading_dialect, table_warnings, with_ids
@@ -48,7 +49,8 @@ def read_parties(
     tables = {}
     for name, source in named.items():
         dialect, ids = reading_dialect(files.usage, options, name), _stored(files).id_column(name)
-        tables[name] = read_table(source, dialect, expected=[ids], every_row=every_row)
+        table = read_table(source, dialect, expected=[ids], every_row=every_row)
+        tables[name] = harmonised(table, dialect, is_strict=False)[0]
     return tables
 
 

@@ -40,7 +40,10 @@ _LEAKS_UNSEEN = (
 
 def describe(federation: Federation, study: Study, label: str | None = None) -> dict[str, Profile]:
     request = partial(Describe, label=label, min_count=study.data.min_count)
-    requests = {party: request(dialect=study.reading.dialect(party)) for party in federation.sites}
+    requests = {
+        party: request(dialect=study.reading.dialect(party, federation.sites))
+        for party in federation.sites
+    }
     return federation.described(requests)
 
 
@@ -118,7 +121,7 @@ class Parties:
 
     def agree_schema(self) -> VerticalSchema:
         study, holder, ids = self._study, self.roles.label_holder, self._request.ids
-        self.notices += missing_notices(study.reading.missing, self._profiles)
+        self.notices += missing_notices(study.reading, self._profiles)
         target = self._agree_label()
         schemas, groupings = self._agree_columns(target), self._agree_groups(target)
         groups = tuple(grouping for _, grouping in groupings)

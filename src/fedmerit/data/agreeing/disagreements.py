@@ -22,6 +22,7 @@ from fedmerit.data.agreeing.summaries import (
 from fedmerit.data.harmonising import category_key, name_key
 from fedmerit.data.reading.delimited import ENCODINGS
 from fedmerit.data.schema import CategoryFeature, Input, NumberFeature
+from fedmerit.data.settings import ReadingSettings
 
 _ENOUGH_ROWS = 20
 _ORDINARY_DEVIATIONS, _MOST_SHOWN = 4, 3
@@ -41,11 +42,13 @@ def file_notices(profiles: Profiles, one_file: bool) -> Iterator[Notice]:
         yield Notice(kind="unlabelled-rows", site=only(unlabelled), detail=detail)
 
 
-def missing_notices(missing: Iterable[str], profiles: Profiles) -> Iterator[Notice]:
+def missing_notices(reading: ReadingSettings, profiles: Profiles) -> Iterator[Notice]:
     """A mistyped column in --missing would leave its code in the data."""
     names = column_names(profiles)
-    for column, text in by_site(missing):
-        if column and name_key(column) not in names:
+    for column, text in by_site(reading.missing):
+        site, _, rest = (column or "").partition(":")
+        column = rest if site in (*profiles, "validation") and rest else column
+        if column and name_key(column) not in {*names, *(own.key for own in reading.changes)}:
             detail = (
                 f"--missing names no column {quoted(column)}, so {quoted(text)} still counts as a "
                 f"value. {suggestion(column, names.values())}"
@@ -120,7 +123,7 @@ def number_notices(feature: NumberFeature, by_site: Mapping[str, Moments]) -> It
     }
     if len(lower) > 1:
         codes = " and ".join(f"{low}/{low + 1} at {quoted(site)}" for low, site in lower.items())
-        yield about(name, "coding", f"is coded {codes}. If these mean the same, recode one file.")
+        yield about(name, "coding", f"is coded {codes}. If these mean the same, give --recode.")
 
 
 def unit_notices(name: str, spreads: Spreads) -> Iterator[Notice]:
@@ -133,7 +136,7 @@ def unit_notices(name: str, spreads: Spreads) -> Iterator[Notice]:
             text = (
                 f"may be in different units: its mean is {own[0]:.4g} at {quoted(site)} and "
                 f"{usual[0]:.4g} at {quoted(typical)} (standard deviations {own[1]:.3g} and "
-                f"{usual[1]:.3g}). If so, convert one file."
+                f"{usual[1]:.3g}). If so, give --scale."
             )
             yield about(name, "units", text, [site])
 
@@ -168,7 +171,7 @@ def _category_notices(
         if sum(own.values()) >= max(_ENOUGH_ROWS, sum(counts.values()) / 10):
             text = (
                 f"has categories that are common only at {quoted(site)}: {listed(own, 6)}. "
-                "They are kept; if others spell them differently, recode them."
+                "They are kept; if others spell them differently, give --recode."
             )
             yield about(name, "own-categories", text, [site])
     uniform = (site for site in named if len(named[site]) == 1 and not by_site[site].rare)

@@ -110,7 +110,7 @@ def require_one_unit(name: str, held: Mapping[str, ColumnProfile]) -> None:
     if len(units) > 1:
         found = " and ".join(f"{quoted(unit)} at {quoted(site)}" for unit, site in units.items())
         raise InputError(
-            f"Column {quoted(name)} has different units: {found}. Convert it to one, or --drop it."
+            f"Column {quoted(name)} has different units: {found}. Convert it to one with --scale, or --drop it."
         )
 
 
@@ -121,7 +121,7 @@ def _require_common_columns(sites: Mapping[str, Collection[str]]) -> None:
         raise InputError(
             f"Of {len(sites):,} columns, {len(lone):,} are at one site only: "
             f"{listed(lone, 6)}. If the sites hold different columns about the same "
-            "people, give --vertical and --id. Otherwise give them the same names, or --drop them."
+            "people, give --vertical and --id. Otherwise match their names with --rename, or --drop them."
         )
 
 
@@ -130,7 +130,7 @@ def _reason_to_leave_out(name: str, held: Mapping[str, ColumnProfile], sites: in
     filled = sum(column.filled for column in columns)
     if len(held) == 1 < sites:
         return (
-            f"only {listed(held)} has it. If other sites call it something else, rename it; "
+            f"only {listed(held)} has it. If other sites call it something else, give --rename; "
             "--numeric or --categorical keeps it"
         )
     if not filled:

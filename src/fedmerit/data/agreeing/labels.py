@@ -86,6 +86,33 @@ class Label:
         task = "binary" if len(groups) == 2 and task != "multiclass" else "multiclass"
         return self._target(task, *(self._class(group, shown) for group in groups))
 
+    def as_events(
+        self, positive: Sequence[str], competing: Sequence[str], least: int
+    ) -> tuple[Target, LabelClass | None]:
+        """With the events that compete, which count as censored in the target."""
+        if not competing:
+            return self.as_event(positive), None
+        shown = {
+            key: own.spellings.get(key, key)
+            for own in self.by_site.values()
+            for key in sorted(own.counts)
+        }
+        other = self._class([self._find(value, shown, "--competing") for value in competing], shown)
+        flags = {FLAGS.get(key, key): shown[key] for key in shown if key not in other.keys}
+        target = self.as_event(
+            positive or ([flags["1"]] if {"1"} <= flags.keys() <= {"0", "1"} else ())
+        )
+        if set(other.keys) & set(target.classes[1].keys):
+            raise InputError(
+                f"--competing names the event itself, {quoted(target.classes[1].name)}. Remove it."
+            )
+        if other.rows < least:
+            raise InputError(
+                f"Fewer than --min-count people had {quoted(other.name)}, so it has no figures of its own. "
+                "Remove --competing: those rows then count as censored."
+            )
+        return target, other
+
     def as_event(self, positive: Sequence[str]) -> Target:
         """Its second class is the event. Only 1 and yes are taken for it without being named."""
         sites = self.by_site.values()
@@ -95,7 +122,7 @@ class Label:
             raise InputError(
                 f"With --time, the label {quoted(self.name)} must say whether the event happened, and "
                 f"it has {listed(shown.values(), 8)}. Name the event with --positive: every other value "
-                "then counts as censored."
+                "then counts as censored, unless --competing names it."
             )
         if len(shown) > 1:
             return self._target("survival", *self.as_classes("binary", positive).classes)
@@ -116,7 +143,7 @@ class Label:
         rows = sum(self.rows.get(key, 0) for key in keys)
         return LabelClass(name="|".join(shown[key] for key in keys), keys=tuple(keys), rows=rows)
 
-    def _find(self, value: str, shown: Mapping[str, str]) -> str:
+    def _find(self, value: str, shown: Mapping[str, str], option: str = "--positive") -> str:
         if not self.numeric and code_key(value) in shown:
             return code_key(value)
         key = category_key(value)
@@ -125,7 +152,7 @@ class Label:
             if key in (known, category_key(spelling)):
                 return known
         raise InputError(
-            f"No site has the class {quoted(value)} given to --positive in column "
+            f"No site has the class {quoted(value)} given to {option} in column "
             f"{quoted(self.name)}. {suggestion(value, shown.values())}"
         )
 

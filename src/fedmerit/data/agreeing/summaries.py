@@ -8,6 +8,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.schema import Schema
 
+# The counts of rows that a site does not use.
+LEFT_OUT = ("unlabelled", "filtered", "withheld", "untimed")
+
 
 class ColumnProfile(Frozen):
     """How many of a column's cells can be read in each way. It holds no value."""
@@ -27,7 +30,12 @@ class ColumnProfile(Frozen):
 
 
 class Profile(Frozen):
-    """Counts up to `min_count` are upper bounds. The fields after it tell of the site's policy."""
+    """Counts up to `min_count` are upper bounds. The fields after it tell of the site's policy.
+
+    Attributes:
+        filtered: The rows that `--where` left out. Those `withheld` are among them, and do meet it.
+        changed: The entries of `--rename`, `--recode` and `--scale` that found something to change.
+    """
 
     file: str
     sha256: str
@@ -40,6 +48,10 @@ class Profile(Frozen):
     example_is_integer: bool = False
     people: PositiveInt | None = None
     untimed: NonNegativeInt = 0
+    filtered: NonNegativeInt = 0
+    withheld: NonNegativeInt = 0
+    changed: tuple[str, ...] = ()
+    lacks_person: bool = False
     min_count: PositiveInt = 1
     shares_statistics: bool = True
     refuses: tuple[str, ...] = ()

@@ -58,12 +58,14 @@ def labelled_rows(table: Table, label: str) -> Table:
     return table.take(np.flatnonzero(~unlabelled))
 
 
-def read_times(table: Table, name: str) -> np.ndarray:
+def read_times(table: Table, name: str, option: str = "--time") -> np.ndarray:
     """Each row's time to the event or to censoring; NaN where it is missing."""
-    column = table.require(name, "--time")
+    column = table.require(name, option)
     filled = ~column.blank[column.codes]
     if (dated := np.isfinite(column.days)[column.codes]).sum() > filled.sum() / 2:
-        table.refuse(column, dated, f"is a date, and {_LENGTH}. Add such a column.")
+        table.refuse(
+            column, dated, "is a date. Name the date on which follow-up began with --start."
+        )
     times = table.values(column, remedy=f". {_LENGTH}")
     if (negative := times < 0).any():
         problem = (
@@ -72,15 +74,6 @@ def read_times(table: Table, name: str) -> np.ndarray:
         )
         table.refuse(column, negative, problem)
     return times
-
-
-def timed_rows(table: Table, name: str) -> Table:
-    if not (known := np.isfinite(read_times(table, name))).any():
-        raise InputError(
-            f"{table.where}, column {quoted(name)}: no labelled row has a time. Fill the column in, "
-            "or leave this site out."
-        )
-    return table.take(np.flatnonzero(known))
 
 
 def profile_column(column: Column) -> ColumnProfile:

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted
+from fedmerit.core.randomness import mixed
 from fedmerit.data.harmonising import category_key, name_key, written_key
 from fedmerit.data.reading.table import Table
 
@@ -79,7 +80,11 @@ def split_by_site(table: Table, site_column: str) -> dict[str, Table]:
     bounds = np.cumsum(np.bincount(site_of_row, minlength=len(keys)))[:-1]
     parts = np.split(np.argsort(site_of_row, stable=True), bounds)
     return {
-        names[group]: replace(rest.take(rows), where=f"Site {quoted(names[group])}, {where}")
+        names[group]: replace(
+            rest.take(rows),
+            where=f"Site {quoted(names[group])}, {where}",
+            constants={name_key(site_column): names[group]},
+        )
         for group, rows in enumerate(parts)
         if len(rows) and not nameless[rows[0]]
     }
@@ -150,6 +155,11 @@ def with_persons(table: Table, name: str) -> Table:
             "stands for unknown people, give each their own id: they now count as one."
         )
     return replace(table.without(name), persons=persons)
+
+
+def each_row_a_person(table: Table, site: str) -> Table:
+    """For a site without the `--person` column. None of its people is taken for another site's."""
+    return replace(table, persons=mixed(_hashed([site]), table.lines))
 
 
 def with_known_persons(table: Table, name: str) -> Table:

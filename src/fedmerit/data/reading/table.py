@@ -6,7 +6,7 @@ import io
 import os
 import zlib
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,6 +33,8 @@ class Table:
         columns: By the key of their name.
         persons: A 64-bit hash of each row's `--person`, whose column is then not among the others.
         written: If it was read with `every_row`, each column's cells untouched, under its key.
+        later: Which rows `--holdout-after` holds out.
+        constants: What `--site-column` says of all these rows. Only a filter can read it.
     """
 
     where: str
@@ -45,6 +47,8 @@ class Table:
     examples: Examples | None = None
     persons: np.ndarray | None = None
     written: dict[str, pl.Series] | None = None
+    later: np.ndarray | None = None
+    constants: dict[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -57,7 +61,11 @@ class Table:
             examples=self.examples and self.examples.take(rows),
             persons=None if self.persons is None else self.persons[rows],
             written=None,
+            later=None if self.later is None else self.later[rows],
         )
+
+    def with_column(self, column: Column) -> "Table":
+        return replace(self, columns=self.columns | {name_key(column.name): column})
 
     def without(self, name: str) -> "Table":
         others = {key: column for key, column in self.columns.items() if key != name_key(name)}
@@ -69,7 +77,7 @@ class Table:
     def require(self, name: str, option: str) -> Column:
         if name_key(name) in self.columns:
             return self.columns[name_key(name)]
-        remedy = " If the file has no header, give --columns."
+        remedy = " If it has another name here, give --rename. If the file has no header, give --columns."
         if option == "--label":
             remedy += " If sites hold different columns about the same people, give --vertical."
         problem = f"{self.where}: there is no column {quoted(name)} for {option}. "

@@ -223,7 +223,7 @@ class Regression(Task):
 
 
 class Survival(Task):
-    """One output, the logarithm of a relative hazard. Targets are `[rows, 2]`: the event and the time.
+    """One output, the logarithm of a relative hazard. Targets hold the event, the time and any entry.
 
     Rows are compared with each other, so the loss is minus the log partial likelihood of all of them.
     """
@@ -266,7 +266,7 @@ class Survival(Task):
         targets: np.ndarray,
         part: Callable[[PartialLikelihood], np.ndarray],
     ) -> np.ndarray:
-        sets, found = RiskSets(*_follow_up(targets)), np.empty(outputs.shape[:2])
+        sets, found = RiskSets(*_follow_up(targets), *targets.T[2:]), np.empty(outputs.shape[:2])
         for row, predictor in zip(found, outputs[:, sets.order, 0].astype(float), strict=True):
             row[sets.order] = part(PartialLikelihood(sets, predictor))
         return found

@@ -14,7 +14,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fedmerit.core.errors import InputError, RunError, quoted
-from fedmerit.core.files import write_atomically, write_files
+from fedmerit.core.files import state_folder, write_atomically, write_files
 from fedmerit.core.frozen import Frozen
 from fedmerit.deploy.kits.authority import REQUEST
 from fedmerit.deploy.kits.kit import IDENTITY, KEYS, MEMBERS, Kit, named
@@ -128,8 +128,7 @@ def _note(folder: Path) -> _Note:
 
 def _note_path(kit: Kit, file: Path) -> Path:
     key = hashlib.sha256(kit.name.encode() + b"\0" + os.fsencode(file.resolve())).hexdigest()
-    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
-    return Path(state, "fedmerit", f"{key}.json")
+    return state_folder() / f"{key}.json"
 
 
 def _identity(folder: Path) -> str:

@@ -13,6 +13,7 @@ from fedmerit.core.errors import FedmeritError, InputError, quoted
 from fedmerit.core.files import append, write_atomically
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.reading.table import Table
+from fedmerit.data.recoding import harmonised
 from fedmerit.data.settings import Dialect
 from fedmerit.deploy.plan import Attestation, Decision, StudyPlan
 from fedmerit.deploy.site.plan_limits import PlanLimits
@@ -121,7 +122,7 @@ def _look_at(path: Path, read: Callable[[Dialect], Table], dialect: Dialect) -> 
     """Nothing of this leaves the site, not even that the file cannot be read."""
     name = encodable(path.name)
     try:
-        table = read(dialect)
+        table = harmonised(read(dialect), dialect)[0]
     except FedmeritError as error:
         sha256 = hashlib.sha256(path.read_bytes() if path.is_file() else b"").hexdigest()
         return {"file": name, "file_sha256": sha256, "problem": encodable(str(error))}

@@ -80,6 +80,7 @@ class Gateway:
         data = SiteData(
             self._own.name, self._read, workers, self._build, secret, self._post, self._folder
         )
+        data.filters = self._folder / "filters"
         return Release(data, self._policy, [self._within_consent])
 
     def _reply_to(self, request: Request) -> Frozen:

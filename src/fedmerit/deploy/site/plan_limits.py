@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from fedmerit.contrib.model_rewards.credibility import Tabulate
 from fedmerit.contrib.peers.queries import Share
 from fedmerit.core.errors import listed, quoted
+from fedmerit.data.expressions.formula import parse_formula
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.schema import Grouping, Schema, Target
 from fedmerit.data.settings import READING_OPTIONS, Dialect
@@ -32,10 +33,12 @@ class PlanLimits:
         self._plan, self._site, self._columns = plan, site, plan.columns
         # Those of the model that was last prepared.
         self._trainings: list[Training] = []
+        self._categories: list[str] = []
 
     def note(self, answered: Query) -> None:
         if isinstance(answered, Prepare | Join):
             self._trainings = self._trainings_of(answered.model)
+            self._categories = [own.key for own in answered.agreed.categories]
 
     def excess(self, request: Query, masked: bool = False) -> Excess:
         plan = self._plan
@@ -62,6 +65,7 @@ class PlanLimits:
             yield from self._others([*ring.neighbours, ring.lead])
         if getattr(request, "label_epsilon", plan.label_epsilon) != plan.label_epsilon:
             yield "another epsilon for the labels"
+        yield from self._sample(request)
         match request:
             case Describe():
                 yield from self._describe(request)
@@ -89,6 +93,19 @@ class PlanLimits:
             case Align() | Join() | Predict():
                 yield from self._vertical(request)
 
+    def _sample(self, request: Query) -> Excess:
+        plan, asked = self._plan, self._plan.estimation
+        if getattr(request, "every_row", False) and not plan.every_row:
+            yield "a fit on the held-out rows"
+        if getattr(request, "draw", None) and not asked.imputes:
+            yield "imputation"
+        if getattr(request, "unit", None) == "site" and not asked.clusters_sites:
+            yield "this site as a cluster"
+        subgroup, groups = getattr(request, "subgroup", None), getattr(request, "groups", None)
+        place = subgroup[0] if subgroup else getattr(groups, "category", None)
+        if place is not None and self._categories[place : place + 1] != [name_key(asked.by or "")]:
+            yield "these subgroups"
+
     def _describe(self, request: Describe) -> Excess:
         columns = self._columns
         if request.label is not None:
@@ -96,6 +113,10 @@ class PlanLimits:
         yield from _named("the time", request.time, columns.time)
         yield from _named("the person column", request.person, columns.person)
         agreed = self._plan.reading.get(self._site, Dialect())
+        if request.dialect.changes != agreed.changes:
+            yield "another --rename, --recode or --scale"
+        if request.selection != self._plan.selection:
+            yield "another filter, split in time or computed column"
         for name in READING_OPTIONS:
             if getattr(request.dialect, name) != getattr(agreed, name):
                 yield f"another --{name} for reading the file"
@@ -108,8 +129,6 @@ class PlanLimits:
         yield from self._seed(request.seed)
         if trial is not None and not plan.trials:
             yield "trials of candidates"
-        if request.every_row and not plan.every_row:
-            yield "a fit on the held-out rows"
         if request.complete_cases != plan.complete_cases:
             yield "another --complete-cases"
         if request.as_peer != (plan.topology == "peers"):
@@ -128,7 +147,15 @@ class PlanLimits:
             yield f"the seed {seed}"
 
     def _schema(self, schema: Schema) -> Excess:
+        text = self._plan.estimation.formula
+        terms = [
+            sorted(own.key for own in term) for term in (parse_formula(text).terms if text else ())
+        ]
         for feature in schema.features:
+            if factors := getattr(feature, "factors", ()):
+                if sorted(own.key for own in factors) not in terms:
+                    yield f"the term {quoted(feature.name)}"
+                continue
             for name in (feature.key, name_key(feature.name)):
                 if not self._columns.is_input(self._site, name):
                     yield f"the input {quoted(name)}"
@@ -141,6 +168,10 @@ class PlanLimits:
                 yield from _named("the label", name, self._columns.label)
             for time in (target.time.key, target.time.name) if target.time else (None,):
                 yield from _named("the time", time, self._columns.time)
+            if target.time:
+                yield from _named("the entry", target.time.entry, self._plan.selection.entry)
+                if target.time.competing and not self._plan.estimation.competing:
+                    yield "competing events"
 
     def _groups(self, groupings: Iterable[Grouping]) -> Excess:
         for own in groupings:

@@ -52,12 +52,13 @@ def plain_words(proposal: Proposal, policy: Policy) -> tuple[Section, ...]:
         "Who asks": _who(plan, site),
         "Why": _why(plan),
         "Columns": _columns(proposal),
+        "Rows": _rows(plan),
         "Model": _model(plan),
         "What will leave this site": _leaves(plan, policy),
         "Payment": _payment(plan, site),
         "What this site declares": [DECLARATION] * plan.attests,
         "What comes back": _returns(plan),
-        "Where this site's policy is stricter": _conflicts(plan, policy),
+        "Where this site's policy is stricter": _conflicts(plan, policy, site),
     }
     sections = (Section(title=title, lines=tuple(lines)) for title, lines in parts.items())
     return tuple(section for section in sections if section.lines)
@@ -99,6 +100,8 @@ def _columns(proposal: Proposal) -> Iterator[str]:
     for part, name in (
         ("Label", columns.label),
         ("Time to the event", columns.time),
+        ("The date on which follow-up began", plan.selection.start),
+        ("Observed from", plan.selection.entry),
         ("To keep a person's rows together", columns.person),
         ("To match people with the other parties", columns.ids.get(site)),
         ("Decisions to audit", columns.prediction),
@@ -113,6 +116,8 @@ def _columns(proposal: Proposal) -> Iterator[str]:
     else:
         apart = f", apart from {_all(columns.drop)}" if columns.drop else ""
         yield f"Inputs: every other column that the policy shows{apart}."
+    if plan.selection.derived:
+        yield f"Computed from its columns: {_all(plan.selection.derived)}."
     if plan.threshold is not None:
         yield f"A score of {plan.threshold:g} or more counts as a positive decision."
     if columns.sensitive:
@@ -129,6 +134,22 @@ def _reading(dialect: Dialect) -> Iterator[str]:
     given = {name: value for name in READING_OPTIONS[1:] if (value := getattr(dialect, name))}
     if told := [f"{n} {_q(v) if isinstance(v, str) else _all(v)}" for n, v in given.items()]:
         yield f"The file is read with: {'; '.join(told)}."
+    for own in dialect.changes:
+        codes = ", ".join(f"{_q(old)} as {_q(new) if new else 'missing'}" for old, new in own.codes)
+        yield {
+            "rename": f"The column {_q(own.column)} is called {_q(own.name)}.",
+            "recode": f"In {_q(own.column)}, it reads {codes}.",
+            "scale": f"The numbers in {_q(own.column)} are multiplied by {own.factor:.10g}.",
+        }[own.option]
+
+
+def _rows(plan: StudyPlan) -> Iterator[str]:
+    if where := plan.selection.where:
+        yield f"Only those that meet this filter: {_q(where)}. It reads those columns, inputs or not."
+    if where and not plan.privacy:
+        yield "Whether a filter sets too few people apart does show. Decline one that is aimed at someone."
+    if by := plan.estimation.by:
+        yield f"The model is also fitted in each subgroup of {_q(by)} that has enough people."
 
 
 def _model(plan: StudyPlan) -> Iterator[str]:
@@ -139,7 +160,7 @@ def _model(plan: StudyPlan) -> Iterator[str]:
             yield "None."
         return
     if _trains(plan):
-        yield from dict.fromkeys(map(_training, plan.trainings))
+        yield from dict.fromkeys(_training(own, plan.holdout > 0) for own in plan.trainings)
     else:
         yield "None is trained. The rows are only made ready for one."
     if plan.vertical:
@@ -147,8 +168,15 @@ def _model(plan: StudyPlan) -> Iterator[str]:
     if plan.topology == "peers":
         yield "Each site trains a model of its own, and mixes it with its neighbours'."
     seeds = f"{'seeds' if len(plan.seeds) > 1 else 'seed'} {', '.join(map(str, plan.seeds))}"
-    yield f"{plan.holdout * 100:g}% of the rows are held out for scoring; {seeds}."
+    asked, later = plan.estimation, plan.selection.holdout_after
+    held = f"The rows after {_q(later)}" if later else f"{plan.holdout * 100:g}% of the rows"
+    yield f"{held} are held out for scoring; {seeds}."
     lines = {
+        f"Its terms: {_q(asked.formula or '')}.": asked.formula,
+        f"Events that compete, and get a fit of their own: {_all(asked.competing)}.": asked.competing,
+        "Each site gets a random intercept.": asked.is_random,
+        "Standard errors take each site as one cluster.": asked.clusters_sites,
+        "For a regression, this site draws its missing inputs several times, and keeps the draws.": asked.imputes,
         f"It is trained {plan.repeats} times.": plan.repeats > 1,
         "The training rows are split again with each seed, to compare candidates.": plan.trials,
         "A model is also fitted or scored on every row, held out or not.": plan.every_row,
@@ -163,7 +191,7 @@ def _trains(plan: StudyPlan) -> bool:
     return not set(plan.requests) <= _BEFORE_TRAINING
 
 
-def _training(training: Training) -> str:
+def _training(training: Training, holds_out: bool) -> str:
     spec = training.model
     if ":" not in spec.name and spec.name not in FAMILIES:
         return f"The model {_q(spec.name)}, {_NOT_INSTALLED}."
@@ -175,7 +203,7 @@ def _training(training: Training) -> str:
         "a random start": spec.init == "kaiming",
         f"the {spec.family} family": spec.family,
         "an intercept for each site": spec.sites,
-        f"cross-validation in {spec.folds} folds": spec.folds,
+        f"cross-validation in {spec.folds} folds{' if held-out rows will not do' * holds_out}": spec.folds,
         f"up to {spec.trees} trees of depth {spec.depth}": spec.trees,
     }
     if shape := ", ".join(text for text, applies in details.items() if applies):
@@ -290,12 +318,16 @@ def _returns(plan: StudyPlan) -> Iterator[str]:
     yield f"It signs this plan on approval, and one final digest{check}."
 
 
-def _conflicts(plan: StudyPlan, policy: Policy) -> Iterator[str]:
+def _conflicts(plan: StudyPlan, policy: Policy, site: str) -> Iterator[str]:
     allowed = (*policy.requests, OPTIONAL_IF_MASKED) if plan.secure_aggregation else policy.requests
     refused = [f"{kind} requests" for kind in plan.requests if kind not in allowed]
     refused += [f"the model {_q(name)}" for name in plan.models if name not in policy.models]
     labels = filter(None, (plan.columns.label, plan.columns.time))
-    refused += [f"predicting {_q(label)}" for label in labels if not policy.allows_label(label)]
+    sources = plan.reading.get(site, Dialect()).sources
+    barred = (
+        own for own in labels if not policy.allows_label(own, sources.get(name_key(own), own))
+    )
+    refused += [f"predicting {_q(label)}" for label in barred]
     if plan.vertical and plan.vertical not in policy.vertical:
         refused.append(f"the vertical protocol {plan.vertical}")
     if plan.requests and policy.secure_aggregation and not plan.secure_aggregation:

@@ -25,7 +25,7 @@ from fedmerit.federation.queries.summaries import NameClasses, classes_of
 from fedmerit.federation.query import Query
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.registry import FAMILIES, family_named
-from fedmerit.models.regression.queries import PersonSums
+from fedmerit.models.regression.final.queries import PersonSums
 from fedmerit.models.stored import Protocol
 from fedmerit.vertical.queries import Align, Join, Predict
 
@@ -144,8 +144,9 @@ class Policy(release.Policy):
     def asks(self) -> bool:
         return self.approval == "ask"
 
-    def allows_label(self, label: str) -> bool:
-        return not self.labels or name_key(label) in map(name_key, self.labels)
+    def allows_label(self, *names: str) -> bool:
+        """Under any of these names."""
+        return not self.labels or bool({*map(name_key, names)} & {*map(name_key, self.labels)})
 
     def admit(self, data: SiteData, request: Query) -> Query:
         for what, setting in self._to_request(data, request):
@@ -189,9 +190,17 @@ class Policy(release.Policy):
                     own = quoted(self.person)
                     other = f"without --person {own}" if self.person else "with --person"
                     yield f"private studies {other}", "person"
-                yield from self._labels(request.label, request.time)
+                own_keys = (
+                    key for own in request.dialect.changes for key in (own.key, name_key(own.name))
+                )
+                if self.person and name_key(self.person) in own_keys:
+                    yield f"changes to {quoted(self.person)}", "person"
+                sources = request.dialect.sources
+                for label in filter(None, (request.label, request.time)):
+                    if not self.allows_label(label, sources.get(name_key(label), label)):
+                        yield f"predicting {quoted(label)}", "labels"
             case Prepare():
-                yield from self._target(request.agreed.target)
+                yield from self._target(data, request.agreed.target)
                 yield from self._model(request.model.name)
                 if family_named(request.model.name).permission == OPTIONAL_IF_MASKED:
                     yield from self._permission(OPTIONAL_IF_MASKED, request.protection is not None)
@@ -199,23 +208,27 @@ class Policy(release.Policy):
                     yield from self._permission(kind)
                 yield from self._groups(bool(request.agreed.groupings))
             case Align():
-                yield from self._vertical(request, request.target)
+                yield from self._vertical(data, request, request.target)
                 yield from self._groups(any(party == data.name for party, _ in request.groupings))
-                yield from self._labels(request.label)
+                yield from self._labels(data, request.label)
             case Join():
-                yield from self._vertical(request, request.agreed.target)
+                yield from self._vertical(data, request, request.agreed.target)
                 yield from self._groups(bool(request.agreed.groupings))
                 yield from self._model(request.model.name)
             case Predict():
-                yield from self._vertical(request, request.agreed.target)
+                yield from self._vertical(data, request, request.agreed.target)
             case Auditing():
-                yield from self._target(request.target)
+                yield from self._target(data, request.target)
             case Tabulate() if request.epsilon > self.max_epsilon:
                 yield f"an epsilon of {request.epsilon:g}", "max_epsilon"
 
     def _to_reply(self, data: SiteData, request: Query, reply: Any) -> Objections:
         """Some of the site's terms depend on what it found."""
         match request, reply:
+            case Describe(), Profile():
+                yield from self._labels(data, request.label, request.time)
+                if self.epsilon and reply.lacks_person:
+                    yield f"private studies of a file without {quoted(self.person)}", "person"
             case NameClasses(), Classes() if request.known is not None and not self.rare_classes:
                 people = classes_of(data, request.numeric, request.among)[1]
                 counts = [people[name] for name in reply.counts]
@@ -225,9 +238,11 @@ class Policy(release.Policy):
                 yield from self._people([max(1, int(reply.sums[:2].sum()))], "using")
             case _, Prepared():
                 yield from self._people(reply.people or [reply.rows_train], "training on")
-            case PersonSums(), Sums() if reply.sums[1] > 0:
+            case PersonSums(unit="person"), Sums() if (
+                people := reply.sums[0, 1]
+            ) and not request.subgroup:
                 errors = f"standard errors of {request.parameters:,} parameters from so few people"
-                yield from self._ratio(request.parameters, reply.sums[1], errors, "person")
+                yield from self._ratio(request.parameters, people, errors, "person")
 
     def _permission(self, kind: str, masked: bool = False) -> Objections:
         if kind not in self.requests and kind != OPTIONAL_IF_MASKED:
@@ -253,8 +268,10 @@ class Policy(release.Policy):
         if any(0 < count < self.min_count for count in counts):
             yield f"{use} under {self.min_count} people", setting
 
-    def _vertical(self, request: Align | Join | Predict, target: Target | None) -> Objections:
-        yield from self._target(target)
+    def _vertical(
+        self, data: SiteData, request: Align | Join | Predict, target: Target | None
+    ) -> Objections:
+        yield from self._target(data, target)
         if request.roles.protocol not in self.vertical:
             yield f"the vertical protocol {request.roles.protocol}", "vertical"
         if (most := self.label_epsilon) is None or isinstance(request, Predict):
@@ -262,14 +279,15 @@ class Policy(release.Policy):
         if not 0 < (request.label_epsilon or 0) <= most:
             yield f"vertical studies without --label-epsilon {most:g} or less", "label_epsilon"
 
-    def _target(self, target: Target | None) -> Objections:
+    def _target(self, data: SiteData, target: Target | None) -> Objections:
         """The site finds a column by its key, so an allowed name is not enough."""
         for part in filter(None, (target, target and target.time)):
-            yield from self._labels(part.name, part.key)
+            yield from self._labels(data, part.name, part.key)
 
-    def _labels(self, *labels: str | None) -> Objections:
-        for label in labels:
-            if label is not None and not self.allows_label(label):
+    def _labels(self, data: SiteData, *labels: str | None) -> Objections:
+        """A column that a study renames stays what the file calls it."""
+        for label in (data.sources.get(name_key(own), own) for own in labels if own is not None):
+            if not self.allows_label(label):
                 yield f"predicting {quoted(label)}", "labels"
 
 

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 from threadpoolctl import ThreadpoolController
@@ -52,11 +53,16 @@ class Simulation:
     planted: Mapping[str, Callable[[SiteData], Release]] = field(default_factory=dict)
     tables_on_disk: bool = False
     guarded: bool = True
+    filters: Path | None = None
     secret: bytes = field(default_factory=lambda: secrets.token_bytes(32))
 
     def site(self, name: str, read: Reader, workers: Executor) -> Release:
         data = SiteData(name, read, workers, self.build, self.secret)
-        data.tables_on_disk, data.guarded = self.tables_on_disk, self.guarded
+        data.tables_on_disk, data.guarded, data.filters = (
+            self.tables_on_disk,
+            self.guarded,
+            self.filters,
+        )
         return self.planted[name](data) if name in self.planted else Release(data, Policy())
 
 

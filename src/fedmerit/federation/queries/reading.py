@@ -9,20 +9,23 @@ from numpy.typing import ArrayLike
 from pydantic import PositiveInt
 
 from fedmerit.core import limits
-from fedmerit.core.errors import InputError, listed
+from fedmerit.core.errors import InputError, listed, quoted
 from fedmerit.data.agreeing import summarising
-from fedmerit.data.agreeing.summaries import ColumnProfile, Profile
-from fedmerit.data.agreeing.summarising import timed_rows
+from fedmerit.data.agreeing.summaries import LEFT_OUT, ColumnProfile, Profile
 from fedmerit.data.encoding import Rows, encode, missing_inputs
+from fedmerit.data.evaluation import with_derived
 from fedmerit.data.harmonising import name_key
-from fedmerit.data.reading.identities import with_known_persons, with_persons
+from fedmerit.data.reading.identities import each_row_a_person, with_known_persons, with_persons
 from fedmerit.data.reading.table import Table, each_cell_alone
+from fedmerit.data.recoding import harmonised
+from fedmerit.data.selection import Selection, are_later, days_since_start, eligible, timed_rows
 from fedmerit.data.settings import Dialect
 from fedmerit.federation.disclosure import Rule, people_in
 from fedmerit.federation.messages import COORDINATOR, Preparation, Prepared
 from fedmerit.federation.model import Model
 from fedmerit.federation.query import NoisedStatistic, Query, registered
 from fedmerit.federation.site import private
+from fedmerit.federation.site.filters import safe_rows
 from fedmerit.federation.site.site_data import SiteData
 
 _COUNTS = "distinct", "numbers", "distinct_numbers", "dates"
@@ -44,40 +47,88 @@ class Describe(Query):
         "The file's name, fingerprint and numbers of rows and people. The name of every column that the "
         "policy shows, used or not, with how many of its cells are numbers, dates, distinct or empty."
     )
-    behind = "A small count of empty, filled or left-out cells is raised until it is enough."
+    behind = (
+        "A small count of empty, filled or left-out cells is raised until it is enough. Where a filter "
+        "would set too few people apart, alone or with earlier ones, this site withholds further rows."
+    )
     label: str | None
     dialect: Dialect
     min_count: PositiveInt
     person: str | None = None
     time: str | None = None
+    selection: Selection = Selection()
 
     def compute(self, site: SiteData) -> Profile:
         whole, site.rule = site.read(self.dialect, self.label), Rule(self.min_count)
         site.is_private = self.dialect.by_cell
-        if site.is_private:
-            whole = each_cell_alone(whole, self.dialect)
-            whole = with_known_persons(whole, self.person) if self.person else whole
-            whole.require(self.label or "", "--label")
-            site.hold(whole, self.label)
-            columns = {key: _unread(own.name) for key, own in whole.columns.items()}
-            return self._profile(whole, columns=columns, sha256="", doubts=(), rows=0, unlabelled=0)
-        table = whole if self.label is None else summarising.labelled_rows(whole, self.label)
-        unlabelled = len(whole) - len(table)
-        table = timed_rows(table, self.time) if self.time else table
-        # The coordinator's own file may well have one row a person, and no ids.
-        if self.person and (site.name != COORDINATOR or name_key(self.person) in table.columns):
-            table = with_persons(table, self.person)
-        site.hold(table, self.label)
-        return self._profile(
-            table,
-            columns={key: summarising.profile_column(c) for key, c in table.columns.items()},
-            sha256=table.sha256,
-            doubts=table.doubts,
-            rows=len(table),
-            unlabelled=unlabelled,
-            untimed=len(whole) - unlabelled - len(table),
-            people=None if table.persons is None else len(np.unique(table.persons)),
+        whole = each_cell_alone(whole, self.dialect) if site.is_private else whole
+        whole, changed = harmonised(whole, self.dialect)
+        renames = (
+            own for own in self.dialect.changes if own.option == "rename" and own.entry in changed
         )
+        site.sources = {name_key(own.name): own.column for own in renames}
+        lacks_person = bool(self.person) and name_key(self.person or "") not in whole.columns
+        found: dict[str, Any] = {"changed": changed, "lacks_person": lacks_person}
+        if site.is_private:
+            table = self._private_rows(self._with_people(whole, site, lacks_person))
+            columns = {key: _unread(own.name) for key, own in table.columns.items()}
+            found |= {"columns": columns, "sha256": "", "doubts": (), "rows": 0, "unlabelled": 0}
+        else:
+            table, counts = self._rows(whole, site, lacks_person)
+            found |= counts | {
+                "columns": {key: summarising.profile_column(c) for key, c in table.columns.items()},
+                "sha256": table.sha256,
+                "doubts": table.doubts,
+                "rows": len(table),
+                "people": None if table.persons is None else len(np.unique(table.persons)),
+            }
+        site.hold(table, self.label)
+        return self._profile(table, **found)
+
+    def _with_people(self, table: Table, site: SiteData, lacks_person: bool) -> Table:
+        if not self.person or (lacks_person and site.name == COORDINATOR):
+            return table
+        if lacks_person:
+            return each_row_a_person(table, site.name)
+        return (with_known_persons if site.is_private else with_persons)(table, self.person)
+
+    def _private_rows(self, table: Table) -> Table:
+        table.require(self.label or "", "--label")
+        where = self.selection.where
+        return table.take(np.flatnonzero(eligible(table, where, True))) if where else table
+
+    def _rows(
+        self, whole: Table, site: SiteData, lacks_person: bool
+    ) -> tuple[Table, dict[str, int]]:
+        """With how many are left out for each reason."""
+        asked, rule = self.selection, site.rule if site.guarded else Rule()
+        table = whole if self.label is None else summarising.labelled_rows(whole, self.label)
+        counts = {"unlabelled": len(whole) - len(table)}
+        if asked.where:
+            wanted = eligible(table, asked.where)
+            people = self._with_people(table, site, lacks_person)
+            safe = safe_rows(people, wanted, rule, site.filters)
+            if not safe.any():
+                raise InputError(
+                    f"{table.where}: {'under --min-count people' if rule.least > 1 else 'no rows'} meet "
+                    f"--where {quoted(asked.where, 200)}. Check its values against this file's, or leave "
+                    "this site out."
+                )
+            counts |= {"filtered": int((~safe).sum()), "withheld": int((wanted & ~safe).sum())}
+            table = table.take(np.flatnonzero(safe))
+        if asked.holdout_after:
+            table = replace(table, later=are_later(table, asked.holdout_after))
+        for expression in asked.derived:
+            table = with_derived(table, expression)
+        if self.time:
+            table = days_since_start(table, asked.start, self.time, asked.entry)
+            timed = timed_rows(table, self.time, asked.entry)
+            table, counts["untimed"] = timed, len(table) - len(timed)
+        table = self._with_people(table, site, lacks_person)
+        if table.later is not None:
+            later = _whole_people(table.later, table.persons)
+            table = replace(table, later=safe_rows(table, later, rule, site.filters))
+        return table, counts
 
     def _profile(self, table: Table, **of_rows: Any) -> Profile:
         return Profile(
@@ -97,14 +148,14 @@ class Describe(Query):
                 empty = table.columns[key].blank[table.columns[key].codes]
                 people = people_in(~empty, table.persons), people_in(empty, table.persons)
             columns[key] = _with_filled(own, rule.part(own.filled, reply.rows, people))
-        left_out = {name: rule.raised(getattr(reply, name)) for name in ("unlabelled", "untimed")}
+        left_out = {name: rule.raised(getattr(reply, name)) for name in LEFT_OUT}
         return reply.model_copy(update={"columns": columns, **left_out})
 
     def people(self, reply: Profile, site: SiteData) -> ArrayLike:
         sides = [n for own in reply.columns.values() for n in (own.filled, reply.rows - own.filled)]
         # A site too small for two such parts says only whether a column has each kind of cell.
         is_small = reply.rows < 2 * site.rule.least
-        return [reply.unlabelled, reply.untimed, *(() if is_small else sides)]
+        return [*(getattr(reply, name) for name in LEFT_OUT), *(() if is_small else sides)]
 
     def accepts(self, reply: Profile) -> bool:
         labelled = self.label is None or name_key(self.label) in reply.columns
@@ -113,7 +164,15 @@ class Describe(Query):
 
     @property
     def is_private(self) -> bool:
-        return self.dialect.by_cell and self.label is not None and self.time is None
+        only_filters = self.selection == Selection(where=self.selection.where)
+        return (
+            self.dialect.by_cell and self.label is not None and self.time is None and only_filters
+        )
+
+
+def _whole_people(later: np.ndarray, persons: np.ndarray | None) -> np.ndarray:
+    """Someone with an earlier row is not new to the model, and so is not held out."""
+    return later if persons is None else ~np.isin(persons, persons[~later])
 
 
 def _unread(name: str) -> ColumnProfile:

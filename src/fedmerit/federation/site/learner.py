@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from fedmerit.core.errors import RunError, quoted
+from fedmerit.core.errors import InputError, RunError, quoted
 from fedmerit.core.randomness import stream
 from fedmerit.data.encoding import Rows, join_rows
 from fedmerit.data.scoring.tasks import TASKS, Classification, Metric, best_guess, judged_by
@@ -88,6 +88,8 @@ class Learner:
         rows = self._as_used(rows, seed)
         if request.protection == "noise":
             held = private.held_out(rows, request.holdout, by_example=is_private)
+        elif rows.later is not None and self.name != COORDINATOR:
+            held = self._later(rows.later, rows)
         else:
             held = self._held_out(rows, seed, "hold out")
         if request.trial and request.trial.nested:
@@ -107,6 +109,14 @@ class Learner:
         if request.every_row:
             return rows, validation if held.any() else rows
         return rows.take(~held), validation
+
+    def _later(self, later: np.ndarray, rows: Rows) -> np.ndarray:
+        if (held := rows.alike_in_kin(later)).all():
+            raise InputError(
+                f"Site {quoted(self.name)} has no row up to --holdout-after, and so none to train on. "
+                "Choose a later value, or leave that site out."
+            )
+        return held & ~self.guard.is_few(people_in(held, rows.persons))
 
     def _held_out(self, rows: Rows, seed: int, purpose: str) -> np.ndarray:
         def part(share: float) -> np.ndarray:
@@ -299,6 +309,16 @@ class Learner:
 
     def rows(self, side: Side) -> Rows:
         return self._training if side == "training" else self._validation
+
+    @property
+    def every_row(self) -> Rows:
+        """The training rows, and any that are held out from them."""
+        training, validation = self._training, self._validation
+        if self._request.every_row or self.folds or not len(validation):
+            return training
+        return self.remembered(
+            "every row", lambda: replace(join_rows([training, validation]), site=self.name)
+        )
 
     def predict(self, side: Side, models: np.ndarray) -> np.ndarray:
         return self._predictor(side)(models)

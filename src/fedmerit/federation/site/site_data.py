@@ -45,6 +45,7 @@ class SiteData:
         secret: From which its masks derive. It must outlast a restart.
         post: Seals and opens what it exchanges with peers.
         folder: A real site's kit.
+        filters: Where it remembers the filters that it has answered, if it does.
         tables_on_disk: Keep the table in a nameless temporary file that only this process can open.
             As text it takes many times the memory of its encoded rows.
         guarded: False for a file that whoever runs the study holds and reads anyway.
@@ -59,12 +60,15 @@ class SiteData:
     secret: bytes
     post: Channel = field(default_factory=OpenChannel)
     folder: Path | None = None
+    filters: Path | None = None
     tables_on_disk: bool = False
     guarded: bool = True
     rule: Rule = field(default_factory=Rule, init=False)
     summed: Callable[[Any], Frozen] = field(init=False)
     label: str | None = field(default=None, init=False)
     is_private: bool = field(default=False, init=False)
+    # By the key of its new name, the file's own name for each column that was renamed.
+    sources: dict[str, str] = field(default_factory=dict, init=False)
     # In a private study: its rows that are unused, of an unknown class, and with an unread cell.
     other_rows: np.ndarray = field(default_factory=lambda: np.zeros(3), init=False)
     prepared: Learner | None = field(default=None, init=False)

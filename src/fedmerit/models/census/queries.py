@@ -9,9 +9,9 @@ from pydantic import BeforeValidator, PositiveInt, SerializeAsAny
 
 from fedmerit.core import limits
 from fedmerit.core.frozen import Frozen
-from fedmerit.data.design import MISSING, DesignMatrix
+from fedmerit.data.design import DesignMatrix
 from fedmerit.data.encoding import Rows
-from fedmerit.data.schema import Target
+from fedmerit.data.schema import MISSING, Target
 from fedmerit.federation.coordinator.server import Federation, Verdict
 from fedmerit.federation.disclosure import DOMINANCE, Rule, owners_of, people_by
 from fedmerit.federation.queries.numbers import REACHES, Reach
@@ -38,17 +38,19 @@ class Summed(Frozen):
     """Which rows are summed apart, and on which inputs. A subclass has a name of its own in `rows`.
 
     Attributes:
-        rows: The training rows whole, both sides, or the model's folds.
+        rows: The training rows whole, both sides apart, all together, or the model's folds.
         within_site: Whether each site's own mean is taken off, as by an intercept of its own.
     """
 
-    rows: Literal["training", "both", "folds"]
+    rows: Literal["training", "both", "all", "folds"]
     within_site: bool = False
 
     def row_sets(self, site: SiteData) -> list[Rows]:
         learner, rows = site.learner, site.learner.rows("training")
         if self.rows == "folds" and rows.folds is not None:
             return [rows.take(rows.folds == fold) for fold in range(learner.folds)]
+        if self.rows == "all":
+            return [learner.every_row]
         return [rows, learner.rows("validation")] if self.rows == "both" else [rows]
 
     def inputs(self, rows: Rows, learner: Learner) -> tuple["SparseInputs", range]:

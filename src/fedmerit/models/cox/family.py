@@ -4,24 +4,38 @@ import math
 from collections.abc import Iterator
 from typing import Any, ClassVar, cast
 
+import numpy as np
 from scipy.special import chdtrc
 
-from fedmerit.core.errors import listed, quoted
+from fedmerit.core.errors import Notice, listed, quoted
 from fedmerit.core.options import Need, needing
 from fedmerit.core.pages import OVERALL, Pen, line_chart
 from fedmerit.core.text import Data, percent, say
 from fedmerit.data.schema import Schema
 from fedmerit.federation.model import Model, ModelSpec
+from fedmerit.models.cox import curves
 from fedmerit.models.cox.model import Cox
-from fedmerit.models.cox.rounds import CoxRounds, Curve, Survival, Trend, require_horizon
+from fedmerit.models.cox.rounds import (
+    CoxRounds,
+    Curve,
+    Survival,
+    Trend,
+    checked_horizon,
+    survival_of,
+)
 from fedmerit.models.family import Factory, Setup
 from fedmerit.models.regression.family import (
     BY_NEWTON,
+    OPTIONS,
     PENALTY,
     SEPARATION_REMEDY,
     Finding,
     RegressionFamily,
 )
+from fedmerit.models.regression.final.fit import Final
+from fedmerit.models.regression.narrowing import prepare_anew
+from fedmerit.models.regression.records import Fit
+from fedmerit.models.training.records import State
 from fedmerit.models.training.trainer import Trainer, TrainingContext
 
 _LEVEL, _EVENTS_A_TERM, _LEAST_IN_CURVES = 0.05, 10, 0.8
@@ -47,7 +61,11 @@ _CAUTIONS = {
 
 class CoxFamily(RegressionFamily):
     traits = (*RegressionFamily.traits, "cox")
-    queries = (*RegressionFamily.queries, "fedmerit.models.cox.rounds")
+    queries = (
+        *RegressionFamily.queries,
+        "fedmerit.models.cox.rounds",
+        "fedmerit.models.cox.group_queries",
+    )
     sections: ClassVar = RegressionFamily.sections | {21: "fedmerit/models/cox/survival.html"}
     cautions: ClassVar = RegressionFamily.cautions | _CAUTIONS
 
@@ -56,7 +74,27 @@ class CoxFamily(RegressionFamily):
 
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
-        require_horizon(setup.federation, cast(Cox, setup.model))
+        model, stored = cast(Cox, setup.model), setup.stored
+        if (
+            horizon := checked_horizon(setup.federation, model, setup.options)
+        ) == model.follow_up.horizon:
+            return
+        target = model.target.model_copy(
+            update={"time": model.follow_up.model_copy(update={"horizon": horizon})}
+        )
+        table = stored.table.model_copy(update={"target": target})
+        prepare_anew(setup, stored.model_copy(update={"table": table}), self.build)
+        detail = (
+            f"Groups are compared on the risk by {quoted(model.follow_up.name)} {horizon:g}, a time to which "
+            "many rows were followed. --horizon chooses another."
+        )
+        setup.notices.append(Notice(kind="chosen-horizon", detail=detail, caution=False))
+
+    def delivered(
+        self, context: TrainingContext, model: Cox, final: Final
+    ) -> tuple[np.ndarray, State, Fit]:
+        fit, baselines, survival = survival_of(context, model, final)
+        return fit, baselines, final.fit.model_copy(update={"survival": survival})
 
     def trainer(self, context: TrainingContext, model: Cox) -> Trainer:
         return CoxRounds(context, model)
@@ -65,11 +103,18 @@ class CoxFamily(RegressionFamily):
         self, results: dict[str, Any], delivered: Data, judged: Data, rounds: int
     ) -> None:
         super().add_results(results, delivered, judged, rounds)
+        if not delivered["survival"]:
+            return  # A trial has no final fit.
         found = Survival.model_validate(delivered["survival"])
         results["survival"] = {
-            **found.model_dump(include={"time", "horizon", "threshold", "events"}),
+            **found.model_dump(
+                mode="json", include={"time", "horizon", "threshold", "events", "grid"}
+            ),
             "pooled": _curve(found.pooled, found),
             "sites": {site: _curve(curve, found) for site, curve in found.sites.items()},
+            "kaplan_meier": {
+                name: own.model_dump(mode="json") for name, own in found.comparisons.items()
+            },
             "proportional_hazards": {
                 "terms": {name: _test(trend) for name, trend in found.trends.items()},
                 "overall": found.overall_trend and _test(found.overall_trend),
@@ -83,12 +128,23 @@ class CoxFamily(RegressionFamily):
 
     def notes(self, results: Data) -> Iterator[str]:
         yield from super().notes(results)
-        events = results["survival"]["events"]
+        events, settings = results["survival"]["events"], results["settings"]
         yield f"The fit is stratified by site, with Efron's rule for ties, and rests on {events:,} events."
+        if settings.get("entry"):
+            yield f"A row is at risk only after its {quoted(settings['entry'])}."
+        if competing := settings.get("competing"):
+            yield f"Hazard ratios are cause-specific: {listed(competing)} ends a row's time at risk."
+
+    def methods(self, results: Data) -> Iterator[str]:
+        yield from curves.methods(results)
 
     def show(self, results: Data) -> None:
         super().show(results)
-        say(summary(results))
+        for sentence in (summary(results), *curves.log_rank_sentences(results)):
+            say(sentence)
+
+    def files(self, results: Data) -> dict[str, bytes]:
+        return super().files(results) | curves.files(results)
 
 
 COX = CoxFamily(
@@ -96,7 +152,7 @@ COX = CoxFamily(
     "Hazard ratios for the time to an event, stratified by site, with Efron's rule for ties.",
     "Cox 1972; Efron 1977",
     {"penalty": PENALTY},
-    options=("reference", "time", "horizon"),
+    options=(*OPTIONS, "time", "horizon"),
     defaults={"rounds": 50},
     needs=needing(Need.HORIZONTAL, Need.SERVER, Need.EXACT_STATISTICS, Need.TIMES),
     rules_out=BY_NEWTON | {Need.CLASS_CHANCES: "gives relative hazards"},
@@ -139,6 +195,8 @@ def changing_terms(survival: Data) -> list[str]:
 
 def summary(results: Data) -> str:
     survival = results["survival"]
+    if own := curves.observed_risks(results):
+        return own
     pooled, name = survival["pooled"], quoted(survival["time"])
     if not pooled["times"]:
         return "The sites have too few events to report a pooled survival curve."
@@ -151,10 +209,10 @@ def summary(results: Data) -> str:
 
 def charts(results: Data, pens: dict[str, Pen]) -> Iterator[dict[str, Any]]:
     survival = results["survival"]
-    curves = [(pen, survival["sites"][s]) for s, pen in pens.items() if s in survival["sites"]]
-    curves.append((OVERALL, survival["pooled"]))
+    shown = [(pen, survival["sites"][s]) for s, pen in pens.items() if s in survival["sites"]]
+    shown.append((OVERALL, survival["pooled"]))
     for field, title in _CURVES.items():
-        lines = [(pen, [0, *own["times"]], [1, *own[field]]) for pen, own in curves if own["times"]]
+        lines = [(pen, [0, *own["times"]], [1, *own[field]]) for pen, own in shown if own["times"]]
         if lines:
             svg = line_chart(field, lines, "Time", "Free of the event")
             yield {"title": title, "svg": svg}

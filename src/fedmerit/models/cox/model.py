@@ -3,7 +3,8 @@
 Its survival curves lie on the agreed grid of times, in cells that hide single events.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class CurveSums:
     """For each interval of the grid. They add up over sites.
 
     Attributes:
-        at_risk: At its start, to the nearest multiple of the smallest cell.
+        at_risk: At its start, with those who enter in it, to the nearest multiple of the smallest cell.
         covered: The same, or zero once the site's curves have ended.
         failing: `covered` times the chance of the event within the interval, by Kaplan and Meier.
         hazard: `covered` times the rise in the baseline's cumulative hazard.
@@ -66,7 +67,7 @@ class CurveSums:
 
 
 def curve_sums(
-    sets: RiskSets, predictor: np.ndarray, follow_up: FollowUp, min_count: int
+    sets: RiskSets, found: PartialLikelihood, follow_up: FollowUp, min_count: int
 ) -> CurveSums:
     """The first interval includes time zero, and each includes its end."""
     grid, size, times = np.array(follow_up.grid), len(follow_up.grid), sets.times[::-1]
@@ -77,12 +78,14 @@ def curve_sums(
 
     events = by_interval()
     # Tied events leave one by one, which gives Kaplan and Meier's product.
-    at_event = sets.ends + 1 - sets.fractions * sets.tied
+    at_event = sets.sizes - sets.fractions * sets.tied
     falls = by_interval(-np.log1p(-1 / at_event.clip(1 + 1e-12)))
-    rises = by_interval(np.exp((-PartialLikelihood(sets, predictor).log_totals).clip(*_LOG_STEPS)))
+    rises = by_interval(found.counts * np.exp((-found.log_totals).clip(*_LOG_STEPS)))
     followed = np.count_nonzero(len(times) - times.searchsorted(grid) >= min_count)
     horizon = follow_up.horizon and follow_up.grid.index(follow_up.horizon) + 1
     at_start = len(times) - np.append(0, times.searchsorted(grid[:-1], "right"))
+    if sets.entries is not None:
+        at_start -= len(times) - np.sort(sets.entries).searchsorted(grid)
     at_risk = (at_start / min_count).round() * min_count
     sums, widths = CurveSums(at_risk, *np.zeros((FIELDS - 1, size))), np.diff(grid, prepend=0)
     ends = _cell_ends(events[:followed], min_count, horizon or 0)
@@ -164,10 +167,10 @@ class Cox(Regression):
         sums = Likelihood(*(np.zeros((count, *shape)) for shape in shapes))
         for fold in np.unique(left_out):
             part = rows if rows.folds is None else rows.take(rows.folds != fold)
-            sets, inputs, origin = self._stratum(part)
+            _, inputs, origin, at = self._stratum(part)
             totals = inputs.sum(axis=0) + len(part) * origin
             for index in np.flatnonzero(left_out == fold):
-                found = PartialLikelihood(sets, inputs @ fits[index])
+                found = at(inputs @ fits[index])
                 sums.rows[index], sums.loss[index] = len(part), found.losses.sum()
                 sums.gradient[index] = found.gradient(inputs)
                 sums.hessian[index] = found.information(inputs, found.means(inputs))
@@ -176,8 +179,8 @@ class Cox(Regression):
 
     def person_scores(self, rows: Rows, fit: np.ndarray) -> PersonScores:
         assert rows.persons is not None
-        sets, inputs, origin = self._stratum(rows)
-        residuals = PartialLikelihood(sets, inputs @ fit).score_residuals(inputs)
+        sets, inputs, origin, at = self._stratum(rows)
+        residuals = at(inputs @ fit).score_residuals(inputs)
         order = np.argsort(persons := rows.persons[sets.order], stable=True)
         starts = np.unique(persons[order], return_index=True)[1]
         scores = np.add.reduceat(residuals[order], starts)
@@ -185,25 +188,48 @@ class Cox(Regression):
         return PersonScores(len(rows), len(starts), sides, scores.T @ scores)
 
     def trend_sums(self, rows: Rows, fit: np.ndarray) -> TrendSums:
-        sets, inputs, _ = self._stratum(rows)
-        found, ranks = PartialLikelihood(sets, inputs @ fit), sets.ranks
+        sets, inputs, _, at = self._stratum(rows)
+        found, ranks = at(inputs @ fit), sets.ranks
         means = found.means(inputs)
         plain, once, twice = (found.information(inputs, means, ranks**power) for power in range(3))
-        score = (ranks - 0.5) @ (inputs[sets.events] - means)
+        score = (found.weights * (ranks - 0.5)) @ (inputs[sets.events] - means)
         return TrendSums(len(rows), len(ranks), score, once - plain / 2, twice - once + plain / 4)
 
     def curve_sums(self, rows: Rows, fit: np.ndarray, min_count: int) -> CurveSums:
-        sets, inputs, origin = self._stratum(rows)
-        return curve_sums(sets, inputs @ fit + origin @ fit, self.follow_up, min_count)
+        sets, inputs, origin, at = self._stratum(rows)
+        return curve_sums(sets, at(inputs @ fit + origin @ fit), self.follow_up, min_count)
 
-    def _stratum(self, rows: Rows) -> tuple[RiskSets, np.ndarray, np.ndarray]:
-        """The risk sets, the inputs in their order less an origin, and that origin.
+    def row_losses(self, predictor: np.ndarray, rows: Rows) -> np.ndarray:
+        """In the Poisson form. A second column of the predictor is that of the competing events."""
+        events = np.column_stack([own for own in (rows.targets, rows.competing) if own is not None])
+        return (np.exp(predictor.clip(max=50)) - events[:, : predictor.shape[1]] * predictor).sum(
+            axis=1
+        )
 
-        It is a row of every risk set, so a column that is constant in them gives exactly zero.
+    def row_shifts(self, rows: Rows, fits: np.ndarray, spread: float) -> np.ndarray:
+        shifts = np.empty((len(rows), len(fits)))
+        causes = [rows] if rows.competing is None else [rows, replace(rows, targets=rows.competing)]
+        for place, (fit, own) in enumerate(zip(fits, causes, strict=False)):
+            sets, inputs, origin, at = self._stratum(own)
+            shifts[sets.order, place] = at(inputs @ fit + origin @ fit).log_exposures.clip(-700)
+        return shifts
+
+    def _stratum(
+        self, rows: Rows
+    ) -> tuple[RiskSets, np.ndarray, np.ndarray, Callable[[np.ndarray], PartialLikelihood]]:
+        """The risk sets, the inputs in their order less an origin, that origin, and the likelihood.
+
+        The origin is one of the rows, so a column that is constant at the site gives exactly zero.
         """
         assert rows.times is not None
-        sets = RiskSets(rows.times, rows.targets > 0)
-        inputs = self.design.of(rows.take(sets.order))
+        sets = RiskSets(rows.times, rows.targets > 0, rows.entries)
+        inputs = self.design.of(rows := rows.take(sets.order))
         origin = inputs[:1].sum(axis=0)
         inputs -= origin
-        return sets, inputs, origin
+        offsets, weights = self.offsets(rows)[:, 0], self.weights(rows)
+        return (
+            sets,
+            inputs,
+            origin,
+            lambda predictor: PartialLikelihood(sets, predictor + offsets, weights),
+        )

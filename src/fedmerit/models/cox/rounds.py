@@ -4,23 +4,33 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
+from pydantic import Field
 
 from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.options import Options
 from fedmerit.data.design import DesignMatrix
+from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import FollowUp
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import Sums
 from fedmerit.federation.query import are_counts, registered
 from fedmerit.federation.site.site_data import SiteData
+from fedmerit.models.cox.groups import Comparison, comparisons
 from fedmerit.models.cox.model import FIELDS, Cox, CurveSums, TrendSums
 from fedmerit.models.likelihood import solve
-from fedmerit.models.regression.inference import Fit, contrasts
-from fedmerit.models.regression.queries import IN_TOTALS, AtFit
+from fedmerit.models.regression.final.fit import Final
+from fedmerit.models.regression.final.queries import OnSample
+from fedmerit.models.regression.inference import contrasts
+from fedmerit.models.regression.model import Regression
+from fedmerit.models.regression.narrowing import fits_every_row
+from fedmerit.models.regression.queries import AtFit
+from fedmerit.models.regression.records import Fit
 from fedmerit.models.regression.rounds import NewtonRounds
 from fedmerit.models.regression.solver import independent_columns
 from fedmerit.models.survival import POOLED_BASELINE, SITE_BASELINES
 from fedmerit.models.training.records import State
+from fedmerit.models.training.trainer import TrainingContext
 
 # A trend cannot be tested if the coefficients leave less than this share of its information.
 _NO_INFORMATION = 1e-8
@@ -61,50 +71,40 @@ class Survival(Frozen):
     sites: dict[str, Curve]
     trends: dict[str, Trend]
     overall_trend: Trend | None
-
-
-class _AtCoxFit(AtFit):
-    """Of the training rows, at one fit. No time is among the sums."""
-
-    only_in = ("exact", "cox")
-    fit: np.ndarray
-
-    def cox(self, site: SiteData) -> Cox:
-        if not isinstance(model := self.model(site, self.fit), Cox):
-            raise site.learner.mismatch()
-        return model
+    comparisons: dict[str, Comparison] = Field(default_factory=dict)
 
 
 @registered
-class HazardTrends(_AtCoxFit):
+class HazardTrends(OnSample):
     """Packed `TrendSums`."""
 
     name = "hazard-trends"
-    is_total = True
+    only_in = ("exact", "cox")
     leaves = (
         "For the check of proportional hazards, a gradient and two Hessians weighted by the order "
         "of events."
     )
-    behind = IN_TOTALS
 
-    def sums(self, site: SiteData) -> np.ndarray:
-        return self.cox(site).trend_sums(self.rows(site), self.fit).packed()
+    def of(self, model: Regression, rows: Rows, fit: np.ndarray, site: SiteData) -> np.ndarray:
+        return _cox(model, site).trend_sums(rows, fit).packed()
 
     def is_plausible(self, sums: np.ndarray) -> bool:
-        return are_counts(sums[:2]) and sums[1] <= sums[0]
+        return are_counts(sums[:, :2]) and bool((sums[:, 1] <= sums[:, 0]).all())
 
 
 @registered
-class SurvivalCurves(_AtCoxFit):
-    """Packed `CurveSums`, on the agreed grid of times."""
+class SurvivalCurves(AtFit):
+    """Packed `CurveSums` at one fit, on the agreed grid of times."""
 
     name = "survival-curves"
+    only_in = ("exact", "cox")
     leaves = "This site's survival curve and baseline hazard, with the events and the rounded number at risk."
     behind = "Intervals are merged until each has the events of enough people."
+    fit: np.ndarray
 
     def sums(self, site: SiteData) -> np.ndarray:
-        rows = site.learner.rows("training")
-        return self.cox(site).curve_sums(rows, self.fit, site.rule.least).packed()
+        model = _cox(self.model(site, self.fit), site)
+        return model.curve_sums(self.rows(site), self.fit, site.rule.least).packed()
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         found = CurveSums(*reply.sums)
@@ -117,67 +117,128 @@ class SurvivalCurves(_AtCoxFit):
         return are_counts(counts) and bool((sums >= 0).all() and within.all())
 
 
+def _cox(model: Regression, site: SiteData) -> Cox:
+    if not isinstance(model, Cox):
+        raise site.learner.mismatch()
+    return model
+
+
 class CoxRounds(NewtonRounds[Cox]):
     def conclude(self, state: State) -> tuple[State, Fit]:
-        """It also sets every fit's intercept: with a horizon, an output of zero is the threshold's risk."""
         state, fit = super().conclude(state)
-        model, follow_up, totals = self.model, self.model.follow_up, state["newton.hessian"][0]
-        fits = state["models"].reshape(-1, model.parameters).copy()
-        fits[:, 0] = -fits[:, 1:] @ totals[1:] / totals[0]
-        pooled, by_site = _curve_sums(self.federation, model, fits[0], self.context.plan.left_out)
-        shape = (TrendSums.length(model.parameters),)
-        request = HazardTrends(fit=fits[0], free_parameters=model.free_parameters, shape=shape)
-        sums = TrendSums.unpacked(self.solver.total(request), model.parameters)
-        behind = contrasts(model, state["newton.null"], state["newton.references"])
-        pairs = zip(behind, fit.terms, strict=True)
-        tested = {own.column: term.name for own, term in pairs if term.status == "estimated"}
-        hessian = state["newton.hessian"] + np.diag(model.penalties(self.penalty))
-        trends, overall = _trends(model.design, sums, hessian, state["newton.free"], tested)
-        survival = Survival(
-            time=follow_up.name,
-            horizon=follow_up.horizon,
-            threshold=follow_up.threshold,
-            grid=follow_up.grid,
-            events=sums.events,
-            events_in_curves=round(pooled.events.sum()),
-            pooled=_curve(pooled),
-            sites={site: _curve(own) for site, own in by_site.items()},
-            trends=trends,
-            overall_trend=overall,
+        context, fits = self.context, state["models"].reshape(-1, self.model.parameters)
+        every_row = _has_one_set_of_curves(context.options)
+        fits, baselines, *_ = with_baselines(
+            context, self.model, fits, state["newton.hessian"][0], every_row
         )
-        scale = 1.0
-        if follow_up.horizon:
-            scale = _hazard_at_horizon(pooled, follow_up) / -np.log1p(-follow_up.threshold)
-        fits[:, 0] += np.log(scale)
-        own = [survival.sites.get(site) for site in follow_up.strata]
-        return state | {
-            "models": fits.reshape(state["models"].shape),
-            POOLED_BASELINE: _baseline(survival.pooled, follow_up) / scale,
-            SITE_BASELINES: np.array([_baseline(curve, follow_up) for curve in own]) / scale,
-        }, fit.model_copy(update={"survival": survival})
+        return state | baselines | {"models": fits.reshape(state["models"].shape)}, fit
 
     def tensors(self, state: State) -> dict[str, np.ndarray]:
         return super().tensors(state) | {n: state[n] for n in (POOLED_BASELINE, SITE_BASELINES)}
 
 
-def require_horizon(federation: Federation, model: Cox) -> None:
-    """How far the curves reach does not depend on the fit, so it is known before training."""
-    if model.follow_up.horizon:
-        pooled, _ = _curve_sums(federation, model, np.zeros(model.parameters))
-        _hazard_at_horizon(pooled, model.follow_up)
+def _has_one_set_of_curves(options: Options) -> bool:
+    """Those of the training rows, less those of all, would count a few held-out events.
+
+    Validation in time needs the earlier rows' own baseline all the same.
+    """
+    return fits_every_row(options) and not options.option("holdout_after")
+
+
+def with_baselines(
+    context: TrainingContext, model: Cox, fits: np.ndarray, totals: np.ndarray, every_row: bool
+) -> tuple[np.ndarray, dict[str, np.ndarray], CurveSums, dict[str, Curve]]:
+    """The fits with an intercept, the first one's baselines, and its pooled sums and sites' curves.
+
+    With a horizon, an output of zero is the threshold's risk. `totals` are those of the design's columns.
+    """
+    fits, follow_up, scale = fits.copy(), model.follow_up, 1.0
+    fits[:, 0] = -fits[:, 1:] @ totals[1:] / totals[0]
+    pooled, by_site = _curve_sums(
+        context.federation, model, fits[0], every_row, context.plan.left_out
+    )
+    if follow_up.horizon:
+        scale = _hazard_at_horizon(pooled, follow_up) / -np.log1p(-follow_up.threshold)
+    fits[:, 0] += np.log(scale)
+    curves = {site: _curve(own) for site, own in by_site.items()}
+    baselines = {
+        POOLED_BASELINE: _baseline(_curve(pooled), follow_up) / scale,
+        SITE_BASELINES: np.array([_baseline(curves.get(s), follow_up) for s in follow_up.strata])
+        / scale,
+    }
+    return fits, baselines, pooled, curves
+
+
+def survival_of(
+    context: TrainingContext, model: Cox, final: Final
+) -> tuple[np.ndarray, State, Survival]:
+    """The delivered fit and its baselines. After imputation, the check is of the first completed rows."""
+    fitter, first, follow_up = final.fitter, final.first, model.follow_up
+    every_row, fits = fitter.sample["every_row"], final.delivered[None]
+    fits, baselines, pooled, curves = with_baselines(
+        context, model, fits, first.hessian[0], every_row
+    )
+    (packed,) = fitter.total(HazardTrends, first.fit[None], TrendSums.length(model.parameters))
+    sums = TrendSums.unpacked(packed, model.parameters)
+    pairs = zip(contrasts(model, first.null, first.bases), final.fit.terms, strict=True)
+    tested = {own.column: term.name for own, term in pairs if term.status == "estimated"}
+    hessian = first.hessian + np.diag(model.penalties(fitter.penalty))
+    trends, overall = _trends(model.design, sums, hessian, first.free, tested)
+    among, by = context.federation.among(fitter.sites), context.options.option("by")
+    survival = Survival(
+        **follow_up.model_dump(include={"horizon", "threshold", "grid"}),
+        time=follow_up.name,
+        events=sums.events,
+        events_in_curves=round(pooled.events.sum()),
+        pooled=_curve(pooled),
+        sites=curves,
+        trends=trends,
+        overall_trend=overall,
+        comparisons=comparisons(among, model.design.schema, by, every_row),
+    )
+    return fits[0], baselines, survival
+
+
+def checked_horizon(federation: Federation, model: Cox, options: Options) -> float | None:
+    """The study's own or, if groups are to be compared, the last at which half the rows are followed.
+
+    How far the curves reach does not depend on the fit, so it is known before training.
+    """
+    follow_up = model.follow_up
+    if not (follow_up.horizon or model.design.schema.groupings):
+        return None
+    pooled, _ = _curve_sums(
+        federation, model, np.zeros(model.parameters), _has_one_set_of_curves(options)
+    )
+    if follow_up.horizon:
+        _hazard_at_horizon(pooled, follow_up)
+        return follow_up.horizon
+    hazards, left = pooled.cumulative_hazard(), np.append(pooled.at_risk[1:], 0)
+    known = np.flatnonzero(
+        (hazards > 0) & (pooled.closes >= _LEAST_EXACT * pooled.covered)[: len(hazards)]
+    )
+    if not len(known):
+        raise InputError(
+            "--sensitive compares risks by a time, and the sites have too few events to report one. Compare "
+            "the groups with --by, or lower --min-count."
+        )
+    return follow_up.grid[max(known[left[known] >= pooled.at_risk[0] / 2], default=known[0])]
 
 
 def _curve_sums(
-    federation: Federation, model: Cox, fit: np.ndarray, left_out: Collection[str] = ()
+    federation: Federation,
+    model: Cox,
+    fit: np.ndarray,
+    every_row: bool,
+    left_out: Collection[str] = (),
 ) -> tuple[CurveSums, dict[str, CurveSums]]:
     """Pooled and, where they can be seen, by site."""
-    shape = FIELDS, len(model.follow_up.grid)
-    request = SurvivalCurves(fit=fit, free_parameters=model.free_parameters, shape=shape)
+    shape, size = (FIELDS, len(model.follow_up.grid)), model.free_parameters
+    request = SurvivalCurves(fit=fit, free_parameters=size, shape=shape, every_row=every_row)
     found = federation.sums({s: request for s in federation.sites if s not in federation.lost})
     by_site = {} if federation.totals else {site: CurveSums(*own) for site, own in found.items()}
-    return CurveSums(
-        *np.sum([own for s, own in found.items() if s not in left_out], axis=0)
-    ), by_site
+    kept = [own for site, own in found.items() if site not in left_out]
+    return CurveSums(*np.sum(kept, axis=0)), by_site
 
 
 def _hazard_at_horizon(pooled: CurveSums, follow_up: FollowUp) -> float:

@@ -16,10 +16,21 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.version import __version__
 from fedmerit.data.encoding import FARTHEST
-from fedmerit.data.harmonising import FLAGS, MAYBE_MISSING, MISSING, category_key, loose_places
-from fedmerit.data.schema import CategoryFeature, NumberFeature
+from fedmerit.data.expressions.grammar import columns_of
+from fedmerit.data.expressions.syntax import Source
+from fedmerit.data.harmonising import (
+    FLAGS,
+    MAYBE_MISSING,
+    MISSING,
+    category_key,
+    loose_places,
+    name_key,
+)
+from fedmerit.data.schema import CategoryFeature, Input, NumberFeature
+from fedmerit.models.export.onnx_terms import derived, product
 from fedmerit.models.export.portable import Forest, Layers, Node, Portable, level_names
 
 DOUBLE, STRING = TensorProto.DOUBLE, TensorProto.STRING
@@ -143,11 +154,47 @@ def _first_match(
     return graph("Gather", found, places)
 
 
+def _inputs(graph: Graph, portable: Portable) -> tuple[list[str], list[str]]:
+    """Each number in its own units, and each category's codes."""
+    schema = portable.schema
+    plain = (own for own in schema.numbers if not (own.factors or own.is_derived))
+    found: dict[str, tuple[Input, str]] = {
+        own.key: (own, number_input(graph, portable, own)) for own in plain
+    }
+    found |= {own.key: (own, category_input(graph, portable, own)) for own in schema.categories}
+
+    def column(name: str) -> str:
+        if (key := name_key(name)) not in found:
+            own = NumberFeature(
+                key=key, name=name, is_date=False, mean=0, scale=1, has_missing=False
+            )
+            found[key] = own, number_input(graph, portable, own)
+        if isinstance(found[key][0], CategoryFeature):
+            raise InputError(
+                f"A term computed from the category {quoted(name)} cannot be exported. Use `fedmerit predict`."
+            )
+        return found[key][1]
+
+    for own in (own for own in schema.numbers if own.is_derived):
+        source = Source("--formula", own.name)
+        found[own.key] = own, (values := derived(graph, source, source.parse(), column))
+        is_missing = graph("IsNaN", graph("Sum", *map(column, columns_of(own))))
+        graph.unusable.append(
+            graph("Not", graph("Or", is_missing, graph("Less", graph("Abs", values), np.inf)))
+        )
+    numbers = [
+        product(graph, own.factors, found) if own.factors else found[own.key][1]
+        for own in schema.numbers
+    ]
+    return numbers, [found[own.key][1] for own in schema.categories]
+
+
 def onnx_bytes(portable: Portable) -> bytes:
     schema, body = portable.schema, portable.body
-    graph = Graph([portable.site_column, *(feature.name for feature in schema.features)])
-    numbers = [number_input(graph, portable, own) for own in schema.numbers]
-    codes = [category_input(graph, portable, own) for own in schema.categories]
+    graph = Graph(
+        [portable.site_column, *(name for own in schema.features for name in columns_of(own))]
+    )
+    numbers, codes = _inputs(graph, portable)
     if isinstance(body, Forest):
         outputs = _forest(graph, body, numbers, codes)
     else:

@@ -1,15 +1,17 @@
 """A model as plain arrays, in the few forms that every export starts from, and as a scorecard of points."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import compress
 
 import numpy as np
 
 from fedmerit.core.files import csv_bytes
 from fedmerit.data.harmonising import name_key
+from fedmerit.data.products import spline_parts
 from fedmerit.data.reading.columns import stated_missing
 from fedmerit.data.reading.values import missing_codes
-from fedmerit.data.schema import CategoryFeature, NumberFeature, Schema
+from fedmerit.data.schema import CategoryFeature, Factor, NumberFeature, Schema
 from fedmerit.data.settings import Dialect
 
 _Line = tuple[str, str, str, np.ndarray | None]
@@ -89,6 +91,25 @@ class Portable:
     hazards: Mapping[float, float] = field(default_factory=dict)
     horizon: float | None = None
 
+    def without_unused(self) -> "Portable":
+        """Weights, and a column that only names the subgroups, play no part in a prediction."""
+        schema, body = self.schema, self.body
+        numbers = [bool(own.factors) or own in schema.inputs for own in schema.numbers]
+        categories = [own in schema.inputs for own in schema.categories]
+        if isinstance(body, Forest) or all((*numbers, *categories)):
+            return self
+        rows = [*numbers, *[True] * (schema.numeric_inputs - len(numbers))]
+        own = {
+            "numbers": body.first.numbers[rows],
+            "categories": list(compress(body.first.categories, categories)),
+        }
+        kept = {
+            "numbers": tuple(compress(schema.numbers, numbers)),
+            "categories": tuple(compress(schema.categories, categories)),
+        }
+        schema = schema.model_copy(update=kept)
+        return replace(self, schema=schema, body=replace(body, first=replace(body.first, **own)))  # type: ignore[arg-type]
+
     @property
     def class_names(self) -> list[str]:
         return [group.name for group in self.schema.target.classes]
@@ -137,10 +158,21 @@ def _terms(portable: Portable, first: Affine) -> Iterator[_Line]:
     count = len(schema.numbers)
     means, scales = np.array([(n.mean, n.scale) for n in schema.numbers]).reshape(-1, 2).T
     slopes, indicators = unit * first.numbers[:count] / scales[:, None], iter(first.numbers[count:])
+    within = {factor.key for number in schema.numbers for factor in number.factors}
     yield "intercept", "", "", origin + unit * first.intercept - means @ slopes
     for site, own in first.sites.items():
         yield "level", portable.site_column, site, unit * own
     for number, slope in zip(schema.numbers, slopes, strict=True):
+        if number.factors:
+            yield (
+                "per unit of",
+                number.name,
+                "*".join(_factor_text(own, schema) for own in number.factors),
+                slope,
+            )
+            continue
+        if number.key in within:
+            yield "in products, missing counts as", number.name, repr(number.mean), None
         if number.in_words:
             yield from (("yes", number.name, "", slope), ("no", number.name, "", 0 * slope))
         else:
@@ -158,6 +190,18 @@ def _terms(portable: Portable, first: Affine) -> Iterator[_Line]:
         for word in ("", *sorted(portable.missing_words(category))):
             yield "missing", category.name, word, unit * table[-2]
         yield "other", category.name, "", unit * table[-1]
+
+
+def _factor_text(factor: Factor, schema: Schema) -> str:
+    """As a spreadsheet would write it, with the column's name in brackets."""
+    feature = next(own for own in schema.features if own.key == factor.key)
+    if isinstance(feature, CategoryFeature):
+        names = dict(zip(feature.categories, level_names(feature), strict=True))
+        return f'([{feature.name}]="{names.get(factor.level or "", factor.level)}")'
+    if factor.knot is None:
+        return f"[{feature.name}]{f'^{factor.power}' * (factor.power > 1)}"
+    parts = spline_parts(factor.knots, factor.knot)
+    return f"({'+'.join(f'({weight!r})*MAX(0,[{feature.name}]-({place!r}))^3' for place, weight in parts)})"
 
 
 def _closing(portable: Portable) -> Iterator[_Line]:

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedmerit.data.design import MISSING, RARE
-from fedmerit.data.schema import NumberFeature
+from fedmerit.data.schema import MISSING, RARE, NumberFeature
 from fedmerit.models.export.portable import Forest, Node, Portable, level_names
 
 _VERSION, _NO_PARENT = [3, 1, 0], 2**31 - 1

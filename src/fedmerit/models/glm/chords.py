@@ -110,6 +110,7 @@ def _gradients(
     for part in chunks(len(sites), points.nbytes):
         requests = {
             site: NewtonSums(
+                merged=solver.withheld.merged,
                 is_first_order=True,
                 withheld=solver.withheld.own or (),
                 fits=points[members[site]],

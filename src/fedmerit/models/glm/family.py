@@ -1,6 +1,5 @@
 """Generalised linear models (Nelder and Wedderburn 1972): exact, or from noised sums."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
@@ -11,25 +10,28 @@ from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.options import Need, Options, needing
 from fedmerit.core.registry import setting
 from fedmerit.core.text import Data
-from fedmerit.data.design import RARE
-from fedmerit.data.schema import Schema, TaskName
+from fedmerit.data.schema import RARE, Schema, TaskName
 from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.models.export.portable import Layers
-from fedmerit.models.family import Factory
+from fedmerit.models.family import Factory, Setup
+from fedmerit.models.glm.mixed import MixedFitter
 from fedmerit.models.glm.model import Binomial, Gaussian, Glm, Multinomial, Poisson
 from fedmerit.models.glm.noised_rounds import NoisedRounds
 from fedmerit.models.likelihood import Likelihood
 from fedmerit.models.regression.family import (
     BY_NEWTON,
+    OPTIONS,
     PENALTY,
     Finding,
     RegressionFamily,
     with_status,
 )
-from fedmerit.models.regression.inference import Fit
+from fedmerit.models.regression.final.fit import Final
+from fedmerit.models.regression.final.fitter import Fitter
 from fedmerit.models.regression.model import Regression
+from fedmerit.models.regression.records import Fit
 from fedmerit.models.regression.rounds import NewtonRounds
-from fedmerit.models.stored import StoredSchema
+from fedmerit.models.stored import SITE_INTERCEPTS, StoredSchema
 from fedmerit.models.training.records import State
 from fedmerit.models.training.trainer import Trainer, TrainingContext
 
@@ -43,7 +45,7 @@ _TASKS: dict[str, TaskName] = {
     "gaussian": "regression",
     "poisson": "regression",
 }
-_DISPERSION_RATIO = 1.5
+_FEW_SITES = 5
 # The chord method needs so many coalitions to pay, and keeps every site's sums in memory.
 _FEWEST_COALITIONS, _MOST_BYTES = 64, 2**28
 _CAUTIONS = {
@@ -56,10 +58,9 @@ _CAUTIONS = {
     "residuals off. The coefficients then describe typical rows, and can differ from the exact "
     "fit's by more than their intervals. Transform a skewed label in the files.",
     "merged-levels:noised": f"In {{names}}, levels too rare to name under --epsilon share the term {RARE}.",
-    "underdispersed": "The counts vary only {times:.2g} times as much as a Poisson model assumes, as a "
-    "label of 0 and 1 does, so the standard errors are too large.",
-    "overdispersed": "The counts vary {times:,.1f} times as much as a Poisson model assumes, so the "
-    "standard errors are too small, by a factor of about {factor:,.1f}.",
+    "few-sites": "The deviation between sites rests on {sites} of them. With under "
+    f"{_FEW_SITES} it is poorly known, and the intervals of the intercept and of anything that is constant "
+    "within a site are too narrow. --site-effects fixed assumes less.",
 }
 
 
@@ -77,7 +78,11 @@ class GlmRounds(NewtonRounds[Glm]):
 
 
 class GlmFamily(RegressionFamily):
-    queries = (*RegressionFamily.queries, "fedmerit.models.glm.bounded_sums")
+    queries = (
+        *RegressionFamily.queries,
+        "fedmerit.models.glm.mixed",
+        "fedmerit.models.glm.bounded_sums",
+    )
     cautions: ClassVar = RegressionFamily.cautions | _CAUTIONS
     problems: ClassVar = RegressionFamily.problems | {
         "unsettled": "not converged",
@@ -97,6 +102,28 @@ class GlmFamily(RegressionFamily):
             raise InputError("A glm cannot fit times to an event. Remove --time.")
         return _MODELS[spec.family or of_task[0]](spec, schema)
 
+    def prepare(self, setup: Setup) -> None:
+        if (
+            setup.options.option("site_effects") == "random"
+            and setup.stored.table.target.task == "multiclass"
+        ):
+            raise InputError(
+                "--site-effects random is for a number or two classes. Name the event with --positive, or "
+                "use --site-effects fixed."
+            )
+        super().prepare(setup)
+
+    def fitter(self, options: Options) -> type[Fitter]:
+        return MixedFitter if options.option("site_effects") == "random" else Fitter
+
+    def delivered(
+        self, context: TrainingContext, model: Glm, final: Final
+    ) -> tuple[np.ndarray, State, Fit]:
+        if not (known := final.estimate.intercepts):
+            return super().delivered(context, model, final)
+        own = [known[site][0] if site in known else 0 for site in context.plan.sites]
+        return final.delivered, {SITE_INTERCEPTS: np.array(own, float)}, final.fit
+
     def trainer(self, context: TrainingContext, model: Glm) -> Trainer:
         return (NoisedRounds if context.federation.budget else GlmRounds)(context, model)
 
@@ -114,12 +141,8 @@ class GlmFamily(RegressionFamily):
             yield "cut-residuals", fit.noise
         for key, values in super().findings(fit, settings):
             yield f"{key}:noised" if fit.noise and key == "merged-levels" else key, values
-        # Robust standard errors do not rest on the Poisson variance.
-        if (times := fit.dispersion) and not fit.people:
-            if times < 1 / _DISPERSION_RATIO:
-                yield "underdispersed", {"times": times}
-            if times > _DISPERSION_RATIO:
-                yield "overdispersed", {"times": times, "factor": math.sqrt(times)}
+        if fit.random_effects and (count := len(fit.random_effects.sites)) < _FEW_SITES:
+            yield "few-sites", {"sites": count}
 
     def heading(self, results: Data) -> str:
         return f"{_MODELS[results['fit']['family']].title} regression"
@@ -133,6 +156,9 @@ class GlmFamily(RegressionFamily):
         fit, label = results["fit"], results["label"]
         if "noise" in fit:
             yield "Standard errors include the privacy noise. Rows with unusual inputs weigh less."
+            yield "A missing input counts as its column's mean, or as a level."
+            if results["validation"] != "coordinator":
+                yield "The held-out rows are not in this fit."
         else:
             yield from super().notes(results)
         if fit["family"] == Multinomial.name:
@@ -141,7 +167,8 @@ class GlmFamily(RegressionFamily):
                 f"another class of {quoted(label)}."
             )
         if baseline := _MODELS[fit["family"]].baseline:
-            yield f"The intercept shows the {baseline} at the reference levels, with every number at zero."
+            zero = "every number and the offset" if fit.get("offsets") else "every number"
+            yield f"The intercept shows the {baseline} at the reference levels, with {zero} at zero."
 
     def portable(
         self, model: Regression, vector: np.ndarray, stored: StoredSchema, site: str | None
@@ -162,7 +189,7 @@ GLM = GlmFamily(
         ),
         "penalty": PENALTY,
     },
-    options=("reference", "site_effects"),
+    options=(*OPTIONS, "site_effects"),
     tasks={"family": _TASKS},
     defaults={"rounds": 50},
     needs=needing(Need.HORIZONTAL, Need.SERVER),

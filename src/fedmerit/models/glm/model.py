@@ -19,6 +19,7 @@ Derivatives = tuple[np.ndarray, np.ndarray, np.ndarray]
 _CELLS_IN_CACHE = 2**16
 # A Poisson mean this far above the overall one, in logarithms, comes only from a step that overshot.
 _FURTHEST = 20
+_MOST_STEPS = 100
 
 
 class Glm(Regression):
@@ -40,11 +41,14 @@ class Glm(Regression):
         for part in in_parts(rows, 1 + rows.numbers.shape[1] + rows.codes.shape[1]):
             folds = np.zeros(len(part)) if part.folds is None else part.folds
             inputs, together = self.design.as_sparse(part), np.zeros(len(part), int)
+            offsets, given = self.offsets(part), self.weights(part)
             for sums, fit, fold in zip(total, fits.reshape(-1, *self.shape), left_out, strict=True):
-                weights = 1.0 * (folds != fold)
-                losses, slopes, curvature = self.derivatives(inputs.times(fit), part.targets)
+                weights = given * (inside := folds != fold)
+                losses, slopes, curvature = self.derivatives(
+                    inputs.times(fit) + offsets, part.targets
+                )
                 pearson = np.square(slopes[:, 0]) / np.maximum(curvature[:, 0, 0], 1e-12)
-                sums[:3] += weights.sum(), weights @ losses, weights @ np.minimum(pearson, 1e12)
+                sums[:3] += inside.sum(), weights @ losses, weights @ np.minimum(pearson, 1e12)
                 gradient, hessian = sums[3 : 3 + fit.size], sums[None, 3 + fit.size :]
                 inputs.add_sums(gradient.reshape(1, -1, width), slopes * weights[:, None], together)
                 for one, other in combinations_with_replacement(range(self.equations), 2):
@@ -59,8 +63,11 @@ class Glm(Regression):
         total, (equations, width) = np.zeros((len(fits), 1 + self.parameters)), self.shape
         for part in in_parts(rows, width):
             inputs, step = self.design.of(part), max(1, _CELLS_IN_CACHE // (len(part) * equations))
+            weighted = inputs * self.weights(part)[:, None]
             for own in (slice(start, start + step) for start in range(0, len(fits), step)):
                 flat = fits[own].reshape(-1, width) @ inputs.T
+                if len(self.offset_places):
+                    flat += self.offsets(part).T
                 slopes = self.slopes(flat.reshape(-1, equations, len(part)).mT, part.targets).mT
                 if part.folds is None:
                     total[own, 0] += len(part)
@@ -68,7 +75,9 @@ class Glm(Regression):
                     inside = part.folds != left_out[own, None]
                     slopes = slopes * inside[:, None]
                     total[own, 0] += inside.sum(axis=1)
-                total[own, 1:] += (slopes.reshape(-1, len(part)) @ inputs).reshape(len(slopes), -1)
+                total[own, 1:] += (slopes.reshape(-1, len(part)) @ weighted).reshape(
+                    len(slopes), -1
+                )
         return total
 
     def person_scores(self, rows: Rows, fit: np.ndarray) -> PersonScores:
@@ -81,12 +90,40 @@ class Glm(Regression):
             bounds = starts[first : first + step + 1]
             part, own = rows.take(order[bounds[0] : bounds[-1]]), bounds[:-1] - bounds[0]
             inputs = self.design.of(part)
-            _, slopes, _ = self.derivatives(inputs @ fit.reshape(self.shape).T, part.targets)
+            predictor = inputs @ fit.reshape(self.shape).T + self.offsets(part)
+            slopes = self.derivatives(predictor, part.targets)[1] * self.weights(part)[:, None]
             by_row = (slopes[..., None] * inputs[:, None]).reshape(len(part), -1)
             scores = np.add.reduceat(by_row, own)
             products += scores.T @ scores
             sides += PersonScores.sides_of(inputs > 0, own)
         return PersonScores(len(rows), len(starts) - 1, sides, products)
+
+    def row_losses(self, predictor: np.ndarray, rows: Rows) -> np.ndarray:
+        return self.derivatives(predictor, rows.targets)[0]
+
+    def row_shifts(self, rows: Rows, fits: np.ndarray, spread: float) -> np.ndarray:
+        if not spread:
+            return np.zeros((len(rows), self.equations))
+        predictor = self.design.as_sparse(rows).times(fits) + self.offsets(rows)
+        return np.full((len(rows), 1), spread * self.mode(predictor, rows.targets, spread))
+
+    def mode(self, predictor: np.ndarray, targets: np.ndarray, spread: float) -> float:
+        """The site's likeliest own intercept, in units of the deviation `spread` between sites."""
+        mode = 0.0
+        for _ in range(_MOST_STEPS):
+            _, slopes, curvature = self.derivatives(predictor + spread * mode, targets)
+            step = (spread * slopes.sum() + mode) / (1 + spread**2 * curvature.sum())
+            # A long step could overshoot for ever, unless the loss is quadratic.
+            mode -= step if self.is_linear else step / max(1, abs(spread * step))
+            if abs(step) < 1e-11:
+                break
+        return float(mode)
+
+    def curvature_slopes(
+        self, predictor: np.ndarray, curvature: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The loss's third and fourth derivatives, of one equation."""
+        return np.zeros_like(curvature), np.zeros_like(curvature)
 
 
 class Multinomial(Glm):
@@ -126,6 +163,11 @@ class Binomial(Glm):
         # NumPy vectorises tanh, which makes this several times faster than expit.
         return np.tanh(predictors / 2) / 2 + (0.5 - targets[:, None])
 
+    def curvature_slopes(
+        self, predictor: np.ndarray, curvature: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return -curvature * np.tanh(predictor / 2), curvature * (1 - 6 * curvature)
+
 
 class Gaussian(Glm):
     name, title = "gaussian", "Linear"
@@ -155,6 +197,11 @@ class Poisson(Glm):
         counts, logs = self._counts(targets)[:, None], np.minimum(predictor, self.largest_predictor)
         means = np.exp(logs)
         return (means - counts * logs)[:, 0], means - counts, means[..., None]
+
+    def curvature_slopes(
+        self, predictor: np.ndarray, curvature: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return curvature, curvature
 
     def outputs(self, predictor: np.ndarray) -> np.ndarray:
         means = np.exp(np.minimum(predictor, self.largest_predictor))

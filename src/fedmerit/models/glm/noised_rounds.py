@@ -13,7 +13,8 @@ from scipy.linalg import block_diag, helmert
 
 from fedmerit.models.glm.bounded_sums import Bounds, NoisedNewtonSums
 from fedmerit.models.glm.model import Glm, Poisson
-from fedmerit.models.regression.inference import PENALTY_SHARE, Contrast, Fit, named_fit
+from fedmerit.models.regression.inference import PENALTY_SHARE, Contrast, named_fit
+from fedmerit.models.regression.records import Fit
 from fedmerit.models.regression.rounds import NewtonRounds
 from fedmerit.models.regression.solver import level_blocks, reference_columns
 from fedmerit.models.training.records import Round, State
@@ -196,7 +197,10 @@ class NoisedRounds(NewtonRounds[Glm]):
 
         rows = sum(self.context.plan.sites[s].rows_train for s in self.present(self.coalitions[0]))
         cut = found.sums.cut / rows if found.sums.cut > _CLEAR * found.noise.cut else 0
-        noise = {"unit": "people" if self.by_person else "rows", "cut": float(min(1, cut))}
+        noise = {
+            "unit": "people" if self.context.plan.settings.get("person") else "rows",
+            "cut": float(min(1, cut)),
+        }
         # Without exact counts, every level is taken to have rows, and every number its schema's mean.
         gram, asked = np.eye(model.design.width), self.references
         bases = reference_columns(model.design, gram, asked.columns)

@@ -1,19 +1,27 @@
 """A fit's coefficients for the reader: in the results, coefficients.csv, a table and a forest plot."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from scipy.special import ndtr, ndtri, stdtr, stdtrit
 
+from fedmerit.core.errors import quoted
 from fedmerit.core.files import csv_bytes
 from fedmerit.core.text import Data, say, show_table
-from fedmerit.models.regression.inference import Term
+from fedmerit.data.schema import MISSING, RARE
+from fedmerit.models.regression.records import Fit, Term
 
 FIELDS = ("estimate", "se", "low", "high", "p")
 _ENDS = ("estimate", "low", "high")
 _LARGEST_EXPONENT, _MOST_TERMS = 700, 30
+
+
+def reach_of(se: float, freedom: float | None) -> float:
+    """Half of a 95% interval."""
+    return se * float(ndtri(0.975) if freedom is None else stdtrit(freedom, 0.975))
 
 
 def wald(term: Term, freedom: float | None) -> dict[str, float | None]:
@@ -22,9 +30,36 @@ def wald(term: Term, freedom: float | None) -> dict[str, float | None]:
     if estimate is None or not se:
         return dict.fromkeys(FIELDS) | {"estimate": estimate}
     below = -abs(estimate / se)
-    reach = se * float(ndtri(0.975) if freedom is None else stdtrit(freedom, 0.975))
+    reach = reach_of(se, freedom := term.freedom or freedom)
     p = 2 * float(ndtr(below) if freedom is None else stdtr(freedom, below))
     return dict(zip(FIELDS, (estimate, se, estimate - reach, estimate + reach, p), strict=True))
+
+
+def with_shown_terms(fit: Fit) -> Fit:
+    """A level that only missing or rare values would fill is of no interest when it is empty."""
+    terms = [t for t in fit.terms if not (t.status == "no-rows" and t.level in (MISSING, RARE))]
+    return fit.model_copy(update={"terms": terms})
+
+
+def results_of(fit: Fit) -> dict[str, Any]:
+    """The keys that a fit adds to the results."""
+    shown, terms = {"column", "level", "group", "outcome", "status"}, with_shown_terms(fit).terms
+    apart = "tests", "splines", "random_effects", "baseline"
+    own = fit.model_dump(
+        mode="json", exclude={"terms", "survival", "noise", "subgroups", "competing"}
+    )
+    found = {"coefficients": {term.name: wald(term, fit.freedom) for term in terms}, "fit": own}
+    found |= {name: part for name in apart if (part := own.pop(name))}
+    own["terms"] = {
+        t.name: t.model_dump(include=shown | ({"lost", "freedom"} if t.freedom else set()))
+        for t in terms
+    }
+    if subgroups := fit.subgroups:
+        found["subgroups"] = subgroups.model_dump(mode="json", exclude={"fits"})
+        found["subgroups"]["levels"] = {
+            level: results_of(one) for level, one in subgroups.fits.items()
+        }
+    return found | ({"competing": results_of(fit.competing)} if fit.competing else {})
 
 
 def _ratios(found: Mapping[str, float | None]) -> list[float | None]:
@@ -33,14 +68,27 @@ def _ratios(found: Mapping[str, float | None]) -> list[float | None]:
     return [None if v is None or abs(v) > _LARGEST_EXPONENT else math.exp(v) for v in values]
 
 
-def coefficients_csv(results: Data) -> bytes:
+def _csv_table(results: Data) -> tuple[tuple[str, ...], list[tuple[Any, ...]]]:
     ratio, terms, lines = results["fit"]["ratio"].replace(" ", "_"), results["fit"]["terms"], []
     for name, found in results["coefficients"].items():
         # The last digits of an exponential differ between machines, and `verify` compares bytes.
         ratios = [value and float(f"{value:.10g}") for value in _ratios(found) if ratio]
         lines.append((name, *(found[field] for field in FIELDS), *ratios, terms[name]["status"]))
     extra = (ratio, f"{ratio}_low", f"{ratio}_high") if ratio else ()
-    return csv_bytes(("term", *FIELDS, *extra, "status"), lines)
+    return ("term", *FIELDS, *extra, "status"), lines
+
+
+def coefficients_csv(results: Data) -> bytes:
+    return csv_bytes(*_csv_table(results))
+
+
+def subgroups_csv(results: Data) -> bytes:
+    found, lines = results["subgroups"], []
+    for level, own in found["levels"].items():
+        for line in _csv_table(own)[1]:
+            test = found["tests"].get(own["fit"]["terms"][line[0]]["group"], {})
+            lines.append((level, own["fit"]["rows"], *line, test.get("p")))
+    return csv_bytes(("subgroup", "rows", *_csv_table(results)[0], "p_interaction"), lines)
 
 
 @dataclass(frozen=True)
@@ -58,6 +106,11 @@ class Line:
     marks: tuple[float, ...]
 
 
+def is_of_a_spline(term: str) -> bool:
+    """Such a coefficient means nothing by itself."""
+    return bool(re.search(r"(^|:)(cr|ns|rcs)\(.*\)\[\d+\]", term))
+
+
 def coefficient_table(results: Data, problems: Mapping[str, str]) -> dict[str, Any]:
     """`problems` has the words for each status. The plot is drawn in the table's own rows."""
     fit, found = results["fit"], results["coefficients"]
@@ -68,6 +121,7 @@ def coefficient_table(results: Data, problems: Mapping[str, str]) -> dict[str, A
         if found[name]["se"] is not None
         and term["status"] == "estimated"
         and (term["column"], term["level"]) != ("intercept", "")
+        and not is_of_a_spline(name)
     ]
     least = min([0, *(found[name]["low"] for name in plotted)])
     most = max([0, *(found[name]["high"] for name in plotted)])
@@ -110,6 +164,32 @@ def show_coefficients(table: Data) -> None:
         say(f"The other {len(lines) - _MOST_TERMS:,} terms are in coefficients.csv.")
 
 
+def test_lines(tests: Data) -> list[list[str]]:
+    """Each joint test's term, statistic, degrees of freedom and p."""
+    lines = []
+    for name, own in tests.items():
+        below, freedom = own["denominator"], own["freedom"]
+        statistic = (
+            f"F = {own['chi_square'] / freedom:,.2f}" if below else f"χ² = {own['chi_square']:,.2f}"
+        )
+        df = f"{freedom} and {below:,.0f}" if below and below < 1e6 else str(freedom)
+        lines.append([name, statistic, df, p_value(own["p"])])
+    return lines
+
+
+def show_tests(results: Data) -> None:
+    if tests := results.get("tests"):
+        show_table(["Joint test of", "Statistic", "df", "p"], test_lines(tests)[:_MOST_TERMS])
+    if (found := results.get("subgroups")) and found["overall"]:
+        say(
+            f"Do the effects differ by {quoted(found['column'])}? The subgroups' own are in subgroups.csv."
+        )
+        lines = test_lines(found["tests"])[:_MOST_TERMS] + test_lines(
+            {"All together": found["overall"]}
+        )
+        show_table(["Interaction with", "Statistic", "df", "p"], lines)
+
+
 def figure(value: float | None) -> str:
     """Three significant digits, and more near one, where a ratio for a small unit lies.
 
@@ -127,3 +207,7 @@ def figure(value: float | None) -> str:
 
 def p_value(p: float | None) -> str:
     return "" if p is None else "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def p_sentence(p: float) -> str:
+    return "p < 0.001" if p < 0.001 else f"p = {p:.3f}"

@@ -6,29 +6,49 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
-from fedmerit.core.errors import Notice, listed, quoted
-from fedmerit.core.options import Need
+from fedmerit.core.errors import InputError, Notice, listed, quoted
+from fedmerit.core.frozen import Frozen
+from fedmerit.core.options import Need, Options
 from fedmerit.core.registry import setting
 from fedmerit.core.text import Data, say
-from fedmerit.data.design import MISSING, RARE
 from fedmerit.data.harmonising import category_key, name_key
+from fedmerit.data.schema import MISSING, RARE
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.models.export.portable import Affine, Layers
 from fedmerit.models.family import Setup
-from fedmerit.models.regression import coefficients
-from fedmerit.models.regression.inference import Fit, asked_references
+from fedmerit.models.regression import captions, coefficients
+from fedmerit.models.regression.final.fit import Final, final_fit
+from fedmerit.models.regression.final.fitter import Fitter
+from fedmerit.models.regression.final.imputing import MOST_PARAMETERS, is_small
+from fedmerit.models.regression.final.subgroups import subgroup_levels
+from fedmerit.models.regression.inference import asked_references
 from fedmerit.models.regression.model import Regression
-from fedmerit.models.regression.narrowing import NO_OWN_SUMS, census_of, narrow, own_withheld
+from fedmerit.models.regression.narrowing import (
+    NO_OWN_SUMS,
+    census_of,
+    fits_every_row,
+    narrow,
+    own_withheld,
+)
+from fedmerit.models.regression.paper import Words, paper_files
+from fedmerit.models.regression.records import Fit
+from fedmerit.models.regression.terms import add_terms
+from fedmerit.models.settings import ModelSettings
 from fedmerit.models.stored import StoredSchema
 from fedmerit.models.summed import SummedFamily
+from fedmerit.models.training.records import State
+from fedmerit.models.training.trainer import TrainingContext
 
 PENALTY = setting(0, "A ridge penalty on the standardised coefficients; 1 is mild.")
 BY_NEWTON = {Need.TREES: "has none"} | dict.fromkeys(
     (Need.LOCAL_SGD, Need.SITE_UPDATES, Need.AVERAGED_UPDATES),
     "is fitted by Newton's method on summed statistics",
 )
+OPTIONS = ("reference", "formula", "by", "weights", "impute", "cluster")
 # Below these, cluster-robust standard errors come out too small: in all, and behind one term.
-_FEW_PEOPLE, _FEW_BEHIND_TERM = 50, 10
+_FEW_PEOPLE, _FEW_BEHIND_TERM, _FEW_SITES = 50, 10, 20
+# Above these shares: of a variance that comes from imputation, and of the rows that have an indicator.
+_MOSTLY_IMPUTED, _MANY_MISSING = 0.5, 0.05
 # What the table says of a term, by its status.
 _PROBLEMS = {
     "estimated": "",
@@ -71,6 +91,14 @@ _CAUTIONS = {
     "standard errors tend to be too small.",
     "few-clusters:term": f"Under {_FEW_BEHIND_TERM} people stand on one side of {{names}}, so the "
     "cluster-robust standard error can be far too small. Do not report these as findings.",
+    "few-clusters:sites": "The standard errors rest on {sites} sites. With under "
+    f"{_FEW_SITES}, intervals can be too narrow even by Student's t, most of all if the sites differ in size.",
+    "mostly-imputed": "Over half of the variance of {names} comes from the missing values, so these figures "
+    "rest on the imputation's assumptions. Raise --impute to steady them, or {leave_out}.",
+    "not-imputed": "The missing values of {names} are not imputed, as {why}. Each counts as the mean or a "
+    "level of its own, which can bias the coefficients.",
+    "no-subgroup": "--by has no fit for {names}: fewer than --min-count people, or cases, would stand behind "
+    "its sums or behind those of the remaining rows.",
 }
 
 # A caution's key, and the values for its sentence.
@@ -80,9 +108,15 @@ Finding = tuple[str, dict[str, Any]]
 class RegressionFamily(SummedFamily):
     permission, clips, usual_steps = "differentiate", "extreme", 10
     traits: ClassVar[tuple[str, ...]] = ("regression",)
-    queries: ClassVar[tuple[str, ...]] = ("fedmerit.models.regression.queries",)
+    queries: ClassVar[tuple[str, ...]] = tuple(
+        f"fedmerit.models.regression.{name}"
+        for name in ("terms", "queries", "final.queries", "final.baseline", "final.subgroups")
+    )
     method = "be fitted by Newton's method, until convergence"
-    sections: ClassVar = {20: "fedmerit/models/regression/coefficients.html"}
+    sections: ClassVar = {
+        20: "fedmerit/models/regression/coefficients.html",
+        22: "fedmerit/models/regression/paper.html",
+    }
     problems: ClassVar[dict[str, str]] = _PROBLEMS
     cautions: ClassVar[dict[str, str]] = _CAUTIONS
 
@@ -90,6 +124,37 @@ class RegressionFamily(SummedFamily):
         # A mistyped reference is named as such, before merging can take its level away.
         asked_references(cast(Regression, setup.model).design, setup.options)
         asked_references(narrow(setup, self.build).design, setup.options)
+        add_terms(setup, self.build)
+        model = cast(Regression, setup.model)
+        if by := setup.options.option("by"):
+            subgroup_levels(model.design.schema, by)
+        if setup.options.option("impute") and not is_small(model):
+            raise InputError(
+                f"--impute takes up to {MOST_PARAMETERS} parameters, and this model has "
+                f"{model.parameters:,}. Use fewer columns with --keep or --drop."
+            )
+
+    def finishes(self, options: Options) -> bool:
+        return options.option("epsilon") is None
+
+    def finish(
+        self, context: TrainingContext, model: Regression, judged: Mapping[str, np.ndarray]
+    ) -> tuple[State, Frozen]:
+        final = final_fit(
+            context, model, self.fitter(context.options), judged["coefficients"].ravel()
+        )
+        fit, tensors, summary = self.delivered(context, model, final)
+        tensors["coefficients"] = fit.reshape(model.shape)
+        return tensors if fits_every_row(context.options) else {}, summary
+
+    def fitter(self, options: Options) -> type[Fitter]:
+        return Fitter
+
+    def delivered(
+        self, context: TrainingContext, model: Any, final: Final
+    ) -> tuple[np.ndarray, State, Fit]:
+        """The coefficients to store, any further tensors, and the summary."""
+        return final.delivered, {}, final.fit
 
     def coalition_limits(self, setup: Setup) -> tuple[str, str]:
         model = cast(Regression, setup.model)
@@ -111,14 +176,12 @@ class RegressionFamily(SummedFamily):
     def add_results(
         self, results: dict[str, Any], delivered: Data, judged: Data, rounds: int
     ) -> None:
-        fit, shown = Fit.model_validate(delivered), {"column", "level", "outcome", "status"}
-        # A level that only missing or rare values would fill is of no interest when it is empty.
-        terms = [t for t in fit.terms if not (t.status == "no-rows" and t.level in (MISSING, RARE))]
-        results["coefficients"] = {t.name: coefficients.wald(t, fit.freedom) for t in terms}
-        results["fit"] = fit.model_dump(mode="json", exclude={"terms", "survival", "noise"})
-        results["fit"]["terms"] = {term.name: term.model_dump(include=shown) for term in terms}
+        fit = coefficients.with_shown_terms(Fit.model_validate(delivered))
+        results |= coefficients.results_of(fit)
         results["settings"]["rounds"] = rounds
-        findings = self.findings(fit.model_copy(update={"terms": terms}), results["settings"])
+        if fit.imputation and fit.imputation.imputed and "missing" in results:
+            results["missing"]["handling"] = "imputed"
+        findings = self.findings(fit, results["settings"])
         results["warnings"][:0] = [self.warning(*own, results["settings"]) for own in findings]
 
     def findings(self, fit: Fit, settings: Data) -> Iterator[Finding]:
@@ -128,11 +191,14 @@ class RegressionFamily(SummedFamily):
         yield from with_status(fit, "no-rows", "empty-level")
         yield from with_status(fit, "merged", "merged-inputs")
         levels = {name_key(column): level for column, level in fit.references.items()}
-        for entry in settings["reference"]:
-            column, level = entry.split("=", 1)
-            used = quoted(found := levels[name_key(column)])
+        asked = ModelSettings(reference=settings["reference"], formula=settings.get("formula"))
+        for column, level in asked.references.items():
+            used = quoted(found := levels.get(name_key(column), level))
             if category_key(found) != category_key(level):
-                yield "other-reference", {"column": column, "asked": quoted(entry), "used": used}
+                yield (
+                    "other-reference",
+                    {"column": column, "asked": quoted(f"{column}={level}"), "used": used},
+                )
         if merged := sorted({term.column for term in fit.terms if term.level == RARE}):
             yield "merged-levels", {"names": listed(merged, 6)}
         if fit.penalty:
@@ -143,12 +209,27 @@ class RegressionFamily(SummedFamily):
             yield "few-clusters", {"people": fit.people}
         elif thin:
             yield "few-clusters:term", {"names": listed(thin, 8)}
+        if fit.sites and fit.sites < _FEW_SITES:
+            yield "few-clusters:sites", {"sites": fit.sites}
+        if lost := [
+            term.name for term in fit.terms if (term.lost or 0) > _MOSTLY_IMPUTED and term.group
+        ]:
+            yield "mostly-imputed", {"names": listed(lost, 8)}
+        kept = fit.imputation.kept if fit.imputation and settings.get("impute") != 0 else {}
+        if many := [name for name, rows in kept.items() if rows > _MANY_MISSING * fit.rows]:
+            yield (
+                "not-imputed",
+                {"names": listed(many, 6), "why": captions.why_not_imputed(settings, fit)},
+            )
+        if fit.subgroups and fit.subgroups.unfitted:
+            yield "no-subgroup", {"names": listed(fit.subgroups.unfitted, 8)}
 
     def warning(self, key: str, values: Mapping[str, Any], settings: Data) -> dict[str, Any]:
         """As the results hold it. Its sentence may also name any of the study's settings."""
         way = "leave a column out with --drop"
         # --drop is refused for a column that --keep names.
         way = "take a column out of --keep" if settings["keep"] else way
+        way = "take a term out of --formula" if settings.get("formula") else way
         detail = self.cautions[key].format_map({**settings, **values, "leave_out": way})
         kind, column = key.split(":")[0], values.get("column")
         return Notice(kind=kind, detail=detail, column=column).model_dump()
@@ -159,25 +240,21 @@ class RegressionFamily(SummedFamily):
 
     def basis(self, results: Data) -> str:
         """Completes "Logistic regression on"."""
-        return f"{results['fit']['rows']:,} rows, equal to the fit on those rows pooled"
+        fit = results["fit"]
+        is_imputed = (fit.get("imputation") or {}).get("imputed")
+        return (
+            f"{fit['rows']:,} rows{'' if is_imputed else ', equal to the fit on those rows pooled'}"
+        )
 
     def notes(self, results: Data) -> Iterator[str]:
         """What a reader must know before quoting the table."""
-        fit = results["fit"]
-        is_whole = results["validation"] == "coordinator" or fit["folds"] or "refit" in results
-        if not is_whole:
-            fitted = results["sites"].keys() - results.get("left_out", {}).get("sites", ())
-            held_out = sum(results["sites"][site]["rows_validation"] for site in fitted)
-            remedy = "--refit or --holdout 0 fits on every row"
-            yield f"The {held_out:,} held-out rows are not in this fit: {remedy}."
-        if "left_out" in results:
-            other = results["left_out"]["with_all_sites"]["folder"]
-            yield (
-                f"The rows of {listed(results['left_out']['sites'])} are left out as harmful, and "
-                f"{other}/coefficients.csv has the fit with them."
-            )
-        if fit.get("people"):
-            yield f"Standard errors are cluster-robust by person, from {fit['people']:,} people."
+        yield from captions.of_the_rows(results)
+        yield from captions.of_missing_values(results)
+        yield from captions.of_the_errors(results)
+
+    def methods(self, results: Data) -> Iterator[str]:
+        """What the paper's methods say beside the `notes`."""
+        yield from ()
 
     def table(self, results: Data) -> dict[str, Any]:
         return coefficients.coefficient_table(results, self.problems)
@@ -187,9 +264,20 @@ class RegressionFamily(SummedFamily):
         coefficients.show_coefficients(self.table(results))
         if notes := " ".join(self.notes(results)):
             say(notes)
+        coefficients.show_tests(results)
 
     def files(self, results: Data) -> dict[str, bytes]:
-        return {"coefficients.csv": coefficients.coefficients_csv(results)}
+        found = {"coefficients.csv": coefficients.coefficients_csv(results)}
+        if "subgroups" in results:
+            found["subgroups.csv"] = coefficients.subgroups_csv(results)
+        if "competing" in results:
+            found["competing.csv"] = coefficients.coefficients_csv(results["competing"])
+        return found | paper_files(results, self.words(results), self.problems)
+
+    def words(self, results: Data) -> Words:
+        about = "about " * ("noise" in results["fit"])
+        lead = f"{self.heading(results)} on {about}{results['fit']['rows']:,} rows"
+        return Words(lead, list(self.notes(results)), list(self.methods(results)))
 
     def portable(
         self, model: Regression, vector: np.ndarray, stored: StoredSchema, site: str | None
@@ -200,9 +288,11 @@ class RegressionFamily(SummedFamily):
         # Codes that no training row had lie past the end, and add nothing.
         padded = np.vstack([weights, np.zeros(weights.shape[1])])
         sites = dict(zip(design.sites, weights[1:], strict=False))
+        numbers = weights[design.number_columns.start :].copy()
+        numbers[model.offset_places] = model.offset_slopes[:, None]
         first = Affine(
             intercept=weights[0] + sites.get(site or "", 0),
-            numbers=weights[design.number_columns.start :],
+            numbers=numbers,
             categories=[padded[columns] for columns in design.code_columns],
             sites=sites if site is None else {},
         )

@@ -1,23 +1,22 @@
 """From a converged fit to named coefficients and standard errors, in each column's own units."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from fedmerit.core.errors import InputError, quoted, suggestion
-from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Options
-from fedmerit.data.design import MISSING, SITE, SITE_IF_TAKEN, Block, DesignMatrix
+from fedmerit.data.design import SITE, SITE_IF_TAKEN, Block, DesignMatrix
 from fedmerit.data.harmonising import category_key, name_key
-from fedmerit.data.schema import Target
-from fedmerit.models.likelihood import PersonScores, solve
+from fedmerit.data.schema import MISSING, Target
+from fedmerit.models.regression.estimate import Estimate, inverse_of
 from fedmerit.models.regression.model import Regression
-from fedmerit.models.regression.solver import NewtonSolver, level_blocks
+from fedmerit.models.regression.records import Fit, Term
+from fedmerit.models.regression.solver import level_blocks
 from fedmerit.models.settings import ModelSettings
-from fedmerit.models.training.records import State
 
 # Both are relative to the fit without inputs. A finite coefficient has stopped moving, and keeps
 # most of its information; one that runs to infinity does neither.
@@ -25,53 +24,6 @@ _STILL_MOVING, _VARIANCE_LOST = 1e-3, 1e7
 # An estimate rests on the penalty if that gives this share of its precision, as under aliasing, or
 # if doubling the penalty moves it by this many standard errors, as under separation.
 PENALTY_SHARE, _PENALTY_SHIFT = 0.5, 0.25
-
-
-class Term(Frozen):
-    """A coefficient in its column's own units.
-
-    Attributes:
-        outcome: The class whose equation it belongs to, if there are several.
-        status: "estimated" or "penalty-dependent", or else why it has no numbers.
-        partners: The columns that determine an aliased term.
-        people: With `--person`, the fewest on either side of its comparison.
-    """
-
-    name: str
-    column: str
-    level: str = ""
-    outcome: str = ""
-    status: str
-    estimate: float | None = None
-    se: float | None = None
-    partners: tuple[str, ...] = ()
-    people: int | None = None
-
-
-class Fit(Frozen):
-    """What a fit found, as the ledger holds it.
-
-    Attributes:
-        freedom: The degrees of freedom of Student's t, where the variance was estimated.
-        dispersion: Pearson's statistic over the residual degrees of freedom.
-        references: By column, the level that its coefficients compare with.
-        folds: Of the cross-validation that gave the scores; 0 if rows were held out.
-        people: With `--person`, the clusters behind the standard errors.
-        survival, noise: Records that a family adds, and that only it reads.
-    """
-
-    family: str
-    ratio: str
-    rows: int
-    penalty: float
-    freedom: float | None = None
-    dispersion: float | None = None
-    references: dict[str, str]
-    folds: int
-    terms: tuple[Term, ...]
-    people: int | None = None
-    survival: Any = None
-    noise: Any = None
 
 
 @dataclass(frozen=True)
@@ -147,7 +99,7 @@ class Contrast:
 
 
 def contrasts(model: Regression, gram: np.ndarray, bases: np.ndarray) -> Iterator[Contrast]:
-    """The intercept, then the table's columns by name, and last the sites.
+    """The intercept, the table's columns by name, a formula's products, and last the sites.
 
     `bases` holds the column of each block's reference level.
     """
@@ -158,7 +110,9 @@ def contrasts(model: Regression, gram: np.ndarray, bases: np.ndarray) -> Iterato
     intercept[design.number_columns] = [-own.mean / own.scale for own in features.values()]
     if model.has_intercept:
         yield Contrast(design.blocks[0], 0, intercept)
-    for block in sorted(design.blocks[1:], key=lambda block: (block.kind == "site", block.key)):
+    products = {key: place for place, key in enumerate(features) if features[key].factors}
+    fitted = (block for block in design.blocks[1:] if block.is_fitted)
+    for block in sorted(fitted, key=lambda b: (b.kind == "site", products.get(b.key, -1), b.key)):
         if block.kind == "number":
             yield Contrast(block, block.start, each[block.start] / features[block.key].scale)
         elif block.kind == "indicator":
@@ -172,104 +126,120 @@ def contrasts(model: Regression, gram: np.ndarray, bases: np.ndarray) -> Iterato
                 yield Contrast(block, column, each[column] - each[base_of[block]])
 
 
+Judge = Callable[[Contrast, np.ndarray], dict[str, Any]]
+
+
+def named_terms(
+    model: Regression, gram: np.ndarray, bases: np.ndarray, asked: References
+) -> Iterator[tuple[dict[str, str], Contrast, np.ndarray]]:
+    """Each term's names, and its weights on the whole fit."""
+    target, outcomes, used = model.target, {"": np.ones(1)}, Counter[str]()
+    groups = {number.key: number.group for number in model.design.schema.numbers}
+    if target.task == "multiclass":
+        # The fit compares each class with the first. Any other comparison is a difference of two.
+        rows_of = np.eye(1 + model.equations)[:, 1:]
+        names = [group.name for group in target.classes]
+        outcomes = dict(zip(names, rows_of - rows_of[asked.outcome], strict=True))
+        del outcomes[names[asked.outcome]]
+    for outcome, equation in outcomes.items():
+        for contrast in contrasts(model, gram, bases):
+            block = contrast.block
+            column, level = asked.name_of(block), block.levels[contrast.column - block.start]
+            name = f"{column}[{level}]" if level else column
+            name = f"{outcome}:{name}" if outcome else name
+            used[name] += 1  # A column may itself be called "intercept".
+            name = f"{name} ({used[name]})" if used[name] > 1 else name
+            group = groups.get(block.key) or column if contrast.column and level != MISSING else ""
+            own = {
+                "name": name,
+                "column": column,
+                "level": level,
+                "outcome": outcome,
+                "group": group,
+            }
+            yield own, contrast, np.kron(equation, contrast.weights)
+
+
+def unit_of(model: Regression) -> float:
+    """Of the linear predictor, in the units of its coefficients."""
+    return model.target.scale if model.is_linear else 1.0
+
+
 def named_fit(
     model: Regression,
     fit: np.ndarray,
     gram: np.ndarray,
     bases: np.ndarray,
     asked: References,
-    judge: Callable[[Contrast, np.ndarray], dict[str, Any]],
+    judge: Judge,
     **found: Any,
 ) -> Fit:
     """`judge` gives a term's status from its weights and, if it has numbers, its standardised `se`."""
-    target, outcomes = model.target, {"": np.ones(1)}
-    unit, origin = (target.scale, target.mean) if model.is_linear else (1.0, 0.0)
+    target, unit, terms = model.target, unit_of(model), []
+    origin = (target.mean if model.is_linear else 0) - model.offset_mean
     pairs = zip(level_blocks(model.design), bases, strict=True)
     levels = {asked.name_of(block): block.levels[base - block.start] for block, base in pairs}
     if target.task == "multiclass":
-        # The fit compares each class with the first. Any other comparison is a difference of two.
-        rows_of = np.eye(1 + model.equations)[:, 1:]
-        names = [group.name for group in target.classes]
-        levels[target.name] = names[asked.outcome]
-        outcomes = dict(zip(names, rows_of - rows_of[asked.outcome], strict=True))
-        del outcomes[levels[target.name]]
-    terms, used = [], Counter[str]()
-    for outcome, equation in outcomes.items():
-        for contrast in contrasts(model, gram, bases):
-            block, weights = contrast.block, np.kron(equation, contrast.weights)
-            column, level = asked.name_of(block), block.levels[contrast.column - block.start]
-            name = f"{column}[{level}]" if level else column
-            name = f"{outcome}:{name}" if outcome else name
-            used[name] += 1  # A column may itself be called "intercept".
-            name = f"{name} ({used[name]})" if used[name] > 1 else name
-            if "se" in (own := judge(contrast, weights)):
-                own["estimate"] = float(unit * weights @ fit + (0 if contrast.column else origin))
-                own["se"] = own["se"] and unit * own["se"]
-            terms.append(Term(name=name, column=column, level=level, outcome=outcome, **own))
-    found |= {"references": levels, "folds": model.fits - 1, "terms": terms}
+        levels[target.name] = target.classes[asked.outcome].name
+    for names, contrast, weights in named_terms(model, gram, bases, asked):
+        if "se" in (own := judge(contrast, weights)):
+            own["estimate"] = float(unit * weights @ fit + (0 if contrast.column else origin))
+            own["se"] = own["se"] and unit * own["se"]
+        terms.append(Term(**names, **own))
+    offsets = [model.design.schema.numbers[place].name for place in model.offset_places]
+    found |= {"references": levels, "folds": model.fits - 1, "terms": terms, "offsets": offsets}
     return Fit(family=model.name, ratio=model.ratio, **found)
 
 
 def describe_fit(
-    solver: NewtonSolver, state: State, asked: References, scores: PersonScores | None
+    model: Regression, found: Estimate, asked: References, merged: Collection[int] = ()
 ) -> Fit:
-    """With `scores`, the standard errors are cluster-robust by person."""
-    model, width = solver.model, solver.model.design.width
-    gram, columns = state["newton.null"][:width, :width], state["newton.free"]
-    free, penalties = np.tile(columns, model.equations), np.diag(model.penalties(solver.penalty))
-
-    def inverse(hessian: np.ndarray) -> np.ndarray:
-        whole, kept = np.zeros_like(hessian), np.ix_(free, free)
-        whole[kept] = solve((hessian + penalties)[kept], np.eye(free.sum()))
-        return whole
-
-    covariance, null = inverse(state["newton.hessian"]), inverse(state["newton.null"])
-    next_step, (rows, pearson) = covariance @ state["newton.gradient"], state["newton.totals"]
-    fitted = np.sum(covariance * state["newton.hessian"]) if solver.penalty else free.sum()
-    freedom = float(rows - fitted)
-    dispersion = float(pearson / freedom) if freedom >= 1 else None
-    variance, sampling = dispersion if model.is_linear else 1.0, covariance
-    if scores is not None:
-        # The sandwich, with the small-sample factor of Stata and statsmodels.
-        sampling, variance = covariance @ scores.products @ covariance, None
-        if scores.people > 1 and freedom >= 1:
-            factor = scores.people / (scores.people - 1) * (rows - 1) / freedom
-            variance = factor if model.corrects_clusters else 1.0
-        freedom = scores.people - 1
-    fit, shrinkage = state["newton.accepted"][0], covariance @ penalties
+    """The columns that are `merged` were taken for their commonest level, or for zero."""
+    gram, covariance = found.null[: model.design.width, : model.design.width], found.covariance
+    penalties = np.diag(model.penalties(found.penalty))
+    null = inverse_of(found.null + penalties, np.tile(found.free, model.equations))
+    next_step, shrinkage = covariance @ found.gradient, covariance @ penalties
 
     def judge(contrast: Contrast, weights: np.ndarray) -> dict[str, Any]:
         column, kind = contrast.column, contrast.block.kind
+        if column in merged:
+            return {"status": "merged"}
         if not gram[0, column] > 0 and kind != "number":
             return {"status": "no-rows"}
-        if not columns[column]:
-            partners = _partners(model.design, gram, columns, column, asked)
+        if not found.free[column]:
+            partners = _partners(model.design, gram, found.free, column, asked)
             return {"status": "aliased", "partners": partners}
-        if not solver.has_converged(state):
+        if not found.has_converged:
             return {"status": "not-converged"}
         spread, usual = weights @ covariance @ weights, weights @ null @ weights
         moving = abs(weights @ next_step) > _STILL_MOVING * np.sqrt(usual)
         if moving or not 0 < spread < _VARIANCE_LOST * usual:
             return {"status": "separated"}
         share = weights @ shrinkage @ covariance @ weights / spread
-        shift = np.log(2) * abs(weights @ shrinkage @ fit) / np.sqrt(usual)
+        shift = np.log(2) * abs(weights @ shrinkage @ found.fit) / np.sqrt(usual)
         rests = share > PENALTY_SHARE or shift > _PENALTY_SHIFT
-        se = variance and float(np.sqrt(variance * max(0, weights @ sampling @ weights)))
-        known = {"status": "penalty-dependent" if rests else "estimated", "se": se}
-        if scores is None or not column:
+        known: dict[str, Any] = {
+            "status": "penalty-dependent" if rests else "estimated",
+            "se": None,
+        }
+        # A site's own intercept leaves its residuals nothing to vary by.
+        is_own = found.errors == "site" and model.design.sites and kind in ("site", "intercept")
+        if found.sampling is not None and not is_own:
+            variance, freedom, lost = found.variance(weights)
+            known["se"] = variance**0.5
+            known |= {} if lost is None else {"freedom": freedom, "lost": lost}
+        if found.sides is None or not column:
             return known
         # Of the level and its reference, or on either side of a number's mean.
         involved = contrast.weights != 0 if kind in ("site", "category") else [column]
-        return known | {"people": round(scores.sides[:, involved].min())}
+        return known | {"people": round(found.sides[:, involved].min())}
 
-    found = {
-        "rows": round(rows),
-        "penalty": solver.penalty,
-        "freedom": freedom if model.is_linear else None,
-        "dispersion": dispersion if model.shows_dispersion else None,
-        "people": scores.people if scores else None,
+    figures = {
+        name: getattr(found, name) for name in ("rows", "penalty", "freedom", "errors", "is_scaled")
     }
-    return named_fit(model, fit, gram, state["newton.references"], asked, judge, **found)
+    figures["dispersion"] = found.dispersion if model.shows_dispersion else None
+    figures["people" if found.errors == "person" else "sites"] = found.clusters
+    return named_fit(model, found.fit, gram, found.bases, asked, judge, **figures)
 
 
 def _partners(

@@ -40,11 +40,14 @@ class Regression(DesignedModel):
     is_linear = shows_dispersion = False
 
     def __init__(self, spec: ModelSpec, schema: Schema) -> None:
-        self.design, self.target = DesignMatrix(schema, spec.sites), schema.target
+        self.design, self.target = DesignMatrix(schema, spec.sites, terms_only=True), schema.target
         self.equations, self.fits = max(1, self.target.outputs - 1), 1 + spec.folds
         self.shape = self.equations, self.design.width
         self.parameters = self.equations * self.design.width
         self.size = self.fits * self.parameters
+        roles = np.array([number.role for number in schema.numbers], str)
+        self.offset_places = np.flatnonzero(roles == "offset")
+        self._weight_places = np.flatnonzero(roles == "weight")
         if self.parameters > limits.NEWTON_PARAMETERS:
             widest = max(self.design.blocks, key=lambda block: len(block.levels))
             raise InputError(
@@ -64,6 +67,38 @@ class Regression(DesignedModel):
 
     @abstractmethod
     def person_scores(self, rows: Rows, fit: np.ndarray) -> PersonScores: ...
+
+    @abstractmethod
+    def row_losses(self, predictor: np.ndarray, rows: Rows) -> np.ndarray:
+        """Minus each row's log-likelihood, once its `row_shifts` are in the predictor."""
+
+    @abstractmethod
+    def row_shifts(self, rows: Rows, fits: np.ndarray, spread: float) -> np.ndarray:
+        """`[rows, equations]`: what the site's own intercept or baseline adds to each row's predictor."""
+
+    @property
+    def offset_mean(self) -> float:
+        """`offsets` are taken about it, so it lies within the intercept."""
+        return sum(self.design.schema.numbers[place].mean for place in self.offset_places)
+
+    @cached_property
+    def offset_slopes(self) -> np.ndarray:
+        """The fixed coefficients of the standardised offsets."""
+        scales = np.array(
+            [self.design.schema.numbers[own].scale for own in self.offset_places], float
+        )
+        return scales / (self.target.scale if self.is_linear else 1)
+
+    def offsets(self, rows: Rows) -> np.ndarray:
+        """`[rows, 1]`."""
+        return rows.numbers[:, self.offset_places] @ self.offset_slopes[:, None]
+
+    def weights(self, rows: Rows) -> np.ndarray:
+        """Their mean over all sites is one."""
+        for place in self._weight_places:
+            own = self.design.schema.numbers[place]
+            return (1 + rows.numbers[:, place] * own.scale / own.mean).clip(1e-300)
+        return np.ones(len(rows))
 
     def null_predictor(self) -> np.ndarray:
         """The intercepts of the model without inputs."""
@@ -109,8 +144,10 @@ class Regression(DesignedModel):
         def of_part(part: Rows, stack: np.ndarray) -> np.ndarray:
             inputs, each = self.design.of(part) if kept is None else kept, np.arange(len(part))
             if part.folds is None:
-                return inputs @ stack[:, 0].mT
-            return np.stack([(inputs @ fits.mT)[1 + part.folds, each] for fits in stack])
+                found = inputs @ stack[:, 0].mT
+            else:
+                found = np.stack([(inputs @ fits.mT)[1 + part.folds, each] for fits in stack])
+            return found + self.offsets(part) if len(self.offset_places) else found
 
         def predict(models: np.ndarray) -> np.ndarray:
             stack = models.reshape(len(models), self.fits, *self.shape)

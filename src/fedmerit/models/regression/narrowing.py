@@ -7,8 +7,9 @@ from typing import Any, Literal, cast
 import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted
-from fedmerit.data.design import MISSING, RARE, DesignMatrix, level_codes
-from fedmerit.data.schema import WILD_LIMIT, CategoryFeature, NumberFeature, Target
+from fedmerit.core.options import Options
+from fedmerit.data.design import DesignMatrix, level_codes
+from fedmerit.data.schema import MISSING, RARE, WILD_LIMIT, CategoryFeature, NumberFeature, Target
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.models.census.queries import Census, OwnColumns, Summed, classes_shown
 from fedmerit.models.family import Setup, TooFewCasesError
@@ -23,14 +24,20 @@ NO_OWN_SUMS = (
 )
 
 
+FOLDS = 5
+Parts = Literal["training", "both", "all", "folds"]
+
+
+def fits_every_row(options: Options) -> bool:
+    """Whether the delivered fit takes in the held-out rows too. A mitigation holds for one model only."""
+    return options.option("epsilon") is None and not options.option("fair")
+
+
 def census_of(
-    federation: Federation,
-    model: Regression,
-    rows: Literal["training", "both", "folds"],
-    least: int | None = None,
+    federation: Federation, model: Regression, rows: Parts, least: int | None = None
 ) -> Census:
     summed = Summed(rows=rows, within_site=not model.has_intercept or bool(model.design.sites))
-    parts = {"training": 1, "both": 2, "folds": model.fits - 1}[rows]
+    parts = {"both": 2, "folds": model.fits - 1}.get(rows, 1)
     return Census(federation, summed, parts, model.design.width, len(model.target.classes), least)
 
 
@@ -48,52 +55,87 @@ def own_withheld(federation: Federation, model: Regression) -> tuple[int, ...] |
 
 
 def withheld_apart(
-    federation: Federation, model: Regression, groups: Iterable[Sequence[str]], with_held_out: bool
+    federation: Federation, model: Regression, groups: Iterable[Sequence[str]], rows: Parts
 ) -> Withheld:
-    """So that the sums of each group of sites are safe by themselves."""
-    design, kinds = (
-        model.design,
-        ["both" if with_held_out else "training", *["folds"] * (model.fits > 1)],
-    )
-    found, constants = np.zeros((2, design.width), bool), 1 + len(design.sites)
-    for sites, (place, rows) in product(filter(None, groups), enumerate(kinds)):
-        census = census_of(federation.among(sites), model, cast(Any, rows))
-        few, rare = census.few()
-        if few[0] or rare[classes_shown(model.target)].any():
+    """So that the sums of each group of sites are safe by themselves, in each part of their `rows`."""
+    found, kinds = np.zeros((2, model.design.width), bool), [rows, *["folds"] * (model.fits > 1)]
+    for sites, (place, parts) in product(filter(None, groups), enumerate(kinds)):
+        census = census_of(federation.among(sites), model, cast(Parts, parts))
+        if is_too_few(census, model):
             raise TooFewCasesError(f"its sums would show fewer than --min-count {model.cases}")
-        found[place] |= census.withheld(design)[0]
-    found[:, :constants] = False
-    # The commonest level takes the others in.
-    found[0, [commonest for _, commonest in design.commonest_levels]] = False
-    merged, folds = (tuple(np.flatnonzero(own).tolist()) for own in found)
-    return Withheld(folds=folds, merged=merged)
+        found[place] |= census.withheld(model.design)[0]
+    found[1, : 1 + len(model.design.sites)] = False
+    return Withheld(
+        folds=tuple(np.flatnonzero(found[1]).tolist()), merged=to_merge(model.design, found[0])
+    )
+
+
+def is_too_few(census: Census, model: Regression) -> bool:
+    """Whether some part has a few people in all, or in a class."""
+    few, rare = census.few()
+    return bool(few[0] or rare[classes_shown(model.target)].any())
+
+
+def to_merge(design: DesignMatrix, withheld: np.ndarray) -> tuple[int, ...]:
+    """The commonest level takes the others in."""
+    staying = {
+        *range(1 + len(design.sites)),
+        *(commonest for _, commonest in design.commonest_levels),
+    }
+    return tuple(column for column in np.flatnonzero(withheld).tolist() if column not in staying)
+
+
+def prepare_anew(setup: Setup, stored: StoredSchema, build: Callable[..., Any]) -> None:
+    # A missing value is still filled in when its indicator is gone.
+    setup.prepared = {
+        site: own.model_copy(update={"rows_incomplete": setup.prepared[site].rows_incomplete})
+        for site, own in setup.prepare(stored).items()
+    }
+    setup.stored, setup.model = stored, build(stored.model, stored.table, None)
 
 
 def narrow(setup: Setup, build: Callable[..., Any]) -> Regression:
     """Leave the setup, and the sites, with a schema whose totals are safe. Returns its model."""
-    first, incomplete = setup.stored, {s: own.rows_incomplete for s, own in setup.prepared.items()}
-    is_exact = not (setup.federation.budget or setup.federation.rule.is_off)
+    if not setup.federation.budget and _needs_folds(setup):
+        spec = setup.stored.model.model_copy(update={"folds": FOLDS})
+        prepare_anew(setup, setup.stored.model_copy(update={"model": spec}), build)
+    first, is_exact = setup.stored, not (setup.federation.budget or setup.federation.rule.is_off)
     while is_exact and (stored := _narrower(setup)) != setup.stored:
-        # A missing value is still filled in when its indicator is gone.
-        setup.prepared = {
-            site: own.model_copy(update={"rows_incomplete": incomplete[site]})
-            for site, own in setup.prepare(stored).items()
-        }
-        setup.stored, setup.model = stored, build(stored.model, stored.table, None)
+        prepare_anew(setup, stored, build)
     setup.notices += _notices(first, setup.stored)
     return cast(Regression, setup.model)
+
+
+def _needs_folds(setup: Setup) -> bool:
+    """Whether cross-validation must take the place of the held-out rows, for a fit on every row."""
+    model, options, federation = cast(Regression, setup.model), setup.options, setup.federation
+    if model.fits > 1 or setup.is_trial or federation.has_validator:
+        return False
+    if not fits_every_row(options):
+        return not options.option("holdout_after")
+    if federation.rule.is_off or not is_too_few(census_of(federation, model, "both"), model):
+        return False
+    if options.option("holdout_after"):
+        raise _too_few(model, "on each side of --holdout-after")
+    detail = f"Scores are cross-validated, as {_WHY} a class among the held-out rows or the others."
+    setup.notices.append(Notice(kind="cross-validated", detail=detail, caution=False))
+    return True
 
 
 def _narrower(setup: Setup) -> StoredSchema:
     federation, stored, model = setup.federation, setup.stored, cast(Regression, setup.model)
     design, shown = model.design, classes_shown(model.target)
-    is_both = setup.is_trial or setup.options.option("refit")
+    parts: Parts = (
+        "both" if setup.is_trial else "all" if fits_every_row(setup.options) else "training"
+    )
     # Trials fit on several splits of the same rows. With twice the people, no two differ by just a few.
     least = federation.rule.least * (2 if setup.is_trial else 1)
-    census = census_of(federation, model, "both" if is_both else "training", least)
+    census = census_of(federation, model, parts, least)
     few, rare = census.few(design.number_columns)
     if few[0] or (len(rare) == 2 and rare[shown].any()):
-        raise _too_few(model, "on each side of --holdout" if is_both else "among the training rows")
+        raise _too_few(
+            model, "on each side of --holdout" if setup.is_trial else "among the rows fitted"
+        )
     if rare[shown].any():
         task_is_open = setup.options.option("task") is None
         return _with(stored, target=_merged_classes(model.target, rare, task_is_open))
@@ -148,7 +190,7 @@ def _without(
     numbers, categories = [], []
     for number in stored.table.numbers:
         if blocks["number", number.key].any():
-            if is_tied or number.limit:
+            if is_tied or number.limit or number.factors:
                 continue
             number = number.model_copy(update={"limit": WILD_LIMIT})
         is_lone = blocks.get(("indicator", number.key), np.zeros(0)).any()
@@ -190,7 +232,7 @@ def _notices(first: StoredSchema, last: StoredSchema) -> Iterator[Notice]:
     for before in first.table.features:
         if change := ", and ".join(_changes(before, now.get(before.key))):
             detail = (
-                f"Column {quoted(before.name)}: {change}, as {_WHY} the sums. The fit is exact for "
+                f"{'Term' if getattr(before, 'factors', ()) else 'Column'} {quoted(before.name)}: {change}, as {_WHY} the sums. The fit is exact for "
                 "the columns so changed."
             )
             yield Notice(kind="merged-inputs", column=before.name, detail=detail)

@@ -43,18 +43,24 @@ def _model(site: SiteData, fits: np.ndarray) -> Regression:
 
 
 class AtFit(Statistic):
-    """The rows of a `merged` level count as its column's commonest, and a `merged` number as zero."""
+    """The rows of a `merged` level count as its column's commonest, and a `merged` number as zero.
+
+    With `every_row`, the held-out rows are among them.
+    """
 
     permission = "differentiate"
     only_in: ClassVar[tuple[str, ...]] = ("exact", "regression")
     free_parameters: PositiveInt
     merged: tuple[PositiveInt, ...] = ()
+    every_row: bool = False
 
     def rows(self, site: SiteData) -> Rows:
-        learner, rows = site.learner, site.learner.rows("training")
+        learner = site.learner
+        rows = learner.every_row if self.every_row else learner.rows("training")
         if not self.merged:
             return rows
-        return learner.remembered(self.merged, lambda: design_of(learner).merged(rows, self.merged))
+        key = self.merged, self.every_row
+        return learner.remembered(key, lambda: design_of(learner).merged(rows, self.merged))
 
     @property
     def parameters(self) -> int:
@@ -117,26 +123,6 @@ class NewtonSums(AtFit):
     def _part(self, part: slice) -> Query:
         own = {"fits": self.fits[part], "left_out": self.left_out[part]}
         return self.model_copy(update=own | {"shape": (len(self.fits[part]), *self.shape[1:])})
-
-
-@registered
-class PersonSums(AtFit):
-    """Packed `PersonScores` at one fit, over the training rows."""
-
-    name = "person-sums"
-    only_in = ("exact", "regression", "person")
-    is_total = True
-    leaves = "For robust standard errors, the products of each person's gradient, summed."
-    behind = IN_TOTALS
-    fit: np.ndarray
-
-    def sums(self, site: SiteData) -> np.ndarray:
-        if (rows := self.rows(site)).persons is None:
-            raise site.learner.mismatch()
-        return self.model(site, self.fit).person_scores(rows, self.fit).packed()
-
-    def is_plausible(self, sums: np.ndarray) -> bool:
-        return are_counts(sums[:2])
 
 
 @registered

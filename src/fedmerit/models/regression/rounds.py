@@ -1,6 +1,7 @@
 """Newton's method as an algorithm of the round loop. A round is one step for every coalition."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -8,15 +9,17 @@ import numpy as np
 
 from fedmerit.core.errors import InputError
 from fedmerit.federation.messages import Scores
-from fedmerit.models.regression.inference import Fit, asked_references, describe_fit
+from fedmerit.models.regression.inference import asked_references, describe_fit
 from fedmerit.models.regression.model import Regression
 from fedmerit.models.regression.narrowing import (
     NO_OWN_SUMS,
     census_of,
+    fits_every_row,
     own_withheld,
     withheld_apart,
 )
 from fedmerit.models.regression.queries import FitAlone, ScoreAlone
+from fedmerit.models.regression.records import Fit
 from fedmerit.models.regression.solver import LEAST_PENALTY, NewtonSolver, Withheld
 from fedmerit.models.summed import SummedRounds
 from fedmerit.models.training.records import Alone, Round, State
@@ -32,7 +35,6 @@ class NewtonRounds(SummedRounds[Fitted]):
         super().__init__(context, model)
         self.references = asked_references(model.design, context.options)
         self.penalty = context.settings["penalty"]
-        self.by_person = bool(context.plan.settings.get("person"))
 
     @cached_property
     def solver(self) -> NewtonSolver:
@@ -72,24 +74,9 @@ class NewtonRounds(SummedRounds[Fitted]):
 
     def conclude(self, state: State) -> tuple[State, Fit]:
         """The final state, and what the fit found."""
-        scores = self.solver.person_scores(state) if self.by_person else None
-        fit, design = describe_fit(self.solver, state, self.references, scores), self.model.design
-        if not (merged := self.solver.withheld.merged):
-            return state, fit
-        fits = state["models"].reshape(-1, design.width).copy()
-        for block, commonest in design.commonest_levels:
-            fits[:, [column for column in block.columns if column in merged]] = fits[:, [commonest]]
-        gone = {
-            (b.name, b.levels[c - b.start]) for b in design.blocks for c in b.columns if c in merged
-        }
-        terms = [
-            term.model_copy(update={"status": "merged"})
-            if (term.column, term.level) in gone
-            else term
-            for term in fit.terms
-        ]
-        state = state | {"models": fits.reshape(state["models"].shape)}
-        return state, fit.model_copy(update={"terms": tuple(terms)})
+        merged, design = self.solver.withheld.merged, self.model.design
+        fit = describe_fit(self.model, self.solver.estimate(state), self.references, merged)
+        return state | {"models": design.unmerged(state["models"], merged)}, fit
 
     def alone(self, state: State) -> Alone:
         model, plan, scoring = self.model, self.context.plan, self.observer.scoring
@@ -106,12 +93,20 @@ class NewtonRounds(SummedRounds[Fitted]):
 
     def _withheld(self) -> Withheld:
         federation, model, own = self.federation, self.model, None
-        if (left_out := self.context.plan.left_out) and not federation.rule.is_off:
-            groups = self.present(left_out), self.present(self.coalitions[0])
-            return withheld_apart(federation, model, groups, self.context.options.option("refit"))
         if len(self.coalitions) > 1 and (own := own_withheld(federation, model)) is None:
             raise InputError(f"Fitting without some sites {NO_OWN_SUMS}. Start again without that.")
-        if model.fits == 1 or own == () or federation.rule.is_off:
+        if federation.rule.is_off:
+            return Withheld(own=own)
+        sides = (
+            fits_every_row(self.context.options)
+            and model.fits == 1
+            and not federation.has_validator
+        )
+        if (left_out := self.context.plan.left_out) or sides:
+            groups = self.present(left_out), self.present(self.coalitions[0])
+            apart = withheld_apart(federation, model, groups, "both" if sides else "training")
+            return replace(apart, own=own)
+        if model.fits == 1 or own == ():
             return Withheld(own=own)
         folds = census_of(federation, model, "folds").withheld(model.design)[0]
         return Withheld(tuple(np.flatnonzero(folds).tolist()), own)

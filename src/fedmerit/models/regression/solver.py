@@ -13,9 +13,10 @@ from fedmerit.core.errors import RunError
 from fedmerit.core.limits import chunks
 from fedmerit.data.design import Block, DesignMatrix
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.models.likelihood import SETTLED, Likelihood, PersonScores, solve
+from fedmerit.models.likelihood import SETTLED, Likelihood, solve
+from fedmerit.models.regression.estimate import Estimate, by_the_model, inverse_of
 from fedmerit.models.regression.model import NO_FOLD, Regression, has_risen
-from fedmerit.models.regression.queries import AtFit, NewtonSums, PersonSums
+from fedmerit.models.regression.queries import NewtonSums
 from fedmerit.models.training.records import State
 
 # A fit on some of the rows often lacks a level, or separates one. This keeps it finite.
@@ -33,8 +34,8 @@ class Withheld:
     Attributes:
         folds: From the fits of all sites without a fold, which differ by that fold.
         own: From every other coalition's, which need each site's own sums. None if none are asked for.
-        merged: From the fits without harmful sites, as in `AtFit`. The run's own fit, less these, gives
-            the harmful sites' sums.
+        merged: From every fit, as in `AtFit`, where another fit less this one would give the sums of
+            the held-out rows, or of the harmful sites.
     """
 
     folds: tuple[int, ...] = ()
@@ -99,19 +100,23 @@ class NewtonSolver:
             own["newton.stage"] = self._afresh()["newton.stage"]
         return own, idle
 
-    def person_scores(self, state: State) -> PersonScores:
-        """At the reported fit, over the sites that are left."""
-        request = PersonSums(
+    def estimate(self, state: State) -> Estimate:
+        """The reported fit, with the variance that the model implies."""
+        model, (rows, pearson) = self.model, state["newton.totals"]
+        penalised = state["newton.hessian"] + np.diag(model.penalties(self.penalty))
+        found = Estimate(
             fit=state["newton.accepted"][0],
-            free_parameters=self.model.free_parameters,
-            shape=(PersonScores.length(*self.model.shape),),
+            free=state["newton.free"],
+            bases=state["newton.references"],
+            null=state["newton.null"],
+            hessian=state["newton.hessian"],
+            gradient=state["newton.gradient"],
+            covariance=inverse_of(penalised, np.tile(state["newton.free"], model.equations)),
+            rows=round(rows),
+            penalty=self.penalty,
+            has_converged=self.has_converged(state),
         )
-        return PersonScores.unpacked(self.total(request), *self.model.shape)
-
-    def total(self, request: AtFit) -> np.ndarray:
-        """Over the reported fit's sites that are left."""
-        request = request.model_copy(update={"merged": self.withheld.merged})
-        return self.federation.total(dict.fromkeys(self.coalitions[0], request))
+        return by_the_model(found, model, float(pearson))
 
     def _afresh(self) -> State:
         """As if no fit had been tried. Under cross-validation, only the run's model needs all rows."""
@@ -126,7 +131,8 @@ class NewtonSolver:
         groups = (is_masked & (chosen == 0), ()), (is_masked & (chosen > 0), self.withheld.folds)
         for places, withheld in groups if self.withheld.folds else [(is_masked, ())]:
             if places.any():
-                total[places] = self.total(self.query(fits, chosen[places], withheld))
+                query = self.query(fits, chosen[places], withheld)
+                total[places] = self.federation.total(dict.fromkeys(self.coalitions[0], query))
         places_of = dict[str, list[int]]()
         for place in np.flatnonzero(~is_masked).tolist():
             for site in self.coalitions[chosen[place] // self.model.fits]:
@@ -146,6 +152,7 @@ class NewtonSolver:
             left_out=tuple((chosen % self.model.fits + NO_FOLD).tolist()),
             free_parameters=self.model.free_parameters,
             withheld=withheld,
+            merged=self.withheld.merged,
             shape=(len(chosen), Likelihood.length(self.model.parameters)),
         )
 
@@ -158,7 +165,7 @@ class NewtonSolver:
         if has_risen(loss, last := state["newton.losses"][index]):
             fit[:] = (fit + state["newton.accepted"][index]) / 2
             return
-        step, free = np.zeros(len(fit)), np.ones(len(fit), bool)
+        free = np.ones(len(fit), bool)
         free[0] = self.model.has_intercept
         if reported:
             if np.isinf(last):
@@ -166,10 +173,7 @@ class NewtonSolver:
             free = np.tile(state["newton.free"], self.model.equations)
             state["newton.hessian"], state["newton.gradient"] = found.hessian[row].copy(), gradient
             state["newton.totals"] = np.array([found.rows[row], found.pearson[row]])
-        # A separated level's curvature can round to nothing, and its step would then overflow.
-        free &= hessian.diagonal() > 0
-        step[free] = solve(hessian if free.all() else hessian[np.ix_(free, free)], gradient[free])
-        step *= min(1, _LONGEST_STEP / max(np.abs(step).max(), 1))
+        step = newton_step(gradient, hessian, free)
         state["newton.accepted"][index], state["newton.losses"][index] = fit, loss
         if state["newton.stage"][index] == _CLOSING:
             state["newton.stage"][index] = DONE
@@ -180,27 +184,46 @@ class NewtonSolver:
             state["newton.stage"][index] = _CLOSING if reported else DONE
 
     def _identify(self, state: State, hessian: np.ndarray) -> None:
-        """At the start every row has the same weight, so the first block is X'X up to a factor."""
-        design = self.model.design
-        gram = hessian[: design.width, : design.width]
-        if not gram[0, 0] > 0:
-            raise RunError(
-                "No site gave any row to fit on. Check the sites' files and any --plant."
-            )
-        if "newton.null" not in state:
-            state["newton.null"] = hessian.copy()
-            state["newton.references"] = reference_columns(design, gram, self.references)
-        free = gram.diagonal() > 0
-        free[0] = self.model.has_intercept
-        if not self.penalty:
-            free[state["newton.references"]] = False
-            free = independent_columns(gram, free & state.get("newton.free", True))
-        state["newton.free"] = free
+        state.setdefault("newton.null", hessian.copy())
+        free, bases = identify(
+            self.model, hessian, self.references, self.penalty, state.get("newton.references")
+        )
+        state["newton.references"] = bases
+        state["newton.free"] = free if self.penalty else free & state.get("newton.free", True)
+
+
+def newton_step(gradient: np.ndarray, hessian: np.ndarray, free: np.ndarray) -> np.ndarray:
+    # A separated level's curvature can round to nothing, and its step would then overflow.
+    free, step = free & (hessian.diagonal() > 0), np.zeros(len(gradient))
+    step[free] = solve(hessian if free.all() else hessian[np.ix_(free, free)], gradient[free])
+    return step * min(1, _LONGEST_STEP / max(np.abs(step).max(), 1))
+
+
+def identify(
+    model: Regression,
+    hessian: np.ndarray,
+    references: Mapping[int, int],
+    penalty: float,
+    bases: np.ndarray | None = None,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The columns that can be fitted, and those of the reference levels, from the Hessian without inputs."""
+    gram = hessian[: model.design.width, : model.design.width]
+    if not gram[0, 0] > 0:
+        raise RunError("No site gave any row to fit on. Check the sites' files and any --plant.")
+    bases = reference_columns(model.design, gram, references) if bases is None else bases
+    free = gram.diagonal() > 0
+    free[0] = model.has_intercept
+    if not penalty:
+        free[bases] = False
+        free = independent_columns(gram, free)
+    return free, bases
 
 
 def level_blocks(design: DesignMatrix) -> list[Block]:
     """Those that have a reference level."""
-    return [block for block in design.blocks if block.kind in ("site", "category")]
+    return [
+        block for block in design.blocks if block.kind in ("site", "category") and block.is_fitted
+    ]
 
 
 def reference_columns(

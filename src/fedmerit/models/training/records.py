@@ -145,6 +145,8 @@ class Plan(Record):
         threshold: The fewest sites in a secure sum. None without masks.
         earlier: What `--since` needs of that run.
         attested: The real sites that signed that their rows are real and their own.
+        excluded: By site and reason, the rows of its file that it does not use. Empty under noise.
+        folds: Of the cross-validation that takes the place of held-out rows.
         left_out: In a further training, the sites that only score.
         model: Its name. Empty where another framework did the training.
     """
@@ -187,6 +189,8 @@ class Plan(Record):
     small_sites: tuple[str, ...] = ()
     earlier: dict[str, Any] | None = None
     attested: tuple[str, ...] = ()
+    excluded: dict[str, dict[str, int]] = Field(default_factory=dict)
+    folds: int = 0
     left_out: tuple[str, ...] = Field(default=(), exclude=True)
 
     @property

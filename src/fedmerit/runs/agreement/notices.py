@@ -7,14 +7,15 @@ analyst is told openly is used to find them: counting each entry's contributors 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from fedmerit.core.errors import InputError, Notice, listed, quoted
-from fedmerit.data.agreeing.features import Kind, about, column_names, left_out
+from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
+from fedmerit.data.agreeing.features import Kind, about, column_names, left_out, require_column
 from fedmerit.data.agreeing.summaries import ColumnProfile, Profile, Profiles, at_most, holders
 from fedmerit.data.agreeing.summarising import MANY_IDS, MOST_VISITS
 from fedmerit.data.copies.exact import NOTABLE_COPIES
 from fedmerit.data.harmonising import name_key, name_words
 from fedmerit.data.schema import Input, Schema
 from fedmerit.federation.messages import Prepared
+from fedmerit.runs.study.columns import uses_of
 from fedmerit.runs.study.settings import Study
 
 _LEAKING = 0.95
@@ -83,6 +84,54 @@ def untimed_notices(name: str, profiles: Profiles) -> Iterator[Notice]:
         yield Notice(kind="untimed-rows", column=name, detail=detail)
 
 
+def withheld_notices(profiles: Profiles) -> Iterator[Notice]:
+    if counts := {site: own.withheld for site, own in profiles.items() if own.withheld}:
+        detail = (
+            f"Rows that meet --where are withheld: {at_most(counts, profiles)}, at {listed(counts, 6)}. Otherwise "
+            "fewer than --min-count people would set this filter apart from the whole file, or from filters "
+            "that the site has answered before."
+        )
+        yield Notice(kind="withheld-rows", detail=detail)
+
+
+def require_named_columns(study: Study, profiles: Profiles) -> None:
+    """Some site must have each column and value that the options name."""
+    names, used = (
+        column_names(profiles),
+        {entry for own in profiles.values() for entry in own.changed},
+    )
+    renamed = {
+        own.key for own in study.reading.changes if own.option == "rename" and own.entry in used
+    }
+    for change in study.reading.changes:
+        if change.entry in used or (change.site and change.site not in profiles):
+            continue
+        if change.option == "recode" and change.key in {*names, *renamed}:
+            word, where = (
+                change.codes[0][0],
+                f"at {quoted(change.site)}" if change.site else "at any site",
+            )
+            problem = f"is no value of {quoted(change.column)} {where}. `fedmerit check` lists its values."
+            raise InputError(change.fault(word, problem, change.entry.index("=") - len(word) - 1))
+        raise InputError(
+            change.fault(
+                change.column,
+                f"is no column at any site. {suggestion(change.column, names.values())}",
+            )
+        )
+    derived = set(map(name_key, study.model.derived))
+    known = [name for key, name in names.items() if key not in derived]
+    if formula := study.model.terms:
+        for node in (node for node in formula.names if name_key(node.text) not in names):
+            formula.source.refuse(node, f"is no column at any site. {suggestion(node.text, known)}")
+    if study.model.by:
+        require_column(study.model.by, "--by", names)
+    if (person := study.data.person) and all(
+        own.lacks_person for site, own in profiles.items() if site
+    ):
+        require_column(person, "--person", names)
+
+
 def validation_notices(own: Profile, features: Sequence[Input]) -> Iterator[Notice]:
     where = f"The validation file {quoted(own.file)}"
     if absent := [feature.name for feature in features if feature.key not in own.columns]:
@@ -100,6 +149,9 @@ def person_notices(
     if (person := study.data.person) is None:
         yield from _repeating_id_notices(study, profiles)
         return
+    if lacking := [site for site, own in profiles.items() if own.lacks_person]:
+        detail = f"There is no column {quoted(person)} at {listed(lacking)}, so each row there counts as a person."
+        yield Notice(kind="no-person", column=person, detail=detail)
     # Private sites say nothing exact of their people, and are checked by their noised counts.
     if study.privacy.epsilon is None:
         yield from _people_notices(person, profiles)
@@ -169,8 +221,8 @@ def shared_columns(
     study: Study, kinds: Mapping[str, Kind], profiles: Profiles, notices: list[Notice]
 ) -> dict[str, Kind]:
     """Without those that just one site fills, unless the study names them."""
-    data, names, kept = study.data, column_names(profiles), dict(kinds)
-    asked = set(map(name_key, (*data.keep, *data.numeric, *data.categorical)))
+    uses, names, kept = uses_of(study), column_names(profiles), dict(kinds)
+    asked = set(map(name_key, (*uses.keep, *uses.numeric, *uses.categorical)))
     asked |= set(map(name_key, study.model.references))
     for key in kinds:
         fillers = [site for site, column in holders(key, profiles).items() if column.filled]

@@ -25,6 +25,7 @@ from fedmerit.federation.model import ModelSpec
 from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.federation.queries.summaries import Summarise
 from fedmerit.models.registry import FAMILIES
+from fedmerit.models.regression.narrowing import FOLDS
 from fedmerit.models.stored import StoredSchema
 from fedmerit.models.training.records import Twins
 from fedmerit.runs.agreement import private
@@ -33,16 +34,18 @@ from fedmerit.runs.agreement.groupings import agree_groupings
 from fedmerit.runs.agreement.notices import (
     leak_rows,
     person_notices,
+    require_named_columns,
     shared_columns,
     untimed_notices,
     validation_notices,
     value_notices,
+    withheld_notices,
 )
 from fedmerit.runs.agreement.target import agree_target
+from fedmerit.runs.study.columns import selection_of, uses_of
 from fedmerit.runs.study.settings import Study
 from fedmerit.valuation.advice import find_twins, variety
 
-_FOLDS = 5
 _NOT_COMPARED = Notice(
     kind="not-compared",
     detail="To protect the sites, no one checked their columns for units, spelling, copies or leaks.",
@@ -79,8 +82,11 @@ class Agreement:
 def describe(federation: Federation, study: Study) -> dict[str, Profile]:
     sites = [*federation.sites, COORDINATOR] if federation.has_validator else federation.sites
     asked = study.data.model_dump(include={"label", "min_count", "person", "time"})
-    dialects = {site: study.reading.dialect(site or "validation") for site in sites}
-    return federation.described({s: Describe(dialect=own, **asked) for s, own in dialects.items()})
+    asked["selection"], known = selection_of(study), {*sites, "validation"}
+    dialects = {site: study.reading.dialect(site or "validation", known) for site in sites}
+    found = federation.described({s: Describe(dialect=own, **asked) for s, own in dialects.items()})
+    require_named_columns(study, found)
+    return found
 
 
 def agree(federation: Federation, study: Study, described: Profiles) -> Agreement:
@@ -90,15 +96,16 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
     if federation.budget:
         profiles = private.surveyed(federation, federation.budget, study, profiles)
     names, examples = column_names(profiles), _agree_examples(study, described)
-    drop = [*dropped(study), *filter(None, [data.time])]
-    references = _referenced_inputs(study, names)
+    uses, references = uses_of(study), _referenced_inputs(study, names)
+    drop = [*uses.drop, *filter(None, [data.time])]
     kinds, left_out = agree_kinds(
-        profiles, data.label, drop, data.numeric, data.categorical, data.keep, references
+        profiles, data.label, drop, uses.numeric, uses.categorical, uses.keep, references
     )
     notices = list(person_notices(study, profiles, described.get(COORDINATOR)))
     notices += disagreements.file_notices(profiles, one_file=data.site_column is not None)
+    notices += withheld_notices(profiles)
     notices += untimed_notices(data.time or "", described)
-    notices += disagreements.missing_notices(study.reading.missing, profiles)
+    notices += disagreements.missing_notices(study.reading, profiles)
     target, of_label = None, dict[str, Summary]()
     if data.label is not None:
         target, of_label = agree_target(federation, study, profiles, notices)
@@ -108,7 +115,8 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
     sizes = {site: profile.rows for site, profile in profiles.items()}
     rows, noised = sum(sizes.values()), federation.budget is not None
     numbers, categories, unusable = found.features(kinds, names, rows, study.family.clips, noised)
-    numbers = tuple(_as_written(number, profiles) for number in numbers)
+    derived = set(map(name_key, study.model.derived))
+    numbers = tuple(_as_written(own, profiles, own.key in derived) for own in numbers)
     features: tuple[Input, ...] = (*numbers, *categories)
     if not features and examples[0] is None:
         reasons = " ".join(notice.detail for notice in [*left_out, *unusable][:8])
@@ -149,17 +157,14 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
     return agreed
 
 
-def dropped(study: Study) -> list[str]:
-    """No site shows the --person column, so --drop need not find it."""
-    return [name for name in study.data.drop if name_key(name) != name_key(study.data.person or "")]
-
-
-def _as_written(number: NumberFeature, profiles: Profiles) -> NumberFeature:
+def _as_written(number: NumberFeature, profiles: Profiles, is_derived: bool) -> NumberFeature:
     columns = holders(number.key, profiles).values()
     units = ["", *(column.unit for column in columns if column.unit)]
     # One site's yes and no beside another's measurements must still take numbers.
     in_words = any(c.in_words for c in columns) and all(c.distinct_numbers <= 2 for c in columns)
-    return number.model_copy(update={"unit": units[-1], "in_words": in_words})
+    return number.model_copy(
+        update={"unit": units[-1], "in_words": in_words, "is_derived": is_derived}
+    )
 
 
 def _referenced_inputs(study: Study, names: Mapping[str, str]) -> list[str]:
@@ -201,7 +206,7 @@ def _opted_in(study: Study, profiles: Profiles, notices: list[Notice]) -> list[s
 
 def model_spec(study: Study, sites: Sequence[str], has_validation: bool) -> ModelSpec:
     cross_validated = not (study.data.holdout or has_validation)
-    spec = study.model_spec.model_copy(update={"folds": _FOLDS if cross_validated else 0})
+    spec = study.model_spec.model_copy(update={"folds": FOLDS if cross_validated else 0})
     return study.family.spec(spec, study, sites)
 
 

@@ -44,9 +44,11 @@ def agree_target(
                 "whether the event happened, as 1 and 0 do. Check that --label and --time are not swapped."
             )
         label = _counted(federation, key, name, numeric)
-        target = label.as_event(data.positive)
+        target, competing = label.as_events(data.positive, data.competing, least)
         notices += labels.eventless_notices(target, label.by_site, least)
-        time = _agree_time(federation, study, profiles, notices)
+        time = _agree_time(federation, study, profiles, notices).model_copy(
+            update={"competing": competing}
+        )
         target = target.model_copy(update={"time": time})
     elif federation.budget:
         return _agree_privately(federation, study, key, name)
@@ -146,6 +148,9 @@ def _agree_time(
         name=name,
         grid=labels.time_grid(mean, deviation, study.model.horizon),
         strata=federation.sites,
+        start=study.data.start,
+        entry=study.data.entry,
+        is_whole=all(own.whole for own in holders(key, profiles).values()),
         horizon=study.model.horizon,
         threshold=study.evidence.threshold or 0.5,
     )

@@ -3,6 +3,7 @@
 TOPICS = (
     "Data",
     "Reading",
+    "Harmonising",
     "Model",
     "Training",
     "Running",

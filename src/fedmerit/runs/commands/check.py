@@ -1,15 +1,21 @@
 """How each file was read and where the sites disagree, before any training."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
+from fedmerit.core.errors import InputError
 from fedmerit.core.registry import load
 from fedmerit.data.schema import CategoryFeature, NumberFeature
+from fedmerit.federation.coordinator.server import Federation
 from fedmerit.runs.agreement import schema
 from fedmerit.runs.agreement.notices import copy_notices, leak_notices
+from fedmerit.runs.agreement.proposals import proposals
 from fedmerit.runs.connect import Scope, connect, to_stderr
 from fedmerit.runs.inputs import Inputs, with_approval
 from fedmerit.runs.registry import VERTICAL_CHECK
+from fedmerit.runs.study.columns import uses_of
+from fedmerit.runs.study.settings import Study
 
 
 def check_study(
@@ -23,7 +29,8 @@ def check_study(
         if inputs.files:
             federation.budget = None  # Whoever holds the files may see their exact counts.
         vertical = load(VERTICAL_CHECK) if study.vertical.enabled else None
-        profiles = (vertical or schema).describe(federation, study)
+        with _proposing(federation, study):
+            profiles = (vertical or schema).describe(federation, study)
         files = {
             site or "(validation)": {
                 "file": profile.file,
@@ -39,9 +46,14 @@ def check_study(
             on_read(files)
         if vertical:
             return {"sites": files, **vertical.check_parties(federation, study, profiles)}
-        agreed = schema.agree(federation, study, profiles)
-        found: dict[str, Any] = {"sites": files}
-        notices = agreed.notices
+        with _proposing(federation, study):
+            agreed = schema.agree(federation, study, profiles)
+        proposed = proposals(federation, profiles, _may_summarise(federation, study))
+        found: dict[str, Any] = {
+            "sites": files,
+            "proposals": [own.model_dump() for own in proposed],
+        }
+        notices = [*agreed.notices, *(own.notice() for own in proposed)]
         if agreed.target is not None:
             prepared = schema.prepare(
                 federation, study, schema.stored_schema(federation, study, agreed.schema)
@@ -59,6 +71,31 @@ def check_study(
     notices = [*federation.absences, *notices]
     described = {f.name: feature_summary(f) for f in agreed.features}
     return found | {"columns": described, "warnings": [notice.model_dump() for notice in notices]}
+
+
+@contextmanager
+def _proposing(federation: Federation, study: Study) -> Iterator[None]:
+    """Columns that do not match are often why the sites cannot agree, so the error says what might."""
+    try:
+        yield
+    except InputError as error:
+        if study.vertical.enabled or federation.budget or "--rename" not in str(error):
+            raise
+        proposed = []
+        with suppress(InputError):
+            profiles = schema.describe(federation, study.with_options(label=None))
+            proposed = proposals(federation, profiles, _may_summarise(federation, study))
+        if not proposed:
+            raise
+        raise InputError(
+            " ".join([str(error), *(own.notice().detail for own in proposed)])
+        ) from None
+
+
+def _may_summarise(federation: Federation, study: Study) -> bool:
+    """A real site's plan covers only the inputs."""
+    is_limited = federation.approval is not None and (study.data.drop or uses_of(study).keep)
+    return not (federation.budget or federation.totals or is_limited)
 
 
 def feature_summary(feature: NumberFeature | CategoryFeature) -> dict[str, Any]:

@@ -29,6 +29,7 @@ from fedmerit.core.pages import GUIDE, fill, point_chart
 from fedmerit.core.registry import Choice, require_compatible
 from fedmerit.core.text import Data
 from fedmerit.federation.messages import Trial
+from fedmerit.models.registry import NETWORK
 from fedmerit.models.wording import UTILITY_NAMES
 from fedmerit.runs.agreement import schema
 from fedmerit.runs.commands import NOT_COMPARED, TOPICS
@@ -222,7 +223,9 @@ def make_candidates(
         try:
             changes = _changes(name)
             _require_comparable(changes)
-            candidates[name] = gather(files, common | changes | {"measure": "none"})
+            candidates[name] = gather(
+                files, {"model": NETWORK} | common | changes | {"measure": "none"}
+            )
         except InputError as error:
             raise InputError(f"Candidate {quoted(name)}: {error}") from None
     return candidates

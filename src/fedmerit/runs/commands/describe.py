@@ -34,6 +34,7 @@ from fedmerit.runs.describe.table import BASELINE, Tabulation, baseline_csv, ren
 from fedmerit.runs.documents import Description
 from fedmerit.runs.inputs import gather, with_study_file
 from fedmerit.runs.ledger.sealed import REPORT, RESULTS
+from fedmerit.runs.study.columns import uses_of
 from fedmerit.runs.study.settings import Study
 
 # The count, mean and deviation of so few different numbers give away how many rows have each.
@@ -167,11 +168,10 @@ def _totals(
 
 def _kinds(study: Study, profiles: Profiles) -> tuple[dict[str, Kind], list[Notice]]:
     """As a run reads them, but with the outcome among them, and few numbers as categories."""
-    data = study.data
-    keep = data.keep and (*data.keep, *filter(None, (data.label, data.time)))
-    drop = schema.dropped(study)
-    kinds, notices = agree_kinds(profiles, None, drop, data.numeric, data.categorical, keep)
-    for key in kinds.keys() - set(map(name_key, data.numeric)):
+    data, uses = study.data, uses_of(study)
+    keep = uses.keep and (*uses.keep, *filter(None, (data.label, data.time)))
+    kinds, notices = agree_kinds(profiles, None, uses.drop, uses.numeric, uses.categorical, keep)
+    for key in kinds.keys() - set(map(name_key, uses.numeric)):
         columns = holders(key, profiles).values()
         if kinds[key] == "number" and max(column.distinct for column in columns) <= _FEW_NUMBERS:
             kinds[key] = "category"

@@ -10,13 +10,14 @@ import numpy as np
 from fedmerit.core.errors import InputError, listed, quoted
 from fedmerit.core.files import json_bytes, write_files
 from fedmerit.core.registry import load
-from fedmerit.data.agreeing.summarising import labelled_rows, timed_rows
+from fedmerit.data.agreeing.summarising import labelled_rows
 from fedmerit.data.encoding import Rows, encode_labels
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.identities import with_persons
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Target
 from fedmerit.data.scoring.tasks import TASKS
+from fedmerit.data.selection import days_since_start, timed_rows
 from fedmerit.data.treatment import Treatment
 from fedmerit.models.family import Factory
 from fedmerit.models.stored import StoredSchema
@@ -119,6 +120,10 @@ def _horizontal(predictor: Predictor, source: Any, options: Mapping[str, Any]) -
         return judged
     # A mitigation moves a survival model's decisions, not its risks.
     judged, horizon = replace(judged, outputs=applied.own), predictor.horizon
+    if target.time.entry:
+        return replace(
+            judged, doubts=[*judged.doubts, "Risks are not checked where rows enter late."]
+        )
     if (horizon := target.time.horizon if horizon is None else horizon) is None:
         hint = "Give --horizon to compare the predicted risk by a time with the observed one."
         return replace(judged, doubts=[*judged.doubts, hint])
@@ -147,7 +152,10 @@ def _labelled(table: Table, target: Target, files: ModelFiles) -> Table:
             f"{listed(absent)}. Add it, or use `fedmerit predict`."
         )
     table = labelled_rows(table, target.name)
-    table = timed_rows(table, target.time.name) if target.time else table
+    if time := target.time:
+        table = timed_rows(
+            days_since_start(table, time.start, time.name, time.entry), time.name, time.entry
+        )
     person = files.usage.person
     return with_persons(table, person) if person and name_key(person) in table.columns else table
 

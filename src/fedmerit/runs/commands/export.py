@@ -9,6 +9,7 @@ from typing import Any
 
 from fedmerit.core.errors import InputError, listed, quoted, suggestion
 from fedmerit.core.runtime import require_extra
+from fedmerit.data.changes import CHANGES
 from fedmerit.data.harmonising import looks_like_identifier, name_key
 from fedmerit.data.treatment import Treatment
 from fedmerit.models.export.portable import Forest, Layers, Portable, scorecard_bytes
@@ -16,7 +17,7 @@ from fedmerit.models.export.xgboost_model import feature_names, xgboost_bytes
 from fedmerit.models.registry import family_named
 from fedmerit.models.stored import MODEL, SCHEMA, StoredSchema
 from fedmerit.models.survival import PROBABILITY, baseline_hazard, stored_hazards
-from fedmerit.runs.commands.predict import Predictor
+from fedmerit.runs.commands.predict import Predictor, reading_dialect
 from fedmerit.runs.ledger.journal import LEDGER
 from fedmerit.runs.ledger.manifest import MANIFEST
 from fedmerit.runs.ledger.sealed import ModelFiles, open_sealed
@@ -49,14 +50,15 @@ def export_model(
     _require_exportable(files, site)
     predictor = Predictor(files, site=site, horizon=horizon)
     spec, schema, family = predictor.spec, predictor.schema, family_named(predictor.spec.name)
-    body = family.portable(predictor.model, predictor.vector, predictor.stored, site)
+    body = family.portable(predictor.model, predictor.vector_at(site), predictor.stored, site)
     site_column = ""
     if isinstance(body, Layers) and body.first.sites:
         site_column = predictor.site_column or ""
         if not site_column:
             sites = listed(spec.sites)
             raise InputError(f"This model has an intercept for each site. Give --site: {sites}.")
-    portable = Portable(spec.name, schema, body, files.usage.missing, site_column)
+    missing = reading_dialect(files.usage, {}, site).missing
+    portable = Portable(spec.name, schema, body, missing, site_column).without_unused()
     plain = ["xgboost"] if isinstance(body, Forest) else [] if body.later else ["csv"]
     suitable = ["onnx", *plain]
     if form not in suitable:
@@ -64,7 +66,7 @@ def export_model(
         raise InputError(
             f"--format {form} holds {holds}, and this model is {spec.name}. Choose {' or '.join(suitable)}."
         )
-    doubts = [*files.doubts, *_doubts(portable, files, form)]
+    doubts = [*files.doubts, *_doubts(portable, files, form), *predictor.model_doubts()]
     if follow_up := schema.target.time:
         horizon = follow_up.horizon if horizon is None else horizon
         hazards = stored_hazards(follow_up, files.tensors, site)
@@ -112,6 +114,8 @@ def _doubts(portable: Portable, files: ModelFiles, form: str) -> Iterator[str]:
     schema = portable.schema
     if dates := [number.name for number in schema.numbers if number.is_date]:
         yield f"Give the exported model {listed(dates)} as days since 1970-01-01."
+    if any(getattr(files.usage, name) for name in CHANGES):
+        yield "It takes the columns as they are after the run's --rename, --recode and --scale."
     if files.usage.complete_cases:
         yield "The model was fitted on complete rows only, and its export accepts missing values."
     if form != "xgboost":

@@ -1,6 +1,7 @@
 """Applying a run's schema and model to new rows, with doubts about those."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,18 +10,29 @@ import polars as pl
 
 from fedmerit.core.errors import ContentError, InputError, RunError, listed, quoted, suggestion
 from fedmerit.core.registry import load
+from fedmerit.data.changes import CHANGES, parse_change
 from fedmerit.data.design import SITE
 from fedmerit.data.encoding import Rows, encode, is_complete
+from fedmerit.data.evaluation import with_derived
+from fedmerit.data.expressions.grammar import columns_of
 from fedmerit.data.harmonising import category_key, loose_places, name_key
 from fedmerit.data.reading.layout import WrongWidthError
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.reading.typed import frame_column, is_frame
+from fedmerit.data.recoding import harmonised
 from fedmerit.data.schema import Schema
+from fedmerit.data.selection import eligible
 from fedmerit.data.settings import READING_OPTIONS, Dialect
 from fedmerit.data.treatment import Treatment
 from fedmerit.models.family import Factory
 from fedmerit.models.registry import build_model, load_factory, require_own_module
-from fedmerit.models.stored import SCHEMA, StoredSchema, model_vector, peer_prefix_among
+from fedmerit.models.stored import (
+    SCHEMA,
+    SITE_INTERCEPTS,
+    StoredSchema,
+    model_vector,
+    peer_prefix_among,
+)
 from fedmerit.models.survival import baseline_hazard, predictions, require_survival
 from fedmerit.runs.ledger.sealed import ModelFiles, Usage
 from fedmerit.runs.registry import VERTICAL_PREDICTION
@@ -30,11 +42,11 @@ _OUTLANDISH = 20
 
 
 def reading_dialect(usage: Usage, options: Mapping[str, Any], site: str | None = None) -> Dialect:
-    kept = usage.model_dump(include={"columns", "missing", "not_missing", "century"})
+    kept = usage.model_dump(include={"columns", "missing", "not_missing", "century", *CHANGES})
     given = {name: value for name, value in options.items() if value is not None}
     # A run that needed --decimal has files in which 1.234 is not to be taken for granted.
     cautious = {"keep_empty_rows": True, "point_is_usual": not usage.decimal}
-    return make_study(kept | given).reading.dialect(site).model_copy(update=cautious)
+    return make_study(kept | given).reading.dialect(site, usage.sites).model_copy(update=cautious)
 
 
 def with_ids(found: pl.DataFrame, table: Table, name: str | None, source: Any) -> pl.DataFrame:
@@ -53,10 +65,12 @@ def table_warnings(table: Table, schema: Schema, rows: Rows) -> Iterator[str]:
     yield from table.doubts
     if len(table.columns) == 1 and (np.diff(table.lines) > 1).any():
         yield "Blank lines are no rows. In a file of one column, write a missing value as NA."
-    if absent := [feature.name for feature in schema.features if feature.key not in table.columns]:
+    if absent := [feature.name for feature in schema.inputs if feature.key not in table.columns]:
         yield f"The columns {listed(absent)} are absent, and count as missing."
     for index, category in enumerate(schema.categories):
-        if unseen := int((rows.codes[:, index] == category.codes - 1).sum()):
+        if category in schema.inputs and (
+            unseen := int((rows.codes[:, index] == category.codes - 1).sum())
+        ):
             yield f"Column {quoted(category.name)}: {unseen:,} rows have a rare or unseen category."
     codes = np.unravel_index(rows.cells, [len(g.names) for g in schema.groupings] or [1])
     for grouping, own in zip(schema.groupings, codes, strict=False):
@@ -66,6 +80,8 @@ def table_warnings(table: Table, schema: Schema, rows: Rows) -> Iterator[str]:
                 "and may get no mitigation."
             )
     for index, number in enumerate(schema.numbers):
+        if number.factors or number.role == "weight":
+            continue
         if abs(np.median(rows.numbers[:, index])) > 5:
             yield f"Column {quoted(number.name)} is far from its training values. Check its units."
         elif (far := np.abs(rows.numbers[:, index]) > _OUTLANDISH).any():
@@ -122,6 +138,17 @@ class Predictor:
         if not self.treatment.needs_groups:
             self.schema = self.schema.model_copy(update={"groupings": ()})
 
+    def vector_at(self, site: str | None) -> np.ndarray:
+        """With that site's random intercept, if it has one."""
+        if site not in self._random_sites:
+            return self.vector
+        own = self.files.tensors[SITE_INTERCEPTS][self._random_sites.index(site)]
+        return self.vector + own * np.eye(1, len(self.vector))[0]
+
+    @property
+    def _random_sites(self) -> tuple[str, ...]:
+        return self.files.usage.sites if SITE_INTERCEPTS in self.files.tensors else ()
+
     @property
     def site_column(self) -> str | None:
         """The column that would name each row's site."""
@@ -129,7 +156,7 @@ class Predictor:
         return self.files.usage.site_column or (None if taken else SITE)
 
     def read(self, source: Any, options: Mapping[str, Any], every_row: bool = False) -> Table:
-        schema, dialect = self.schema, reading_dialect(self.files.usage, options)
+        schema, dialect = self.schema, reading_dialect(self.files.usage, options, self.site)
         expected = [feature.name for feature in schema.features]
         try:
             table = read_table(source, dialect, None, expected, every_row)
@@ -139,6 +166,11 @@ class Predictor:
             names = tuple(name for name in dialect.columns if name_key(name) not in outcome)
             dialect = dialect.model_copy(update={"columns": names})
             table = read_table(source, dialect, None, expected, every_row)
+        table, changed = harmonised(table, dialect, is_strict=False)
+        if changed:
+            table = table.noting(f"Its columns were first changed by {listed(changed)}.")
+        for number in (own for own in schema.numbers if own.is_derived and own in schema.inputs):
+            table = with_derived(table, number.name)
         _require_columns(table, schema)
         return table
 
@@ -150,7 +182,7 @@ class Predictor:
         inputs, own = treatment.inputs(rows, schema), None
         for site, places in self._sites(table):
             part = replace(inputs if places is None else inputs.take(places), site=site)
-            found = self.model.predictor(part)(self.vector[None])[0]
+            found = self.model.predictor(part)(self.vector_at(site)[None])[0]
             own = np.empty((len(rows), found.shape[1]), found.dtype) if own is None else own
             own[slice(None) if places is None else places] = found
         assert own is not None
@@ -204,11 +236,12 @@ class Predictor:
 
     def _sites(self, table: Table) -> Iterator[tuple[str, np.ndarray | None]]:
         """Each intercept that is needed, with its rows unless it serves all."""
-        sites, name = self.spec.sites, self.site_column
-        if self.site is not None or not sites:
+        sites, name = self.spec.sites or self._random_sites, self.site_column
+        is_named = name_key(name or "") in table.columns
+        if self.site is not None or not (self.spec.sites or (sites and is_named)):
             yield self.site or "", None
             return
-        if name is None or name_key(name) not in table.columns:
+        if name is None or not is_named:
             add = f", or add the column {quoted(name)}" if name else ""
             raise InputError(
                 f"This model has an intercept for each site. Give --site: {listed(sites)}{add}."
@@ -217,13 +250,27 @@ class Predictor:
         own = [
             sites.index(c) if c in sites else known.get(category_key(c), -1) for c in column.cells
         ]
-        if ((places := np.array(own)[column.codes]) < 0).any():
+        if ((places := np.array(own)[column.codes]) < 0).any() and self.spec.sites:
             problem = (
                 f"is no site of the run, so it has no intercept. Write one of {listed(sites)}, or give "
                 "--site to use one for every row."
             )
             table.refuse(column, places < 0, problem)
-        yield from ((sites[place], np.flatnonzero(places == place)) for place in np.unique(places))
+        yield from (
+            ((*sites, "")[place], np.flatnonzero(places == place)) for place in np.unique(places)
+        )
+
+    def model_doubts(self, are_sites_named: bool = False) -> Iterator[str]:
+        follow_up = self.schema.target.time
+        if self._random_sites and not self.site:
+            rows = (
+                "A row of any other site than the run's"
+                if are_sites_named
+                else "Without --site, every row"
+            )
+            yield f"{rows} gets the intercept of a typical site."
+        if follow_up and follow_up.competing:
+            yield f"Risks are as if {quoted(follow_up.competing.name)} did not occur, and so overstate the real ones."
 
     def _doubts(self, table: Table, rows: Rows) -> Iterator[str]:
         yield from self.files.doubts
@@ -233,6 +280,18 @@ class Predictor:
                 f"{count:,} rows have a missing input, and the model was fitted on complete rows only. It "
                 "takes the mean for a missing number, and learnt nothing about a missing category."
             )
+        yield from self.model_doubts(name_key(self.site_column or "") in table.columns)
+        changes = (
+            parse_change(name, entry)
+            for name in CHANGES
+            for entry in getattr(self.files.usage, name)
+        )
+        if not self.site and (sites := sorted({own.site for own in changes} - {""})):
+            yield f"The run changed the columns of {listed(sites)}. For a file like theirs, give --site."
+        if where := self.files.usage.where:
+            with suppress(InputError):
+                if outside := int((~eligible(table, where)).sum()):
+                    yield f"{outside:,} rows do not meet {quoted(where, 200)}, as all that it was fitted on did."
         if self.files.has_own_models and not self.site:
             yield "This is the shared model. Each site also has its own: give --site."
 
@@ -255,9 +314,9 @@ def predict_table(
 
 
 def require_reading_options(command: str, options: Mapping[str, Any]) -> None:
-    for name in options.keys() - set(READING_OPTIONS):
+    for name in options.keys() - {*READING_OPTIONS, *CHANGES}:
         raise InputError(
-            f"{command} has no option {quoted(name)}. Choose from {listed(READING_OPTIONS)}."
+            f"{command} has no option {quoted(name)}. Choose from {listed((*READING_OPTIONS, *CHANGES))}."
         )
 
 
@@ -291,8 +350,11 @@ def _require_columns(table: Table, schema: Schema) -> None:
     if (table.examples and table.examples.shape) != schema.example_shape:
         wanted = f"examples of shape {schema.example_shape}" if schema.example_shape else "a table"
         raise InputError(f"{table.where}: the model takes {wanted}. Give that.")
-    absent = [feature for feature in schema.features if feature.key not in table.columns]
-    needed = [f.name for f in absent if not f.has_missing or len(absent) > len(schema.features) / 2]
+    absent = [feature for feature in schema.inputs if feature.key not in table.columns]
+    lacking = (f for f in absent if not f.has_missing or len(absent) > len(schema.inputs) / 2)
+    needed = dict.fromkeys(
+        n for f in lacking for n in columns_of(f) if name_key(n) not in table.columns
+    )
     if needed:
         raise InputError(
             f"{table.where}: the model needs the columns {listed(needed)}. Add them, empty if "

@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from fedmerit.core.errors import DivergedError, InputError
 from fedmerit.core.registry import load
 from fedmerit.federation.messages import Trial
-from fedmerit.models.family import TooFewCasesError
+from fedmerit.models.family import TooFewCasesError, UnsuitedError
 from fedmerit.models.training.records import ModelChoice
+from fedmerit.models.wording import warned
 from fedmerit.runs import migrations
 from fedmerit.runs.commands.estimators import ModelSource
 from fedmerit.runs.connect import Scope, already_read, approved, connect
@@ -41,8 +41,24 @@ def run_study(inputs: Inputs, progress: ProgressListener) -> Results:
         raise InputError("--resume needs the run's folder. Give --out.")
     if not study.engine.resume:
         earlier_run(study.rewards.since)  # A wrong folder should not wait for the sites.
-    if inputs.candidates is not None:
-        inputs = _choose_model(approved(inputs, progress.status, scope_of(inputs)), progress)
+    if inputs.candidates is None:
+        return _run(inputs, progress)
+    inputs = approved(inputs, progress.status, scope_of(inputs))
+    trials = _Trials(inputs, progress)
+    while True:
+        chosen = trials.best()
+        try:
+            return _run(chosen, progress)
+        except UnsuitedError as error:
+            # Trials measure, repair and pay nothing, so only the run shows whether the model can.
+            if study.privacy.epsilon is not None or not trials.rule_out(
+                chosen.study.model.name, error
+            ):
+                raise
+
+
+def _run(inputs: Inputs, progress: ProgressListener) -> Results:
+    study, folder = inputs.study, inputs.out
     with ExitStack() as stack:
 
         def new_journal() -> Journal:
@@ -92,56 +108,81 @@ def scope_of(inputs: Inputs) -> Scope:
     return Scope(candidates=[*inputs.candidates.studies.values()], trial_seeds=MOST_SPLITS)
 
 
-def _choose_model(inputs: Inputs, progress: ProgressListener) -> Inputs:
-    """Train each candidate on an inner split of the training rows, and keep the best."""
-    assert inputs.candidates is not None
-    studies, refusals = inputs.candidates.studies, dict(inputs.candidates.refusals)
-    found: dict[str, list[float]] = {name: [] for name in studies}
-    utility, splits, judged = None, 0, 0
-    # The --validation file takes no part, so all of the sites' rows are then training rows.
-    trial = None
-    if inputs.validation is None:
-        trial = Trial(split_seed=inputs.study.training.seed, nested=True)
-    base = replace(
-        inputs, out=None, validation=None, candidates=None, trial=trial, with_baselines=False
-    )
-    # Trials would spend the sites' privacy on models that nobody receives.
-    compares = len(studies) > 1 and inputs.study.privacy.epsilon is None
-    base = already_read(base) if compares else base
-    while compares and len(found) > 1 and splits < MOST_SPLITS and judged < _ENOUGH_ROWS:
-        for name in list(found):
-            progress.status(f"Trying {name} on the training rows.")
-            try:
-                study = trial_of(studies[name], splits)
-                results = run_study(replace(base, study=study), ProgressListener())
-            except TooFewCasesError:
-                why = "without trials: the cases are too few to split again"
-                return _chosen(inputs, name, f"--model auto chose {name} {why}.")
-            except (InputError, DivergedError) as error:
-                refusals[name] = str(error)
-                del found[name]
-                continue
-            found[name].append(results["model"]["utility"])
-            utility = results["utility"]
-            rows = sum(site["rows_validation"] for site in results["sites"].values())
-        if not found:
-            raise no_model(refusals)
-        splits, judged = splits + 1, judged + rows
-    scores = {name: round(fmean(own), 6) for name, own in found.items() if own}
-    good = [name for name, score in scores.items() if score >= max(scores.values()) - _MARGIN]
-    # Under --epsilon there are no trials, and the last one is the most flexible.
-    chosen = good[0] if good else list(found)[-1]
-    reason = _reason(chosen, list(found), scores, utility)
-    return _chosen(
-        inputs, chosen, reason, utility=utility, scores=scores, splits=splits, ruled_out=refusals
-    )
+class _Trials:
+    """Each candidate, trained on an inner split of the training rows."""
+
+    def __init__(self, inputs: Inputs, progress: ProgressListener) -> None:
+        assert inputs.candidates is not None
+        self._inputs, self._studies = inputs, inputs.candidates.studies
+        self._refusals, self._splits = dict(inputs.candidates.refusals), 0
+        self._found: dict[str, list[float]] = {name: [] for name in self._studies}
+        self._utility: str | None = None
+        self._are_too_few = False
+        # Trials would spend the sites' privacy on models that nobody receives.
+        if len(self._studies) > 1 and inputs.study.privacy.epsilon is None:
+            self._try_each(progress)
+
+    def _try_each(self, progress: ProgressListener) -> None:
+        inputs, judged, rows = self._inputs, 0, 0
+        # The --validation file takes no part, so all of the sites' rows are then training rows.
+        trial = (
+            Trial(split_seed=inputs.study.training.seed, nested=True)
+            if inputs.validation is None
+            else None
+        )
+        base = replace(
+            inputs, out=None, validation=None, candidates=None, trial=trial, with_baselines=False
+        )
+        base = already_read(base)
+        while len(self._found) > 1 and self._splits < MOST_SPLITS and judged < _ENOUGH_ROWS:
+            for name in list(self._found):
+                progress.status(f"Trying {name} on the training rows.")
+                try:
+                    study = trial_of(self._studies[name], self._splits)
+                    results = _run(replace(base, study=study), ProgressListener())
+                    _require_converged(results)
+                except TooFewCasesError:
+                    self._found, self._are_too_few = {name: [] for name in self._found}, True
+                    return
+                except (InputError, DivergedError) as error:
+                    if not self.rule_out(name, error):
+                        raise no_model(self._refusals) from None
+                    continue
+                self._found[name].append(results["model"]["utility"])
+                self._utility = results["utility"]
+                rows = sum(site["rows_validation"] for site in results["sites"].values())
+            self._splits, judged = self._splits + 1, judged + rows
+
+    def rule_out(self, name: str, error: Exception) -> bool:
+        """Whether another is left."""
+        self._refusals[name] = str(error)
+        del self._found[name]
+        return bool(self._found)
+
+    def best(self) -> Inputs:
+        left = list(self._found)
+        scores = {name: round(fmean(own), 6) for name, own in self._found.items() if own}
+        good = [name for name, score in scores.items() if score >= max(scores.values()) - _MARGIN]
+        # Under --epsilon there are no trials, and the last one is the most flexible.
+        chosen = good[0] if good else left[0 if self._are_too_few else -1]
+        reason = _reason(chosen, left, scores, self._utility)
+        if self._are_too_few:
+            reason = (
+                f"--model auto chose {chosen} without trials: the cases are too few to split again."
+            )
+        tried = {
+            "utility": self._utility if scores else None,
+            "splits": self._splits * bool(scores),
+        }
+        choice = ModelChoice(
+            chosen=chosen, reason=reason, scores=scores, ruled_out=self._refusals, **tried
+        )
+        return replace(self._inputs, study=self._studies[chosen], candidates=None, choice=choice)
 
 
-def _chosen(inputs: Inputs, name: str, reason: str, **tried: Any) -> Inputs:
-    assert inputs.candidates is not None
-    untried = {"utility": None, "scores": {}, "splits": 0, "ruled_out": inputs.candidates.refusals}
-    choice = ModelChoice(chosen=name, reason=reason, **untried | tried)
-    return replace(inputs, study=inputs.candidates.studies[name], candidates=None, choice=choice)
+def _require_converged(results: Results) -> None:
+    if detail := warned(results, "not-converged"):
+        raise InputError(detail)
 
 
 def _reason(chosen: str, left: list[str], scores: Mapping[str, float], utility: str | None) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from fedmerit.core.errors import Notice, listed
 from fedmerit.core.text import Data
 from fedmerit.models.registry import family_of
+from fedmerit.models.regression.coefficients import coefficients_csv
 from fedmerit.models.training.records import (
     LeftOut,
     Plan,
@@ -58,7 +59,12 @@ def add_results(
     if last.summary:
         # The family adds its parts to a copy, from which only the fit is kept.
         copy = {**results, "settings": dict(results["settings"]), "warnings": []}
-        family_of(results).add_results(copy, last.summary, last.summary, last.number)
+        final = [
+            own.summary
+            for own in of_kind(records, FurtherRound)
+            if own.stage == FOLDER and own.summary
+        ]
+        family_of(results).add_results(copy, (*final, last.summary)[0], last.summary, last.number)
         other |= {key: copy[key] for key in ("coefficients", "fit") if key in copy}
     results["left_out"] = {
         **record.model_dump(include={"metric", "lead", "margin"}),
@@ -105,5 +111,4 @@ def with_all_sites(results: Data) -> Data:
 def files(results: Data) -> dict[str, bytes]:
     if "coefficients" not in results.get("left_out", {}).get("with_all_sites", {}):
         return {}
-    tables = family_of(results).files(with_all_sites(results))
-    return {f"{FOLDER}/coefficients.csv": tables["coefficients.csv"]}
+    return {f"{FOLDER}/coefficients.csv": coefficients_csv(with_all_sites(results))}

@@ -120,7 +120,9 @@ def require_same(stored: Manifest, current: Manifest, left_out: Collection[str])
 
 def own_hashes(study: Study, files: Mapping[str, Any]) -> dict[str, str]:
     """Of the files that this machine holds. Sites in a private study do not give theirs."""
-    dialects = {n: study.reading.dialect(n).model_copy(update={"by_cell": True}) for n in files}
+    dialects = {
+        n: study.reading.dialect(n, files).model_copy(update={"by_cell": True}) for n in files
+    }
     return {name: read_table(source, dialects[name], name).sha256 for name, source in files.items()}
 
 

@@ -133,6 +133,10 @@ class Usage(Frozen):
     not_missing: tuple[str, ...] = ()
     century: tuple[str, ...] = ()
     decimal: tuple[str, ...] = ()
+    rename: tuple[str, ...] = ()
+    recode: tuple[str, ...] = ()
+    scale: tuple[str, ...] = ()
+    where: str | None = None
     site_column: str | None = None
     person: str | None = None
     complete_cases: bool = False

@@ -66,7 +66,7 @@ def _scores(found: Data) -> Section:
             "them if it holds several sites."
         )
     if run and run["refit"]:
-        note += " The run's scores are of the fit before --refit."
+        note += " The run's scores are of the fit before it took in the held-out rows."
     header = ["Metric", "These rows", *(["The run"] if run else []), "Guessing"]
     return Section("scores", "Is the model good on these rows?", header, lines, note.strip())
 

@@ -25,6 +25,7 @@ _OWN_SECTIONS = {
     70: "fedmerit/vertical/vertical.html",
     71: "fedmerit/runs/report/performance.html",
     100: "fedmerit/runs/report/learning.html",
+    110: "fedmerit/runs/report/flow.html",
     120: "fedmerit/runs/report/missing.html",
 }
 

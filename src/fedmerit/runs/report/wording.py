@@ -26,7 +26,8 @@ def by_sgd(results: Data) -> bool:
 def unused_settings(results: Data) -> tuple[str, ...]:
     of_sgd = ("hidden", "activation", "dropout", "init", "algorithm", "topology", "second_phase")
     of_sgd_rounds = ("weighting", "batch_size", "participation", "repeats", "baseline")
-    unused = () if by_sgd(results) else (*of_sgd, *of_sgd_rounds)
+    unused: tuple[str, ...] = () if by_sgd(results) else (*of_sgd, *of_sgd_rounds)
+    unused += ("holdout",) * bool(results["settings"].get("holdout_after"))
     return unused if "fit" in results and "survival" not in results else (*unused, "site_effects")
 
 

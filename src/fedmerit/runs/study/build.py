@@ -11,11 +11,12 @@ from fedmerit.data.harmonising import name_key
 from fedmerit.fairness import gaps
 from fedmerit.fairness.settings import MITIGATIONS, FairnessSettings
 from fedmerit.models.family import Family
-from fedmerit.models.registry import CANDIDATES, DEFAULT, DEFAULT_WITH_TIME, FAMILIES, family_named
+from fedmerit.models.registry import CANDIDATES, FAMILIES, NETWORK, WITH_TIME, family_named
 from fedmerit.models.training.algorithms import ALGORITHMS
 from fedmerit.models.training.settings import FIRST_RATE
 from fedmerit.payouts.settings import MODELS, RewardSettings
 from fedmerit.runs.study.choices import choices
+from fedmerit.runs.study.columns import require_consistent_analysis
 from fedmerit.runs.study.settings import OPTIONS, Study, parse_options
 from fedmerit.runs.study.vertical import ENCRYPTED, PROTOCOLS
 from fedmerit.validation.settings import ValidationSettings
@@ -33,6 +34,7 @@ def require_consistent_flags(study: Study) -> None:
     _of_fairness(study)
     _of_the_person(study)
     _of_the_time(study)
+    require_consistent_analysis(study)
 
 
 def require_consistent_settings(study: Study) -> None:
@@ -93,9 +95,10 @@ def _of_the_time(study: Study) -> None:
                 f"--time and {flag(name)} both name {quoted(time)}, but the time is part of the outcome, "
                 "beside the label that says whether the event happened. Change one of them."
             )
-    if study.fairness.sensitive and study.model.horizon is None:
+    if study.fairness.sensitive and study.data.entry:
         raise InputError(
-            "With --time, --sensitive compares decisions about the event by a given time. Give --horizon."
+            "--sensitive compares risks since the start, and rows with a late --entry do not show those. "
+            "Compare the groups with --by."
         )
 
 
@@ -141,18 +144,18 @@ def _of_fairness(study: Study) -> None:
 
 def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """The options given, over the defaults of the protection, protocol and model that they name."""
-    given = {"model": DEFAULT_WITH_TIME, **given} if "time" in given else given
-    model, found = _family(str(given.get("model", DEFAULT))), dict[str, Any]()
+    given = {"model": WITH_TIME, **given} if "time" in given else given
+    model, found = _family(str(given.get("model", NETWORK))), dict[str, Any]()
     if "epsilon" in given and Need.LOCAL_SGD not in model.rules_out:
         found["batch_size"] = 256  # Noise is added once for a batch, so batches are large.
     elif "epsilon" in given:
         given = {"rounds": 12, **given}  # Each takes its part of the budget, converged or not.
     if given.get("vertical") and (protocol := PROTOCOLS.get(str(given.get("protocol", "split")))):
         found |= protocol.defaults
-        model = _family(str((found | dict(given)).get("model", DEFAULT)))
+        model = _family(str((found | dict(given)).get("model", NETWORK)))
         if Need.LOCAL_SGD in model.rules_out:
             found = {n: own for n, own in found.items() if n not in ("batch_size", "staleness")}
-    return {**found, **model.defaults, **given}
+    return {"model": NETWORK, **found, **model.defaults, **given}
 
 
 def with_default_algorithm(study: Study) -> Study:
@@ -215,9 +218,6 @@ def make_study(
     return with_implied_task(study)
 
 
-AUTO = "auto"
-
-
 @dataclass(frozen=True)
 class Candidates:
     """By model: its study, or why the other options rule it out."""
@@ -228,7 +228,7 @@ class Candidates:
 
 def make_candidates(given: Mapping[str, Any], has_validation: bool, trains: bool) -> Candidates:
     studies, refusals = {}, {}
-    for name in (DEFAULT_WITH_TIME,) if given.get("time") else CANDIDATES:
+    for name in (WITH_TIME,) if given.get("time") else CANDIDATES:
         try:
             studies[name] = make_study({**given, "model": name}, has_validation, trains)
         except InputError as error:
@@ -266,4 +266,4 @@ def trial_of(study: Study, repeat: int) -> Study:
 
 def _family(name: str) -> Family:
     """An unknown name is refused later, with the other options."""
-    return family_named(name if name in FAMILIES or ":" in name else DEFAULT)
+    return family_named(name if name in FAMILIES or ":" in name else NETWORK)

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedmerit.core.randomness import stream
-from fedmerit.data.design import MISSING, RARE
 from fedmerit.data.encoding import Rows
-from fedmerit.data.schema import Schema
+from fedmerit.data.schema import MISSING, RARE, Schema
 from fedmerit.federation.disclosure import people_in
 from fedmerit.federation.query import registered
 from fedmerit.federation.site.site_data import SiteData

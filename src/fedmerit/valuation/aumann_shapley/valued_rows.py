@@ -226,7 +226,7 @@ class ValuedRows:
 
         labels, weights = self.labels(point), self.weights * point.weight
         if self.rows.times is not None:
-            expected = _expected_events(outputs, self.rows.times, labels, weights)
+            expected = _expected_events(outputs, self.rows, labels, weights)
             return weights[:, None] * (expected - labels), weights[:, None] * expected
         shares = weights / weights.sum()
         if not self._schema.target.classes:
@@ -266,9 +266,10 @@ def _widening(units: int) -> float:
 
 
 def _expected_events(
-    outputs: np.ndarray, times: np.ndarray, events: np.ndarray, weights: np.ndarray
+    outputs: np.ndarray, rows: Rows, events: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     """The Poisson form of a Cox model (Whitehead 1980). The site's baseline hazard is its intercept."""
-    sets, expected = RiskSets(times, events[:, 0] > 0), np.empty_like(outputs)
+    assert rows.times is not None
+    sets, expected = RiskSets(rows.times, events[:, 0] > 0, rows.entries), np.empty_like(outputs)
     expected[sets.order, 0] = sets.breslow(outputs[sets.order, 0], weights[sets.order])
     return expected

@@ -13,7 +13,7 @@ from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.text import money
 from fedmerit.fairness import report as fairness_wording
 from fedmerit.models import wording as model_wording
-from fedmerit.models.registry import DEFAULT_WITH_TIME, FAMILIES
+from fedmerit.models.registry import FAMILIES, WITH_TIME
 from fedmerit.payouts import wording as reward_wording
 from fedmerit.runs.harmful import results as harmful
 from fedmerit.runs.report import overview, wording
@@ -35,7 +35,7 @@ def make_app(workspace: Workspace, guard: Guard, most_megabytes: int) -> Flask:
     app.jinja_env.globals.update(
         workspace=workspace,
         forms=forms,
-        survival_model=FAMILIES[DEFAULT_WITH_TIME].title,
+        survival_model=FAMILIES[WITH_TIME].title,
         overview=overview,
         left_out_sentence=harmful.sentence,
         wording=wording,

@@ -12,6 +12,7 @@ from flask import abort
 from werkzeug.datastructures import MultiDict
 
 from fedmerit.core.options import flag
+from fedmerit.data.changes import CHANGES
 from fedmerit.web.analyst.studies import BY_SITE, COLUMN_USES, EARLIER
 
 
@@ -39,7 +40,11 @@ OF_ONE_FILE = {
 OF_ALL_FILES = {
     "missing": Field(
         "Missing values", "Further ways of writing “unknown”, one on each line: -999 for every column, or "
-        "age=-999 for one.", "lines"),
+        "age=-999 for one. north:age=-999 is for one site.", "lines"),
+    "rename": Field(
+        "Rename columns", "One on each line: north:gender=sex for one site, or gender=sex for all.", "lines"),
+    "recode": Field("Recode values", "One column on each line, such as north:sex:1=M,2=F.", "lines"),
+    "scale": Field("Change units", "A factor on each line, such as north:glucose=18.016.", "lines"),
     "columns": Field("Column names", "Only for files without a header row. One on each line.", "lines"),
     "site_column": Field(
         "Site column", "If one file holds every site, the column that names them.", "column"),
@@ -55,8 +60,23 @@ QUESTION = {
     "time": Field(
         "Follow-up time", "For survival: the time to the event or the last contact. The column to predict "
         "is then the event.", "column"),
+    "start": Field("Start of follow-up", "If follow-up is given as two dates, the first of them.", "column"),
+    "entry": Field("Late entry", "The time from which a row was observed, if after the start.", "column"),
+    "competing": Field(
+        "Competing events", "Values of the column to predict that rule the event out. One on each line.", "lines"),
     "person": Field(
         "Person column", "If a person has several rows, the column that identifies them.", "column"),
+}
+ANALYSIS = {
+    "where": Field("Only these rows", "Such as: age >= 70 and sex == 'F'"),
+    "formula": Field("Terms", "An R formula, such as: age * sex + cr(weight, df=4). If empty, every column."),
+    "by": Field("Subgroups", "Also fit each group of this column, and test whether they differ.", "column"),
+    "weights": Field("Weights", "A column that says how much each row counts.", "column"),
+    "site_effects": Field("Differences between sites", "", "choice", {
+        "": "None", "fixed": "An intercept for each site", "random": "A random intercept"}),
+    "cluster": Field("Standard errors", "", "choice", {"": "Usual", "site": "Clustered by site"}),
+    "impute": Field("Imputations", "Of missing inputs. If empty, 5 to 20. With 0, none.", "number"),
+    "holdout_after": Field("Test on later rows", "Those after a date or number, such as: admitted=2022-12-31"),
 }
 FAIRNESS = {
     "favourable": Field("Favourable outcome", "The value that is good for a person. If empty, “yes” is."),
@@ -82,7 +102,7 @@ FURTHER = {
     "reference": Field("Reference levels", "For regression, such as sex=female. One on each line.", "lines"),
     "set": Field("Model settings", "Such as penalty=1. One on each line.", "lines"),
     "complete_cases": Field(
-        "Complete rows only", "Leave out rows with a missing value, in place of filling it.", "switch"),
+        "Complete rows only", "Leave out rows with a missing input.", "switch"),
     "leave_site_out": Field(
         "Test on unseen sites", "Train again without each site, and test there.", "switch"),
     "harmful": Field("A harmful site", "One without which the model is clearly better.", "choice", {
@@ -91,9 +111,9 @@ FURTHER = {
 ASKING = {
     "analyst": Field("Who asks", "Your name or your organisation's."),
     "purpose": Field("Why", "Each site reads this before it decides."),
-    "missing": OF_ALL_FILES["missing"],
+    **{name: OF_ALL_FILES[name] for name in ("missing", *CHANGES)},
 }
-FIELDS = ASKING | OF_ONE_FILE | OF_ALL_FILES | QUESTION | FAIRNESS | MONEY | FURTHER
+FIELDS = ASKING | OF_ONE_FILE | OF_ALL_FILES | QUESTION | ANALYSIS | FAIRNESS | MONEY | FURTHER
 MODELS = {
     "auto": ("Choose for me", "Tries the other three, and keeps the simplest that does as well as the best."),
     "glm": ("Regression", "Quick, and easy to explain: an effect for each column, with its 95% CI."),
@@ -159,6 +179,17 @@ def in_app_words(message: str) -> str:
 def named_in(message: str) -> set[str]:
     """The fields that a message points to, which a page should not keep folded away."""
     return {name for name in FIELDS if flag(name) in message}
+
+
+def chosen_analysis(given: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The title and value of each choice that changes which rows and terms are fitted, and how."""
+    found = []
+    for name in (
+        own for own in (*CHANGES, "start", "entry", "competing", *ANALYSIS) if own in given
+    ):
+        text = "; ".join(own) if isinstance(own := given[name], list) else str(own)
+        found.append((FIELDS[name].title, FIELDS[name].choices.get(text, text)))
+    return found
 
 
 Form = MultiDict[str, str]

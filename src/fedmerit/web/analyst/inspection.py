@@ -9,15 +9,17 @@ from typing import Any, TypeVar
 
 from fedmerit.core.errors import FedmeritError
 from fedmerit.core.options import validated
+from fedmerit.data.changes import CHANGES
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import read_table
+from fedmerit.data.recoding import harmonised
 from fedmerit.data.settings import ReadingSettings
 from fedmerit.runs.commands.check import check_study
 from fedmerit.runs.inputs import gather
 from fedmerit.web.analyst import jobs, real_sites
 from fedmerit.web.analyst.studies import COLUMN_USES, Draft, NamedPath, StudyFolder, Upload
 
-_OF_ALL_FILES = ("columns", "missing")
+_OF_ALL_FILES = ("columns", "missing", *CHANGES)
 _BEFORE_THE_QUESTION = (*_OF_ALL_FILES, *COLUMN_USES, "site_column")
 Found = TypeVar("Found")
 
@@ -90,7 +92,8 @@ def _of_uploads(study: StudyFolder, draft: Draft) -> tuple[Readings, Check]:
     shared = {name: draft.options[name] for name in _OF_ALL_FILES if name in draft.options}
     sources = draft.sources(study.path)
     readings = [
-        (own, _read(sources[own.site], json.dumps(shared | own.reading))) for own in draft.uploads
+        (own, _read(sources[own.site], json.dumps(shared | own.reading), own.site, tuple(sources)))
+        for own in draft.uploads
     ]
     check = Check()
     if readings and not any(reading.problem for _, reading in readings):
@@ -122,9 +125,10 @@ def _before_asking(draft: Draft) -> Check:
 
 # A stored file never changes, so its path and options say all.
 @lru_cache(maxsize=1024)
-def _read(path: NamedPath, options: str) -> Reading:
+def _read(path: NamedPath, options: str, site: str, sites: tuple[str, ...]) -> Reading:
     def read() -> Reading:
-        table = read_table(path, validated(ReadingSettings, json.loads(options)).dialect(None))
+        dialect = validated(ReadingSettings, json.loads(options)).dialect(site, sites)
+        table = harmonised(read_table(path, dialect), dialect)[0]
         return Reading(len(table), tuple(c.name for c in table.columns.values()), table.reading)
 
     return _or_problem(read, lambda problem: Reading(problem=problem))

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from fedmerit.core.files import json_bytes, write_atomically
-from fedmerit.deploy.analyst.asking import Invitation, approvals, plan_of
+from fedmerit.deploy.analyst.asking import Invitation, approvals
+from fedmerit.deploy.analyst.planning import plan_of
 from fedmerit.deploy.analyst.signatures import read_signatures
 from fedmerit.deploy.site.plan_wording import Section, plain_words
 from fedmerit.deploy.site.policy import Policy

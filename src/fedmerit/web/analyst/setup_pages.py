@@ -7,6 +7,7 @@ from fedmerit.core.errors import quoted
 from fedmerit.web.analyst import forms, inspection, real_sites
 from fedmerit.web.analyst.context import go, page, study_pages
 from fedmerit.web.analyst.forms import (
+    ANALYSIS,
     ASKING,
     FAIRNESS,
     FURTHER,
@@ -132,7 +133,7 @@ def choices() -> str | Response:
 @pages.post("/choices")
 def choose() -> Response:
     form = request.form
-    chosen = forms.read_fields(form, QUESTION | FAIRNESS | FURTHER)
+    chosen = forms.read_fields(form, QUESTION | ANALYSIS | FAIRNESS | FURTHER)
     # Any other name would be imported, as a model of the user's own.
     model = form["model"] if form.get("model") in MODELS else abort(400)
     terms = forms.read_terms(form)

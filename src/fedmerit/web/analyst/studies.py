@@ -110,7 +110,10 @@ class Draft(BaseModel):
         if len(self.uploads) > 1:
             options.pop("site_column", None)
         # Columns are settled before the label is chosen, and a column with a role is no input.
-        roles = {name_key(options.get(role, "")) for role in ("label", "time", "person")}
+        roles = {
+            name_key(options.get(role, ""))
+            for role in ("label", "time", "person", "start", "entry")
+        }
         for use in COLUMN_USES:
             options[use] = [name for name in options.get(use, ()) if name_key(name) not in roles]
         for upload in self.uploads:

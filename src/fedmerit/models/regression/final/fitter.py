@@ -1,0 +1,154 @@
+"""Newton's method to the end, on one sample of the rows or on all its imputations at once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fedmerit.federation.coordinator.server import Federation
+from fedmerit.models.likelihood import SETTLED, Likelihood, PersonScores
+from fedmerit.models.regression.estimate import (
+    Estimate,
+    by_sandwich,
+    by_the_model,
+    inverse_of,
+    is_misdispersed,
+)
+from fedmerit.models.regression.final.queries import FinalSums, OnSample, PersonSums
+from fedmerit.models.regression.inference import References
+from fedmerit.models.regression.model import Regression, has_risen
+from fedmerit.models.regression.records import Errors
+from fedmerit.models.regression.solver import identify, newton_step
+
+
+class Optimum(NamedTuple):
+    """`found` is without any penalty."""
+
+    points: np.ndarray
+    found: Likelihood
+    have_converged: np.ndarray
+
+
+def minimise(
+    sums_at: Callable[[np.ndarray], Likelihood],
+    start: np.ndarray,
+    free: np.ndarray,
+    steps: int,
+    penalties: np.ndarray | None = None,
+    origin: np.ndarray | float = 0,
+) -> Optimum:
+    """From each of `[K, parameters]` points. A step that overshoots is halved."""
+    points, accepted, least = start.copy(), start.copy(), np.full(len(start), np.inf)
+    is_closing, is_done = np.zeros((2, len(start)), bool)
+    penalties = np.zeros(len(free)) if penalties is None else penalties
+    for _ in range(steps):
+        found = sums_at(points)
+        for own in np.flatnonzero(~is_done).tolist():
+            loss, gradient, hessian = found.penalised(own, penalties, points[own] - origin)
+            if has_risen(loss, least[own]):
+                points[own] = (points[own] + accepted[own]) / 2
+                continue
+            accepted[own], least[own], is_done[own] = points[own], loss, is_closing[own]
+            step = newton_step(gradient, hessian, free) * (not is_done[own])
+            points[own] -= step
+            is_closing[own] = gradient @ step < SETTLED
+        if is_done.all():
+            break
+    return Optimum(accepted, found, is_done)
+
+
+@dataclass(frozen=True)
+class Fitter:
+    """
+    Attributes:
+        sample: The fields of `OnSample` that say which rows.
+        steps: The most that Newton's method takes.
+        shifts: By site, what it adds to the intercept.
+        spread: As in `Estimate`, where `likelihood` holds that fixed.
+    """
+
+    federation: Federation
+    model: Regression
+    sites: Sequence[str]
+    sample: Mapping[str, Any]
+    references: References
+    penalty: float
+    errors: Errors
+    steps: int
+    shifts: Mapping[str, float] = field(default_factory=dict)
+    spread: float = 0
+
+    @property
+    def count(self) -> int:
+        """Of the imputations, or one."""
+        return len(draw.fits) if (draw := self.sample.get("draw")) else 1
+
+    @property
+    def is_within_site(self) -> bool:
+        """Whether each site has a level of its own."""
+        return bool(self.model.design.sites) or not self.model.has_intercept
+
+    def on(self, **sample: Any) -> Self:
+        return replace(self, sample={**self.sample, **sample})
+
+    def query(self, kind: type[OnSample], fits: np.ndarray, length: int, **own: Any) -> OnSample:
+        common = {"free_parameters": self.model.free_parameters, "shape": (len(fits), length)}
+        return kind(fits=fits, **common, **self.sample, **own)
+
+    def total(self, kind: type[OnSample], fits: np.ndarray, length: int, **own: Any) -> np.ndarray:
+        queries = dict.fromkeys(self.sites, self.query(kind, fits, length, **own))
+        for site, shift in self.shifts.items():
+            queries[site] = self.query(kind, fits + shift * np.eye(1, fits.shape[1]), length, **own)
+        return self.federation.total(queries)
+
+    def likelihood(self, fits: np.ndarray) -> Likelihood:
+        size = self.model.parameters
+        return Likelihood.unpacked(self.total(FinalSums, fits, Likelihood.length(size)), size)
+
+    def estimates(self, start: np.ndarray) -> list[Estimate]:
+        """One for each imputation. `start` is used if it is better than the fit without inputs."""
+        model, null = self.model, self.model.null
+        at_null = Fitter.likelihood(self, null[None])
+        free, bases = identify(model, at_null.hessian[0], self.references.columns, self.penalty)
+        is_free = np.tile(free, model.equations)
+        start = np.where(is_free, start, null)
+        if not Fitter.likelihood(self, start[None]).loss[0] < at_null.loss[0]:
+            start = null
+        penalties, found = model.penalties(self.penalty), []
+        fits, sums, have_converged = minimise(
+            lambda own: Fitter.likelihood(self, own),
+            np.tile(start, (self.count, 1)),
+            is_free,
+            self.steps,
+            penalties,
+            null,
+        )
+        for place, fit in enumerate(fits):
+            _, gradient, hessian = sums.penalised(place, penalties, fit - null)
+            own = Estimate(
+                fit=fit,
+                free=free,
+                bases=bases,
+                null=at_null.hessian[0],
+                hessian=sums.hessian[place],
+                gradient=gradient,
+                covariance=inverse_of(hessian, is_free),
+                rows=round(sums.rows[place]),
+                penalty=self.penalty,
+                has_converged=bool(have_converged[place]),
+            )
+            found.append(by_the_model(own, model, float(sums.pearson[place])))
+        return self.completed(found)
+
+    def completed(self, found: list[Estimate]) -> list[Estimate]:
+        """With the standard errors that were asked for, or that the counts' dispersion calls for."""
+        errors, model = self.errors, self.model
+        if errors == "model" and not is_misdispersed(found[0], model):
+            return found
+        errors, fits = "row" if errors == "model" else errors, np.array([own.fit for own in found])
+        sums = self.total(PersonSums, fits, PersonScores.length(*model.shape), unit=errors)
+        scores = (PersonScores.unpacked(own, *model.shape) for own in sums)
+        return [
+            by_sandwich(one, model, own, errors) for one, own in zip(found, scores, strict=True)
+        ]
