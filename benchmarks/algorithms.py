@@ -8,6 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 import polars as pl
+from networks import run_network
 from quality import study
 from tables import available
 
@@ -69,7 +70,7 @@ def doctorate():
     tables = already_read(gather(tables, options)).files
     for name, settings in (("fednova", ()), ("fedavg", ()), ("afl", ()), ("qfedavg", "q=5")):
         runs = [
-            fedmerit.run(tables, **options, algorithm=name, set=settings, seed=seed)
+            run_network(tables, **options, algorithm=name, set=settings, seed=seed)
             for seed in range(5)
         ]
         scores = 100 * np.array(

@@ -12,9 +12,9 @@ from functools import cache, partial
 from unittest import mock
 
 import numpy as np
+from networks import run_network
 from tables import available, deal, pooled
 
-import fedmerit
 from fedmerit.core.runtime import available_cores
 from fedmerit.federation.queries.learning import Train
 from fedmerit.federation.queries.masking import SelfReport
@@ -47,7 +47,7 @@ def sites_for(data, case, seed):
 def run_case(key, measures, secure):
     _, case, seed = key
     plant = {"b": FAULTS[case]} if case in FAULTS else None
-    results = fedmerit.run(
+    results = run_network(
         sites_for(*key),
         label="y",
         seed=seed,
@@ -122,7 +122,7 @@ def cost(measure):
         return answer(site, request)
 
     with mock.patch.object(Release, "answer", counting):
-        fedmerit.run(
+        run_network(
             deal(table_of("adult"), EQUAL, 1000, 0),
             label="y",
             measure=measure,

@@ -16,9 +16,8 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 from disclosure_readers import EXTREME, LONE_LEVEL, SECRETS, WEIGHTED, Target, read
+from networks import run_network
 from tables import DATA, available, pooled
-
-import fedmerit
 
 # Later rounds ask the same queries, and keeping them all would take gigabytes.
 MODELS = {
@@ -94,7 +93,7 @@ def audit(table, model, sites, rows, **options):
     table = table if model == "cox" else table.drop("time")
     tables, targets = planted_sites(table, sites, rows, PLANTED.get(model, 6))
     options = {"label": "y", "model": model, "skip_pooled": True, **MODELS[model], **options}
-    found, _ = attack(lambda kept: fedmerit.run(tables, keep_replies=kept, **options), targets)
+    found, _ = attack(lambda kept: run_network(tables, keep_replies=kept, **options), targets)
     return found, len(targets)
 
 

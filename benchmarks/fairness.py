@@ -10,6 +10,7 @@ import warnings
 import numpy as np
 import polars as pl
 from fairlearn import metrics, reductions
+from networks import run_network
 from quality import pooled_rows
 from sklearn.linear_model import LogisticRegression
 from tables import DATA
@@ -40,13 +41,13 @@ def study(name, seed):
     random = np.random.default_rng(seed)
     places = [random.choice(4, len(rows), p=shares) for shares in (SHARES, SHARES[::-1])]
     place = np.where((rows[options["sensitive"]] == group).to_numpy(), *places)
-    options |= {"seed": seed, "measure": "none", "skip_pooled": True}
+    options |= {"model": "mlp", "seed": seed, "measure": "none", "skip_pooled": True}
     tables = {site: rows.filter(place == index) for index, site in enumerate("abcd")}
     return already_read(gather(tables, options)).files, options
 
 
 def ours(tables, options, side="after", **more):
-    found = fedmerit.run(tables, **options, **more)["mitigation"][side]
+    found = run_network(tables, **options, **more)["mitigation"][side]
     return found["gap"], found["accuracy"]
 
 
@@ -93,7 +94,7 @@ def shift():
             rows = adult().sample(fraction=1, shuffle=True, seed=seed)
             new, options = rows[::2], {"label": "income", "sensitive": "sex", "measure": "none"}
             with tempfile.TemporaryDirectory() as folder:
-                fedmerit.run(
+                run_network(
                     {"a": rows[1::4], "b": rows[3::4]}, **options, validation=new, skip_pooled=True,
                     fair="statistical-parity", mitigation=method, seed=seed, out=folder,
                 )  # fmt: skip

@@ -22,7 +22,7 @@ from fedmerit.deploy.engine import RemoteEngine
 
 # By site: the stage at which it dies, in the sum of updates that follows this many others.
 DEATHS = {"d": ("share", 5), "e": ("mask", 7), "f": ("unmask", 9)}
-OPTIONS = {"label": "outcome", "rounds": 4, "measure": "none", "absent": "continue"}
+OPTIONS = {"model": "mlp", "label": "outcome", "rounds": 4, "measure": "none", "absent": "continue"}
 HOOK = """
 import os, pathlib, time
 from fedmerit.federation.queries.masking import Sum

@@ -10,6 +10,7 @@ import sys
 from collections import Counter
 
 import numpy as np
+from networks import run_network
 from problems import sample as sample_of
 from tables import STROKE, STROKE_OPTIONS, deal, pooled
 
@@ -20,7 +21,7 @@ from fedmerit.runs.inputs import gather
 from fedmerit.runs.loop import ProgressListener
 from fedmerit.valuation.values import value_sites
 
-OPTIONS = {"label": "y", "rounds": 5, "workers": 1}
+OPTIONS = {"model": "mlp", "label": "y", "rounds": 5, "workers": 1}
 
 
 def field(results, name, measure="shapley"):
@@ -54,12 +55,12 @@ def fresh():
 def rows():
     sites, rest = split_adult()
     options = {**OPTIONS, "measure": ["shapley", "loo", "shapley-additive"]}
-    truth = fedmerit.run(sites, validation=rest, **options)
+    truth = run_network(sites, validation=rest, **options)
     for size in (150, 1000):
         covered = {}
         for seed in range(100):
             sample = rest.sample(size, with_replacement=True, seed=seed)
-            found = fedmerit.run(sites, validation=sample, **options)
+            found = run_network(sites, validation=sample, **options)
             for measure, name in [
                 *((m, "value") for m in options["measure"]),
                 ("shapley", "share"),
@@ -95,7 +96,7 @@ def seed():
 
 
 def stroke():
-    runs = [fedmerit.run(STROKE, **STROKE_OPTIONS, seed=seed) for seed in range(10)]
+    runs = [run_network(STROKE, **STROKE_OPTIONS, seed=seed) for seed in range(10)]
     shares = 100 * np.array([field(results, "share") for results in runs])
     print(f"smallest value: {min(field(results, 'value').min() for results in runs):.4f}")
     print(f"shares from {shares.min():.1f}% to {shares.max():.1f}%")
@@ -106,7 +107,7 @@ def stroke():
         "flags:",
         Counter((flag["site"], flag["kind"]) for results in runs for flag in results["flags"]),
     )
-    longer = [fedmerit.run(STROKE, **STROKE_OPTIONS, seed=seed, rounds=100) for seed in range(3)]
+    longer = [run_network(STROKE, **STROKE_OPTIONS, seed=seed, rounds=100) for seed in range(3)]
     changes = 100 * np.array([field(results, "share") for results in longer]) - shares[:3]
     print(
         f"smallest value at 100 rounds: {min(field(results, 'value').min() for results in longer):.4f}"

@@ -5,10 +5,10 @@ from unittest import mock
 
 import numpy as np
 import polars as pl
+from networks import run_network
 from scipy.special import expit
 from tables import DATA
 
-import fedmerit
 from fedmerit.vertical.party.encrypted import LinearOperations
 
 OPTIONS = {"vertical": True, "id": "id", "label": "y"}
@@ -45,7 +45,7 @@ def recovery(tables, **options):
         apply(context, gradient)
 
     with mock.patch.object(LinearOperations, "learn", watched):
-        fedmerit.run(tables, **OPTIONS, **options)
+        run_network(tables, **OPTIONS, **options)
     solved = np.linalg.lstsq(np.vstack(equations), np.concatenate(sides))[0]
     cut = solved.mean()
     for _ in range(20):
@@ -75,7 +75,7 @@ def quality():
                 "measure": "none",
                 "label_epsilon": epsilon,
             }
-            runs = [fedmerit.run(credit(), **options, rounds=5, seed=seed) for seed in range(3)]
+            runs = [run_network(credit(), **options, rounds=5, seed=seed) for seed in range(3)]
             print(
                 f"epsilon {epsilon}: AUROC",
                 np.round([r["model"]["auroc"] for r in runs], 4),

@@ -8,6 +8,7 @@ import warnings
 from itertools import pairwise
 
 import numpy as np
+from networks import run_network
 from sklearn.metrics import roc_auc_score
 from tables import deal, pooled
 
@@ -17,7 +18,7 @@ from fedmerit.runs.connect import already_read
 from fedmerit.runs.inputs import gather
 from fedmerit.runs.loop import ProgressListener
 
-OPTIONS = {"label": "y", "skip_pooled": True}
+OPTIONS = {"model": "mlp", "label": "y", "skip_pooled": True}
 
 
 def scores():
@@ -28,7 +29,7 @@ def scores():
             sites = deal(pooled("adult"), [0.2] * 5, 48_842, seed)
             held = sites.pop("e")
             with tempfile.TemporaryDirectory() as out:
-                results = fedmerit.run(
+                results = run_network(
                     sites,
                     **OPTIONS,
                     epsilon=epsilon,

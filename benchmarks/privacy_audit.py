@@ -13,10 +13,10 @@ from unittest.mock import patch
 
 import numpy as np
 import polars as pl
+from networks import run_network
 from scipy.optimize import brentq
 from scipy.special import betaincinv, ndtr, ndtri
 
-import fedmerit
 from fedmerit.federation.engines.local import Simulation, SourceReader
 from fedmerit.federation.queries.learning import Train
 from fedmerit.federation.queries.reading import Describe, Prepare
@@ -55,7 +55,7 @@ def requests_of(options):
     sites = {"a": rows(0), "b": rows(1, 600)}
     study = {"label": "y", "keep": "x", "rounds": 1, "measure": "none", "validation": rows(2)}
     with patch.object(Release, "answer", watched):
-        fedmerit.run(sites, **study, **options, epsilon=EPSILON, delta=DELTA)
+        run_network(sites, **study, **options, epsilon=EPSILON, delta=DELTA)
     (step,) = (r for r in asked if isinstance(r, Train | NoisedNewtonSums))
     return [r for r in asked if isinstance(r, Describe | Prepare)], step
 

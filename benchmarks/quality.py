@@ -9,12 +9,12 @@ import tempfile
 import time
 
 import numpy as np
+from networks import run_network
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from tables import DATA, HEART_COLUMNS, STROKE, STROKE_OPTIONS, available
 
-import fedmerit
 from fedmerit.data.encoding import join_rows
 from fedmerit.demo import site_tables
 from fedmerit.runs.agreement import schema as schema_agreement
@@ -82,7 +82,16 @@ def command_seconds(*arguments):
 def timings():
     print("demo, seconds:", [command_seconds("demo") for _ in range(3)])
     if STROKE.exists():
-        flags = ["run", STROKE, "--site-column", "COUNTRY", "--label", "DEAD_OR_DEPENDENT"]
+        flags = [
+            "run",
+            STROKE,
+            "--model",
+            "mlp",
+            "--site-column",
+            "COUNTRY",
+            "--label",
+            "DEAD_OR_DEPENDENT",
+        ]
         print("stroke, seconds:", [command_seconds(*flags) for _ in range(3)])
 
 
@@ -90,7 +99,7 @@ def scores():
     for name in available():
         rows = []
         for files, options in (study(name, seed) for seed in SEEDS):
-            model = fedmerit.run(files, **options, measure="none")["model"]
+            model = run_network(files, **options, measure="none")["model"]
             rows.append([model["auroc"], model["accuracy"], *pooled_scores(files, options)])
         for title, column in zip(
             ("AUROC", "accuracy", "pooled logistic", "pooled trees"), np.array(rows).T, strict=True
@@ -99,7 +108,7 @@ def scores():
     last = 0
     for seed in SEEDS:
         (files, options), noisy = study("adult", seed), "abcd"[seed % 4]
-        found = fedmerit.run(files, **options, plant={noisy: "label-noise:0.3"})["contributions"][
+        found = run_network(files, **options, plant={noisy: "label-noise:0.3"})["contributions"][
             "shapley"
         ]
         last += min(found, key=lambda site, found=found: found[site]["value"]) == noisy

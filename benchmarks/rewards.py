@@ -6,9 +6,8 @@ Ten sites share 12,000 rows, the k-th in proportion to k^-1.2. Two more, of midd
 import sys
 
 import numpy as np
+from networks import run_network
 from tables import deal, pooled
-
-import fedmerit
 
 SEEDS, SITES, ROWS = range(5), 10, 12_000
 CHEATS = ("free-rider", "free-rider:random", "sign-flip")
@@ -26,7 +25,7 @@ def run(reward, seed, cheat=None):
     )
     tables = {site: table for site, table in tables.items() if cheat or site not in (first, second)}
     options = {"model": "linear"} if reward == "sim" else {}
-    found = fedmerit.run(
+    found = run_network(
         tables, label="y", validation=validation, reward=reward, plant=plant, seed=seed,
         measure="none", skip_pooled=True, set=[a for a in sys.argv if "=" in a], **options,
     )  # fmt: skip

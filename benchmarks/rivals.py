@@ -31,7 +31,9 @@ def ours(files, **options):
         def round_done(self, record):
             ends.append(time.perf_counter())
 
-    results = run_study(gather(files, {"label": "income", "skip_pooled": True, **options}), Clock())
+    results = run_study(
+        gather(files, {"model": "mlp", "label": "income", "skip_pooled": True, **options}), Clock()
+    )
     rounds = [after - before for before, after in pairwise(ends[1:])]
     return time.perf_counter() - start, statistics.median(rounds), results
 

@@ -65,7 +65,11 @@ def real_games():
     for name, (files, options) in studies.items():
         kept, measures = Keep(), "shapley,shapley-round,shapley-additive"
         run_study(
-            gather(files, {**options, "rounds": 3, "measure": measures, "estimator": "exact"}), kept
+            gather(
+                files,
+                {"model": "mlp", **options, "rounds": 3, "measure": measures, "estimator": "exact"},
+            ),
+            kept,
         )
         for game, found in kept.games.items():
             worth = np.zeros(2**PLAYERS)

@@ -10,7 +10,7 @@ import polars as pl
 from processes import FEDMERIT, first_release, measured
 from tables import DATA
 
-RUN = [*FEDMERIT, "run", "--out", "run"]
+RUN = [*FEDMERIT, "run", "--out", "run", "--model", "mlp"]
 
 
 def table(rows, seed, numbers, categories):

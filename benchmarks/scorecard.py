@@ -15,9 +15,9 @@ import numpy as np
 import scorecard_cases as cases
 from all_measures import print_row
 from edits import EDITS
+from networks import run_network
 from tables import available
 
-import fedmerit
 from fedmerit import demo
 from fedmerit.core.runtime import available_cores
 
@@ -55,7 +55,7 @@ def kinds():
 def run_case(key):
     sites, options = cases.study(*key)
     options |= {"pool": 100_000, "seed": key[-1], "skip_pooled": True, "workers": 1}
-    results = fedmerit.run(sites, **options)
+    results = run_network(sites, **options)
     return {
         "key": key,
         "shares": {site: float(amount) / 1000 for site, amount in results["payouts"].items()},

@@ -44,7 +44,9 @@ def ours():
             "measure": "shapley,shapley-round,loo,loo-round",
             "out": folder,
         }
-        results = run_study(gather(site_tables(dict.fromkeys("abcd", 0.25)), options), Clock())
+        results = run_study(
+            gather(site_tables(dict.fromkeys("abcd", 0.25)), {"model": "mlp"} | options), Clock()
+        )
         tensors = load_file(f"{folder}/model.safetensors")
     products = sum(tensor.size for name, tensor in tensors.items() if name.endswith("weight"))
     rows = results.sites.sum().row(0, named=True)

@@ -1,7 +1,7 @@
 """Made-up studies with a known model, for the analyses that a statistician would publish."""
 
-import pandas as pd
 import numpy as np
+import pandas as pd
 import polars as pl
 
 import fedmerit
@@ -77,10 +77,14 @@ def late_cohorts(seed=0, whole=False):
         random = np.random.default_rng([seed, len(own)])
         other = random.exponential(60 * np.exp(-0.05 * (own["age"].to_numpy() - 60))).round(4)
         months = np.minimum(own["months"].to_numpy(), other)
-        cause = np.where(other < own["months"].to_numpy(), "other", np.where(own["died"], "stroke", "alive"))
+        cause = np.where(
+            other < own["months"].to_numpy(), "other", np.where(own["died"], "stroke", "alive")
+        )
         entry = np.where(random.random(len(own)) < 0.5, 0, random.uniform(0, 10, len(own))).round(3)
         months, entry = (np.ceil(months), np.floor(entry)) if whole else (months, entry)
-        changed = own.with_columns(months=months, cause=cause, entry=entry, died=1 * (cause == "stroke"))
+        changed = own.with_columns(
+            months=months, cause=cause, entry=entry, died=1 * (cause == "stroke")
+        )
         tables[site] = changed.filter(pl.col("entry") < pl.col("months"))
     return tables
 

@@ -93,6 +93,13 @@ def lone_site(source, name="a", **options):
     return simulation.site(name, SourceReader(source, name), ThreadPoolExecutor(1))
 
 
+def run_network(files=None, **options):
+    """A run of the MLP, unless the options or a stored study call for another model."""
+    is_stored = (files is None and options.get("resume")) or getattr(files, "suffix", "") == ".toml"
+    is_other = is_stored or options.get("time") or options.get("vertical")
+    return fedmerit.run(files, **options if is_other else {"model": "mlp"} | options)
+
+
 def stopped_after(commits, tables, **options):
     """Start a run, and interrupt it once its ledger has that many entries after round 0."""
     commit = FolderJournal.commit
@@ -104,7 +111,7 @@ def stopped_after(commits, tables, **options):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(FolderJournal, "commit", counted)
-        fedmerit.run(tables, **options)
+        run_network(tables, **options)
 
 
 def write(folder, tables):

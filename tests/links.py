@@ -8,9 +8,8 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
-from helpers import ALL_MEASURES, sites, write
+from helpers import ALL_MEASURES, run_network, sites, write
 
-import fedmerit
 from fedmerit.data.settings import Dialect
 from fedmerit.deploy import engine as remote
 from fedmerit.deploy import messages as wire
@@ -115,7 +114,7 @@ class Link:
         self.gates = {}
 
     def run(self, **options):
-        return fedmerit.run(engine="flare", **{**OPTIONS, "timeout": 60, **options})
+        return run_network(engine="flare", **{**OPTIONS, "timeout": 60, **options})
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import sys
 import zipfile
 
 import pytest
-from helpers import ROOT, command, sites, table, write
+from helpers import ROOT, command, run_network, sites, table, write
 
 import fedmerit
 
@@ -29,7 +29,7 @@ def test_flags_toml_and_python_give_one_result(tmp_path):
         '[plant]\nb = "feature-noise:0.5"\n'
     )
     command("run", tmp_path / "study.toml", "--rounds", 2, "--out", tmp_path / "toml")
-    python = fedmerit.run(
+    python = run_network(
         sites(), label="outcome", rounds=2, hidden=(8, 4), batch_size=16, measure=["loo", "shapley"],
         plant={"b": "feature-noise:0.5"}, cumulative=True,
     )  # fmt: skip
@@ -41,7 +41,7 @@ def test_flags_toml_and_python_give_one_result(tmp_path):
 @pytest.mark.slow
 def test_the_commands_that_follow_a_run(tmp_path):
     folder, (new,) = tmp_path / "run", write(tmp_path, {"new": table(20, 5).drop("outcome")})
-    results = fedmerit.run(sites(), label="outcome", rounds=2, out=folder)
+    results = run_network(sites(), label="outcome", rounds=2, out=folder)
     assert results.digest in command("verify", folder, "--digest", results.digest)
     command("verify", folder, "--digest", "0" * 64, code=1)
     command("verify", tmp_path, code=2)

@@ -1,6 +1,6 @@
 import polars as pl
 import pytest
-from helpers import sites, table, write
+from helpers import run_network, sites, table, write
 
 import fedmerit
 
@@ -43,7 +43,7 @@ import fedmerit
 )
 def test_bad_options_are_refused_and_leave_no_folder(options, message, tmp_path):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(sites(), **{"label": "outcome", **options}, out=tmp_path / "run")
+        run_network(sites(), **{"label": "outcome", **options}, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -63,7 +63,7 @@ def test_bad_options_are_refused_and_leave_no_folder(options, message, tmp_path)
 )
 def test_bad_files_are_refused(files, message):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(files, label="outcome")
+        run_network(files, label="outcome")
 
 
 @pytest.mark.parametrize(("task", "rate"), [("regression", 50), ("binary", 1e6), ("binary", 1e300)])
@@ -71,13 +71,13 @@ def test_divergence_names_the_round_and_site(task, rate, tmp_path):
     with pytest.raises(
         fedmerit.RunError, match=r"diverged at site 'a' in round 1.*--learning-rate"
     ):
-        fedmerit.run(sites(task=task), label="outcome", learning_rate=rate, out=tmp_path)
+        run_network(sites(task=task), label="outcome", learning_rate=rate, out=tmp_path)
     assert not (tmp_path / "results.json").exists()
 
 
 def test_an_existing_folder_is_never_overwritten(tmp_path):
     paths = write(tmp_path, sites())
-    fedmerit.run(paths, label="outcome", rounds=1, out=tmp_path / "run")
+    run_network(paths, label="outcome", rounds=1, out=tmp_path / "run")
     before = {path: path.read_bytes() for path in tmp_path.rglob("*.*")}
     for out, resume in [
         (tmp_path / "run", False),
@@ -86,5 +86,5 @@ def test_an_existing_folder_is_never_overwritten(tmp_path):
         (paths[0], False),
     ]:
         with pytest.raises(fedmerit.InputError, match="new folder"):
-            fedmerit.run(paths, label="outcome", rounds=2, out=out, resume=resume)
+            run_network(paths, label="outcome", rounds=2, out=out, resume=resume)
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*.*")}

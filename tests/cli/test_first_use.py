@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from helpers import command, parties, sites, table, values, warnings_of, write
+from helpers import command, parties, run_network, sites, table, values, warnings_of, write
 
 import fedmerit
 from fedmerit import InputError
@@ -63,7 +63,7 @@ def test_forgetting_vertical_is_noticed():
         fedmerit.check(tables, label="outcome")
     labelled = {n: own.with_columns(tables["bank"]["outcome"]) for n, own in tables.items()}
     with pytest.raises(InputError, match=r"3 are at one site only.*give --vertical"):
-        fedmerit.run(labelled, **OPTIONS)
+        run_network(labelled, **OPTIONS)
 
 
 @pytest.mark.slow
@@ -71,9 +71,9 @@ def test_parties_may_name_their_id_columns_differently(tmp_path):
     tables, options = parties(100), OPTIONS | {"vertical": True}
     renamed = tables | {"shop": tables["shop"].rename({"id": "Client No"})}
     with pytest.raises(InputError, match="add --id 'shop=COLUMN'"):
-        fedmerit.run(renamed, **options, id="id")
-    found = fedmerit.run(renamed, **options, id=["id", "shop=Client No"], out=tmp_path / "a")
-    assert values(found) == values(fedmerit.run(tables, **options, id="id", out=tmp_path / "b"))
+        run_network(renamed, **options, id="id")
+    found = run_network(renamed, **options, id=["id", "shop=Client No"], out=tmp_path / "a")
+    assert values(found) == values(run_network(tables, **options, id="id", out=tmp_path / "b"))
     assert fedmerit.predict(tmp_path / "a", renamed).equals(
         fedmerit.predict(tmp_path / "b", tables)
     )
@@ -90,13 +90,13 @@ def test_a_party_with_a_copy_of_the_label_draws_a_caution():
 
 def test_only_the_score_of_a_small_site_is_called_vague():
     noisy = sites((2000, 80))
-    found = fedmerit.run(noisy, **OPTIONS, plant="b=label-noise:0.4")
+    found = run_network(noisy, **OPTIONS, plant="b=label-noise:0.4")
     assert "at 'b' are uncertain" in warnings_of(found, "vague-score")[0]["detail"]
 
 
 @pytest.mark.slow
 def test_a_later_payment_on_another_measure_leads_the_report(tmp_path):
-    fedmerit.run(sites(), **OPTIONS, pool="50,000.00", out=tmp_path)
+    run_network(sites(), **OPTIONS, pool="50,000.00", out=tmp_path)
     output = command("pay", tmp_path, "--measure", "loo")
     assert "on loo: 50,000.00 is paid" in output and "mostly noise" in output
     assert '#the-measures">Leave-one-out' in (tmp_path / "report.html").read_text()
@@ -106,7 +106,7 @@ def test_a_later_payment_on_another_measure_leads_the_report(tmp_path):
 
 
 def test_predictions_for_empty_and_outlandish_rows_come_with_a_warning(tmp_path):
-    fedmerit.run(sites(), **OPTIONS, out=tmp_path / "run")
+    run_network(sites(), **OPTIONS, out=tmp_path / "run")
     odd = pl.DataFrame({"age": [None, 950], "dose": [None, 5.0], "ward": [None, "icu"]})
     (file,) = write(tmp_path, {"new": pl.concat([odd, table(5, 0).drop("outcome")])})
     with pytest.warns(UserWarning) as caught:

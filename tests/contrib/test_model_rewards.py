@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
-from helpers import already_read, real_data, sites, stopped_after, table
+from helpers import already_read, real_data, run_network, sites, stopped_after, table
 from scipy.stats import norm, pearsonr
 from sklearn.linear_model import Ridge
 
@@ -33,11 +33,11 @@ def rewarded(results, field):
 def test_each_scheme_leaves_a_model_a_site_and_the_shared_one_alone(tmp_path, reward):
     options = QUICK | {"model": "linear", "measure": "loo", "utility": "accuracy"}
     stopped_after(4 + 1 + (reward != "sim"), SITES, **options, reward=reward, out=tmp_path)
-    results = fedmerit.run(SITES, **options, reward=reward, out=tmp_path, resume=True)
-    plain = fedmerit.run(SITES, **options, algorithm="fedavg")
+    results = run_network(SITES, **options, reward=reward, out=tmp_path, resume=True)
+    plain = run_network(SITES, **options, algorithm="fedavg")
     assert results["contributions"] == plain["contributions"]
     # Only the generator's noise is not repeatable.
-    assert reward == "credibility" or results == fedmerit.run(SITES, **options, reward=reward)
+    assert reward == "credibility" or results == run_network(SITES, **options, reward=reward)
     rows = table(500, 9)
     assert (
         fedmerit.predict(tmp_path, rows, site="c")["prediction"] == rows["outcome"]
@@ -54,9 +54,9 @@ def test_identical_sites_keep_equal_reputations_and_get_the_whole_update(reward,
         {"epochs": 1, "batch_size": 64, "rounds": 1, "utility": "loss", "model": "linear"},
     )
     options |= {"files": dict.fromkeys("abc", rows), "validation": rows}
-    results = fedmerit.run(**QUICK | options, reward=reward, set=setting, learning_rate=0.1)
+    results = run_network(**QUICK | options, reward=reward, set=setting, learning_rate=0.1)
     # A site keeps its own update, and adds the joint one; under CFFL, less its own third.
-    expected = fedmerit.run(**QUICK | options, learning_rate={"rffl": 0.2, "cffl": 0.5 / 3}[reward])
+    expected = run_network(**QUICK | options, learning_rate={"rffl": 0.2, "cffl": 0.5 / 3}[reward])
     assert list(rewarded(results, "reputation").values()) == pytest.approx([1 / 3] * 3)
     assert rewarded(results, "utility")["a"] == pytest.approx(
         expected["model"]["utility"], abs=1e-6
@@ -66,7 +66,7 @@ def test_identical_sites_keep_equal_reputations_and_get_the_whole_update(reward,
 
 def test_rffl_removes_cheats_and_no_honest_site():
     plant = {"a": "free-rider", "b": "sign-flip"}
-    results = fedmerit.run(CROWD, **QUICK | {"rounds": 12}, reward="rffl", plant=plant)
+    results = run_network(CROWD, **QUICK | {"rounds": 12}, reward="rffl", plant=plant)
     assert {site for site, when in rewarded(results, "removed").items() if when} == {"a", "b"}
     assert {flag["site"] for flag in results["flags"] if flag["kind"] == "removed"} == {"a", "b"}
     alone, final = (
@@ -80,13 +80,13 @@ def test_rffl_removes_cheats_and_no_honest_site():
 def test_larger_sites_get_better_models(reward):
     options = QUICK | {"rounds": 10, "validation": table(3000, 9), "utility": "loss"}
     large, middle, small = rewarded(
-        fedmerit.run(sites((900, 120, 20)), **options, reward=reward), "utility"
+        run_network(sites((900, 120, 20)), **options, reward=reward), "utility"
     ).values()
     assert large > middle > small
 
 
 def test_hffl_with_one_level_is_fedavg():
-    results = fedmerit.run(CROWD, **QUICK, reward="hffl", set="levels=1", utility="loss")
+    results = run_network(CROWD, **QUICK, reward="hffl", set="levels=1", utility="loss")
     assert list(rewarded(results, "utility").values()) == pytest.approx(
         [results["model"]["utility"]] * 7, abs=1e-6
     )
@@ -97,7 +97,7 @@ def test_sims_rewards_run_from_the_full_ridge_model_to_the_shapley_values(tmp_pa
         sites((300, 60, 20), "regression"),
         {"model": "linear", "validation": table(50, 9, "regression"), "min_count": 1},
     )
-    fedmerit.run(tables, **QUICK | options, reward="sim", set="rho=0", out=tmp_path)
+    run_network(tables, **QUICK | options, reward="sim", set="rho=0", out=tmp_path)
     rows = pl.concat(tables.values())
     numbers = rows.select("age", "dose").to_numpy()
     x = np.column_stack(
@@ -112,7 +112,7 @@ def test_sims_rewards_run_from_the_full_ridge_model_to_the_shapley_values(tmp_pa
     assert fedmerit.predict(tmp_path, rows, site="c")["score"].to_numpy() == pytest.approx(
         expected, abs=0.01
     )
-    results = fedmerit.run(tables, **QUICK | options, reward="sim", set="rho=0.3")
+    results = run_network(tables, **QUICK | options, reward="sim", set="rho=0.3")
     values, gains = (
         np.array(list(rewarded(results, f).values()))
         for f in ("shapley_information", "information")
@@ -139,7 +139,7 @@ def test_trade_conserves_points_and_follows_credibility():
 
 
 def test_credibility_excludes_a_site_with_opposite_labels():
-    results = fedmerit.run(
+    results = run_network(
         CROWD, **QUICK | {"rounds": 8}, reward="credibility", plant="a=label-noise:1"
     )
     assert [site for site, when in rewarded(results, "removed").items() if when] == ["a"]
@@ -152,7 +152,7 @@ def gaussian_delta(epsilon, multiplier):
 
 
 def test_the_generator_adds_the_noise_that_its_epsilon_needs_and_resembles_the_rows(tmp_path):
-    fedmerit.run(SITES, **QUICK, out=tmp_path)
+    run_network(SITES, **QUICK, out=tmp_path)
     schema = StoredSchema.model_validate_json((tmp_path / "schema.json").read_bytes()).table
     rows = encode(already_read({"a": table(20_000, 1)})["a"], schema)
     exact = generator.histograms(rows, schema)
@@ -177,8 +177,8 @@ def test_a_release_that_is_repeated_after_a_crash_is_counted(tmp_path, monkeypat
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Credibility, "_open", crash)
-        fedmerit.run(SITES, **QUICK, reward="credibility", out=tmp_path)
-    fedmerit.run(SITES, **QUICK, reward="credibility", out=tmp_path, resume=True)
+        run_network(SITES, **QUICK, reward="credibility", out=tmp_path)
+    run_network(SITES, **QUICK, reward="credibility", out=tmp_path, resume=True)
     spent = json.loads((tmp_path / "results.json").read_text())["model_rewards"]["generator"]
     assert spent["releases"] == 2
     assert gaussian_delta(
@@ -200,7 +200,7 @@ def test_opinions_add_up_and_fuse_as_the_article_says():
 
 def test_subjective_logic_distrusts_a_free_rider_and_a_poisoner():
     plant = {"a": "free-rider", "b": "label-noise:1"}
-    results = fedmerit.run(CROWD, **QUICK, reward="subjective-logic", plant=plant, utility="loss")
+    results = run_network(CROWD, **QUICK, reward="subjective-logic", plant=plant, utility="loss")
     reputations = list(rewarded(results, "reputation").values())
     assert max(reputations[:2]) < 0.5 < min(reputations[2:])
 
@@ -214,7 +214,7 @@ def test_subjective_logic_distrusts_a_free_rider_and_a_poisoner():
 )
 def test_unsuitable_studies_are_refused(options, message):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(SITES, **QUICK | options)
+        run_network(SITES, **QUICK | options)
 
 
 @pytest.mark.parametrize("reward", MODELS)
@@ -222,7 +222,7 @@ def test_unsuitable_studies_are_refused(options, message):
 def test_at_its_defaults_no_scheme_rewards_a_cheat_or_removes_an_honest_site(reward):
     plant = {"a": "free-rider", "b": "free-rider:random", "c": "sign-flip"}
     options = {"label": "outcome", "measure": "none", "skip_pooled": True, "model": "linear"}
-    results = fedmerit.run(CROWD, **options, reward=reward, plant=plant)
+    results = run_network(CROWD, **options, reward=reward, plant=plant)
     assert {site for site, when in rewarded(results, "removed").items() if when} == set(plant)
     final = list(rewarded(results, "utility").values())
     assert max(final[:3]) < 0.55 < 0.85 < min(final[3:])
@@ -234,4 +234,4 @@ def test_no_stroke_country_is_removed_for_its_base_rate(reward):
     rows = pl.read_csv(real_data("stroke/twelve_countries.csv")).sample(4000, seed=0)
     options = {"site_column": "COUNTRY", "label": "DEAD_OR_DEPENDENT", "measure": "none"}
     options["skip_pooled"] = True
-    assert not any(rewarded(fedmerit.run(rows, **options, reward=reward), "removed").values())
+    assert not any(rewarded(run_network(rows, **options, reward=reward), "removed").values())

@@ -5,7 +5,7 @@ import numpy as np
 import polars as pl
 import pytest
 import safetensors.numpy
-from helpers import already_read, command, sites, table, values, write
+from helpers import already_read, command, run_network, sites, table, values, write
 from sklearn.metrics import roc_curve
 
 import fedmerit
@@ -20,7 +20,7 @@ QUICK = {"label": "outcome", "rounds": 4, "skip_pooled": True}
 
 
 def run(tables=None, **options):
-    return fedmerit.run(tables or SITES, **QUICK | options)
+    return run_network(tables or SITES, **QUICK | options)
 
 
 def clusters(rows=300):

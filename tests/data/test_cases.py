@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import polars as pl
 import pytest
-from helpers import ROOT
+from helpers import ROOT, run_network
 
 import fedmerit
 from fedmerit import InputError
@@ -74,7 +74,7 @@ def test_a_stand_in_is_named_with_the_option_that_makes_it_missing(case, missing
 def with_north(name, seed):
     north, south = files("one-wild-value", name, "south.csv")
     options = {"label": "outcome", "measure": "aumann-shapley", "seed": seed}
-    return fedmerit.run({"north": north, "south": south}, **options)
+    return run_network({"north": north, "south": south}, **options)
 
 
 @pytest.mark.parametrize("north", ["north.csv", "north-1e9.csv"])
@@ -127,9 +127,7 @@ def test_namibia_can_be_kept(tmp_path):
     )
     north, south = files("na-is-a-category")
     options = {"label": "outcome", "model": "glm", "measure": "none", "set": "penalty=1"}
-    results = fedmerit.run(
-        [north, south], not_missing="country=NA", out=tmp_path / "run", **options
-    )
+    results = run_network([north, south], not_missing="country=NA", out=tmp_path / "run", **options)
     assert check("na-is-a-category", not_missing="country=NA")["columns"]["country"] == {
         "kind": "category", "categories": ["bw", "na", "za"], "gaps": True,
     }  # fmt: skip

@@ -5,7 +5,7 @@ import pandas as pd
 import polars as pl
 import pyreadstat
 import pytest
-from helpers import sites, warnings_of
+from helpers import run_network, sites, warnings_of
 
 import fedmerit
 from fedmerit import InputError
@@ -79,8 +79,8 @@ def test_a_wild_cell_at_each_site_costs_the_model_nothing(options, tmp_path):
         {"label": "outcome", "model": "linear", "measure": "none"},
     )
     wild = {site: changed(table, "dose", {3: "9999"}) for site, table in clean.items()}
-    results = fedmerit.run(wild, **study, **options, out=tmp_path / "run")
-    assert results["model"]["auroc"] > fedmerit.run(clean, **study)["model"]["auroc"] - 0.01
+    results = run_network(wild, **study, **options, out=tmp_path / "run")
+    assert results["model"]["auroc"] > run_network(clean, **study)["model"]["auroc"] - 0.01
     assert "'dose' holds" in warnings_of(results, "stand-in")[0]["detail"]
 
     import onnxruntime

@@ -7,7 +7,7 @@ import edits
 import numpy as np
 import polars as pl
 import pytest
-from helpers import command, table, warnings_of, write
+from helpers import command, run_network, table, warnings_of, write
 from problems import sample
 
 import fedmerit
@@ -45,7 +45,7 @@ def test_the_order_of_rows_changes_nothing():
     tables = tripled()
     turned = tables | {"b": tables["b"].reverse()}
     counts = [
-        fedmerit.run(own, **STUDY)["valuation"]["sites"]["b"]["counted"] for own in (tables, turned)
+        run_network(own, **STUDY)["valuation"]["sites"]["b"]["counted"] for own in (tables, turned)
     ]
     assert counts[0] == counts[1]
 
@@ -59,7 +59,7 @@ def test_a_rare_class_drawn_a_hundred_times_counts_about_once():
     whole = sample("Weak signal", 12_000, 0)
     own = pl.concat([whole.filter(~pl.col("y"))[:2970], whole.filter("y")[:30]])
     tables = {"a": whole[-2000:], "b": edits.oversampled(own, np.random.default_rng(0))}
-    counted = fedmerit.run(tables, **STUDY, harmful="keep")["valuation"]["sites"]["b"]["counted"]
+    counted = run_network(tables, **STUDY, harmful="keep")["valuation"]["sites"]["b"]["counted"]
     assert 2200 < counted < 3400
 
 
@@ -86,7 +86,7 @@ def test_copies_stay_on_one_side_and_in_one_fold(holdout, monkeypatch):
     monkeypatch.setattr(
         Learner, "ready", lambda own: learners.update({own.name: own}) or ready(own)
     )
-    fedmerit.run(tripled(), **STUDY, holdout=holdout)
+    run_network(tripled(), **STUDY, holdout=holdout)
     training, held = (learners["b"].rows(side) for side in ("training", "validation"))
     # The last column has no noise, and tells the originals.
     if holdout:
@@ -104,13 +104,13 @@ def test_copies_no_longer_flatter_the_score():
     noise["b"] = edits.jittered(
         pl.concat([noise["a"].with_columns(pl.col("column_5") * -1)] * 6), np.random.default_rng(0)
     )
-    results = fedmerit.run(noise, **STUDY | {"model": "trees", "measure": "none"})
+    results = run_network(noise, **STUDY | {"model": "trees", "measure": "none"})
     assert results["sites"]["b"]["utility_alone"] < 0.65
 
 
 def test_a_persons_copy_under_another_id_counts_once():
     tables = {s: own.with_row_index("id") for s, own in tripled().items()}
-    results = fedmerit.run(tables, **STUDY, person="id")
+    results = run_network(tables, **STUDY, person="id")
     assert results["valuation"]["sites"]["b"]["counted"] == pytest.approx(600, rel=0.05)
 
 

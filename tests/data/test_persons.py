@@ -11,6 +11,7 @@ from helpers import (
     command,
     lone_site,
     real_data,
+    run_network,
     stopped_after,
     table,
     values,
@@ -66,7 +67,7 @@ def sides(learner):
     ids=["glm", "linear", "secure"],
 )
 def test_no_person_is_on_both_sides_of_the_holdout(learners, options):
-    results = fedmerit.run(clinics(each=None), **QUICK | options)
+    results = run_network(clinics(each=None), **QUICK | options)
     assert results["columns"] == ["age", "dose", "ward"] and len(learners) == 3
     for training, validation in map(sides, learners):
         assert not training & validation and len(training | validation) == 80
@@ -75,7 +76,7 @@ def test_no_person_is_on_both_sides_of_the_holdout(learners, options):
 
 @pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
 def test_a_person_has_one_fold_and_one_group(learners, task):
-    fedmerit.run(clinics(each=None, task=task), **QUICK, holdout=0)
+    run_network(clinics(each=None, task=task), **QUICK, holdout=0)
     for learner in learners:
         rows = learner.rows("validation")
         assert learner._groups == 16
@@ -97,7 +98,7 @@ def test_the_trials_that_choose_a_candidate_never_see_the_held_out_people(learne
 
 def test_sites_mostly_hold_out_the_same_people_of_those_they_share(learners):
     shared = visits(1000, 0)
-    fedmerit.run({"a": shared[:2000], "b": shared[2000:]}, **QUICK)
+    run_network({"a": shared[:2000], "b": shared[2000:]}, **QUICK)
     (training, held), (other_training, other_held) = map(sides, learners)
     crossed = len(training & other_held) + len(held & other_training)
     assert crossed < 0.05 * len((training | held) & (other_training | other_held))
@@ -108,7 +109,7 @@ def test_intervals_are_as_wide_as_with_one_row_a_person():
     repeated = {site: pl.concat([rows] * 9) for site, rows in once.items()}
 
     def margin(tables, **options):
-        results = fedmerit.run(tables, **QUICK | options, holdout=0)
+        results = run_network(tables, **QUICK | options, holdout=0)
         return np.mean([site["gain_margin"] for site in results["sites"].values()])
 
     assert margin(repeated) == pytest.approx(margin(once), rel=0.05)
@@ -126,7 +127,7 @@ def test_a_site_of_noise_with_four_visits_a_patient_earns_about_nothing():
         noise = tables["d"].with_columns(pl.col("income").shuffle(seed))[np.arange(2000) // 4]
         tables["d"] = noise.with_columns(pl.col("age").cast(int) + np.arange(2000) % 4)
         options |= {"rounds": 1, "measure": "aumann-shapley", "seed": seed, "skip_pooled": True}
-        results = fedmerit.run(tables, label="income", **options)
+        results = run_network(tables, label="income", **options)
         return values(results, "aumann-shapley", "share")["d"]
 
     assert max(share(seed, person="patient") for seed in range(3)) < 0.02
@@ -143,7 +144,7 @@ def test_standard_errors_equal_the_cluster_robust_ones_of_statsmodels(family, se
     if family == "poisson":
         tables = {s: t.with_columns((pl.col("outcome") // 20).clip(0)) for s, t in tables.items()}
         options["set"] = "family=poisson"
-    results, rows = fedmerit.run(tables, **QUICK, **options), pl.concat(tables.values())
+    results, rows = run_network(tables, **QUICK, **options), pl.concat(tables.values())
     wards = [rows["ward"] == ward for ward in ("icu", "surgery")]
     inputs = np.column_stack([np.ones(len(rows)), rows["age"], rows["dose"], *wards])
     label, groups = rows["outcome"].to_numpy(), rows["patient"].rank("dense").to_numpy().astype(int)
@@ -169,7 +170,7 @@ def test_a_level_that_one_person_has_is_not_presented_as_a_finding():
     tables = clinics(each=6, task="regression")
     alone = pl.when(patient="secret-0-0").then(pl.lit("urology")).otherwise("ward")
     tables["a"] = tables["a"].with_columns(ward=alone)
-    (warning,) = warnings_of(fedmerit.run(tables, **QUICK, holdout=0, min_count=1), "few-clusters")
+    (warning,) = warnings_of(run_network(tables, **QUICK, holdout=0, min_count=1), "few-clusters")
     assert "ward[urology]" in warning["detail"] and "icu" not in warning["detail"]
 
 
@@ -202,7 +203,7 @@ def test_a_study_file_resumes_and_predicts_and_stores_no_id(tmp_path):
     ids=lambda options: next(iter(options)),
 )
 def test_other_kinds_of_study_keep_people_together(learners, options):
-    fedmerit.run(clinics(200), **STUDY, rounds=2, **options)
+    run_network(clinics(200), **STUDY, rounds=2, **options)
     assert len(learners) >= 3 and not any(t & v for t, v in map(sides, learners))
 
 
@@ -211,7 +212,7 @@ def test_other_kinds_of_study_keep_people_together(learners, options):
 def test_real_sites_give_the_same_errors_and_send_no_id(link, secure):
     link.save(clinics())
     options = QUICK | {"rounds": 50, "secure_aggregation": secure}
-    assert link.run(**options)["coefficients"] == fedmerit.run(clinics(), **options)["coefficients"]
+    assert link.run(**options)["coefficients"] == run_network(clinics(), **options)["coefficients"]
     sent = (link.folder / "a" / "sent.jsonl").read_text()
     assert "person-sums" in sent and "secret-" not in sent
     if not secure:
@@ -234,7 +235,7 @@ def test_a_site_that_leaves_before_the_errors_is_left_out_of_the_fit(link, secur
     link.meddle, options = meddle, QUICK | {"rounds": 50, "holdout": 0}
     found = link.run(**options, secure_aggregation=secure, absent="continue", timeout=0.5)
     assert (found["fit"]["rows"], found["fit"]["people"]) == (960, 240)
-    for name, term in fedmerit.run(clinics(), **options)["coefficients"].items():
+    for name, term in run_network(clinics(), **options)["coefficients"].items():
         assert found["coefficients"][name] == pytest.approx(term, rel=1e-5)
 
 
@@ -283,7 +284,7 @@ def test_bad_input_is_refused(change, options, message):
     tables = clinics()
     tables["b"] = change(tables["b"]) if change else tables["b"]
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(tables, **QUICK | options)
+        run_network(tables, **QUICK | options)
 
 
 def test_doubtful_ids_get_a_warning():
@@ -313,8 +314,8 @@ def test_a_repeating_id_is_noticed_by_its_name_or_its_counts(name, each, ordered
 
 def test_a_run_warns_of_a_repeating_id_even_if_it_is_dropped_but_not_of_a_unique_one():
     options = QUICK | {"person": None, "drop": "patient"}
-    assert warnings_of(fedmerit.run(clinics(), **options), "repeating-id")
-    assert not warnings_of(fedmerit.run(clinics(each=1), **options), "repeating-id")
+    assert warnings_of(run_network(clinics(), **options), "repeating-id")
+    assert not warnings_of(run_network(clinics(each=1), **options), "repeating-id")
 
 
 @pytest.mark.slow

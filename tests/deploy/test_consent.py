@@ -4,7 +4,7 @@ import json
 
 import polars as pl
 import pytest
-from helpers import sites, stopped_after
+from helpers import run_network, sites, stopped_after
 
 import fedmerit
 from fedmerit import InputError, RunError
@@ -34,12 +34,12 @@ def test_nothing_but_a_decision_leaves_before_approval_and_the_same_plan_is_take
         "out": tmp_path / "run",
     }
     with pytest.raises(RunError, match="has not yet approved"):
-        fedmerit.run(**options)
+        run_network(**options)
     assert [entry["request"] for entry in log(link, "a")] == ["propose"]
     (waiting,) = fedmerit.plans(link.folder / "a")
     for site in link.files:
         fedmerit.approve(link.folder / site, waiting.id)
-    fedmerit.run(**options)
+    run_network(**options)
     assert {entry["study"] for entry in log(link, "a")} == {waiting.id}
     (summary,) = fedmerit.log_summary(link.folder / "a")
     assert summary.bytes == sum(entry["bytes"] for entry in log(link, "a"))
@@ -52,8 +52,8 @@ def test_a_site_that_declines_sends_nothing_and_the_rest_get_the_result_without_
 
     link.officer = officer
     terms = {"label": "outcome", "model": "glm", "pool": "900"}
-    results = fedmerit.run(engine="flare", cost="b=5", **terms)
-    local = fedmerit.run({site: link.files[site] for site in "ac"}, **terms)
+    results = run_network(engine="flare", cost="b=5", **terms)
+    local = run_network({site: link.files[site] for site in "ac"}, **terms)
     assert results["payouts"] == local["payouts"]
     assert {entry["request"] for entry in log(link, "b")} == {"propose"}
     assert [w["site"] for w in results["warnings"] if w["kind"] == "declined"] == ["b"]
@@ -114,14 +114,14 @@ def test_a_withdrawal_acts_at_once_and_a_changed_file_needs_a_new_approval(link,
     (plan,) = fedmerit.plans(kit := link.folder / "b")
     fedmerit.decline(kit, plan.id, reason="The committee objects.")
     with pytest.raises(RunError, match="withdrawn its approval, saying 'The committee objects"):
-        fedmerit.run(**options, resume=True)
+        run_network(**options, resume=True)
     fedmerit.approve(kit, plan.id)
     link.officer, original = lambda kit, study: None, link.files["b"].read_bytes()
     pl.read_csv(original).with_columns(diagnosis=pl.lit("x")).write_csv(link.files["b"])
     with pytest.raises(InputError, match="changed file"):
-        fedmerit.run(**options, resume=True)
+        run_network(**options, resume=True)
     link.files["b"].write_bytes(original)
-    assert fedmerit.run(**options, resume=True)["sites"]["b"]["rounds_attended"] == 4
+    assert run_network(**options, resume=True)["sites"]["b"]["rounds_attended"] == 4
 
 
 def test_a_column_that_an_export_gains_stays_unseen(link):

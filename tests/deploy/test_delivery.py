@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from decimal import Decimal
 
 import pytest
-from helpers import sites
+from helpers import run_network, sites
 from links import give_identity
 
 import fedmerit
@@ -22,7 +22,7 @@ STUDY |= {"pool": "900.00", "currency": "EUR", "split": "base=10,rows=30,merit=6
 
 @pytest.fixture
 def signed(link, tmp_path):
-    fedmerit.run(**STUDY, out=tmp_path / "run")
+    run_network(**STUDY, out=tmp_path / "run")
     return tmp_path / "run"
 
 
@@ -78,7 +78,7 @@ def test_a_run_rewritten_under_the_real_plan_fails_without_anything_from_outside
     # The same keys sign the same approvals, as if they were copied from the real run.
     with sites_of_the_analysts_own(link, "consortium"), monkeypatch.context() as patch:
         patch.setattr(delivery._Courier, "deliver", lambda courier, *_: courier.unsigned.clear())
-        forged = fedmerit.run(**STUDY, out=signed.with_name("rewritten"))
+        forged = run_network(**STUDY, out=signed.with_name("rewritten"))
     assert forged["payouts"] != fedmerit.load(signed)["payouts"]
     with pytest.raises(RunError, match="none has signed"):
         fedmerit.verify(forged.folder)
@@ -93,8 +93,8 @@ def test_a_run_rewritten_under_the_real_plan_fails_without_anything_from_outside
 @pytest.mark.slow
 def test_a_run_rewritten_with_other_keys_or_none_fails_against_the_root_or_a_receipt(link, signed):
     with sites_of_the_analysts_own(link, "analyst"):
-        fedmerit.run(**STUDY, out=(forged := signed.with_name("rewritten")))
-    fedmerit.run(
+        run_network(**STUDY, out=(forged := signed.with_name("rewritten")))
+    run_network(
         link.files, **STUDY | {"engine": "local", "timeout": None}, out=signed.with_name("bare")
     )
     receipt = fedmerit.received(link.folder / "b")[0].folder / "receipt.json"

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import pytest
 from deployment import Deployment, as_of_87ea3ab, as_of_ba4158c, flags, in_process
-from helpers import COMMAND, HEART, parties, real_data, sites, values, write
+from helpers import COMMAND, HEART, parties, real_data, run_network, sites, values, write
 
 import fedmerit
 from fedmerit.deploy.plan import certificate_name
@@ -64,7 +64,7 @@ def submit(federation, name, invited, options, *more):
 def remote_and_local(federation, name, count, options, *more):
     invited = dict(list(federation.files.items())[:count])
     submit(federation, name, invited, options, *more)
-    local = fedmerit.run(invited, **options)
+    local = run_network(invited, **options)
     federation.finish(name)
     return fedmerit.load(federation.folder / name), local
 
@@ -183,7 +183,7 @@ def test_a_killed_site_and_a_killed_server_are_waited_for(federation):
         federation.await_round("shaken", number)
         federation.kill(party)
         federation.start(party)
-    local = fedmerit.run(pair, **federation.options)
+    local = run_network(pair, **federation.options)
     output = federation.finish("shaken")
     assert "No answer from" in output
     assert "Connected. Continuing." in output
@@ -217,7 +217,7 @@ def test_mistakes_in_setting_up_are_explained(federation):
     assert "kit of the analyst" in in_process("coordinator", kits["analyst"], code=2)
     assert "does not exist" in in_process("site", kits[federation.last], "nowhere.csv", code=2)
     with pytest.raises(fedmerit.InputError, match="--plant does not apply"):
-        fedmerit.run(engine="flare", kit=kits["analyst"], label="y", plant="a=free-rider")
+        run_network(engine="flare", kit=kits["analyst"], label="y", plant="a=free-rider")
 
 
 def test_a_vertical_study_on_kits_of_the_first_release_gives_the_local_result(sandbox, tmp_path):

@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from helpers import people
+from helpers import people, run_network
 
 import fedmerit
 from fedmerit.deploy.messages import PERMISSIONS
@@ -51,7 +51,7 @@ def test_the_study_stays_within_its_plan(study, link, tmp_path):
     link.save(tables)
     for site in tables:
         link.set_policy(site, POLICY)
-    results = fedmerit.run(
+    results = run_network(
         engine="flare", label="hired", timeout=60, out=tmp_path / "run", **options
     )
     assert not any(

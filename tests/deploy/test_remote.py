@@ -5,7 +5,7 @@ import json
 import numpy as np
 import polars as pl
 import pytest
-from helpers import parties, people, sites, values, warnings_of
+from helpers import parties, people, run_network, sites, values, warnings_of
 from links import OPTIONS
 
 import fedmerit
@@ -32,7 +32,7 @@ def from_round(number, site, answer):
 
 
 def test_the_wire_changes_nothing_and_every_reply_is_logged(link):
-    assert link.run() == fedmerit.run(link.files, **OPTIONS)
+    assert link.run() == run_network(link.files, **OPTIONS)
     sent = [
         json.loads(line) for line in (link.folder / "a" / "sent.jsonl").read_text().splitlines()
     ]
@@ -46,7 +46,7 @@ def test_the_wire_changes_nothing_and_every_reply_is_logged(link):
 @pytest.mark.parametrize("masked", [False, True])
 def test_the_default_measure_equals_the_local_engines(link, masked):
     options = OPTIONS | {"measure": None, "rounds": 1, "secure_aggregation": masked}
-    found, local = link.run(**options), fedmerit.run(link.files, **options)
+    found, local = link.run(**options), run_network(link.files, **options)
     assert found["measure"] == "aumann-shapley" and not warnings_of(found, "smaller-basis")
     assert found["contributions"] == local["contributions"]
 
@@ -76,7 +76,7 @@ def test_a_study_whose_policies_leave_it_no_measure_refuses_to_pay(link):
 )
 def test_every_algorithm_crosses_the_wire(link, method):
     options = {"measure": "loo", "rounds": 2, **method}
-    assert link.run(**options) == fedmerit.run(link.files, **OPTIONS | options)
+    assert link.run(**options) == run_network(link.files, **OPTIONS | options)
 
 
 @pytest.mark.parametrize(("reward", "kind"), [("sim", "multiply"), ("credibility", "tabulate")])
@@ -260,7 +260,7 @@ def test_peers_models_cross_the_relay_unreadable(link, monkeypatch):
     results = link.run(**PEERS)
     assert len(relayed) == 4 * len(models) > 0
     assert not any(trained.models.tobytes()[-64:] in b"".join(relayed) for trained in models)
-    assert dict(results) == dict(fedmerit.run(link.files, **OPTIONS | PEERS))
+    assert dict(results) == dict(run_network(link.files, **OPTIONS | PEERS))
 
 
 def test_a_peers_forged_envelope_is_rejected_by_name(link):
@@ -321,7 +321,7 @@ def test_a_mitigation_gives_the_local_result(link, method):
     link.save({site: people(300, seed) for seed, site in enumerate("abc")})
     allow_counts(link)
     options = FAIR | {"mitigation": method, "measure": "shapley"}
-    assert link.run(**options) == fedmerit.run(link.files, **OPTIONS | options)
+    assert link.run(**options) == run_network(link.files, **OPTIONS | options)
 
 
 VERTICAL = {"vertical": True, "id": "id", "rounds": 2, "epochs": 1, "measure": "shapley"}
@@ -354,6 +354,6 @@ def test_a_vertical_study_needs_consent_hides_ids_and_survives_a_restart(link, p
 
     link.meddle = meddle
     found = link.run(**VERTICAL, protocol=protocol)
-    assert "cut" in operations and found == fedmerit.run(
+    assert "cut" in operations and found == run_network(
         link.files, **OPTIONS | VERTICAL, protocol=protocol
     )

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import safetensors.numpy
-from helpers import sites
+from helpers import run_network, sites
 
 import fedmerit
 from fedmerit.deploy import messages as wire
@@ -27,7 +27,7 @@ def test_a_policy_without_their_line_gives_histograms_only_inside_secure_sums(li
         link.run(**OPTIONS, out=link.folder / "refused")
     assert not (link.folder / "refused").exists()
     masked = link.run(**OPTIONS, secure_aggregation=True)
-    assert masked["importance"] == fedmerit.run(link.files, **OPTIONS)["importance"]
+    assert masked["importance"] == run_network(link.files, **OPTIONS)["importance"]
 
 
 def test_leaves_hold_the_largest_min_count_of_any_site(link):
@@ -50,7 +50,7 @@ def test_sites_that_restart_within_a_tree_rebuild_their_margins(masks, link):
         return reply
 
     link.meddle = meddle
-    remote, local = link.run(**options), fedmerit.run(link.files, skip_pooled=True, **options)
+    remote, local = link.run(**options), run_network(link.files, skip_pooled=True, **options)
     for key in ("model", "sites", "trees", "importance", "contributions"):
         assert remote.get(key) == local.get(key)
     assert masks or sum(seen) == 1

@@ -3,7 +3,7 @@
 import sys
 
 from deployment import LONG_HOST, Deployment, flags
-from helpers import COMMAND, ROOT, people, write
+from helpers import COMMAND, ROOT, people, run_network, write
 
 import fedmerit
 
@@ -26,7 +26,7 @@ def test_sites_finish_behind_a_proxy_at_2_mbit_with_100_ms_of_delay(
 
     monkeypatch.setenv("FEDMERIT_PROXY", f"http://ward:outdated@127.0.0.1:{PROXY_PORT}")
     doctor = sandbox.start([*COMMAND, "doctor", federation.kits["s00"]], federation.log("doctor"))
-    local = fedmerit.run(files, **options)
+    local = run_network(files, **options)
     assert doctor.wait() == 1
     refusal = federation.log("doctor").read_text()
     assert "407 Proxy Authentication Required" in refusal and "outdated" not in refusal

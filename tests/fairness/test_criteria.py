@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from fairlearn.metrics import MetricFrame
-from helpers import already_read, people, warnings_of
+from helpers import already_read, people, run_network, warnings_of
 from sklearn.metrics import precision_score
 
 import fedmerit
@@ -28,7 +28,7 @@ RATES = {
 )
 @pytest.mark.slow
 def test_any_rate_is_levelled_at_the_defaults_as_fairlearn_measures_it(criterion, method, tmp_path):
-    results = fedmerit.run(SITES, **OPTIONS, fair=criterion, mitigation=method, out=tmp_path)
+    results = run_network(SITES, **OPTIONS, fair=criterion, mitigation=method, out=tmp_path)
     before, after = (results["mitigation"][side] for side in ("before", "after"))
     theirs = MetricFrame(
         metrics=lambda y, d: RATES[criterion](np.asarray(y), np.asarray(d)),
@@ -55,13 +55,13 @@ def test_any_rate_is_levelled_at_the_defaults_as_fairlearn_measures_it(criterion
 )
 def test_a_rate_that_cannot_be_levelled_is_refused(options, message):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(SITES, **OPTIONS | options)
+        run_network(SITES, **OPTIONS | options)
 
 
 def test_the_verdict_follows_the_interval_and_a_weak_method_is_named(tmp_path):
     def run(tolerance, out=None):
         weak = {"fair": "statistical-parity", "mitigation": "feldman", "set": "amount=0.05"}
-        return fedmerit.run(SITES, **OPTIONS, **weak, rounds=2, tolerance=tolerance, out=out)
+        return run_network(SITES, **OPTIONS, **weak, rounds=2, tolerance=tolerance, out=out)
 
     missed = run(0.02, tmp_path)["mitigation"]
     assert (missed["verdict"], missed["met"], missed["halved"]) == ("not met", False, False)
@@ -82,7 +82,7 @@ def test_agnostic_fair_holds_when_new_people_have_other_employers():
     trains = np.random.default_rng(0).random(len(rows)) < np.where(
         rows["workclass"] == "Private", 0.8, 0.2
     )
-    found = fedmerit.run(
+    found = run_network(
         {"a": rows.filter(trains)[::2], "b": rows.filter(trains)[1::2]},
         **OPTIONS | {"label": "income", "validation": rows.filter(~trains)},
         fair="statistical-parity",

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 from fairlearn import metrics
-from helpers import already_read, command, people, real_data, write
+from helpers import already_read, command, people, real_data, run_network, write
 from sklearn.metrics import precision_score
 from sklearn.neighbors import NearestNeighbors
 
@@ -83,7 +83,7 @@ def test_summed_counts_equal_fairlearn_on_the_pooled_rows(seed, favourable):
 @pytest.mark.parametrize("fair", [None, "statistical-parity"])
 def test_a_runs_gaps_are_those_of_its_predictions(fair, tmp_path):
     held = people(1500, 9)
-    results = fedmerit.run(PEOPLE, **QUICK, validation=held, fair=fair, drop="sex", out=tmp_path)
+    results = run_network(PEOPLE, **QUICK, validation=held, fair=fair, drop="sex", out=tmp_path)
     decisions = (fedmerit.predict(tmp_path, held.drop("sex"))["prediction"] == "yes").to_numpy()
     expected = fairlearns((held["hired"] == "yes").to_numpy(), decisions, held["sex"].to_numpy())
     assert {key: results["fairness"]["sex"][key] for key in expected} == pytest.approx(
@@ -247,7 +247,7 @@ def test_the_biased_site_moves_the_gap_and_the_sensitive_input_carries_it():
     tables = {"a": people(2000, 0, 0), "b": people(2000, 1, 0), "biased": people(2000, 2, 4)}
     tables["a"] = tables["a"].with_columns(pl.when(pl.col("age") > 25).then("age"))
     options = QUICK | {"validation": people(4000, 3, 0), "harmful": "keep"}
-    found = fedmerit.run(tables, **options, stage_impact=True)["fairness"]["sex"]
+    found = run_network(tables, **options, stage_impact=True)["fairness"]["sex"]
     shapley, loo = (
         found["contributions"][name]["statistical_parity"] for name in ("shapley", "loo")
     )
@@ -257,7 +257,7 @@ def test_the_biased_site_moves_the_gap_and_the_sensitive_input_carries_it():
     assert list(stages) == [
         "gap-filling", "scaling", "sensitive-inputs", "encoding", "sampling", "feature-selection",
     ]  # fmt: skip
-    blind = fedmerit.run(tables, **options, drop="sex", measure="none")["fairness"]["sex"]
+    blind = run_network(tables, **options, drop="sex", measure="none")["fairness"]["sex"]
     removed = found["statistical_parity"] - blind["statistical_parity"]
     assert stages["sensitive-inputs"] == pytest.approx(removed, abs=0.02)
     assert stages["sensitive-inputs"] > 0.1 > abs(stages["gap-filling"]) > 0
@@ -265,7 +265,7 @@ def test_the_biased_site_moves_the_gap_and_the_sensitive_input_carries_it():
 
 @pytest.mark.parametrize("way", [{"topology": "ring"}, {"algorithm": "ditto"}, {"reward": "rffl"}])
 def test_each_site_is_audited_with_its_own_model(way):
-    results = fedmerit.run(PEOPLE, **QUICK, **way, utility="accuracy", measure="none")
+    results = run_network(PEOPLE, **QUICK, **way, utility="accuracy", measure="none")
     groups = results["fairness"]["sex"]["groups"].values()
     right = sum(
         g["counts"]["true_positive_rate"][0] + np.diff(g["counts"]["false_positive_rate"])[0]
@@ -299,7 +299,7 @@ def test_each_site_is_audited_with_its_own_model(way):
 )
 def test_a_run_is_refused_before_training(options, message, tmp_path):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(PEOPLE, **QUICK | options, out=tmp_path / "run")
+        run_network(PEOPLE, **QUICK | options, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

@@ -5,7 +5,7 @@ import json
 import polars as pl
 import pytest
 import safetensors.numpy
-from helpers import already_read, people
+from helpers import already_read, people, run_network
 
 import fedmerit
 from fedmerit.core.errors import DivergedError, SitesLostError
@@ -74,7 +74,7 @@ def contents(folder):
 
 def stop_after_every_round(tables, options, folder, trained):
     """Check that this ends as an unbroken run does, with no training done twice."""
-    fedmerit.run(tables, **options, out=folder / "whole")
+    run_network(tables, **options, out=folder / "whole")
     unbroken, commit, checkpoints = list(trained), FolderJournal.commit, []
     rounds = entries(folder / "whole")
     trained.clear()
@@ -88,10 +88,10 @@ def stop_after_every_round(tables, options, folder, trained):
         patch.setattr(FolderJournal, "commit", stopping)
         for stop in range(len(rounds) + 1):
             with pytest.raises(KeyboardInterrupt):
-                fedmerit.run(tables, **options, out=folder / "cut", resume=stop > 0)
+                run_network(tables, **options, out=folder / "cut", resume=stop > 0)
             names = safetensors.numpy.load_file(folder / "cut" / "checkpoint.safetensors")
             checkpoints.append({name.removeprefix("state.").split(".")[0] for name in names})
-    fedmerit.run(tables, **options, out=folder / "cut", resume=True)
+    run_network(tables, **options, out=folder / "cut", resume=True)
     assert trained == unbroken
     assert contents(folder / "cut") == contents(folder / "whole")
     assert fedmerit.verify(folder / "cut")
@@ -138,7 +138,7 @@ def test_a_vertical_mitigation_resumes_at_the_round(tmp_path, trained):
 
 
 def test_a_round_that_was_cut_short_is_the_only_one_done_again(tmp_path, trained):
-    whole, ask = fedmerit.run(SITES, **FAIR, out=tmp_path / "whole"), Connection.ask
+    whole, ask = run_network(SITES, **FAIR, out=tmp_path / "whole"), Connection.ask
     trained.clear()
 
     def failing(connection, requests, expected):
@@ -148,8 +148,8 @@ def test_a_round_that_was_cut_short_is_the_only_one_done_again(tmp_path, trained
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Connection, "ask", failing)
-        fedmerit.run(SITES, **FAIR, out=tmp_path / "cut")
-    assert fedmerit.run(SITES, **FAIR, out=tmp_path / "cut", resume=True).digest == whole.digest
+        run_network(SITES, **FAIR, out=tmp_path / "cut")
+    assert run_network(SITES, **FAIR, out=tmp_path / "cut", resume=True).digest == whole.digest
     assert trained == [1, 2, 3, 3, 4]
 
 
@@ -164,7 +164,7 @@ def losing_c(when, **options):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Connection, "ask", failing)
-        return fedmerit.run(SITES, **FAIR | options, absent="continue", skip_pooled=True)
+        return run_network(SITES, **FAIR | options, absent="continue", skip_pooled=True)
 
 
 @pytest.mark.parametrize("method", ["constraint", "fairfed"])
@@ -213,7 +213,7 @@ def test_a_stage_without_which_training_diverges_has_no_impact_figure(monkeypatc
         return train(server, sites, model, number, treatment, rows)
 
     monkeypatch.setattr(FairnessServer, "retrain_round", diverging)
-    stages = fedmerit.run(SITES, **OPTIONS, stage_impact=True)["fairness"]["sex"]["stages"]
+    stages = run_network(SITES, **OPTIONS, stage_impact=True)["fairness"]["sex"]["stages"]
     undefined = [stage for stage, found in stages.items() if found["statistical_parity"] is None]
     assert undefined == ["scaling"] and len(stages) == 6
 

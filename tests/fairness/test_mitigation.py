@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 import torch
 from fairlearn.postprocessing import ThresholdOptimizer
-from helpers import already_read, command, people, stopped_after, write
+from helpers import already_read, command, people, run_network, stopped_after, write
 from sklearn.linear_model import LogisticRegression, Ridge
 
 import fedmerit
@@ -27,7 +27,7 @@ BRIEF = OPTIONS | {"rounds": 3, "validation": None}
 
 
 def mitigated(tables=MIXED, **options):
-    return fedmerit.run(tables, **OPTIONS | options)["mitigation"]
+    return run_network(tables, **OPTIONS | options)["mitigation"]
 
 
 @pytest.mark.parametrize("method", ["constraint", "omnifair", "hardt"])
@@ -48,7 +48,7 @@ def test_at_its_defaults_each_method_does_its_job(method):
     # Quantile repair is for a model that does not read the group.
     options |= {"drop": "sex"} if method == "feldman" else {}
     fair = MITIGATIONS[method].criteria[0]
-    found = fedmerit.run(MIXED, **options, mitigation=method, fair=fair)["mitigation"]
+    found = run_network(MIXED, **options, mitigation=method, fair=fair)["mitigation"]
     before, after = found["before"], found["after"]
     if MITIGATIONS[method].aims:
         assert after["interval"][0] <= 0.02 < 0.15 < before["gap"]
@@ -59,7 +59,7 @@ def test_at_its_defaults_each_method_does_its_job(method):
 
 
 def test_a_constant_model_is_called_out():
-    results = fedmerit.run(MIXED, **OPTIONS, keep="sex")
+    results = run_network(MIXED, **OPTIONS, keep="sex")
     assert "constant-model" in [warning["kind"] for warning in results["warnings"]]
 
 
@@ -73,7 +73,7 @@ def test_a_constant_model_is_called_out():
     ],
 )
 def test_limits_that_change_nothing(method, options):
-    results = fedmerit.run(SMALL, **BRIEF | options, mitigation=method)
+    results = run_network(SMALL, **BRIEF | options, mitigation=method)
     assert results["model"] == pytest.approx(results["mitigation"]["before"]["model"], abs=1e-7)
 
 
@@ -92,14 +92,14 @@ def test_limits_that_change_nothing(method, options):
     ],
 )
 def test_limits_that_coincide(ways):
-    first, *others = (fedmerit.run(SMALL, **BRIEF | way)["model"]["loss"] for way in ways)
+    first, *others = (run_network(SMALL, **BRIEF | way)["model"]["loss"] for way in ways)
     assert others == pytest.approx([first] * len(others), abs=1e-5)
 
 
 def test_fairfed_without_beta_is_local_reweighing_and_beta_moves_the_weights():
     twins = {"a": SMALL["a"], "b": SMALL["a"]}
     local, pooled = (
-        fedmerit.run(twins, **OPTIONS, **way)["model"]
+        run_network(twins, **OPTIONS, **way)["model"]
         for way in ({"mitigation": "fairfed", "set": "beta=0"}, {"mitigation": "reweighing"})
     )
     assert local == pytest.approx(pooled, abs=1e-6)
@@ -191,9 +191,9 @@ def test_each_method_resumes_verifies_and_is_what_predict_applies(method, tmp_pa
     options["set"] = {"gaussian-process": "weight=9,features=32", "agnostic-fair": "kernels=9"}.get(
         method
     )
-    whole = fedmerit.run(SMALL, **options)
+    whole = run_network(SMALL, **options)
     stopped_after(3, SMALL, **options, out=tmp_path)
-    assert fedmerit.run(SMALL, **options, out=tmp_path, resume=True) == whole
+    assert run_network(SMALL, **options, out=tmp_path, resume=True) == whole
     assert fedmerit.verify(tmp_path)
     right = fedmerit.predict(tmp_path, OPTIONS["validation"])["prediction"] == HELD["hired"]
     assert right.mean() == pytest.approx(whole["model"]["accuracy"], abs=1e-12)
@@ -212,7 +212,7 @@ def test_thresholds_split_identical_rows():
 
 def test_the_verdict_ignores_a_stray_row_but_not_rows_that_lack_one_column():
     stray = pl.concat([HELD, HELD[:1].with_columns(sex=pl.lit("x"))])
-    results = fedmerit.run(MIXED, **OPTIONS | {"validation": stray}, tolerance=0.05)
+    results = run_network(MIXED, **OPTIONS | {"validation": stray}, tolerance=0.05)
     assert results["mitigation"]["met"] and results["fairness"]["sex"]["statistical_parity"] > 0.3
     assert results["mitigation"]["unsteered"] == ["(rare)"]
     tables = {"a": ROWS[:3000], "b": ROWS[3000:].with_columns(town=None)}
@@ -224,7 +224,7 @@ def test_the_verdict_ignores_a_stray_row_but_not_rows_that_lack_one_column():
 
 def test_thresholds_need_the_group_and_give_a_row_one_answer(tmp_path):
     options = BRIEF | {"fair": "equalized-odds", "mitigation": "hardt", "drop": "sex"}
-    fedmerit.run(MIXED, **options, out=tmp_path)
+    run_network(MIXED, **options, out=tmp_path)
     # Identical rows take turns, by their order.
     distinct = HELD.unique(["skill", "age", "town"], maintain_order=True)
     forward, backward = (

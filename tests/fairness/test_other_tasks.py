@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 from fairlearn import metrics
-from helpers import people
+from helpers import people, run_network
 
 import fedmerit
 
@@ -25,7 +25,7 @@ def rows(count, seed, task):
 def study(task, folder, **options):
     held = rows(1500, 9, task)
     tables = {site: rows(500, seed, task) for seed, site in enumerate("abc")}
-    results = fedmerit.run(tables, **OPTIONS | options, validation=held, out=folder)
+    results = run_network(tables, **OPTIONS | options, validation=held, out=folder)
     assert fedmerit.verify(folder)
     return results["fairness"]["sex"], held, fedmerit.predict(folder, held)["prediction"]
 
@@ -106,7 +106,7 @@ def test_each_added_stage_shows_the_gap_that_was_planted_for_it():
         return pl.DataFrame({"skill": skill, "trade": trade, "sex": sex, "y": label})
 
     options = OPTIONS | {"rounds": 20, "drop": "sex", "stage_impact": True}
-    found = fedmerit.run({"a": table(0), "b": table(1)}, **options)["fairness"]["sex"]
+    found = run_network({"a": table(0), "b": table(1)}, **options)["fairness"]["sex"]
     gap, impact = (
         found["statistical_parity"],
         {s: f["statistical_parity"] for s, f in found["stages"].items()},
@@ -123,7 +123,7 @@ def test_personal_models_are_compared_with_the_shared_one_at_each_site(tmp_path)
         for seed, (s, bias) in enumerate(zip("abc", (3, 0, -3), strict=True))
     }
     options = OPTIONS | {"label": "hired", "rounds": 20, "algorithm": "ditto"}
-    results = fedmerit.run(tables, **options, out=tmp_path)
+    results = run_network(tables, **options, out=tmp_path)
     own, shared = (
         {
             site: found[side]["statistical_parity"]

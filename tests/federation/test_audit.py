@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 from disclosure_audit import attack, planted_sites
-from helpers import people
+from helpers import people, run_network
 
 import fedmerit
 from fedmerit.deploy.messages import every_query
@@ -87,7 +87,7 @@ def planted(options, sites=3, seed=0):
 
 def audited(name, sites=3, **more):
     options = STUDIES[name][0] | more
-    (tables, targets), command = planted(options, sites), options.pop("command", fedmerit.run)
+    (tables, targets), command = planted(options, sites), options.pop("command", run_network)
     if options.get("validation"):
         options["validation"] = planted(options, seed=1)[0]["s01"]
     return attack(lambda kept: command(tables, keep_replies=kept, **options), targets)

@@ -7,7 +7,17 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from helpers import already_read, command, lone_site, sites, stopped_after, table, values, write
+from helpers import (
+    already_read,
+    command,
+    lone_site,
+    run_network,
+    sites,
+    stopped_after,
+    table,
+    values,
+    write,
+)
 from scipy.special import logsumexp
 
 import fedmerit
@@ -113,7 +123,7 @@ def spent(results):
     ],
 )
 def test_epsilon_is_that_of_an_independent_calculation_over_every_release(options, released):
-    results = fedmerit.run(SITES, **options)
+    results = run_network(SITES, **options)
     expected = {
         site: max(independent_epsilon(own, 0.5e-5) for own in sides.values())
         for site, sides in released.items()
@@ -123,7 +133,7 @@ def test_epsilon_is_that_of_an_independent_calculation_over_every_release(option
 
 
 def test_a_site_that_attends_less_spends_less():
-    results = fedmerit.run(
+    results = run_network(
         dict.fromkeys("abc", SITES["c"]), **OPTIONS | {"rounds": 7}, participation=0.3
     )
     attended = {site: own["rounds_attended"] for site, own in results["sites"].items()}
@@ -138,7 +148,7 @@ def test_a_site_that_attends_less_spends_less():
 
 def test_epsilon_only_grows_across_a_stop_and_a_resume(tmp_path):
     stopped_after(4, SITES, **OPTIONS, out=tmp_path)
-    results = fedmerit.run(SITES, **OPTIONS, out=tmp_path, resume=True)
+    results = run_network(SITES, **OPTIONS, out=tmp_path, resume=True)
     entries = [
         json.loads(line)["entry"] for line in (tmp_path / "ledger.jsonl").read_text().splitlines()
     ]
@@ -171,7 +181,7 @@ def test_a_request_repeated_on_the_wire_is_counted_and_a_site_keeps_its_own_acco
 
 @pytest.fixture(scope="module")
 def schema(tmp_path_factory):
-    out = fedmerit.run(
+    out = run_network(
         SITES, label="outcome", rounds=1, measure="none", out=tmp_path_factory.mktemp("run")
     ).folder
     return StoredSchema.model_validate_json((out / "schema.json").read_bytes()).table
@@ -250,7 +260,7 @@ def test_batches_are_poisson_and_the_noise_has_its_scale_and_ignores_the_seed(sc
     assert np.mean(Silent.sizes) == pytest.approx(50, abs=2.5) and np.var(
         Silent.sizes
     ) == pytest.approx(45, rel=0.5)
-    first, second = (fedmerit.run(SITES, **OPTIONS)["model"] for _ in range(2))
+    first, second = (run_network(SITES, **OPTIONS)["model"] for _ in range(2))
     assert first["loss"] != second["loss"] and min(first["auroc"], second["auroc"]) > 0.85
 
 
@@ -309,14 +319,14 @@ def test_columns_that_the_noise_hides_are_blamed_on_it(monkeypatch):
     with pytest.raises(
         fedmerit.InputError, match=r"'ward' is left out: at this .* raise --epsilon"
     ):
-        fedmerit.run(SITES, **NOISED)
+        run_network(SITES, **NOISED)
 
 
 def test_classes_that_the_noise_hides_are_blamed_on_it(monkeypatch):
     # Real noise would lift a count over the threshold now and then.
     monkeypatch.setattr(private, "gaussian", np.zeros)
     with pytest.raises(fedmerit.InputError, match=r"too few rows to name two .* raise --epsilon"):
-        fedmerit.run(SITES, **NOISED | {"epsilon": 0.05})
+        run_network(SITES, **NOISED | {"epsilon": 0.05})
 
 
 def test_a_narrow_column_keeps_its_scale():
@@ -335,8 +345,8 @@ def test_studies_add_up_whichever_side_a_row_was_on():
 
 def test_several_classes_are_learnt_from_noised_statistics_and_a_number_is_refused(tmp_path):
     with pytest.raises(fedmerit.InputError, match="Give a --validation file"):
-        fedmerit.run(sites(task="regression"), **NOISED)
-    results = fedmerit.run(
+        run_network(sites(task="regression"), **NOISED)
+    results = run_network(
         sites((4000, 4000), "multiclass"), **NOISED | {"epsilon": 8}, out=tmp_path
     )
     assert results["model"]["utility"] > results["chance"]["utility"] + 0.2
@@ -377,4 +387,4 @@ def test_the_command_reports_epsilon_and_what_it_leaves_out(tmp_path):
 )
 def test_bad_settings_are_refused(options, message):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(SITES, **OPTIONS | options)
+        run_network(SITES, **OPTIONS | options)

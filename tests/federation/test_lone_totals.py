@@ -2,9 +2,8 @@
 
 import polars as pl
 import pytest
-from helpers import sites
+from helpers import run_network, sites
 
-import fedmerit
 from fedmerit.federation.queries.masking import Sum
 
 SECURE = {"label": "outcome", "rounds": 1, "measure": "none", "secure_aggregation": True}
@@ -33,14 +32,14 @@ def test_a_column_of_one_site_enters_no_sum(link):
 
 
 def test_such_a_column_can_be_asked_for():
-    assert lone(fedmerit.run(WITH_ASSAY, **SECURE, numeric="assay")) == [("b", "assay")]
+    assert lone(run_network(WITH_ASSAY, **SECURE, numeric="assay")) == [("b", "assay")]
 
 
 @pytest.mark.parametrize("model", ["linear", "glm", "trees"])
 def test_a_category_of_one_site_is_named_as_not_hidden(model, tmp_path):
     burns = FRAMES["c"].with_columns(pl.col("ward").replace({"icu": "burns"}))
     options = SECURE | {"model": model, "set": {"trees": 2} if model == "trees" else ()}
-    results = fedmerit.run(FRAMES | {"c": burns}, **options, out=tmp_path / "r")
+    results = run_network(FRAMES | {"c": burns}, **options, out=tmp_path / "r")
     assert lone(results) == [("c", "ward")] and results["protection"]["threshold"] == 3
     assert "only one site adds anything" in (tmp_path / "r" / "report.html").read_text()
 
@@ -48,4 +47,4 @@ def test_a_category_of_one_site_is_named_as_not_hidden(model, tmp_path):
 def test_a_class_of_one_site_is_named_too():
     tables = sites(task="multiclass")
     tables |= {site: tables[site].filter(pl.col("outcome") != "high") for site in "bc"}
-    assert lone(fedmerit.run(tables, **SECURE)) == [("a", "outcome")]
+    assert lone(run_network(tables, **SECURE)) == [("a", "outcome")]

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from helpers import sites, warnings_of
+from helpers import run_network, sites, warnings_of
 
 import fedmerit
 
@@ -44,7 +44,7 @@ def commonest(tables):
 
 def test_a_level_of_one_person_joins_the_commonest(tmp_path):
     tables = changed(sites(), "ward", "isolation", a=1)
-    results = fedmerit.run(tables, **GLM, out=tmp_path)
+    results = run_network(tables, **GLM, out=tmp_path)
     assert_pooled_fit(results, changed(tables, "ward", commonest(tables), a=1))
     (said,) = warnings_of(results, "merged-inputs")
     assert f"counts as '{commonest(tables)}'" in said["detail"]
@@ -57,7 +57,7 @@ def test_a_level_of_one_person_joins_the_commonest(tmp_path):
 
 def test_a_level_that_is_rare_at_one_site_alone_stays_exact():
     tables = changed(sites(), "ward", "isolation", a=1, b=30)
-    results = fedmerit.run(tables, **GLM)
+    results = run_network(tables, **GLM)
     assert_pooled_fit(results, tables)
     assert not warnings_of(results, "merged-inputs")
     assert "ward[isolation]" in warnings_of(results, "coarser-coalitions")[0]["detail"]
@@ -66,10 +66,10 @@ def test_a_level_that_is_rare_at_one_site_alone_stays_exact():
 
 def test_a_lone_missing_value_counts_as_the_mean():
     tables = changed(sites(), "dose", None, a=1)
-    results = fedmerit.run(tables, **GLM)
+    results = run_network(tables, **GLM)
     assert results["missing"]["sites"]["a"] == 5 and results["missing"]["at_most"] == ["a"]
     mean, fits = pl.concat(tables.values())["dose"].mean(), results["coefficients"]
-    filled = fedmerit.run(changed(tables, "dose", mean, a=1), **GLM)["coefficients"]
+    filled = run_network(changed(tables, "dose", mean, a=1), **GLM)["coefficients"]
     assert (
         fits.keys() == filled.keys()
         and "no term" in warnings_of(results, "merged-inputs")[0]["detail"]
@@ -79,7 +79,7 @@ def test_a_lone_missing_value_counts_as_the_mean():
 
 def test_an_extreme_number_is_cut_off_in_the_fit_and_in_predictions(tmp_path):
     tables = changed(sites(), "dose", 1e6, a=1)
-    results = fedmerit.run(tables, **GLM, out=tmp_path)
+    results = run_network(tables, **GLM, out=tmp_path)
     others = pl.concat(tables.values())["dose"][1:].to_numpy()
     dose = json.loads((tmp_path / "schema.json").read_text())["table"]["numbers"][1]
     limit = dose["mean"] + 6 * dose["scale"]
@@ -92,11 +92,11 @@ def test_an_extreme_number_is_cut_off_in_the_fit_and_in_predictions(tmp_path):
 
 def test_a_person_with_many_rows_is_still_one():
     tables = changed(sites(), "ward", "isolation", a=10)
-    assert "ward[isolation]" in fedmerit.run(tables, **GLM)["coefficients"]
+    assert "ward[isolation]" in run_network(tables, **GLM)["coefficients"]
     visits = {
         site: own.with_columns(id=site + (PLACE // 5).cast(str)) for site, own in tables.items()
     }
-    results = fedmerit.run(visits, **GLM, person="id")
+    results = run_network(visits, **GLM, person="id")
     assert "isolation" not in str(results) and warnings_of(results, "merged-inputs")
 
 
@@ -105,7 +105,7 @@ def test_an_exact_fit_of_a_few_cases_is_refused():
         changed(sites(), "outcome", "no", a=200, b=150, c=100), "outcome", "yes", a=2, b=2
     )
     with pytest.raises(fedmerit.InputError, match="needs --min-count people of each class"):
-        fedmerit.run(tables, **GLM)
+        run_network(tables, **GLM)
 
 
 @pytest.mark.parametrize("sizes", [(200, 150, 100), (12,) * 40], ids=["large", "tiny"])
@@ -113,9 +113,9 @@ def test_two_columns_that_are_missing_together_do_not_show_the_one_exception(siz
     tables = sites(sizes)
     for column in ("age", "dose"):
         tables = changed(tables, column, None, **dict.fromkeys(tables, 3))
-    terms = fedmerit.run(tables, **GLM, measure="none")["fit"]["terms"]
+    terms = run_network(tables, **GLM, measure="none")["fit"]["terms"]
     assert terms["dose[(missing)]"]["status"] == "aliased"
-    results = fedmerit.run(changed(tables, "dose", None, a=4), **GLM, measure="none")
+    results = run_network(changed(tables, "dose", None, a=4), **GLM, measure="none")
     assert "dose[(missing)]" not in results["fit"]["terms"] and warnings_of(
         results, "merged-inputs"
     )

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from helpers import lone_site, sites, stopped_after, table, write
+from helpers import lone_site, run_network, sites, stopped_after, table, write
 
 import fedmerit
 from fedmerit.data.encoding import Rows
@@ -86,7 +86,7 @@ def studies(tmp_path_factory):
         ):
             asked[name] = []
             own = {site: with_ids(f) if "person" in more else f for site, f in frames.items()}
-            fedmerit.run(own, **STUDY | more)
+            run_network(own, **STUDY | more)
     return frames["a"], asked
 
 
@@ -276,13 +276,11 @@ def test_each_cell_is_read_alone(tmp_path):
 
 def test_many_rows_that_cannot_be_used_are_reported_from_noised_counts():
     frames, options = sites((600, 600)), STUDY | {"validation": table(200, 7)}
-    results = fedmerit.run(
-        frames | {"b": frames["b"].with_columns(dose=pl.lit("1,234"))}, **options
-    )
+    results = run_network(frames | {"b": frames["b"].with_columns(dose=pl.lit("1,234"))}, **options)
     assert [w["site"] for w in results["warnings"] if "ambiguous" in w["detail"]] == ["b"]
     assert results["sites"]["a"]["rows_train"] == pytest.approx(600, abs=30)
     with pytest.raises(fedmerit.InputError, match=r"'b' has about \d+ rows whose label"):
-        fedmerit.run(frames | {"b": frames["b"].with_columns(outcome=pl.lit("ill"))}, **options)
+        run_network(frames | {"b": frames["b"].with_columns(outcome=pl.lit("ill"))}, **options)
 
 
 def test_a_finished_run_holds_no_hash_and_an_unfinished_one_notices_a_changed_file(tmp_path):
@@ -291,9 +289,9 @@ def test_a_finished_run_holds_no_hash_and_an_unfinished_one_notices_a_changed_fi
     content, hashes = files[0].read_bytes(), json.loads((out / "hashes.json").read_text())
     files[0].write_bytes(content + b"50,5,icu,yes\n")
     with pytest.raises(fedmerit.InputError, match="file of 'a' has changed"):
-        fedmerit.run(resume=True, out=out)
+        run_network(resume=True, out=out)
     files[0].write_bytes(content)
-    assert fedmerit.run(resume=True, out=out)["protection"]["neighbours"] == "add or remove one row"
+    assert run_network(resume=True, out=out)["protection"]["neighbours"] == "add or remove one row"
     assert not any(hashes["a"].encode() in p.read_bytes() for p in out.rglob("*") if p.is_file())
     assert "counts of rows in this" in (out / "report.html").read_text() and fedmerit.verify(out)
 

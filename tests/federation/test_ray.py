@@ -8,7 +8,7 @@ import tempfile
 import psutil
 import pytest
 from deployment import wait_until
-from helpers import COMMAND, sites, write
+from helpers import COMMAND, run_network, sites, write
 
 import fedmerit
 from fedmerit.data.settings import Dialect
@@ -109,7 +109,7 @@ def test_two_nodes_give_the_local_result_though_a_worker_is_killed_and_the_local
     kill(workers[1][0])
     run.send_signal(signal.SIGCONT)
     assert run.wait(200) == 0, log.read_text()
-    found, local = fedmerit.load(ledger.parent), fedmerit.run(files, **OPTIONS, skip_pooled=True)
+    found, local = fedmerit.load(ledger.parent), run_network(files, **OPTIONS, skip_pooled=True)
     assert all(found[key] == local[key] for key in ("contributions", "model", "sites", "history"))
 
     # Starting a cluster costs more than a run, so the glm and the trees use this one.

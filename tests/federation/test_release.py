@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
-from helpers import command, lone_site, sites, table, write
+from helpers import command, lone_site, run_network, sites, table, write
 
 import fedmerit
 from fedmerit.data.settings import Dialect
@@ -98,7 +98,7 @@ def test_a_poll_tells_nobody_from_too_few_and_enough_and_a_total_is_exact(cases,
 
 
 def test_the_kept_replies_are_what_the_analyst_adds_up(tmp_path):
-    results = fedmerit.run(sites(), **GLM, keep_replies=tmp_path)
+    results = run_network(sites(), **GLM, keep_replies=tmp_path)
     lines = kept(tmp_path)
     assert {line["file"] for line in lines} == {path.name for path in tmp_path.glob("*.npz")}
     assert all(line["holds"] == QUERIES[line["query"]].leaves for line in lines)
@@ -107,7 +107,7 @@ def test_the_kept_replies_are_what_the_analyst_adds_up(tmp_path):
     assert (sum(sums_in(tmp_path, line) for line in masked) == sums_in(tmp_path, total)).all()
     assert sums_in(tmp_path, total).sum() == 450
     assert json.loads(lines[0]["fields"])["rows"] == 200
-    assert results == fedmerit.run(sites(), **GLM)
+    assert results == run_network(sites(), **GLM)
 
 
 @pytest.mark.parametrize("model", ["glm", "trees", "mlp", "auto"])
@@ -116,8 +116,8 @@ def test_an_officer_can_keep_the_replies_of_one_file(model, tmp_path):
     few_trees = {"trees": 3} if model in ("trees", "auto") else ()
     options = {"label": "outcome", "model": model, "set": few_trees}
     with pytest.raises(fedmerit.InputError, match="only one site"):
-        fedmerit.run([file], **options)
-    results = fedmerit.run([file], **options, keep_replies=tmp_path / "kept", out=tmp_path / "run")
+        run_network([file], **options)
+    results = run_network([file], **options, keep_replies=tmp_path / "kept", out=tmp_path / "run")
     assert results["model"]["auroc"] > 0.7 and fedmerit.verify(tmp_path / "run")
     assert {"describe", "path-sums", "score"} <= {line["query"] for line in kept(tmp_path / "kept")}
 
@@ -126,7 +126,7 @@ def test_a_study_file_names_the_folder_beside_itself_and_another_use_of_it_is_re
     write(tmp_path, sites())
     study = 'files = ["a.csv", "b.csv"]\nlabel = "outcome"\nmodel = "glm"\nkeep-replies = "kept"'
     (tmp_path / "study.toml").write_text(study)
-    fedmerit.run(tmp_path / "study.toml")
+    run_network(tmp_path / "study.toml")
     assert kept(tmp_path / "kept")
     refusal = command("describe", "a.csv", "b.csv", "--keep-replies", ".", cwd=tmp_path, code=2)
     assert "already holds something else" in " ".join(refusal.split())

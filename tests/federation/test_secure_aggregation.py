@@ -6,7 +6,16 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
-from helpers import already_read, lone_site, people, sites, stopped_after, table, values
+from helpers import (
+    already_read,
+    lone_site,
+    people,
+    run_network,
+    sites,
+    stopped_after,
+    table,
+    values,
+)
 
 import fedmerit
 from fedmerit.deploy import messages as wire
@@ -45,7 +54,7 @@ def test_any_threshold_of_shares_gives_the_secret_and_fewer_do_not():
 def test_the_schema_the_model_and_its_scores_are_the_plain_ones(task, way, tmp_path):
     tables = already_read(sites(task=task))
     plain, secure = (
-        fedmerit.run(tables, **o, **way, out=tmp_path / str(i))
+        run_network(tables, **o, **way, out=tmp_path / str(i))
         for i, o in enumerate((PLAIN, SECURE))
     )
     assert secure["model"] == pytest.approx(plain["model"], abs=1e-6)
@@ -144,7 +153,7 @@ def test_below_the_threshold_nothing_is_unmasked_and_the_run_resumes(link, tmp_p
     assert not any(getattr(r, "stage", "") == "unmask" and r.id == last.id for r in asked)
     link.meddle = lambda site, request, reply: reply
     resumed = link.run(**SECURE, out=tmp_path / "run", resume=True)
-    assert dict(resumed) == {**fedmerit.run(link.files, **SECURE), "attested": list("abcde")}
+    assert dict(resumed) == {**run_network(link.files, **SECURE), "attested": list("abcde")}
 
 
 def test_the_transcript_holds_no_sites_update(link, updates):
@@ -187,7 +196,7 @@ def test_a_site_unmasks_a_sum_in_one_way_only(link):
 def test_own_path_values_are_the_additive_shapley_values_and_a_lie_is_caught(link):
     common = {"utility": "loss", "model": "linear"}
     exact = values(
-        fedmerit.run(link.files, **PLAIN | {"measure": "shapley-additive"}, **common),
+        run_network(link.files, **PLAIN | {"measure": "shapley-additive"}, **common),
         "shapley-additive",
     )
     honest = link.run(**SECURE | {"measure": "path-own"}, **common)
@@ -209,7 +218,7 @@ def test_own_path_values_are_the_additive_shapley_values_and_a_lie_is_caught(lin
 
 def test_own_scores_are_those_of_the_additive_game_on_the_sites_rows():
     options = {"plant": "c=free-rider", "rounds": 1, "pool": 100}
-    own = fedmerit.run(
+    own = run_network(
         SITES, **SECURE | options | {"measure": "fair-private,loo-own,everybody-else"}
     )
     assert (
@@ -221,10 +230,10 @@ def test_own_scores_are_those_of_the_additive_game_on_the_sites_rows():
     assert own["payouts"]["c"] == "0.00" and values(own, "everybody-else")["c"] > 0
     # With two sites that train, first and last are the only places, so this is the Shapley value.
     three = {site: SITES[site] for site in "abc"}
-    exact = fedmerit.run(three, **PLAIN | options | {"measure": "shapley-additive"})["peers"][
+    exact = run_network(three, **PLAIN | options | {"measure": "shapley-additive"})["peers"][
         "shapley-additive"
     ]
-    own = fedmerit.run(three, **SECURE | options | {"measure": None})
+    own = run_network(three, **SECURE | options | {"measure": None})
     assert values(own, "fair-private") == pytest.approx(
         {site: exact[site][site] for site in "abc"}, abs=1e-9
     )
@@ -238,7 +247,7 @@ def test_fairness_is_counted_and_mitigated_under_masks():
         "fair": "statistical-parity",
         "mitigation": "kamishima",
     }
-    plain, secure = (fedmerit.run(tables, **base | options) for base in (PLAIN, SECURE))
+    plain, secure = (run_network(tables, **base | options) for base in (PLAIN, SECURE))
     assert secure["fairness"]["sex"]["groups"] == plain["fairness"]["sex"]["groups"]
     assert secure["fairness"]["sex"]["sites"] == {} and secure["audit"]["consistency"] == {}
 
@@ -246,9 +255,9 @@ def test_fairness_is_counted_and_mitigated_under_masks():
 @pytest.mark.parametrize(("asked", "paid"), [(None, "aumann-shapley"), ("path-own", "path-own")])
 def test_it_resumes_and_verifies_with_a_validation_file(asked, paid, tmp_path):
     options = SECURE | {"measure": asked, "validation": table(200, 7), "pool": 10}
-    whole = fedmerit.run(SITES, **options, out=tmp_path / "a")
+    whole = run_network(SITES, **options, out=tmp_path / "a")
     stopped_after(2, SITES, **options, out=tmp_path / "b")
-    assert fedmerit.run(SITES, **options, out=tmp_path / "b", resume=True).digest == whole.digest
+    assert run_network(SITES, **options, out=tmp_path / "b", resume=True).digest == whole.digest
     assert fedmerit.verify(tmp_path / "b") and whole["measure"] == paid
     assert "What this does not cover" in (tmp_path / "b" / "report.html").read_text()
 
@@ -265,7 +274,7 @@ def test_a_site_can_insist(link):
 
 
 def test_a_one_class_site_is_valued_by_the_loss():
-    results = fedmerit.run(
+    results = run_network(
         FRAMES | {"b": FRAMES["b"].filter(outcome="yes")}, **SECURE | {"measure": None}
     )
     assert results["utility"] == "loss" and values(results, "fair-private")["b"] != 0
@@ -276,7 +285,7 @@ def test_a_label_spelt_in_two_ways_is_still_refused():
         "a": FRAMES["a"].with_columns(pl.col("outcome").replace({"yes": "ill", "no": "well"}))
     }
     with pytest.raises(fedmerit.InputError, match="written differently"):
-        fedmerit.run(tables, **SECURE)
+        run_network(tables, **SECURE)
 
 
 @pytest.mark.parametrize(
@@ -296,7 +305,7 @@ def test_a_label_spelt_in_two_ways_is_still_refused():
 )
 def test_what_would_expose_a_site_is_refused(options, message):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(**{"files": SITES} | SECURE | options)
+        run_network(**{"files": SITES} | SECURE | options)
 
 
 def test_a_site_remembers_a_sum_across_a_restart_and_takes_its_stages_in_turn(tmp_path):

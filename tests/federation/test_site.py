@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import ALL_MEASURES, sites
+from helpers import ALL_MEASURES, run_network, sites
 from sklearn import metrics as reference
 
 import fedmerit
@@ -109,7 +109,7 @@ def everything_sent(monkeypatch, rows):
     }
     with monkeypatch.context() as patch:
         patch.setattr(Release, "answer", listen)
-        fedmerit.run(tables, label="outcome", rounds=2, measure=ALL_MEASURES)
+        run_network(tables, label="outcome", rounds=2, measure=ALL_MEASURES)
     # A simulated site quotes a wild cell to its own user. A real site's policy withholds it.
     return leaves([reply.model_dump(exclude={"oddities"}) for reply in sent])
 
@@ -133,7 +133,7 @@ def test_a_reply_of_the_wrong_shape_is_rejected_by_name(monkeypatch):
 
     monkeypatch.setattr(Release, "answer", truncate)
     with pytest.raises(fedmerit.RunError, match="Site 'b' sent a malformed reply"):
-        fedmerit.run(sites(), label="outcome", rounds=1)
+        run_network(sites(), label="outcome", rounds=1)
 
 
 @pytest.mark.parametrize("ways", [2, 5])
@@ -150,10 +150,10 @@ def test_a_stack_cut_into_parts_gives_the_same_replies(ways, monkeypatch):
 
     monkeypatch.setattr(Release, "answer", compared)
     options = {"model": "linear", "algorithm": "scaffold", "measure": "shapley"}
-    fedmerit.run(sites(), label="outcome", rounds=2, **options)
+    run_network(sites(), label="outcome", rounds=2, **options)
     assert cut == {Train, Score}
 
 
 def test_the_pooled_model_has_every_row_though_the_first_site_rides_free():
     options = {"label": "outcome", "model": "trees", "set": {"trees": 3}, "measure": "none"}
-    assert fedmerit.run(sites(), **options, plant="a=free-rider")["pooled"]["utility"] > 0.7
+    assert run_network(sites(), **options, plant="a=free-rider")["pooled"]["utility"] > 0.7

@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 import pytest
-from helpers import stopped_after, warnings_of
+from helpers import run_network, stopped_after, warnings_of
 from links import OPTIONS as REMOTE
 from report_cache import reports_drawn_once  # noqa: F401
 
@@ -48,7 +48,7 @@ def resumed(folder):
     """The results, and their notice."""
     with pytest.raises(fedmerit.InputError, match="unfinished"):
         fedmerit.verify(folder)
-    results = fedmerit.run(resume=True, out=folder)
+    results = run_network(resume=True, out=folder)
     assert fedmerit.verify(folder) == results.digest
     assert not [*folder.rglob("checkpoint.safetensors"), *folder.rglob("hashes.json")]
     (notice,) = warnings_of(fedmerit.load(folder), "migrated")
@@ -88,7 +88,7 @@ def test_it_ends_as_a_new_run_would_and_drops_a_retired_setting(copy):
     assert said[0] == warnings_of(results, "migrated")[0]["detail"]
     assert "'rate-scale=1' no longer exists" in said[0]
     settings = json.loads((STORED / STOPPED / "study.json").read_text())["settings"]
-    new = fedmerit.run([folder.parent / f"{site}.csv" for site in "ab"], **settings | {"set": None})
+    new = run_network([folder.parent / f"{site}.csv" for site in "ab"], **settings | {"set": None})
     assert all(results[key] == new[key] for key in ("model", "contributions", "payouts"))
 
 
@@ -100,7 +100,7 @@ def test_a_changed_file_is_refused_and_nothing_is_touched(name, table, copy, tmp
     folder, path = copy(name), tmp_path / table
     path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
     with pytest.raises(fedmerit.InputError, match=r"'a'.* has changed"):
-        fedmerit.run(resume=True, out=folder)
+        run_network(resume=True, out=folder)
     assert contents(folder) == contents(STORED / name)
 
 
@@ -117,7 +117,7 @@ def test_a_stop_at_any_step_of_setting_aside_loses_nothing(copy):
 
         with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(Path, "replace", stopping)
-            fedmerit.run(resume=True, out=folder)
+            run_network(resume=True, out=folder)
         assert "trained again" in resumed(folder)[1]
         assert_set_aside(folder, STOPPED)
 

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 import safetensors.numpy
-from helpers import already_read, sites, stopped_after, values
+from helpers import already_read, run_network, sites, stopped_after, values
 
 import fedmerit
 from fedmerit.core.registry import load
@@ -19,7 +19,7 @@ PERSONAL = [name for name, entry in ALGORITHMS.items() if entry.personal]
 
 
 def scores(algorithm="fedavg", tables=SITES, field="utility", **options):
-    results = fedmerit.run(tables, **QUICK | options, algorithm=algorithm)
+    results = run_network(tables, **QUICK | options, algorithm=algorithm)
     return [found[field] for found in results["sites"].values()]
 
 
@@ -85,7 +85,7 @@ def test_limits_that_are_training_alone(algorithm, setting):
 
 def test_dittos_shared_model_is_fedavgs_whatever_lambda(tmp_path):
     def shared(name, **options):
-        fedmerit.run(SITES, **QUICK, out=tmp_path / name, **options)
+        run_network(SITES, **QUICK, out=tmp_path / name, **options)
         return safetensors.numpy.load_file(tmp_path / name / "model.safetensors")["layer.0.weight"]
 
     assert shared("ditto", algorithm="ditto", set="lambda=2") == close(
@@ -258,17 +258,17 @@ def test_every_algorithm_is_valued_by_retraining_and_resumes(tmp_path, algorithm
         "participation": 0.6,
         "utility": "auroc",
     }
-    whole = fedmerit.run(SITES, **options, workers=1)
+    whole = run_network(SITES, **options, workers=1)
     assert sum(values(whole).values()) == pytest.approx(whole["model"]["auroc"] - 0.5)
     stopped_after(2, SITES, **options, out=tmp_path)
-    assert fedmerit.run(SITES, **options, out=tmp_path, resume=True) == whole
+    assert run_network(SITES, **options, out=tmp_path, resume=True) == whole
     assert ALGORITHMS[algorithm].source in (tmp_path / "report.html").read_text()
 
 
 def test_a_site_outside_a_coalition_is_scored_with_its_shared_model():
     # Ditto's shared model is FedAvg's.
     own, plain = (
-        fedmerit.run(SITES, **QUICK | {"measure": "individual"}, algorithm=name)["peers"][
+        run_network(SITES, **QUICK | {"measure": "individual"}, algorithm=name)["peers"][
             "individual"
         ]
         for name in ("ditto", "fedavg")
@@ -280,7 +280,7 @@ def test_a_site_outside_a_coalition_is_scored_with_its_shared_model():
 def test_predict_uses_the_sites_own_model(tmp_path):
     tables = sites((200, 200))
     tables["b"] = tables["b"].with_columns(pl.col("outcome").replace({"yes": "no", "no": "yes"}))
-    fedmerit.run(tables, **QUICK, algorithm="ditto", out=tmp_path)
+    run_network(tables, **QUICK, algorithm="ditto", out=tmp_path)
     for site, rows in tables.items():
         assert (
             fedmerit.predict(tmp_path, rows, site=site)["prediction"] == rows["outcome"]
@@ -290,11 +290,10 @@ def test_predict_uses_the_sites_own_model(tmp_path):
 
 
 def test_the_gap_to_pooled_training_vanishes_for_one_full_step_a_round():
-    results = fedmerit.run(SITES, **QUICK | {"skip_pooled": False, "epochs": 1, "batch_size": 512})
+    results = run_network(SITES, **QUICK | {"skip_pooled": False, "epochs": 1, "batch_size": 512})
     assert results["performance"]["gap_to_pooled"] == close(0)
     assert (
-        fedmerit.run(SITES, **QUICK | {"skip_pooled": False})["performance"]["gap_to_pooled"]
-        > 0.001
+        run_network(SITES, **QUICK | {"skip_pooled": False})["performance"]["gap_to_pooled"] > 0.001
     )
     found = results.sites
     assert results["performance"]["worst_site"] == found.sort("utility")["site"][0]
@@ -324,7 +323,7 @@ def test_the_gap_to_pooled_training_vanishes_for_one_full_step_a_round():
 )
 def test_senseless_combinations_are_refused(options, message):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(SITES, **QUICK | options)
+        run_network(SITES, **QUICK | options)
 
 
 def test_fedper_says_when_nothing_is_shared():

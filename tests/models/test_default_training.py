@@ -2,7 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from helpers import real_data, sites, table
+from helpers import real_data, run_network, sites, table
 
 import fedmerit
 from fedmerit.demo import adult
@@ -12,7 +12,7 @@ QUICK = {"label": "outcome", "measure": "none", "skip_pooled": True}
 
 
 def risks(tables, folder, **options):
-    fedmerit.run(tables, **QUICK | options, out=folder)
+    run_network(tables, **QUICK | options, out=folder)
     whole = pl.concat(tables.values())
     return fedmerit.predict(folder, whole).to_numpy()[:, -1].astype(float), whole[
         "outcome"
@@ -73,13 +73,13 @@ def test_the_default_counts_a_sites_size_once(tmp_path):
     ],
 )
 def test_which_algorithm_is_the_default(options, algorithm):
-    assert fedmerit.run(sites(), **QUICK | options, rounds=1)["settings"]["algorithm"] == algorithm
+    assert run_network(sites(), **QUICK | options, rounds=1)["settings"]["algorithm"] == algorithm
 
 
 def test_masks_do_not_change_fednova():
     tables = sites((900, 150, 60))
     plain, masked = (
-        fedmerit.run(tables, **QUICK, rounds=12, secure_aggregation=s) for s in (None, True)
+        run_network(tables, **QUICK, rounds=12, secure_aggregation=s) for s in (None, True)
     )
     assert masked["model"] == pytest.approx(plain["model"], abs=1e-5)
 
@@ -88,7 +88,7 @@ def test_fedadam_learns_and_needs_no_tuned_local_rate():
     """With a local rate far too low, only the adaptive server gets anywhere."""
     tables = sites((600, 400, 200))
     loss = {
-        (name, rate): fedmerit.run(tables, **QUICK, algorithm=name, learning_rate=rate)["model"][
+        (name, rate): run_network(tables, **QUICK, algorithm=name, learning_rate=rate)["model"][
             "loss"
         ]
         for name in ("fedadam", "fednova")
@@ -101,7 +101,7 @@ def test_fedadam_learns_and_needs_no_tuned_local_rate():
 def test_the_default_is_calibrated_on_stroke(tmp_path):
     file = real_data("stroke") / "twelve_countries.csv"
     options = QUICK | {"label": "DEAD_OR_DEPENDENT", "site_column": "COUNTRY"}
-    fedmerit.run(file, **options, out=tmp_path / "run")
+    run_network(file, **options, out=tmp_path / "run")
     risk = fedmerit.predict(tmp_path / "run", file).to_numpy()[:, -1].astype(float)
     observed = pl.read_csv(file)["DEAD_OR_DEPENDENT"].to_numpy()
     fit = sm.Logit(observed, sm.add_constant(np.log(risk / (1 - risk)))).fit(disp=0)
@@ -115,4 +115,4 @@ def test_the_default_serves_adults_doctorates():
     rows, doctors = adult().select(pl.col(pl.String)), pl.col("education") == "Doctorate"
     tables = {"doctorate": rows.filter(doctors), "others": rows.filter(~doctors)}
     options = QUICK | {"label": "income", "model": "linear", "utility": "accuracy"}
-    assert fedmerit.run(tables, **options)["sites"]["doctorate"]["utility"] >= 0.68
+    assert run_network(tables, **options)["sites"]["doctorate"]["utility"] >= 0.68

@@ -9,7 +9,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import xgboost
-from helpers import ROOT, command, sites, table
+from helpers import ROOT, command, run_network, sites, table
 
 import fedmerit
 from fedmerit import InputError
@@ -63,7 +63,7 @@ def trained(model, task, **more):
         options["set"] = "family=poisson"
     if task == "survival":
         options["time"] = "days"
-    return fedmerit.run(tables, label="y", **options)
+    return run_network(tables, label="y", **options)
 
 
 def by_onnx(path, frame):
@@ -264,7 +264,7 @@ def test_a_model_of_one_kind_of_column(model, columns, tmp_path):
 
 def test_trees_without_a_split_give_the_base_rate(tmp_path):
     options = {"model": "trees", "set": "min-leaf=400", "measure": "none"}
-    results, frame = fedmerit.run(sites(), label="outcome", **options), table(9, 9)
+    results, frame = run_network(sites(), label="outcome", **options), table(9, 9)
     expected = pytest.approx(fedmerit.predict(results, frame)["score"].to_numpy(), abs=1e-6)
     assert by_xgboost(fedmerit.export(results, tmp_path / "m.json"), frame) == expected
     assert (

@@ -4,7 +4,7 @@ from decimal import Decimal
 
 import polars as pl
 import pytest
-from helpers import people
+from helpers import people, run_network
 
 import fedmerit
 
@@ -24,7 +24,7 @@ def run(tmp_path_factory):
         "c": people(3000, 2, bias=0),
     }
     split = "merit=50,fairness=30,coverage:F=20"
-    return fedmerit.run(tables, **OPTIONS, split=split, out=tmp_path_factory.mktemp("run"))
+    return run_network(tables, **OPTIONS, split=split, out=tmp_path_factory.mktemp("run"))
 
 
 def test_each_dimension_goes_to_the_sites_that_bring_it(run):
@@ -67,7 +67,7 @@ def test_a_dimension_that_the_run_lacks_is_refused(run, split, message):
 )
 def test_a_dimension_that_cannot_be_measured_is_refused_before_training(options, message, tmp_path):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(
+        run_network(
             {"a": people(900, 0), "b": people(900, 1)}, **OPTIONS | options, out=tmp_path / "run"
         )
     assert not (tmp_path / "run").exists()
@@ -75,7 +75,7 @@ def test_a_dimension_that_cannot_be_measured_is_refused_before_training(options,
 
 def test_a_statement_says_when_no_site_adds_fairness(tmp_path):
     tables = {site: people(600, seed) for seed, site in enumerate("abc")}
-    fedmerit.run(tables, **OPTIONS, split="fairness=40,merit=60", out=tmp_path)
+    run_network(tables, **OPTIONS, split="fairness=40,merit=60", out=tmp_path)
     assert (
         "since no site clearly adds fairness"
         in min((tmp_path / "statements").iterdir()).read_text()

@@ -6,7 +6,7 @@ from decimal import Decimal
 
 import polars as pl
 import pytest
-from helpers import command, sites, values
+from helpers import command, run_network, sites, values
 from report_cache import reports_drawn_once  # noqa: F401
 
 import fedmerit
@@ -21,7 +21,7 @@ OPTIONS = {"label": "outcome", "rounds": 6}
 @pytest.fixture(scope="module")
 def paid(tmp_path_factory):
     out = tmp_path_factory.mktemp("paid")
-    return fedmerit.run(
+    return run_network(
         sites(), **OPTIONS, plant="c=free-rider", pool=1000, out=out, measure="shapley,volume"
     )
 
@@ -142,7 +142,7 @@ def test_a_failure_at_any_write_leaves_the_run_wholly_paid_or_not_at_all(
 
 
 def test_a_site_is_billed_and_credited_only_for_the_periods_it_attends():
-    results = fedmerit.run(
+    results = run_network(
         sites((80,) * 5),
         label="outcome",
         rounds=2,
@@ -161,7 +161,7 @@ def test_a_site_is_billed_and_credited_only_for_the_periods_it_attends():
 
 
 def test_terms_that_fail_only_after_training_do_not_cost_the_run(tmp_path):
-    results = fedmerit.run(sites(), **OPTIONS, reward="contract", pool=1, out=tmp_path)
+    results = run_network(sites(), **OPTIONS, reward="contract", pool=1, out=tmp_path)
     assert "payouts" not in results and results["warnings"][0]["kind"] == "unpaid"
     assert fedmerit.pay(tmp_path, pool=10)["payment"]["paid"] == "10.00"
     assert fedmerit.verify(tmp_path)
@@ -180,7 +180,7 @@ def test_terms_that_fail_only_after_training_do_not_cost_the_run(tmp_path):
 )
 def test_bad_terms_are_refused_before_training(tmp_path, options, message):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(sites(), **OPTIONS, **options, out=tmp_path / "run")
+        run_network(sites(), **OPTIONS, **options, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

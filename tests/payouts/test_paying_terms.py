@@ -10,7 +10,7 @@ from decimal import Decimal
 import numpy as np
 import polars as pl
 import pytest
-from helpers import ROOT, command, sites, table, values, write
+from helpers import ROOT, command, run_network, sites, table, values, write
 
 import fedmerit
 from fedmerit.core import files
@@ -33,7 +33,7 @@ def paid(tmp_path_factory):
     tables = sites((900, 600, 600, 300))
     tables["b"] = pl.concat([tables["b"]] * 2)
     plant, out = ["c=label-noise:0.3", "d=free-rider"], tmp_path_factory.mktemp("paid")
-    return fedmerit.run(tables, **OPTIONS, **TERMS, floor=1500, plant=plant, out=out)
+    return run_network(tables, **OPTIONS, **TERMS, floor=1500, plant=plant, out=out)
 
 
 @pytest.fixture
@@ -153,7 +153,7 @@ def test_a_study_file_gives_the_terms_and_an_owner_gets_one_base(tmp_path):
         'costs-first = true\ncurrency = "GBP"\npayment-date = 2025-03-31\nsplit = {base = 100}\n'
         'cap = {c = 50}\nowner = {a = "trust", b = "trust"}\n'
     )
-    payment = fedmerit.run(tmp_path / "study.toml")["payment"]
+    payment = run_network(tmp_path / "study.toml")["payment"]
     assert [own["parts"]["base"] for own in payment["sites"].values()] == [
         "27.50",
         "27.50",
@@ -174,7 +174,7 @@ def test_a_study_file_gives_the_terms_and_an_owner_gets_one_base(tmp_path):
 )
 def test_bad_rules_are_refused_before_training(tmp_path, options, message):
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(sites(), **OPTIONS, **options, out=tmp_path / "run")
+        run_network(sites(), **OPTIONS, **options, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -184,7 +184,7 @@ def test_merit_that_is_only_noise_is_shared_by_rows(tmp_path):
         site: frame.with_columns(table(len(frame), [9, len(frame)])["outcome"])
         for site, frame in sites((300, 200, 100)).items()
     }
-    results = fedmerit.run(tables, **OPTIONS, pool=600, out=tmp_path)
+    results = run_network(tables, **OPTIONS, pool=600, out=tmp_path)
     assert not results["valuation"]["measurable"]
     assert amounts(results) == pytest.approx([300, 200, 100], rel=0.01)
     assert "shared by rows" in results["payment"]["notes"][0]
@@ -195,7 +195,7 @@ def test_merit_that_is_only_noise_is_shared_by_rows(tmp_path):
 
 def test_values_that_do_not_add_up_are_not_paid_on(tmp_path, monkeypatch):
     monkeypatch.setattr(valuation, "MOST_UNEXPLAINED", -1)
-    results = fedmerit.run(sites(), **OPTIONS, secure_aggregation=True, pool=90, out=tmp_path)
+    results = run_network(sites(), **OPTIONS, secure_aggregation=True, pool=90, out=tmp_path)
     assert "payouts" not in results and fedmerit.verify(tmp_path)
     assert re.search("pool unspent.*do not add up", results["warnings"][0]["detail"])
     with pytest.raises(fedmerit.InputError, match="--split without merit"):

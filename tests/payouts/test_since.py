@@ -7,7 +7,7 @@ import edits
 import numpy as np
 import polars as pl
 import pytest
-from helpers import command, write
+from helpers import command, run_network, write
 from problems import sample
 
 import fedmerit
@@ -43,12 +43,12 @@ def amounts(paid):
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
     out = tmp_path_factory.mktemp("periods") / "q1"
-    return fedmerit.run(FIRST, **STUDY, payment_date="2026-03-31", out=out).folder
+    return run_network(FIRST, **STUDY, payment_date="2026-03-31", out=out).folder
 
 
 @pytest.fixture(scope="module")
 def second(first):
-    return fedmerit.run(grown(), **STUDY, since=first, out=first.with_name("q2")).folder
+    return run_network(grown(), **STUDY, since=first, out=first.with_name("q2")).folder
 
 
 def test_only_new_rows_are_paid_and_the_run_needs_the_earlier_one_no_more(second, tmp_path):
@@ -75,33 +75,33 @@ def test_only_new_rows_are_paid_and_the_run_needs_the_earlier_one_no_more(second
 
 def test_new_rows_are_paid_by_their_own_quality_and_a_new_site_in_full(first):
     wrong = edits.with_wrong_labels(NEW["b"], np.random.default_rng(0), 0.7)
-    paid = amounts(fedmerit.run(grown(b=wrong, d=ROWS[20_000:21_500]), **STUDY, since=first))
+    paid = amounts(run_network(grown(b=wrong, d=ROWS[20_000:21_500]), **STUDY, since=first))
     assert paid == pytest.approx({"a": 250, "b": 0, "c": 0, "d": 750}, abs=10)
 
 
 def test_near_copies_and_corrected_labels_of_earlier_rows_are_not_new(first):
     tables = grown(c=edits.jittered(FIRST["c"], np.random.default_rng(0)))
     tables["a"] = pl.concat([FIRST["a"].with_columns(pl.col("y") + 0.01), NEW["a"]])
-    paid = amounts(fedmerit.run(tables, **STUDY, since=first))
+    paid = amounts(run_network(tables, **STUDY, since=first))
     assert paid == pytest.approx({"a": 250, "b": 750, "c": 0}, abs=30)
 
 
 def test_a_file_of_only_new_rows_or_of_a_moving_window_is_counted_and_pointed_out(first):
     tables = grown() | {"b": NEW["b"], "c": pl.concat([FIRST["c"][1000:], ROWS[30_000:31_000]])}
-    payment = fedmerit.run(tables, **STUDY, since=first)["payment"]
+    payment = run_network(tables, **STUDY, since=first)["payment"]
     new = {site: own["counted"] for site, own in payment["since"]["sites"].items()}
     assert new == pytest.approx({"a": 500, "b": 1500, "c": 1000}, rel=0.25) and new["b"] == 1500
     assert "'b', 'c' were not found again" in " ".join(payment["notes"])
 
 
 def test_under_masks_the_files_are_taken_to_hold_their_earlier_rows(first):
-    results = fedmerit.run(grown(), **STUDY, since=first, secure_aggregation=True)
+    results = run_network(grown(), **STUDY, since=first, secure_aggregation=True)
     assert amounts(results) == {"a": 250, "b": 750, "c": 0}
     assert "cannot tell which rows they share" in " ".join(results["payment"]["notes"])
 
 
 def test_with_nothing_new_nothing_is_paid(first):
-    results = fedmerit.run(FIRST, **STUDY, since=first)
+    results = run_network(FIRST, **STUDY, since=first)
     assert (
         "payouts" not in results
         and "No site has rows that are new" in results["warnings"][0]["detail"]
@@ -120,16 +120,16 @@ def test_with_nothing_new_nothing_is_paid(first):
 )
 def test_what_cannot_be_compared_is_refused_before_training(first, tables, options, message):
     with pytest.raises(InputError, match=message):
-        fedmerit.run(tables, **STUDY | {"since": first} | options)
+        run_network(tables, **STUDY | {"since": first} | options)
 
 
 def test_account_warns_of_rows_paid_twice_until_pay_puts_it_right(first, second, tmp_path):
-    again = fedmerit.run(grown(), **STUDY, out=tmp_path / "again").folder
+    again = run_network(grown(), **STUDY, out=tmp_path / "again").folder
     note, _ = fedmerit.account([first, again])["notes"]
     assert "about 8,000 rows of 'a', 'b', 'c' are paid for in both" in note
     assert "New rows" in command("pay", again, "--since", first)
     assert not any("overlap" in note for note in fedmerit.account([first, again])["notes"])
-    third = fedmerit.run(grown(c=ROWS[-900:]), **STUDY, since=second, out=tmp_path / "q3").folder
+    third = run_network(grown(c=ROWS[-900:]), **STUDY, since=second, out=tmp_path / "q3").folder
     assert fedmerit.account([first, second, third])["notes"] == []
     # Without the middle period, the last still paid for none of the first's rows.
     assert fedmerit.account([first, third])["notes"] == []
@@ -138,7 +138,7 @@ def test_account_warns_of_rows_paid_twice_until_pay_puts_it_right(first, second,
     (note,) = (own for own in fedmerit.account([first, second, third])["notes"] if "overlap" in own)
     assert f"about {new:,.0f} rows" in note
     fresh = {site: ROWS[20_000 + 3000 * i :][:3000] for i, site in enumerate("abc")}
-    apart = fedmerit.run(fresh, **STUDY, out=tmp_path / "apart").folder
+    apart = run_network(fresh, **STUDY, out=tmp_path / "apart").folder
     assert fedmerit.account([first, apart])["notes"] == []
 
 
@@ -153,7 +153,7 @@ def test_it_comes_from_a_study_file_and_real_sites_approve_and_check_it(first, l
         "pool = 1000",
     )
     (tmp_path / "files/study.toml").write_text("\n".join(lines))
-    assert amounts(fedmerit.run(tmp_path / "files/study.toml"))["b"] == 750
+    assert amounts(run_network(tmp_path / "files/study.toml"))["b"] == 750
     link.save(grown())
     link.run(**STUDY, since=first, out=tmp_path / "real")
     (plan,), (own,) = fedmerit.plans(link.folder / "b"), fedmerit.received(link.folder / "b")
@@ -175,8 +175,8 @@ def test_new_people_with_the_inputs_of_earlier_ones_are_new(tmp_path):
         "age", "education", "sex", "hours-per-week", "occupation", "y"
     )
     files = [{s: rows[1000 * i :][:size] for i, s in enumerate("abc")} for size in (600, 1000)]
-    earlier = fedmerit.run(files[0], **STUDY, out=tmp_path / "earlier")
-    results = fedmerit.run(files[1], **STUDY, since=earlier.folder)
+    earlier = run_network(files[0], **STUDY, out=tmp_path / "earlier")
+    results = run_network(files[1], **STUDY, since=earlier.folder)
     for own in results["payment"]["since"]["sites"].values():
         assert own["found_again"] == 1 and own["counted"] == pytest.approx(400, abs=5)
 
@@ -198,5 +198,5 @@ def test_a_payment_still_verifies_once_rows_are_valued_otherwise(second, monkeyp
 
 def test_the_terms_and_the_payment_name_the_earlier_run_alike(first, tmp_path):
     folder = shutil.copytree(first, tmp_path / "spring" / "run")
-    results = fedmerit.run(grown(), **STUDY, since=folder)
+    results = run_network(grown(), **STUDY, since=folder)
     assert results["settings"]["since"] == results["payment"]["since"]["name"] == "spring/run"

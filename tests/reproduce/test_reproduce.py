@@ -4,6 +4,7 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
+from helpers import run_network
 from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 import fedmerit
@@ -91,7 +92,7 @@ def test_the_command_counts_table_2_draws_every_figure_and_its_study_file_runs(c
     assert [run["settings"]["algorithm"] for run in runs] == ["fedavg"] * 7
     assert {name for run in runs for name in run.get("contributions", ())} == set(SYMBOLS)
     synthetic_centres().rename({"synthetic_label": "evd"}).write_csv(out / "ebola.csv")
-    assert len(fedmerit.run(out / "ebola.toml", rounds=1)["roc"]) == 12
+    assert len(run_network(out / "ebola.toml", rounds=1)["roc"]) == 12
     assert "other files" in command("reproduce", "--out", tmp_path, code=2)
 
 

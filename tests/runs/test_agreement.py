@@ -2,7 +2,7 @@
 
 import polars as pl
 import pytest
-from helpers import sites, table, values, warnings_of, write
+from helpers import run_network, sites, table, values, warnings_of, write
 
 import fedmerit
 
@@ -30,7 +30,7 @@ def test_the_schema_has_the_pooled_moments_and_clean_sites_draw_no_warning():
 def test_a_messy_site_gives_the_clean_result(tmp_path):
     tables = sites()
     paths = write(tmp_path, tables)
-    clean = fedmerit.run(paths, label="outcome", rounds=2)
+    clean = run_network(paths, label="outcome", rounds=2)
     messy = tables["b"].select(
         (pl.col("outcome") == "yes").alias(" OUTCOME"),
         pl.col("ward").str.to_uppercase().str.replace(" ", "_").alias("Ward"),
@@ -40,9 +40,9 @@ def test_a_messy_site_gives_the_clean_result(tmp_path):
     )
     text = "Export\n\n" + messy.write_csv(separator=";", decimal_comma=True, line_terminator="\r\n")
     paths[1].write_bytes(text.encode("utf-16"))
-    assert fedmerit.run(paths, label="outcome", rounds=2)["contributions"] == clean["contributions"]
+    assert run_network(paths, label="outcome", rounds=2)["contributions"] == clean["contributions"]
     joined = pl.concat(frame.with_columns(centre=pl.lit(site)) for site, frame in tables.items())
-    assert values(fedmerit.run(joined, site_column="centre", label="outcome", rounds=2)) == values(
+    assert values(run_network(joined, site_column="centre", label="outcome", rounds=2)) == values(
         clean
     )
 
@@ -61,7 +61,7 @@ def test_categories_are_united_and_a_sites_own_are_reported():
 def test_a_column_absent_at_one_site_counts_as_missing():
     tables = sites()
     tables["b"] = tables["b"].drop("dose", "ward")
-    results = fedmerit.run(tables, label="outcome", rounds=2)
+    results = run_network(tables, label="outcome", rounds=2)
     assert results["columns"] == ["age", "dose", "ward"]
     assert [(w["site"], w["column"]) for w in warnings_of(results, "absent-column")] == [
         ("b", "dose"),

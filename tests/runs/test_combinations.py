@@ -8,7 +8,7 @@ from itertools import combinations_with_replacement
 import expected_combinations as expected
 import polars as pl
 import pytest
-from helpers import already_read, people, stopped_after, write
+from helpers import already_read, people, run_network, stopped_after, write
 
 import fedmerit
 from fedmerit.core.options import Need, needing
@@ -130,7 +130,7 @@ def test_a_changed_resume_blames_the_change_and_not_the_algorithm(change, blamed
     change = change | {"measure": "none", "out": tmp_path / "run", "resume": True}
     for arguments in ({"files": None}, {"files": files, **options}):
         with pytest.raises(fedmerit.InputError, match=f"Cannot resume: {blamed} was"):
-            fedmerit.run(**arguments | change)
+            run_network(**arguments | change)
 
 
 @pytest.mark.parametrize("choice", sorted(expected.COMPANIONS))
@@ -214,9 +214,9 @@ def test_many_sites_do_not_give_a_glm_a_measure_of_updates():
 
 def test_a_glm_under_masks_pays_by_volume_or_by_the_default_measure():
     options = {"label": "hired", "model": "glm", "secure_aggregation": True, "pool": 30}
-    volumes = fedmerit.run(SITES, **options, measure="volume")["contributions"]["volume"]
+    volumes = run_network(SITES, **options, measure="volume")["contributions"]["volume"]
     assert [found["value"] for found in volumes.values()] == [315] * 3
-    assert fedmerit.run(SITES, **options)["measure"] == "aumann-shapley"
+    assert run_network(SITES, **options)["measure"] == "aumann-shapley"
 
 
 def test_check_takes_holdout_0_and_compare_refuses_it_and_a_glm():
@@ -244,7 +244,7 @@ def test_check_takes_holdout_0_and_compare_refuses_it_and_a_glm():
 def test_what_the_files_withhold_is_refused_before_training(options, message, tmp_path):
     study = {"files": {site: SITES[site] for site in "ab"}, "label": "hired"}
     with pytest.raises(fedmerit.InputError, match=message):
-        fedmerit.run(**study | options, out=tmp_path / "run")
+        run_network(**study | options, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 
@@ -295,6 +295,6 @@ def test_an_accepted_pair_runs_and_verifies(chosen, tmp_path):
     tables = PARTIES if "vertical" in chosen else SITES
     if "model cox" in chosen:
         tables, options["validation"] = TIMED, TIMED["a"] if "validation" in chosen else None
-    results = fedmerit.run(tables, **options, out=tmp_path)
+    results = run_network(tables, **options, out=tmp_path)
     json.dumps(dict(results), allow_nan=False)
     assert fedmerit.verify(tmp_path) == results.digest

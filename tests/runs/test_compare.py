@@ -4,7 +4,7 @@ import json
 
 import polars as pl
 import pytest
-from helpers import already_read, command, sites, write
+from helpers import already_read, command, run_network, sites, write
 
 import fedmerit
 from fedmerit.federation.site.learner import Learner
@@ -45,7 +45,7 @@ def test_a_tie_keeps_the_first_and_one_seed_reports_what_run_does():
     found = fedmerit.compare(sites(), **OPTIONS, candidate=["fedprox mu=0", "fedavg"])
     assert found["recommended"] == "fedprox mu=0"
     single = fedmerit.compare(sites(), **OPTIONS | {"seeds": 1}, algorithm="fedavg,median")
-    run = fedmerit.run(sites(), label="outcome", rounds=4, measure="none", algorithm="fedavg")
+    run = run_network(sites(), label="outcome", rounds=4, measure="none", algorithm="fedavg")
     assert single["candidates"]["fedavg"]["report"]["mean"] == pytest.approx(
         run["model"]["utility"]
     )

@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from helpers import ROOT, command, parties, sites, table, write
+from helpers import ROOT, command, parties, run_network, sites, table, write
 from scipy.special import logit
 from sklearn import metrics
 from statsmodels.stats.proportion import proportion_confint
@@ -21,7 +21,7 @@ QUICK = {"label": "outcome", "model": "glm", "measure": "none"}
 
 @pytest.fixture(scope="module")
 def results():
-    return fedmerit.run(sites(), **QUICK, threshold=0.33)
+    return run_network(sites(), **QUICK, threshold=0.33)
 
 
 def values(found):
@@ -61,7 +61,7 @@ def test_a_binary_model_is_judged_as_scikit_learn_and_statsmodels_do(results):
 
 
 def test_several_classes_and_numbers_are_judged_as_scikit_learn_does():
-    run, rows = fedmerit.run(sites(task="multiclass"), **QUICK), table(500, 7, "multiclass")
+    run, rows = run_network(sites(task="multiclass"), **QUICK), table(500, 7, "multiclass")
     chances, labels = run.model.predict_proba(rows), rows["outcome"]
     assert values(fedmerit.evaluate(run, rows)) == pytest.approx(
         {
@@ -71,7 +71,7 @@ def test_several_classes_and_numbers_are_judged_as_scikit_learn_does():
             "brier": metrics.brier_score_loss(labels, chances),
         }
     )
-    run, rows = fedmerit.run(sites(task="regression"), **QUICK), table(500, 7, "regression")
+    run, rows = run_network(sites(task="regression"), **QUICK), table(500, 7, "regression")
     found, pair = (
         fedmerit.evaluate(run, rows),
         (rows["outcome"].to_numpy(), run.model.predict(rows)),
@@ -86,7 +86,7 @@ def test_several_classes_and_numbers_are_judged_as_scikit_learn_does():
 
 @pytest.mark.parametrize("task", ["binary", "multiclass", "regression"])
 def test_the_intervals_cover_the_score_on_many_rows(task, monkeypatch):
-    run = fedmerit.run(sites(task=task), **QUICK)
+    run = run_network(sites(task=task), **QUICK)
     truth = values(fedmerit.evaluate(run, table(60_000, 1, task)))
     # The rows are read and predicted once, and then scored in a hundred parts.
     monkeypatch.setattr("fedmerit.runs.commands.evaluate.scores", watched := Mock(wraps=scores))
@@ -105,7 +105,7 @@ def test_the_intervals_cover_the_score_on_many_rows(task, monkeypatch):
 def test_a_persons_repeated_rows_do_not_narrow_the_intervals():
     tables = {site: own.with_row_index("patient") for site, own in sites().items()}
     run, rows = (
-        fedmerit.run(tables, **QUICK, person="patient"),
+        run_network(tables, **QUICK, person="patient"),
         table(400, 7).with_row_index("patient"),
     )
     once, often = (fedmerit.evaluate(run, pl.concat([rows] * n)) for n in (1, 4))

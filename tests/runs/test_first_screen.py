@@ -2,9 +2,8 @@
 
 import polars as pl
 import pytest
-from helpers import sites, table, values
+from helpers import run_network, sites, table, values
 
-import fedmerit
 from fedmerit.cli.summaries import show_results
 from fedmerit.runs.report import wording
 from fedmerit.runs.report.page import render
@@ -16,7 +15,7 @@ STUDY = {"label": "outcome", "model": "glm"}
 
 @pytest.fixture(scope="module")
 def faulty():
-    return fedmerit.run(
+    return run_network(
         sites((2000, 1000, 1000)), **STUDY, plant="c=label-noise:0.3", pool=1000, currency="EUR"
     )
 
@@ -24,7 +23,7 @@ def faulty():
 @pytest.fixture(scope="module")
 def noise():
     tables = {s: rows.with_columns(pl.col("outcome").shuffle(1)) for s, rows in sites().items()}
-    return fedmerit.run(tables, **STUDY)
+    return run_network(tables, **STUDY)
 
 
 def shown(browser, results):
@@ -112,7 +111,7 @@ def test_the_value_of_rows_is_explained_and_has_no_history(browser, faulty):
 
 def test_hundreds_of_sites_and_flags_leave_the_first_screen_as_it_is(browser):
     rows = table(6000, 0).with_columns(site=pl.int_range(6000) % 120)
-    results = fedmerit.run(rows, **STUDY, site_column="site", measure="aumann-shapley", pool=1000)
+    results = run_network(rows, **STUDY, site_column="site", measure="aumann-shapley", pool=1000)
     results = flagged(results, *((str(s), "label-noise") for s in range(30)))
     page = shown(browser, results)
     require_first_screen(page)

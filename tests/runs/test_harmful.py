@@ -5,7 +5,7 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.formula.api as smf
-from helpers import command, patients, sites, stopped_after, table, warnings_of, write
+from helpers import command, patients, run_network, sites, stopped_after, table, warnings_of, write
 from problems import sample
 from tables import deal
 
@@ -25,7 +25,7 @@ def harmful(results):
 
 def test_both_fits_equal_those_of_the_pooled_rows(tmp_path):
     tables, out = with_bad(), tmp_path / "run"
-    results = fedmerit.run(tables, **STUDY, holdout=0, pool=90, out=out)
+    results = run_network(tables, **STUDY, holdout=0, pool=90, out=out)
     fits = {"abc": results, "abcd": results["left_out"]["with_all_sites"]}
     for names, own in fits.items():
         rows = pl.concat(tables[site] for site in names).with_columns(
@@ -54,8 +54,8 @@ def test_both_fits_equal_those_of_the_pooled_rows(tmp_path):
 )
 def test_the_figures_are_of_the_delivered_model_and_the_other_predicts(options, tmp_path):
     options, new = STUDY | options | {"measure": ["aumann-shapley", "loo"]}, table(3000, 9)
-    without = fedmerit.run(with_bad(), **options, out=tmp_path / "without")
-    kept = fedmerit.run(with_bad(), **options, harmful="keep", out=tmp_path / "kept")
+    without = run_network(with_bad(), **options, out=tmp_path / "without")
+    kept = run_network(with_bad(), **options, harmful="keep", out=tmp_path / "kept")
     assert without["contributions"] == kept["contributions"] and "left_out" not in kept
     other = fedmerit.predict(tmp_path / "without/with-all-sites", new)
     assert other.equals(fedmerit.predict(tmp_path / "kept", new))
@@ -76,14 +76,14 @@ def test_it_works_for_hazards_a_validation_file_and_a_refit():
     tables = {site: patients(900, seed) for seed, site in enumerate("abcd")}
     tables["d"] = tables["d"].with_columns(tables["d"].select("months", "died").reverse())
     options = STUDY | {"label": "died", "time": "months", "model": "cox"}
-    results = fedmerit.run(tables, **options, holdout=0)
-    clean = fedmerit.run({site: tables[site] for site in "abc"}, **options, holdout=0)
+    results = run_network(tables, **options, holdout=0)
+    clean = run_network({site: tables[site] for site in "abc"}, **options, holdout=0)
     assert results["coefficients"]["age"] == pytest.approx(clean["coefficients"]["age"], rel=1e-6)
     assert results["survival"]["events"] == clean["survival"]["events"]
     assert harmful(
-        fedmerit.run(with_bad("regression"), **STUDY, validation=table(900, 9, "regression"))
+        run_network(with_bad("regression"), **STUDY, validation=table(900, 9, "regression"))
     ) == ["d"]
-    refitted = fedmerit.run(with_bad(), **STUDY, refit=True)
+    refitted = run_network(with_bad(), **STUDY, refit=True)
     assert refitted["refit"]["rows"] == refitted["fit"]["rows"] == 2700
 
 
@@ -93,7 +93,7 @@ def test_the_two_fits_together_show_nobody_at_the_harmful_site(tmp_path):
     for site, own in tables.items():
         ward = pl.when(place < (2 if site == "d" else 60)).then(pl.lit("rare")).otherwise("ward")
         tables[site] = own.with_columns(ward=ward)
-    results = fedmerit.run(tables, **STUDY, holdout=0, out=tmp_path / "run")
+    results = run_network(tables, **STUDY, holdout=0, out=tmp_path / "run")
     assert results["fit"]["terms"]["ward[rare]"]["status"] == "merged"
     assert results["left_out"]["with_all_sites"]["coefficients"]["ward[rare]"]["se"]
     assert "'ward[rare]'" in warnings_of(results, "merged-inputs")[0]["detail"]
@@ -110,16 +110,16 @@ def test_a_leak_is_left_out_and_unpaid_but_cleaner_labels_stay():
         np.random.default_rng(0),
     )
     options = STUDY | {"label": "y", "pool": 90}
-    leaking = fedmerit.run(tables | {"b": edits.leaking(tables["b"], random)}, **options)
+    leaking = run_network(tables | {"b": edits.leaking(tables["b"], random)}, **options)
     assert harmful(leaking) == ["b"] and set(leaking["payouts"].values()) == {"0.00", "30.00"}
     noisy = [f"{site}=label-noise:0.15" for site in "abc"]
-    cleaner = fedmerit.run(sites((2000,) * 4), **STUDY, pool=100, plant=noisy)
+    cleaner = run_network(sites((2000,) * 4), **STUDY, pool=100, plant=noisy)
     assert not harmful(cleaner) and float(cleaner["payouts"]["d"]) >= 25
 
 
 @pytest.mark.parametrize("options", [{"secure_aggregation": True}, {"epsilon": 50}])
 def test_where_no_second_model_may_be_trained_it_says_so(options):
-    results = fedmerit.run(with_bad(), **STUDY | options)
+    results = run_network(with_bad(), **STUDY | options)
     (warning,) = warnings_of(results, "harmful-kept")
     assert "left_out" not in results and warning["caution"] and "'d'" in warning["detail"]
 
@@ -128,8 +128,8 @@ def test_where_no_second_model_may_be_trained_it_says_so(options):
 def test_it_resumes_to_the_same_files(commits, tmp_path):
     options = STUDY | {"pool": 90, "payment_date": "2026-01-01"}
     stopped_after(commits, with_bad(), **options, out=tmp_path / "resumed")
-    resumed = fedmerit.run(with_bad(), **options, out=tmp_path / "resumed", resume=True)
-    assert resumed.digest == fedmerit.run(with_bad(), **options, out=tmp_path / "whole").digest
+    resumed = run_network(with_bad(), **options, out=tmp_path / "resumed", resume=True)
+    assert resumed.digest == run_network(with_bad(), **options, out=tmp_path / "whole").digest
 
 
 def test_real_sites_approve_it_sign_for_their_rows_and_get_the_delivered_model(link, tmp_path):

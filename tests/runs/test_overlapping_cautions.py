@@ -2,9 +2,8 @@
 
 import polars as pl
 import pytest
-from helpers import sites, table, warnings_of
+from helpers import run_network, sites, table, warnings_of
 
-import fedmerit
 from fedmerit.cli.summaries import show_payment
 from fedmerit.runs.report import overview, wording
 from fedmerit.runs.report.overview import pooled_sentence
@@ -18,7 +17,7 @@ def mentioning(results, text):
 
 
 def test_a_site_with_a_negative_value_gets_one_caution():
-    results = fedmerit.run(sites((2000, 2000, 1000)), **STUDY, plant="c=label-noise:0.7")
+    results = run_network(sites((2000, 2000, 1000)), **STUDY, plant="c=label-noise:0.7")
     assert warnings_of(results, "negative-value") and "'c'" in results["payment"]["notes"][0]
     assert len(mentioning(results, "'c'")) == 1
     (unflagged,) = mentioning({**results, "flags": []}, "'c'")
@@ -29,7 +28,7 @@ def test_a_site_with_a_negative_value_gets_one_caution():
 
 def test_a_file_entered_twice_gets_one_caution():
     tables = sites((600, 600))
-    results = fedmerit.run({**tables, "twin": tables["b"]}, **STUDY)
+    results = run_network({**tables, "twin": tables["b"]}, **STUDY)
     assert warnings_of(results, "identical-files")
     (caution,) = mentioning(results, "'twin'")
     assert caution.startswith("'b' and 'twin' may duplicate each other.")
@@ -39,7 +38,7 @@ def test_a_file_entered_twice_gets_one_caution():
 
 def test_noise_is_said_once_and_amounts_by_rows_have_no_range(capsys):
     tables = {s: rows.with_columns(pl.col("outcome").shuffle(1)) for s, rows in sites().items()}
-    results = fedmerit.run(tables, **STUDY)
+    results = run_network(tables, **STUDY)
     assert len(mentioning(results, "no more than noise")) == 1
     assert mentioning(results, "shared by rows")
     both = [{"kind": k, "detail": k, "caution": True} for k in ("no-signal", "miscalibrated")]
@@ -58,20 +57,20 @@ def test_noise_is_said_once_and_amounts_by_rows_have_no_range(capsys):
     ],
 )
 def test_the_advice_on_vague_merit_follows_the_split(split, ending):
-    results = fedmerit.run(sites((300, 300)), **STUDY, split=split)
+    results = run_network(sites((300, 300)), **STUDY, split=split)
     assert [caution.split(". ")[-1] for caution in mentioning(results, "share")] == ending
 
 
 def test_a_perfect_score_on_two_cases_is_called_vague():
     rows = table(1000, 5)
-    ranked = fedmerit.run(sites(), **STUDY).model.predict_proba(rows)[:, 1].argsort()
+    ranked = run_network(sites(), **STUDY).model.predict_proba(rows)[:, 1].argsort()
     easy = pl.concat(
         rows[places].with_columns(outcome=pl.lit(label, rows["outcome"].dtype))
         for places, label in zip(
             (ranked[:150], ranked[-7:]), rows["outcome"].unique().sort(), strict=True
         )
     )
-    results = fedmerit.run({**sites((1000, 1000)), "few": easy}, **STUDY)
+    results = run_network({**sites((1000, 1000)), "few": easy}, **STUDY)
     assert results["sites"]["few"]["utility"] == 1
     assert "at 'few' are uncertain" in warnings_of(results, "vague-score")[0]["detail"]
 
@@ -80,7 +79,7 @@ def test_a_payment_in_five_parts_fits_the_page_with_whole_names(browser):
     names = ("switzerland", "Massachusetts")
     tables = dict(zip(names, sites((600, 600)).values(), strict=True))
     terms = {"cost": 2000, "costs_first": True, "split": "base=10,rows=30,merit=60"}
-    results = fedmerit.run(tables, **STUDY | {"pool": 100000}, **terms, cap={names[0]: 30000})
+    results = run_network(tables, **STUDY | {"pool": 100000}, **terms, cap={names[0]: 30000})
     page = browser.new_page(viewport={"width": 1280, "height": 800})
     page.set_content(render(dict(results)).decode())
     assert "Cost" not in page.locator("#payouts thead th").all_inner_texts()

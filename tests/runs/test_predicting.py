@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from helpers import ROOT, command, parties, sites, table
+from helpers import ROOT, command, parties, run_network, sites, table
 from sklearn import metrics
 from sklearn.calibration import CalibratedClassifierCV, CalibrationDisplay, calibration_curve
 from sklearn.frozen import FrozenEstimator
@@ -37,7 +37,7 @@ def copied(folder, to, names=FILES):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    return fedmerit.run(sites(), **QUICK, missing="-999", out=tmp_path_factory.mktemp("run"))
+    return run_network(sites(), **QUICK, missing="-999", out=tmp_path_factory.mktemp("run"))
 
 
 def test_two_files_predict_and_remember_the_codes_for_missing_values(results, tmp_path):
@@ -152,7 +152,7 @@ def test_the_last_row_keeps_its_place(results, tmp_path, last, predicted):
 
 def test_each_row_takes_the_intercept_of_its_site():
     whole = pl.concat(t.with_columns(Clinic=pl.lit(f"Site {s}")) for s, t in sites().items())
-    run = fedmerit.run(whole, **QUICK, site_column="Clinic", site_effects="fixed")
+    run = run_network(whole, **QUICK, site_column="Clinic", site_effects="fixed")
     names = ["Site c", "Site a", "Site c", "Site b"]
     rows = table(4, 1).with_columns(clinic=pl.Series(names).str.to_uppercase())
     each = [fedmerit.predict(run, rows, site=name)["score"][i] for i, name in enumerate(names)]
@@ -165,7 +165,7 @@ def test_each_row_takes_the_intercept_of_its_site():
 
 
 def test_every_class_has_its_probability():
-    run, rows = fedmerit.run(sites(task="multiclass"), **QUICK), table(200, 7, "multiclass")
+    run, rows = run_network(sites(task="multiclass"), **QUICK), table(200, 7, "multiclass")
     found = fedmerit.predict(run, rows)
     names = [f"probability_{name}" for name in run.model.classes_]
     assert found.columns[:2] == ["prediction", "score"] and sorted(found.columns[2:]) == names
@@ -186,7 +186,7 @@ def test_scikit_learn_scores_the_model_whatever_the_labels(no, yes, positive):
         return frame.with_columns(pl.col("outcome").replace_strict({"no": no, "yes": yes}))
 
     tables = {site: relabelled(frame) for site, frame in sites().items()}
-    run, rows = fedmerit.run(tables, **QUICK, positive=positive), relabelled(table(300, 7))
+    run, rows = run_network(tables, **QUICK, positive=positive), relabelled(table(300, 7))
     area = metrics.roc_auc_score(rows["outcome"] == yes, fedmerit.predict(run, rows)["score"])
     assert area > 0.85 and run.model.classes_.tolist() == sorted([no, yes])
     for frame in (rows, as_pandas(rows)):
@@ -198,7 +198,7 @@ def test_scikit_learn_scores_the_model_whatever_the_labels(no, yes, positive):
 
 
 def test_joined_classes_are_zero_and_one():
-    run = fedmerit.run(sites(task="multiclass"), **QUICK, positive="high,mid")
+    run = run_network(sites(task="multiclass"), **QUICK, positive="high,mid")
     rows = table(200, 7, "multiclass")
     assert metrics.get_scorer("roc_auc")(run.model, rows, rows["outcome"] != "low") > 0.85
     with pytest.raises(InputError, match=r"classes are \[0, 1\]"):
@@ -227,7 +227,7 @@ def test_scikit_learns_inspection_tools_take_the_model(results):
 
 
 def test_a_regression_has_no_probabilities():
-    run, rows = fedmerit.run(sites(task="regression"), **QUICK), table(200, 7, "regression")
+    run, rows = run_network(sites(task="regression"), **QUICK), table(200, 7, "regression")
     r2 = metrics.get_scorer("r2")(run.model, rows, rows["outcome"])
     assert run.model.score(rows, rows["outcome"]) == pytest.approx(r2) and r2 > 0.6
     assert not hasattr(run.model, "predict_proba") and run["model"]["r2"] > 0.6

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import HEART, real_data, values, warnings_of
+from helpers import HEART, real_data, run_network, values, warnings_of
 
 import fedmerit
 from fedmerit.demo import adult, site_tables
@@ -14,7 +14,7 @@ MODEL_ONLY = {"measure": "none", "skip_pooled": True}
 
 
 def test_adult_learns_with_the_defaults():
-    results = fedmerit.run(site_tables(EQUAL), label="income")
+    results = run_network(site_tables(EQUAL), label="income")
     assert results["model"]["utility"] >= 0.90
     assert results["model"]["accuracy"] >= 0.85
     assert not results["flags"]
@@ -24,13 +24,13 @@ def test_adult_learns_with_the_defaults():
 
 
 def test_wrong_labels_come_last_on_adult():
-    results = fedmerit.run(site_tables(EQUAL, 1), label="income", plant="c=label-noise:0.3", seed=1)
+    results = run_network(site_tables(EQUAL, 1), label="income", plant="c=label-noise:0.3", seed=1)
     assert min(values(results), key=values(results).get) == "c"
 
 
 def test_raw_adult_files_need_only_columns_and_label():
     files = [real_data("adult/adult.data"), real_data("adult/adult.test")]
-    results = fedmerit.run(files, columns=adult().columns, label="income", rounds=1, **MODEL_ONLY)
+    results = run_network(files, columns=adult().columns, label="income", rounds=1, **MODEL_ONLY)
     rows = {site: s["rows_train"] + s["rows_validation"] for site, s in results["sites"].items()}
     assert rows == {"adult.data": 32_561, "adult.test": 16_281}
     assert results["classes"] == ["<=50K", ">50K"]
@@ -38,8 +38,8 @@ def test_raw_adult_files_need_only_columns_and_label():
 
 def test_the_heart_hospitals_run_as_they_are():
     files = list(real_data("heart").iterdir())
-    runs = [fedmerit.run(files, **HEART)]
-    runs += [fedmerit.run(files, seed=seed, **HEART, **MODEL_ONLY) for seed in range(1, 5)]
+    runs = [run_network(files, **HEART)]
+    runs += [run_network(files, seed=seed, **HEART, **MODEL_ONLY) for seed in range(1, 5)]
     assert np.mean([results["model"]["utility"] for results in runs]) > 0.80
     (constant,) = warnings_of(runs[0], "constant-column")
     assert (constant["site"], constant["column"]) == ("processed.switzerland", "chol")
@@ -47,7 +47,7 @@ def test_the_heart_hospitals_run_as_they_are():
 
 def test_the_stroke_countries_run_as_they_are():
     file = real_data("stroke/twelve_countries.csv")
-    results = fedmerit.run(file, site_column="COUNTRY", label="DEAD_OR_DEPENDENT")
+    results = run_network(file, site_column="COUNTRY", label="DEAD_OR_DEPENDENT")
     assert results["model"]["utility"] == pytest.approx(0.79, abs=0.015)
     assert results["estimators"]["shapley"]["name"] == "regression"
     assert len(values(results)) == 12

@@ -4,7 +4,7 @@ import csv
 
 import polars as pl
 import pytest
-from helpers import ALL_MEASURES, sites, values
+from helpers import ALL_MEASURES, run_network, sites, values
 
 import fedmerit
 
@@ -21,7 +21,7 @@ def hostile(tmp_path_factory):
     }
     options = {"measure": ALL_MEASURES, "plant": ["=1+1=free-rider"], "rounds": 4, "pool": 1000000}
     options["leave_site_out"] = True
-    return fedmerit.run(tables, label="<i>y</i>", out=tmp_path_factory.mktemp("run"), **options)
+    return run_network(tables, label="<i>y</i>", out=tmp_path_factory.mktemp("run"), **options)
 
 
 @pytest.mark.parametrize("width", [1280, 375])

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from helpers import command, sites, table, write
+from helpers import command, run_network, sites, table, write
 from report_cache import reports_drawn_once  # noqa: F401
 
 import fedmerit
@@ -32,7 +32,7 @@ def paths(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(paths, tmp_path_factory):
-    return fedmerit.run(paths, **OPTIONS, rounds=ROUNDS, out=tmp_path_factory.mktemp("unbroken"))
+    return run_network(paths, **OPTIONS, rounds=ROUNDS, out=tmp_path_factory.mktemp("unbroken"))
 
 
 def start(paths, folder, setup="pass"):
@@ -93,13 +93,13 @@ def test_ctrl_c_and_a_second_process_lose_nothing(paths, unbroken, tmp_path):
     process.send_signal(signal.SIGSTOP)
     try:
         with pytest.raises(fedmerit.InputError, match="Another process"):
-            fedmerit.run(out=tmp_path, resume=True)
+            run_network(out=tmp_path, resume=True)
     finally:
         process.send_signal(signal.SIGINT)
         process.send_signal(signal.SIGCONT)
     output = process.communicate()[0]
     assert (process.returncode, "--resume" in output, "Traceback" in output) == (130, True, False)
-    fedmerit.run(out=tmp_path, resume=True, workers=1)
+    run_network(out=tmp_path, resume=True, workers=1)
     assert_same(tmp_path, unbroken)
 
 
@@ -109,7 +109,7 @@ def test_a_real_write_failure_loses_nothing(paths, unbroken, tmp_path):
     output = process.communicate()[0]
     assert (process.returncode, "Cannot write" in output, "Traceback" in output) == (1, True, False)
     assert len(ledger(tmp_path)) == 40_000
-    fedmerit.run(out=tmp_path, resume=True)
+    run_network(out=tmp_path, resume=True)
     assert_same(tmp_path, unbroken)
 
 
@@ -127,7 +127,7 @@ def fill_disk_at(monkeypatch, failing_write):
 
 @pytest.mark.slow
 def test_a_full_disk_at_each_write_loses_nothing(paths, tmp_path, monkeypatch):
-    whole = fedmerit.run(paths, **OPTIONS, rounds=2, out=tmp_path / "whole")
+    whole = run_network(paths, **OPTIONS, rounds=2, out=tmp_path / "whole")
     # Two opening files, four closing ones, and two writes for each of six entries.
     for failing in range(18):
         folder = tmp_path / str(failing)
@@ -136,9 +136,9 @@ def test_a_full_disk_at_each_write_loses_nothing(paths, tmp_path, monkeypatch):
             pytest.raises(fedmerit.RunError, match="No space left"),
         ):
             fill_disk_at(patch, failing)
-            fedmerit.run(paths, **OPTIONS, rounds=2, out=folder)
+            run_network(paths, **OPTIONS, rounds=2, out=folder)
         assert (
-            fedmerit.run(paths, **OPTIONS, rounds=2, out=folder, resume=True).digest == whole.digest
+            run_network(paths, **OPTIONS, rounds=2, out=folder, resume=True).digest == whole.digest
         )
         assert_same(folder, whole)
 
@@ -148,13 +148,13 @@ def test_resume_refuses_any_change(tmp_path, monkeypatch):
     options = {"label": "outcome", "rounds": 4, "out": folder, "resume": True}
     with monkeypatch.context() as patch, pytest.raises(fedmerit.RunError):
         fill_disk_at(patch, 8)
-        fedmerit.run(paths, **options)
+        run_network(paths, **options)
     with pytest.raises(fedmerit.InputError, match="unfinished"):
         fedmerit.verify(folder)
     with pytest.raises(fedmerit.InputError, match="--seed was 0 and is now 1"):
-        fedmerit.run(paths, **options, seed=1)
+        run_network(paths, **options, seed=1)
     with pytest.raises(fedmerit.InputError, match=r"sites have changed \('c'\)"):
-        fedmerit.run(paths[:2], **options)
+        run_network(paths[:2], **options)
     for path in (
         folder / "checkpoint.safetensors",
         folder / "schema.json",
@@ -163,8 +163,8 @@ def test_resume_refuses_any_change(tmp_path, monkeypatch):
         original = path.read_bytes()
         path.write_bytes(original[:-70] + bytes([original[-70] ^ 1]) + original[-69:])
         with pytest.raises(fedmerit.RunError):
-            fedmerit.run(paths, **options)
+            run_network(paths, **options)
         path.write_bytes(original)
     write(tmp_path, {"b": table(150, 77)})
     with pytest.raises(fedmerit.InputError, match=r"'b.csv' of site 'b' has changed"):
-        fedmerit.run(paths, **options)
+        run_network(paths, **options)

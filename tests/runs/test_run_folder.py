@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import polars as pl
 import pytest
-from helpers import ALL_MEASURES, ROOT, sites, table, write
+from helpers import ALL_MEASURES, ROOT, run_network, sites, table, write
 from report_cache import reports_drawn_once  # noqa: F401
 
 import fedmerit
@@ -23,7 +23,7 @@ STORED = ROOT / "tests" / "fixtures" / "format-1"
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     out = tmp_path_factory.mktemp("run")
-    return fedmerit.run(sites(), label="outcome", rounds=5, measure=ALL_MEASURES, out=out).folder
+    return run_network(sites(), label="outcome", rounds=5, measure=ALL_MEASURES, out=out).folder
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def test_an_empty_row_keeps_its_place(folder, tmp_path):
 
 
 def test_prediction_does_not_guess_a_mark_that_the_run_had_to_be_told(tmp_path):
-    fedmerit.run(sites(), label="outcome", rounds=1, decimal="comma", out=tmp_path / "run")
+    run_network(sites(), label="outcome", rounds=1, decimal="comma", out=tmp_path / "run")
     (tmp_path / "new.csv").write_text("age,dose,ward\n20,1.234,icu\n")
     with pytest.raises(fedmerit.InputError, match="--decimal"):
         fedmerit.predict(tmp_path / "run", tmp_path / "new.csv")
@@ -130,7 +130,7 @@ def test_prediction_does_not_guess_a_mark_that_the_run_had_to_be_told(tmp_path):
 
 def test_regression_predicts_in_the_labels_units_without_a_header(tmp_path):
     paths, rows = write(tmp_path, sites(task="regression")), table(200, 8, "regression")
-    fedmerit.run(paths, label="outcome", columns=rows.columns, out=tmp_path / "run", measure="none")
+    run_network(paths, label="outcome", columns=rows.columns, out=tmp_path / "run", measure="none")
     rows.drop("outcome").write_csv(tmp_path / "new.csv", include_header=False)
     found = fedmerit.predict(tmp_path / "run", tmp_path / "new.csv")
     assert (found["prediction"] - rows["outcome"]).pow(2).mean() < 25**2

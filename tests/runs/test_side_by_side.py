@@ -3,9 +3,8 @@
 import threading
 
 import pytest
-from helpers import sites, stopped_after, write
+from helpers import run_network, sites, stopped_after, write
 
-import fedmerit
 from fedmerit.core.errors import RunError
 from fedmerit.federation.engines.local import LocalEngine
 
@@ -45,9 +44,9 @@ def ledger(folder):
 )
 def test_the_ledger_and_the_model_are_the_same(tmp_path, monkeypatch, options):
     files, options = write(tmp_path, sites((200, 150, 90))), OPTIONS | options
-    expected = fedmerit.run(files, **options, skip_pooled=True, out=tmp_path / "one")
+    expected = run_network(files, **options, skip_pooled=True, out=tmp_path / "one")
     callers = as_a_cluster(monkeypatch, 3)
-    found = fedmerit.run(files, **options, skip_pooled=True, out=tmp_path / "three")
+    found = run_network(files, **options, skip_pooled=True, out=tmp_path / "three")
     assert len(callers) > 1
     assert all(ledger(found.folder)) and ledger(found.folder) == ledger(expected.folder)
     models = {(run.folder / "model.safetensors").read_bytes() for run in (found, expected)}
@@ -57,14 +56,14 @@ def test_the_ledger_and_the_model_are_the_same(tmp_path, monkeypatch, options):
 @pytest.mark.parametrize("commits", [3, 12])
 def test_a_stopped_run_resumes(tmp_path, monkeypatch, commits):
     files = write(tmp_path, sites((200, 150)))
-    expected = fedmerit.run(files, **OPTIONS)
+    expected = run_network(files, **OPTIONS)
     as_a_cluster(monkeypatch, 2)
     stopped_after(commits, files, **OPTIONS, out=tmp_path / "run")
-    found = fedmerit.run(files, **OPTIONS, out=tmp_path / "run", resume=True)
+    found = run_network(files, **OPTIONS, out=tmp_path / "run", resume=True)
     assert all(found[key] == expected[key] for key in ("contributions", "model", "history"))
 
 
 def test_a_failure_in_another_repeat_stops_the_run(monkeypatch):
     as_a_cluster(monkeypatch, 2, fails=True)
     with pytest.raises(RunError, match="A worker failed"):
-        fedmerit.run(sites((200, 150)), **OPTIONS)
+        run_network(sites((200, 150)), **OPTIONS)

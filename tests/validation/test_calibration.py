@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from helpers import already_read, people, sites, table, warnings_of
+from helpers import already_read, people, run_network, sites, table, warnings_of
 from scipy.special import expit, logit
 from sklearn.metrics import confusion_matrix, log_loss
 
@@ -66,7 +66,7 @@ def joined(held_out):
     ids=str,
 )
 def test_it_equals_statsmodels_on_the_pooled_rows_and_at_each_site(options, held_out):
-    results = fedmerit.run(SITES, **QUICK | options)
+    results = run_network(SITES, **QUICK | options)
     outputs, labels = joined(held_out)
     assert_equal(results["calibration"], reference(outputs[:, 0], labels))
     for site, (outputs, labels) in held_out.items():
@@ -76,7 +76,7 @@ def test_it_equals_statsmodels_on_the_pooled_rows_and_at_each_site(options, held
 
 def test_a_numeric_label_is_calibrated_in_its_own_units(tmp_path):
     new = table(300, 7, "regression").with_columns(pl.col("outcome") * 1.3)
-    results = fedmerit.run(sites(task="regression"), **QUICK, validation=new, out=tmp_path)
+    results = run_network(sites(task="regression"), **QUICK, validation=new, out=tmp_path)
     scores = fedmerit.predict(tmp_path, new)["score"].to_numpy()
     assert_equal(results["calibration"], reference(scores, new["outcome"], logistic=False))
     curve = pl.DataFrame(results["calibration"]["curve"])
@@ -86,7 +86,7 @@ def test_a_numeric_label_is_calibrated_in_its_own_units(tmp_path):
 
 
 def test_several_classes_are_judged_by_confidence_and_each_against_the_rest(held_out):
-    results = fedmerit.run(sites((400, 300), "multiclass"), **QUICK)
+    results = run_network(sites((400, 300), "multiclass"), **QUICK)
     outputs, labels = joined(held_out)
     chances = np.exp(outputs) / np.exp(outputs).sum(axis=1, keepdims=True)
     found = results["calibration"]
@@ -147,7 +147,7 @@ def test_no_bin_is_small_and_no_more_rows_are_misplaced_than_is_said(seed):
 
 
 def test_the_threshold_table_equals_scikit_learns_counts(held_out):
-    results = fedmerit.run(SITES, **QUICK, min_count=1)
+    results = run_network(SITES, **QUICK, min_count=1)
     outputs, labels = joined(held_out)
     assert len(results["thresholds"]) == 28
     for line in results["thresholds"]:
@@ -166,7 +166,7 @@ def test_the_threshold_table_equals_scikit_learns_counts(held_out):
 def test_one_threshold_decides_in_predict_accuracy_the_table_and_the_audit(tmp_path):
     tables, new = {site: people(300, seed) for seed, site in enumerate("ab")}, people(400, 9)
     options = QUICK | {"label": "hired", "validation": new, "sensitive": "sex"}
-    results = fedmerit.run(tables, **options, threshold=0.27, out=tmp_path)
+    results = run_network(tables, **options, threshold=0.27, out=tmp_path)
     found = fedmerit.predict(tmp_path, new)
     flagged, cases = (found["prediction"] == "yes").to_numpy(), (new["hired"] == "yes").to_numpy()
     scores = found["score"].to_numpy()
@@ -190,13 +190,13 @@ def test_one_threshold_decides_in_predict_accuracy_the_table_and_the_audit(tmp_p
 )
 def test_a_threshold_needs_two_classes_and_a_probability(task, threshold, message):
     with pytest.raises(fedmerit.InputError, match=f"--threshold.*{message}"):
-        fedmerit.run(sites(task=task), **QUICK, threshold=threshold)
+        run_network(sites(task=task), **QUICK, threshold=threshold)
 
 
 def test_a_mitigated_model_is_calibrated_as_it_is_delivered(tmp_path):
     tables, new = {site: people(400, seed) for seed, site in enumerate("ab")}, people(400, 9)
     fair = {"sensitive": "sex", "fair": "statistical-parity", "mitigation": "hardt"}
-    results = fedmerit.run(
+    results = run_network(
         tables, **QUICK | {"label": "hired"}, **fair, validation=new, out=tmp_path
     )
     scores = fedmerit.predict(tmp_path, new)["score"].to_numpy()
@@ -205,34 +205,34 @@ def test_a_mitigated_model_is_calibrated_as_it_is_delivered(tmp_path):
 
 def test_secure_aggregation_gives_the_same_totals_and_nothing_by_site():
     options = QUICK | {"model": "glm", "rounds": 20}
-    plain, secure = (fedmerit.run(SITES, **options, secure_aggregation=s) for s in (False, True))
+    plain, secure = (run_network(SITES, **options, secure_aggregation=s) for s in (False, True))
     assert_equal(secure["calibration"], {n: plain["calibration"][n] for n in calibration.ESTIMATE})
     assert secure["thresholds"] == plain["thresholds"] and secure["calibration"]["sites"] == {}
     assert not warnings_of(plain, "miscalibrated")
 
 
 def test_a_private_study_says_that_it_has_none():
-    results = fedmerit.run(SITES, **QUICK, epsilon=20)
+    results = run_network(SITES, **QUICK, epsilon=20)
     assert "calibration" not in results and "thresholds" not in results
     assert "--epsilon" in warnings_of(results, "no-calibration")[0]["detail"]
 
 
 def test_small_sites_hold_out_enough_people_or_none():
-    results = fedmerit.run(sites((12,) * 20 + (9, 3)), **QUICK)
+    results = run_network(sites((12,) * 20 + (9, 3)), **QUICK)
     assert [site["rows_validation"] for site in results["sites"].values()] == [5] * 20 + [0, 0]
     assert results["calibration"]["rows"] == 100
     with pytest.raises(fedmerit.InputError, match="No site has enough rows to hold out"):
-        fedmerit.run(sites((9,) * 20), **QUICK)
+        run_network(sites((9,) * 20), **QUICK)
 
 
 def test_guessing_on_a_validation_file_knows_that_files_base_rate():
     new = table(600, 9)
     new = pl.concat([new.filter(outcome="no"), new.filter(outcome="yes").head(40)])
-    results = fedmerit.run(sites(), **QUICK, validation=new)
+    results = run_network(sites(), **QUICK, validation=new)
     cases = (new["outcome"] == "yes").to_numpy()
     assert results["chance"]["accuracy"] == pytest.approx(1 - cases.mean())
     assert results["chance"]["loss"] == pytest.approx(log_loss(cases, [cases.mean()] * len(new)))
     assert warnings_of(results, "miscalibrated")
     shifted = table(200, 9, "regression").with_columns(pl.col("outcome") + 30)
-    numeric = fedmerit.run(sites(task="regression"), **QUICK, validation=shifted)
+    numeric = run_network(sites(task="regression"), **QUICK, validation=shifted)
     assert numeric["chance"]["r2"] == pytest.approx(0, abs=1e-6)

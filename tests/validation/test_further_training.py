@@ -5,7 +5,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import statsmodels.formula.api as smf
-from helpers import already_read, sites, stopped_after, table, warnings_of
+from helpers import already_read, run_network, sites, stopped_after, table, warnings_of
 from scipy import stats
 from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
@@ -38,7 +38,7 @@ def further_rounds(folder):
     "options", [{"holdout": 0}, {"validation": table(100, 9)}], ids=["cv", "file"]
 )
 def test_each_site_is_scored_by_the_exact_fit_on_the_others(options, tmp_path):
-    results = fedmerit.run(SITES, **GLM, **options, leave_site_out=True, out=tmp_path)
+    results = run_network(SITES, **GLM, **options, leave_site_out=True, out=tmp_path)
     for site, found in results["external"].items():
         own = frame([TABLES[site]])
         own["z"] = logit(logistic([t for s, t in TABLES.items() if s != site]).predict(own))
@@ -51,7 +51,7 @@ def test_each_site_is_scored_by_the_exact_fit_on_the_others(options, tmp_path):
 
 
 def test_the_error_of_an_auroc_is_delongs():
-    results = fedmerit.run(SITES, **GLM, holdout=0, leave_site_out=True)
+    results = run_network(SITES, **GLM, holdout=0, leave_site_out=True)
     own = frame([TABLES["a"]])
     z = logistic([TABLES[site] for site in "bcd"]).predict(own).to_numpy()
     wins = z[own["y"] == 1][:, None] > z[own["y"] == 0]
@@ -60,10 +60,10 @@ def test_the_error_of_an_auroc_is_delongs():
 
 
 def test_leave_one_out_coalitions_are_reused_and_equal_fresh_ones(tmp_path):
-    plain, found = fedmerit.run(SITES, **QUICK), {}
+    plain, found = run_network(SITES, **QUICK), {}
     for measure in ("none", "loo"):
         options = QUICK | {"measure": measure, "out": tmp_path / measure}
-        found[measure] = fedmerit.run(SITES, **options, leave_site_out=True)
+        found[measure] = run_network(SITES, **options, leave_site_out=True)
     assert (len(further_rounds(tmp_path / "none")), len(further_rounds(tmp_path / "loo"))) == (4, 0)
     assert found["none"]["external"] == found["loo"]["external"]
     assert found["none"]["model"] == plain["model"]
@@ -72,7 +72,7 @@ def test_leave_one_out_coalitions_are_reused_and_equal_fresh_ones(tmp_path):
 def test_a_site_never_helps_the_model_that_scores_it():
     swapped = pl.col("outcome").replace({"yes": "no", "no": "yes"})
     tables = sites((100, 100, 100)) | {"odd": table(1500, 5).with_columns(swapped)}
-    results = fedmerit.run(tables, **QUICK, leave_site_out=True)
+    results = run_network(tables, **QUICK, leave_site_out=True)
     assert results["sites"]["odd"]["utility"] > 0.8 > 0.2 > results["external"]["odd"]["utility"]
 
 
@@ -93,7 +93,7 @@ def test_heterogeneity_equals_statsmodels_meta_analysis(seed):
 
 
 def test_an_auroc_is_pooled_in_logits_and_two_sites_predict_nothing():
-    results = fedmerit.run({site: SITES[site] for site in "ab"}, **GLM, leave_site_out=True)
+    results = run_network({site: SITES[site] for site in "ab"}, **GLM, leave_site_out=True)
     areas, errors = np.array(
         [(s["utility"], s["utility_se"]) for s in results["external"].values()]
     ).T
@@ -106,8 +106,8 @@ def test_an_auroc_is_pooled_in_logits_and_two_sites_predict_nothing():
 @pytest.mark.parametrize("secure", [False, True])
 def test_a_refitted_glm_is_the_fit_on_every_row_and_keeps_the_earlier_scores(secure, tmp_path):
     options = GLM | {"secure_aggregation": secure}
-    plain, expected = fedmerit.run(SITES, **options), logistic(TABLES.values())
-    results = fedmerit.run(SITES, **options, refit=True, out=tmp_path)
+    plain, expected = run_network(SITES, **options), logistic(TABLES.values())
+    results = run_network(SITES, **options, refit=True, out=tmp_path)
     for term in ("age", "dose"):
         found = results["coefficients"][term]
         assert found["estimate"] == pytest.approx(expected.params[term], rel=1e-7)
@@ -126,8 +126,8 @@ def test_a_refitted_glm_is_the_fit_on_every_row_and_keeps_the_earlier_scores(sec
 )
 def test_a_refitted_network_is_the_one_that_training_on_every_row_gives(more, tmp_path):
     options, new = QUICK | more | {"epochs": 2, "learning_rate": 0.05}, table(50, 9)
-    fedmerit.run(SITES, **options, refit=True, out=tmp_path / "refit")
-    fedmerit.run(SITES, **options, validation=new, out=tmp_path / "all")
+    run_network(SITES, **options, refit=True, out=tmp_path / "refit")
+    run_network(SITES, **options, validation=new, out=tmp_path / "all")
     refit, whole = (fedmerit.predict(tmp_path / name, new)["score"] for name in ("refit", "all"))
     assert refit.to_numpy() == pytest.approx(whole.to_numpy(), abs=1e-6)
 
@@ -144,13 +144,13 @@ def test_a_refitted_network_is_the_one_that_training_on_every_row_gives(more, tm
 )
 def test_both_resume_to_the_same_ledger(options, stops, tmp_path):
     options = options | {"leave_site_out": True}
-    whole = fedmerit.run(SITES, **options, out=tmp_path / "whole")
+    whole = run_network(SITES, **options, out=tmp_path / "whole")
     for stop in stops:
         stopped_after(stop, SITES, **options, out=tmp_path / "cut", resume=stop != stops[0])
-    assert fedmerit.run(SITES, **options, out=tmp_path / "cut", resume=True).digest == whole.digest
+    assert run_network(SITES, **options, out=tmp_path / "cut", resume=True).digest == whole.digest
 
 
 def test_too_many_sites_are_refused_before_training(monkeypatch):
     monkeypatch.setattr("fedmerit.validation.analysis._MOST_LEFT_OUT", 3)
     with pytest.raises(fedmerit.InputError, match="up to 3 sites, not 4"):
-        fedmerit.run(SITES, **QUICK, leave_site_out=True)
+        run_network(SITES, **QUICK, leave_site_out=True)

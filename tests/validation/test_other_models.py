@@ -7,7 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import statsmodels.api as sm
-from helpers import patients, sites, stopped_after, table, warnings_of
+from helpers import patients, run_network, sites, stopped_after, table, warnings_of
 from lifelines import CoxPHFitter, KaplanMeierFitter
 from lifelines.utils import concordance_index
 from scipy.special import logit
@@ -40,7 +40,7 @@ def cox(rows, *columns):
 
 def test_a_cox_model_is_calibrated_against_lifelines(tmp_path):
     new = patients(500, 9, rate=0.1)
-    results = fedmerit.run(WARDS, **COX, horizon=6, validation=new, out=tmp_path)
+    results = run_network(WARDS, **COX, horizon=6, validation=new, out=tmp_path)
     found, risks = results["calibration"], fedmerit.predict(tmp_path, new)["score"].to_numpy()
     rows = frame({"new": new}).assign(z=np.log(-np.log1p(-risks)))
     line, observed = cox(rows, "z"), 1 - KaplanMeierFitter().fit(rows.months, rows.died).predict(6)
@@ -55,12 +55,12 @@ def test_a_cox_model_is_calibrated_against_lifelines(tmp_path):
 
 
 def test_a_cox_model_leaves_sites_out_and_refits(tmp_path):
-    results = fedmerit.run(WARDS, **COX, refit=True, leave_site_out=True, out=tmp_path)
+    results = run_network(WARDS, **COX, refit=True, leave_site_out=True, out=tmp_path)
     expected = cox(frame(WARDS), "age", "drug").params_
     assert results["coefficients"]["age"]["estimate"] == pytest.approx(expected["age"], abs=1e-6)
     assert results["survival"]["events"] == frame(WARDS).died.sum() and fedmerit.verify(tmp_path)
     assert results["calibration"]["sites"].keys() == results["external"].keys() == WARDS.keys()
-    whole = fedmerit.run(WARDS, **COX, holdout=0, leave_site_out=True)["external"]["c"]
+    whole = run_network(WARDS, **COX, holdout=0, leave_site_out=True)["external"]["c"]
     own, others = frame({"c": WARDS["c"]}), cox(frame({s: WARDS[s] for s in "ab"}), "age", "drug")
     own["z"] = own[["age", "drug"]] @ others.params_
     assert whole["utility"] == pytest.approx(
@@ -87,7 +87,7 @@ def test_any_model_is_calibrated_left_out_and_refitted(options, tmp_path):
         table(300, 9),
         {"model": network} if "set" not in options else {},
     )
-    judged = fedmerit.run(sites(), **options, validation=new, out=tmp_path / "all")
+    judged = run_network(sites(), **options, validation=new, out=tmp_path / "all")
     scores = fedmerit.predict(tmp_path / "all", new, **own)["score"].to_numpy()
     line = sm.Logit((new["outcome"] == "yes").to_numpy(), sm.add_constant(logit(scores))).fit(
         disp=0
@@ -95,7 +95,7 @@ def test_any_model_is_calibrated_left_out_and_refitted(options, tmp_path):
     assert judged["calibration"]["slope"] == pytest.approx(line.params[1], rel=1e-4)
     options |= {"refit": True, "leave_site_out": True, "out": tmp_path / "refit"}
     stopped_after(10, sites(), **options)
-    results = fedmerit.run(sites(), **options, resume=True)
+    results = run_network(sites(), **options, resume=True)
     assert min(found["utility"] for found in results["external"].values()) > 0.7
     refitted = fedmerit.predict(tmp_path / "refit", new, **own)["score"].to_numpy()
     # Trees also gain the rows that told the first fit when to stop.
@@ -107,7 +107,7 @@ def test_any_model_is_calibrated_left_out_and_refitted(options, tmp_path):
 
 def test_real_sites_give_the_same_and_log_it_as_scores(link):
     options = QUICK | {"refit": True, "leave_site_out": True, "threshold": 0.3}
-    assert link.run(**options) == fedmerit.run(link.files, **options)
+    assert link.run(**options) == run_network(link.files, **options)
     sent = map(json.loads, (link.folder / "a" / "sent.jsonl").read_text().splitlines())
     kinds = {(entry["request"], entry["statistic"]) for entry in sent if "statistic" in entry}
     assert kinds >= {
@@ -141,7 +141,7 @@ def test_a_site_that_drops_out_of_the_refit(link, absent):
     results = link.run(**QUICK, refit=True, absent=absent, timeout=60 if absent == "stop" else 0.5)
     if absent == "stop":
         assert trained.count("c") > 7
-        assert results == fedmerit.run(link.files, **QUICK, refit=True)
+        assert results == run_network(link.files, **QUICK, refit=True)
     else:
         assert (results["refit"]["lost"], results["refit"]["rows"]) == (["c"], 350)
 
@@ -155,4 +155,4 @@ def test_a_file_that_changes_before_the_refit_stops_the_run(link, monkeypatch):
 
     monkeypatch.setattr(Learner, "score", changing)
     with pytest.raises(fedmerit.RunError, match="site 'a' changed during the run"):
-        fedmerit.run(link.files, **QUICK, refit=True)
+        run_network(link.files, **QUICK, refit=True)

@@ -2,13 +2,11 @@ import json
 
 import polars as pl
 import pytest
-from helpers import sites
-
-import fedmerit
+from helpers import run_network, sites
 
 
 def advice(tables, **options):
-    results = fedmerit.run(
+    results = run_network(
         tables, **{"label": "outcome", "rounds": 3, "advice": "all", "skip_pooled": True} | options
     )
     return {
@@ -52,4 +50,4 @@ def test_only_sites_that_opt_in_appear_and_small_counts_are_left_out(tmp_path):
     ]
     assert set(shared) == {"a", "b"}
     assert shared["a"]["gaps"] == {"age": 0, "ward": 0}
-    assert "advice" not in fedmerit.run(tables, label="outcome", rounds=1)
+    assert "advice" not in run_network(tables, label="outcome", rounds=1)

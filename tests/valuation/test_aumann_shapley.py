@@ -1,7 +1,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import already_read, sites, stopped_after, table
+from helpers import already_read, run_network, sites, stopped_after, table
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
 
@@ -19,7 +19,7 @@ QUICK |= {"harmful": "keep"}
 
 
 def run(tables, **options):
-    return fedmerit.run(tables, **QUICK | options)
+    return run_network(tables, **QUICK | options)
 
 
 def column(results, field="share"):
@@ -108,7 +108,7 @@ def test_values_equal_the_integral_of_refitted_models(own_intercepts, monkeypatc
 def test_it_is_paid_on_by_default_beside_shapley_and_loo():
     options = {"label": "outcome", "rounds": 3, "pool": 100, "skip_pooled": True}
     tables = sites((700, 200, 100))
-    new, old = fedmerit.run(tables, **options), fedmerit.run(tables, **options, measure="shapley")
+    new, old = run_network(tables, **options), run_network(tables, **options, measure="shapley")
     assert list(new["contributions"]) == [MEASURE, "shapley", "loo"]
     assert new["contributions"]["shapley"] == old["contributions"]["shapley"]
     assert [float(paid) for paid in new["payouts"].values()] == pytest.approx(
@@ -211,7 +211,7 @@ def test_a_validation_file_that_needs_a_subgroup_does_not_hand_over_the_pool(mod
     # A linear model learns nothing for a file in which most rows follow the opposite rule.
     for rare, is_said in ((450, True), (50, False), *[(3000, True)] * (model == "mlp")):
         judge = pl.concat([with_kind(1050, 4, "usual"), with_kind(rare, 5, "rare")])
-        results = fedmerit.run(tables, validation=judge, **options, rounds=8)
+        results = run_network(tables, validation=judge, **options, rounds=8)
         said = [own["detail"] for own in results["warnings"] if own["kind"] == "validation-differs"]
         assert bool(said) == is_said
         assert not {site for site, kind in flags(results) if kind == "harmful"} - {"d"}
@@ -296,7 +296,7 @@ def test_hundreds_of_tiny_sites_and_many_categories_are_valued(monkeypatch):
 
 def test_like_sites_with_a_heavy_tailed_label_are_paid_alike_and_not_flagged():
     for seed in range(5):
-        results = fedmerit.run(
+        results = run_network(
             drawn([600] * 3, LABELS["heavy tail"], seed),
             label="outcome",
             seed=seed,
@@ -310,13 +310,13 @@ def test_like_sites_with_a_heavy_tailed_label_are_paid_alike_and_not_flagged():
 def test_a_stopped_run_resumes_to_the_same_values(commits, tmp_path):
     tables, options = sites(), QUICK | {"rounds": 3}
     stopped_after(commits, tables, **options, out=tmp_path / "run")
-    resumed = fedmerit.run(tables, **options, out=tmp_path / "run", resume=True)
-    assert resumed["contributions"] == fedmerit.run(tables, **options)["contributions"]
+    resumed = run_network(tables, **options, out=tmp_path / "run", resume=True)
+    assert resumed["contributions"] == run_network(tables, **options)["contributions"]
     fedmerit.verify(tmp_path / "run")
 
 
 def test_where_it_cannot_run_the_report_says_what_the_other_measure_misses():
-    results = fedmerit.run(sites(), label="outcome", rounds=2, topology="complete")
+    results = run_network(sites(), label="outcome", rounds=2, topology="complete")
     assert results["measure"] == "shapley-round"
     (notice,) = (n for n in results["warnings"] if n["kind"] == "other-measure")
     assert "entering as several" in notice["detail"]

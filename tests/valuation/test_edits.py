@@ -4,11 +4,10 @@ import edits
 import numpy as np
 import polars as pl
 import pytest
-from helpers import already_read, real_data, warnings_of
+from helpers import already_read, real_data, run_network, warnings_of
 from problems import sample
 from tables import STROKE_OPTIONS, deal, heart
 
-import fedmerit
 from fedmerit.payouts.reasons import reasons
 
 MEASURE = "aumann-shapley"
@@ -22,7 +21,7 @@ def dealt(problem="Weak signal", shares=(0.25,) * 4, rows=8000, seed=0):
 
 def edited(tables, edit, **options):
     changed = tables | {"b": edit(tables["b"], np.random.default_rng(1))}
-    return fedmerit.run(changed, **QUICK | options)
+    return run_network(changed, **QUICK | options)
 
 
 def share(results, owner="b"):
@@ -53,7 +52,7 @@ def test_nor_with_two_sites_a_validation_file_masks_or_an_owner(edit):
     own = edit(tables["b"], np.random.default_rng(1))
     halves = {"b": own[: len(own) // 2], "b1": own[len(own) // 2 :]}
     if edit is not edits.tripled:
-        assert share(fedmerit.run(tables | halves, **QUICK, owner={"b1": "b"})) < 0.28
+        assert share(run_network(tables | halves, **QUICK, owner={"b1": "b"})) < 0.28
 
 
 def test_of_two_sites_only_one_with_grossly_wrong_labels_is_paid_less():
@@ -68,14 +67,14 @@ def test_a_rule_of_its_own_on_a_column_of_its_own_earns_nothing():
     tables = {s: own.with_columns(z=pl.lit(0.0)) for s, own in dealt("Number").items()}
     z = np.random.default_rng(0).normal(size=len(tables["b"]))
     tables["b"] = tables["b"].with_columns(z=z, y=3 * z)
-    results = fedmerit.run(tables, **QUICK)
+    results = run_network(tables, **QUICK)
     assert results["valuation"]["sites"]["b"]["measured"] > 0 and share(results) < 0.02
 
 
 def test_rows_that_tell_more_earn_more():
     tables = dealt("Number")
     wide = sample("Number", 8000, 7).filter(pl.col("column_0").abs() > 1.15)
-    results = fedmerit.run(tables | {"b": wide[:2000]}, **QUICK, pool=100)
+    results = run_network(tables | {"b": wide[:2000]}, **QUICK, pool=100)
     assert results["valuation"]["sites"]["b"]["worth"] > 1.15
     assert not any("lowers its share" in said for said in reasons(results, "b"))
     assert any("lowers its share" in said for said in reasons(results, "a"))
@@ -86,9 +85,9 @@ def test_shuffled_numbers_earn_less_whole_or_as_ten_sites(wrong, most):
     tables = dealt("Number", rows=12_000)
     own = edits.with_wrong_labels(tables["b"], np.random.default_rng(1), wrong)
     tables = already_read(tables)
-    whole = share(fedmerit.run(tables | {"b": own}, **QUICK))
+    whole = share(run_network(tables | {"b": own}, **QUICK))
     pieces = {f"b{part or ''}": own[part::10] for part in range(10)}
-    assert whole <= most and share(fedmerit.run(tables | pieces, **QUICK)) < whole + 0.03
+    assert whole <= most and share(run_network(tables | pieces, **QUICK)) < whole + 0.03
 
 
 def test_rows_drawn_from_a_sites_own_model_are_flagged_by_their_scatter():
@@ -99,10 +98,10 @@ def test_rows_drawn_from_a_sites_own_model_are_flagged_by_their_scatter():
         return pl.DataFrame(x).with_columns(y=x @ weights + random.normal(size=rows))
 
     tables = {site: drawn(1500, weights) for site in "abcd"}
-    assert not fedmerit.run(tables, **QUICK)["flags"]
+    assert not run_network(tables, **QUICK)["flags"]
     few = tables["b"][:300]
     own = np.linalg.lstsq(few.drop("y").to_numpy(), few["y"].to_numpy())[0]
-    results = fedmerit.run(tables | {"b": pl.concat([few, drawn(1200, own)])}, **QUICK)
+    results = run_network(tables | {"b": pl.concat([few, drawn(1200, own)])}, **QUICK)
     assert [(flag["site"], flag["kind"]) for flag in results["flags"]] == [("b", "row-count")]
 
 
@@ -114,7 +113,7 @@ def test_rows_made_to_match_the_other_sites_are_flagged_as_too_alike():
     # Real residuals, about the others' fit in place of its own.
     y[1] += x[1] @ (theirs - np.linalg.lstsq(x[1], y[1])[0])
     tables = {site: pl.DataFrame(x[i]).with_columns(y=y[i]) for i, site in enumerate("abcd")}
-    (flag,) = fedmerit.run(tables, **QUICK)["flags"]
+    (flag,) = run_network(tables, **QUICK)["flags"]
     assert flag["site"] == "b" and "more like the other sites'" in flag["detail"]
 
 
@@ -122,7 +121,7 @@ def test_no_real_country_or_hospital_is_flagged_for_its_rows():
     stroke = real_data("stroke") / "twelve_countries.csv"
     real_data("heart")
     for tables, options in ((stroke, STROKE_OPTIONS), (heart(), {})):
-        results = fedmerit.run(tables, **QUICK | options)
+        results = run_network(tables, **QUICK | options)
         assert not {own["kind"] for own in results["flags"]} & {"copied-rows", "row-count"}
         assert {own["near_copies"] for own in results["valuation"]["sites"].values()} == {0}
 

@@ -1,5 +1,5 @@
 import pytest
-from helpers import already_read, sites
+from helpers import already_read, run_network, sites
 
 import fedmerit
 from fedmerit import demo
@@ -10,7 +10,7 @@ SITES = already_read(sites((400, 400, 400)))
 
 def run(**options):
     quick = {"label": "outcome", "rounds": 3, "skip_pooled": True}
-    return fedmerit.run(SITES, **quick | options)
+    return run_network(SITES, **quick | options)
 
 
 def share(results, measure):
@@ -46,7 +46,7 @@ def test_it_is_refused_among_peers():
 
 @pytest.mark.slow
 def test_the_demo_pays_its_small_site_by_size_and_its_corrupt_site_next_to_nothing():
-    results = fedmerit.run(demo.site_tables(), **demo.OPTIONS, rounds=1, skip_pooled=True)
+    results = run_network(demo.site_tables(), **demo.OPTIONS, rounds=1, skip_pooled=True)
     paid = {site: float(amount) / 10_000 for site, amount in results["payouts"].items()}
     assert paid == pytest.approx({"North": 0.6, "East": 0, "South": 0.32, "West": 0.08}, abs=0.03)
     assert min(own["share"] for own in results["contributions"]["shapley"].values()) > 0.15

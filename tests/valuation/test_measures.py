@@ -6,7 +6,17 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
-from helpers import ALL_MEASURES, already_read, patients, sites, table, values, warnings_of, write
+from helpers import (
+    ALL_MEASURES,
+    already_read,
+    patients,
+    run_network,
+    sites,
+    table,
+    values,
+    warnings_of,
+    write,
+)
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss, roc_auc_score
 
@@ -22,7 +32,7 @@ QUICK = {"label": "outcome", "rounds": 4, "skip_pooled": True}
 
 
 def run(tables=None, **options):
-    return fedmerit.run(tables or SITES, **QUICK | options)
+    return run_network(tables or SITES, **QUICK | options)
 
 
 @pytest.mark.parametrize(

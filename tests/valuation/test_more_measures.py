@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import polars as pl
 import pytest
-from helpers import already_read, sites, table, values
+from helpers import already_read, run_network, sites, table, values
 from models.test_pytorch import zero_linear
 from sklearn.linear_model import LinearRegression
 
@@ -23,7 +23,7 @@ QUICK = {"label": "outcome", "rounds": 4, "skip_pooled": True}
 
 
 def run(tables=None, **options):
-    return fedmerit.run(tables or SITES, **QUICK | options)
+    return run_network(tables or SITES, **QUICK | options)
 
 
 def array(results, measure):

@@ -3,7 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import sites, stopped_after, table
+from helpers import run_network, sites, stopped_after, table
 
 import fedmerit
 
@@ -36,7 +36,7 @@ def test_pay_follows_size_and_quality_within_the_budget(task, options):
     tables, options = distinct(task), PRIVATE | options
     if task == "regression" or "secure_aggregation" in options:
         options |= {"validation": table(500, 9, task).with_columns(weight=np.linspace(-2, 2, 500))}
-    noisy = fedmerit.run(tables, **options, plant="b=label-noise:0.45")
+    noisy = run_network(tables, **options, plant="b=label-noise:0.45")
     a, b, c = payouts(noisy)
     assert noisy["measure"] == "aumann-shapley" and noisy["valuation"]["noised"]
     assert b < 10 and a / (a + c) == pytest.approx(7 / 8, abs=0.08)
@@ -53,6 +53,6 @@ def test_exact_copies_earn_nothing():
 def test_it_resumes_and_verifies_and_no_statement_promises_more_than_a_typical_row(tmp_path):
     options = PRIVATE | {"model": "glm", "out": tmp_path / "run"}
     stopped_after(5, sites(SIZES), **options)
-    fedmerit.run(sites(SIZES), **options, resume=True)
+    run_network(sites(SIZES), **options, resume=True)
     fedmerit.verify(tmp_path / "run")
     assert "never more" in (tmp_path / "run/statements/1-a.html").read_text()

@@ -3,8 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
-
-import fedmerit
+from helpers import run_network
 
 QUICK = {"label": "y", "model": "glm", "measure": "aumann-shapley", "skip_pooled": True}
 WEIGHTS = np.linspace(-1, 1, 12)
@@ -18,7 +17,7 @@ def drawn(rows, random):
 def test_twice_the_rows_lower_the_loss_as_theory_has_it():
     """With p parameters and n rows, the expected excess log loss is p / 2n."""
     random, sizes = np.random.default_rng(0), {"a": 3000, "b": 1500, "c": 500}
-    results = fedmerit.run({site: drawn(rows, random) for site, rows in sizes.items()}, **QUICK)
+    results = run_network({site: drawn(rows, random) for site, rows in sizes.items()}, **QUICK)
     expected = {
         site: len(WEIGHTS) / 2 * (1 / 5000 - 1 / (5000 + rows)) for site, rows in sizes.items()
     }
@@ -33,7 +32,7 @@ def test_a_rare_level_is_worth_most_and_wrong_labels_get_no_forecast(tmp_path):
         )
         for site in "abc"
     }
-    results = fedmerit.run(tables, **QUICK, plant="c=label-noise:0.3", harmful="keep", out=tmp_path)
+    results = run_network(tables, **QUICK, plant="c=label-noise:0.3", harmful="keep", out=tmp_path)
     outlook = results["valuation"]["outlook"]
     best = outlook["kinds"][0]
     # It alone informs its own coefficient, as much as all rows do each of the 14.

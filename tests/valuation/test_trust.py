@@ -3,16 +3,15 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import already_read, sites, table, values, warnings_of
+from helpers import already_read, run_network, sites, table, values, warnings_of
 
-import fedmerit
 from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.federation.site.sampling import count_groups, group_errors
 from fedmerit.runs.report import wording
 
 
 def run(tables, **options):
-    return fedmerit.run(tables, **{"label": "outcome", "rounds": 8, "skip_pooled": True} | options)
+    return run_network(tables, **{"label": "outcome", "rounds": 8, "skip_pooled": True} | options)
 
 
 def flags(results):

@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 from deployment import wait_until
-from helpers import people, stopped_after
+from helpers import people, run_network, stopped_after
 from pages import Visitor, text
 
 import fedmerit
@@ -37,7 +37,7 @@ def finished(tmp_path_factory):
 
 def test_a_resumed_run_gives_what_the_library_gives(finished):
     _, _, study, _ = finished
-    direct = fedmerit.run(TABLES, **CHOICES)
+    direct = run_network(TABLES, **CHOICES)
     assert fedmerit.load(study.run)["contributions"] == direct["contributions"]
 
 

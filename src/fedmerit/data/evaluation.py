@@ -59,6 +59,9 @@ class Evaluation:
         if matched := grammar.matching(node):
             found = self._among(*matched)
             return 1 - found if node.text == "!=" else found
+        if node.text in ("==", "!=") and all(part.kind == "name" for part in node.parts):
+            # The second may be a value that lacks its quotes.
+            self._column(node.parts[1])
         kinds = {part.kind for part in node.parts}
         as_dates = True if kinds & {"date", "text"} else False if "number" in kinds else None
         left, right = (self._values(part, as_dates) for part in node.parts)

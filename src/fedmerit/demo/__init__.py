@@ -12,7 +12,7 @@ import polars as pl
 from fedmerit.core.randomness import stream
 
 SHARES = {"North": 0.45, "East": 0.25, "South": 0.24, "West": 0.06}
-OPTIONS = {"label": "income", "plant": "East=label-noise:0.3", "pool": "10000.00"}
+OPTIONS = {"label": "income", "model": "mlp", "plant": "East=label-noise:0.3", "pool": "10000.00"}
 INTRODUCTION = (
     "Demo: the Adult census data (Becker and Kohavi 1996, CC BY 4.0), dealt at random to four "
     "made-up sites of different sizes. 30% of the labels at East are made wrong on purpose, and a "

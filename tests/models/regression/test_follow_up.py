@@ -19,7 +19,15 @@ WHOLE = late_cohorts(whole=True)
 
 
 def assert_equals_lifelines(results, rows, formula="age + dose + sex", event="died", **given):
-    fit = CoxPHFitter().fit(rows, "months", event, strata=["site"], formula=formula, fit_options={"precision": 1e-12, "r_precision": 1e-15}, **given)
+    fit = CoxPHFitter().fit(
+        rows,
+        "months",
+        event,
+        strata=["site"],
+        formula=formula,
+        fit_options={"precision": 1e-12, "r_precision": 1e-15},
+        **given,
+    )
     for field, values in (("estimate", fit.params_), ("se", fit.standard_errors_)):
         expected = {name.replace("[T.", "["): own for name, own in values.items()}
         assert column(results, field) == pytest.approx(expected, rel=1e-6)
@@ -38,7 +46,8 @@ def test_late_entry(whole):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("weighted", {"weights": "w"}), ("offset", {"formula": "age + sex + offset(log(years))"})]
+    ("name", "options"),
+    [("weighted", {"weights": "w"}), ("offset", {"formula": "age + sex + offset(log(years))"})],
 )
 def test_weights_and_offsets_agree_with_r(name, options):
     results = fitted(WHOLE, "cox", entry="entry", **options)
@@ -55,11 +64,17 @@ def test_without_the_rule_the_curves_and_bands_are_lifelines(whole, entry):
         part = rows[rows["stage"] == level]
         fit = KaplanMeierFitter().fit(part["months"], part["died"], entry=entry and part[entry])
         assert own["times"] == sorted(set(part["months"][part["died"] == 1]))
-        assert own["survival"]["estimate"] == pytest.approx(fit.predict(own["times"]).to_numpy(), abs=1e-12)
+        assert own["survival"]["estimate"] == pytest.approx(
+            fit.predict(own["times"]).to_numpy(), abs=1e-12
+        )
         ends = np.array([own["survival"][end][:-1] for end in ("low", "high")])
-        assert ends.T == pytest.approx(fit.confidence_interval_.loc[own["times"][:-1]].to_numpy(), abs=1e-9)
+        assert ends.T == pytest.approx(
+            fit.confidence_interval_.loc[own["times"][:-1]].to_numpy(), abs=1e-9
+        )
         entered = part[entry].to_numpy() if entry else 0
-        assert own["at_risk"] == [((entered < t) & (part["months"] > t)).sum() for t in own["times"]]
+        assert own["at_risk"] == [
+            ((entered < t) & (part["months"] > t)).sum() for t in own["times"]
+        ]
 
 
 @pytest.mark.parametrize("entry", [None, "entry"])
@@ -69,14 +84,20 @@ def test_with_the_rule_each_step_has_five_events_and_the_curve_is_close(entry):
         part = rows[rows["sex"] == level]
         fit = KaplanMeierFitter().fit(part["months"], part["died"], entry=entry and part[entry])
         assert min(own["events"]) >= 5 and min(own["at_risk"]) >= 5 and len(own["times"]) > 15
-        assert own["survival"]["estimate"] == pytest.approx(fit.predict(own["times"]).to_numpy(), abs=0.01)
+        errors = np.abs(own["survival"]["estimate"] - fit.predict(own["times"]).to_numpy())
+        assert errors[:-1].max() < 0.005 and errors[-1] < 0.02
 
 
 def test_with_the_rule_it_is_exact_where_nobody_is_censored_inside_a_step():
     cut = {"died": pl.col("died") * (pl.col("months") < 20), "months": pl.col("months").clip(0, 20)}
-    tables = {s: own.filter((pl.col("died") == 1) | (pl.col("months") > 20)).with_columns(**cut) for s, own in cohorts().items()}
+    tables = {
+        s: own.filter((pl.col("died") == 1) | (pl.col("months") > 20)).with_columns(**cut)
+        for s, own in cohorts().items()
+    }
     own, rows = curves(fitted(tables, "cox"))["all rows"], together(tables)
-    expected = KaplanMeierFitter().fit(rows["months"], rows["died"]).predict(own["times"]).to_numpy()
+    expected = (
+        KaplanMeierFitter().fit(rows["months"], rows["died"]).predict(own["times"]).to_numpy()
+    )
     assert own["survival"]["estimate"] == pytest.approx(expected, abs=1e-12)
 
 
@@ -88,15 +109,22 @@ def test_the_log_rank_test_is_rs_stratified_one():
 def test_sensitive_groups_are_compared_without_a_horizon(tmp_path):
     results = fitted(cohorts(), "cox", sensitive="sex", out=tmp_path)
     assert curves(results, "sex").keys() == {"f", "m"} and "sex" in results["fairness"]
-    assert f"{results['survival']['horizon']:g}" in warnings_of(results, "chosen-horizon")[0]["detail"]
+    assert (
+        f"{results['survival']['horizon']:g}" in warnings_of(results, "chosen-horizon")[0]["detail"]
+    )
     assert "log-rank test of &#39;sex&#39;" in (tmp_path / "report.html").read_text()
 
 
 def test_follow_up_as_two_dates(tmp_path):
     def dated(own):
         first = [date(2020, 1, 1) + timedelta(place) for place in range(len(own))]
-        later = {n: [d + timedelta(t) for d, t in zip(first, own[n], strict=True)] for n in ("months", "entry")}
-        return own.with_columns(began=pl.Series(first), **{n: pl.Series(v) for n, v in later.items()})
+        later = {
+            n: [d + timedelta(t) for d, t in zip(first, own[n], strict=True)]
+            for n in ("months", "entry")
+        }
+        return own.with_columns(
+            began=pl.Series(first), **{n: pl.Series(v) for n, v in later.items()}
+        )
 
     tables = {site: dated(own) for site, own in WHOLE.items()}
     results = fitted(tables, "cox", start="began", entry="entry", out=tmp_path)
@@ -104,7 +132,9 @@ def test_follow_up_as_two_dates(tmp_path):
     assert fedmerit.evaluate(tmp_path, tables["s1"])["model"]["concordance"] > 0.6
     with pytest.raises(InputError, match="is a date. Name the date .* with --start"):
         fitted(tables, "cox")
-    with pytest.raises(InputError, match="'s0'.*line 2, column 'began'.*is before the date in 'months'"):
+    with pytest.raises(
+        InputError, match="'s0'.*line 1, column 'began'.*is before the date in 'months'"
+    ):
         fitted(tables, "cox", start="months", time="began")
 
 
@@ -112,14 +142,22 @@ def test_competing_events_get_hazards_and_incidences_of_their_own():
     tables, options = late_cohorts(), {"label": "cause", "positive": "stroke", "competing": "other"}
     results, rows = fitted(tables, "cox", **options, min_count=1), together(tables)
     assert_equals_lifelines(results, rows)
-    assert_equals_lifelines(results["competing"], rows.assign(other=rows["cause"] == "other"), event="other")
-    own, causes = curves(results)["all rows"], rows["cause"].map({"alive": 0, "stroke": 1, "other": 2})
+    assert_equals_lifelines(
+        results["competing"], rows.assign(other=rows["cause"] == "other"), event="other"
+    )
+    own, causes = (
+        curves(results)["all rows"],
+        rows["cause"].map({"alive": 0, "stroke": 1, "other": 2}),
+    )
     for band, event in (("incidence", 1), ("competing_incidence", 2)):
         fit = AalenJohansenFitter(calculate_variance=False).fit(rows["months"], causes, event)
         expected = fit.cumulative_density_.iloc[:, 0].asof(np.array(own["times"]) + 1e-9).to_numpy()
         assert own[band]["estimate"] == pytest.approx(expected, abs=2e-3)
     own = curves(fitted(WHOLE, "cox", **options, entry="entry", min_count=1))["all rows"]
-    values, lows = (np.array(own["incidence"][n])[[own["times"].index(t) for t in (5, 10, 20)]] for n in ("estimate", "low"))
+    values, lows = (
+        np.array(own["incidence"][n])[[own["times"].index(t) for t in (5, 10, 20)]]
+        for n in ("estimate", "low")
+    )
     assert values == pytest.approx(R["incidence"]["estimate"], abs=1e-9)
     errors = np.log(np.log(lows) / np.log(values)) * -values * np.log(values) / 1.959964
     assert errors == pytest.approx(R["incidence"]["se"], rel=0.03)

@@ -38,7 +38,9 @@ def assert_equal(results, expected, fields=("estimate", "se", "p")):
     theirs = dict(zip(fields, (expected.params, expected.bse, expected.pvalues), strict=False))
     for field, values in theirs.items():
         ours = {frozenset(term.split(":")): own for term, own in column(results, field).items()}
-        assert ours == pytest.approx({in_our_words(n): v for n, v in values.items()}, rel=1e-6, abs=1e-10)
+        assert ours == pytest.approx(
+            {in_our_words(n): v for n, v in values.items()}, rel=1e-6, abs=1e-10
+        )
 
 
 @pytest.mark.parametrize("kind", ["logistic", "linear", "poisson"])
@@ -46,25 +48,43 @@ def assert_equal(results, expected, fields=("estimate", "se", "p")):
     ("ours", "theirs"),
     [
         ("age * sex + log(dose)", "age * sex + np.log(dose)"),
-        ("(age + sex + stage)^2 + I(age^2) + dose", "(age + sex + stage) ** 2 + I(age ** 2) + dose"),
+        (
+            "(age + sex + stage)^2 + I(age^2) + dose",
+            "(age + sex + stage) ** 2 + I(age ** 2) + dose",
+        ),
         ("sex + age:sex + dose:age", "sex + age:sex + dose:age"),
-        ("dose * relevel(factor(stage), ref='III') + age", "dose * C(stage, Treatment('III')) + age"),
+        (
+            "dose * relevel(factor(stage), ref='III') + age",
+            "dose * C(stage, Treatment('III')) + age",
+        ),
     ],
 )
 def test_a_formula_gives_the_fit_on_every_pooled_row(kind, ours, theirs):
     results = fitted(TABLES, kind, ours)
     robust = {"cov_type": "HC0"} if results["fit"]["errors"] == "row" else {}
     assert_equal(results, reference(kind, theirs, fit=robust))
-    assert results["fit"]["rows"] == len(POOLED) and results["sites"]["s0"]["rows_validation"] == 120
+    assert (
+        results["fit"]["rows"] == len(POOLED) and results["sites"]["s0"]["rows_validation"] == 120
+    )
 
 
 def test_an_interaction_has_its_fixed_name():
-    assert list(fitted(TABLES, "linear", "age * sex")["coefficients"]) == ["intercept", "age", "sex[m]", "age:sex[m]"]
+    assert list(fitted(TABLES, "linear", "age * sex")["coefficients"]) == [
+        "intercept",
+        "age",
+        "sex[m]",
+        "age:sex[m]",
+    ]
 
 
 def test_a_dot_stands_for_the_other_columns():
-    tables = {site: own.select("age", "sex", "dose", "stage", "score") for site, own in TABLES.items()}
-    assert_equal(fitted(tables, "linear", "score ~ . + age:sex - stage"), reference("linear", "age * sex + dose"))
+    tables = {
+        site: own.select("age", "sex", "dose", "stage", "score") for site, own in TABLES.items()
+    }
+    assert_equal(
+        fitted(tables, "linear", "score ~ . + age:sex - stage"),
+        reference("linear", "age * sex + dose"),
+    )
 
 
 @pytest.mark.parametrize("kind", ["logistic", "poisson"])
@@ -89,31 +109,47 @@ def test_weights_get_sandwich_errors(kind):
 def test_errors_clustered_by_site(kind):
     tables = cohorts([120, 60, 90, 40, 200, 70], spread=0.5)
     rows, results = together(tables), fitted(tables, kind, cluster="site")
-    fit = {"cov_type": "cluster", "cov_kwds": {"groups": rows["site"].factorize()[0]}, "use_t": True}
+    fit = {
+        "cov_type": "cluster",
+        "cov_kwds": {"groups": rows["site"].factorize()[0]},
+        "use_t": True,
+    }
     assert_equal(results, reference(kind, "age + dose + sex", rows, fit))
     assert "6 sites" in warnings_of(results, "few-clusters")[0]["detail"]
 
 
 def test_a_filter():
-    results = fitted(TABLES, "logistic", where="age >= 55 & (stage %in% c('I', 'III') | not sex = 'F')")
+    results = fitted(
+        TABLES, "logistic", where="age >= 55 & (stage %in% c('I', 'III') | not sex = 'F')"
+    )
     rows = POOLED.query("age >= 55 and (stage != 'II' or sex != 'f')")
     assert_equal(results, reference("logistic", "age + dose + sex", rows))
 
 
 def test_overdispersed_counts_get_robust_errors_and_poisson_counts_do_not():
     noise = np.random.default_rng(0)
-    tables = {s: own.with_columns(visits=noise.poisson(own["visits"] * noise.gamma(1, 1, len(own)))) for s, own in TABLES.items()}
+    tables = {
+        s: own.with_columns(visits=noise.poisson(own["visits"] * noise.gamma(1, 1, len(own))))
+        for s, own in TABLES.items()
+    }
     expected = reference("poisson", "age + dose + sex", together(tables), {"cov_type": "HC0"})
     assert_equal(fitted(tables, "poisson"), expected)
-    assert fitted(TABLES, "poisson", "age + dose + sex + offset(log(years))")["fit"]["errors"] == "model"
+    assert (
+        fitted(TABLES, "poisson", "age + dose + sex + offset(log(years))")["fit"]["errors"]
+        == "model"
+    )
 
 
 def test_a_spline_is_patsys_and_its_band_and_tests_follow():
     results = fitted(TABLES, "logistic", "cr(age, df=3) + stage + dose")
     curve = results["splines"]["cr(age)"]
     first, *inner, last = curve["knots"]
-    assert curve["knots"] == pytest.approx(POOLED["age"].quantile([0.05, 0.35, 0.65, 0.95]), abs=1.01)
-    spline = f"cr(age, knots={inner}, lower_bound={first}, upper_bound={last}, constraints='center')"
+    assert curve["knots"] == pytest.approx(
+        POOLED["age"].quantile([0.05, 0.35, 0.65, 0.95]), abs=1.01
+    )
+    spline = (
+        f"cr(age, knots={inner}, lower_bound={first}, upper_bound={last}, constraints='center')"
+    )
     expected = reference("logistic", f"{spline} + stage + dose")
     assert column(results, "se")["dose"] == pytest.approx(expected.bse["dose"], rel=1e-6)
     ages = POOLED.iloc[[0] * 42].assign(age=[*curve["values"], curve["reference"]])
@@ -123,14 +159,18 @@ def test_a_spline_is_patsys_and_its_band_and_tests_follow():
     assert curve["high"] == pytest.approx(change.conf_int()[:, 1], abs=1e-6)
     tests = expected.wald_test_terms(scalar=True).table
     assert results["tests"]["stage"]["p"] == pytest.approx(tests.loc["stage", "pvalue"], rel=1e-6)
-    assert results["tests"]["cr(age)"]["chi_square"] == pytest.approx(tests.loc[spline, "statistic"], rel=1e-6)
+    assert results["tests"]["cr(age)"]["chi_square"] == pytest.approx(
+        tests.loc[spline, "statistic"], rel=1e-6
+    )
     assert results["tests"]["cr(age), non-linear part"]["freedom"] == 2
 
 
 def test_subgroups_are_separate_fits_and_the_test_is_that_of_the_interaction():
     results = fitted(TABLES, "logistic", by="stage")
     for level, own in results["subgroups"]["levels"].items():
-        assert_equal(own, reference("logistic", "age + dose + sex", POOLED[POOLED["stage"] == level]))
+        assert_equal(
+            own, reference("logistic", "age + dose + sex", POOLED[POOLED["stage"] == level])
+        )
     tests = reference("logistic", "stage * (age + dose + sex)").wald_test_terms(scalar=True).table
     for term, test in results["subgroups"]["tests"].items():
         assert test["p"] == pytest.approx(tests.loc[f"stage:{term}", "pvalue"], rel=1e-6)
@@ -139,7 +179,9 @@ def test_subgroups_are_separate_fits_and_the_test_is_that_of_the_interaction():
 
 
 def test_a_subgroup_of_few_cases_is_not_fitted_nor_left_over():
-    few = (pl.col("stage") != "III") | (pl.col("age") == 60) & (pl.col("sex") == "m") & (pl.col("dose") > 5)
+    few = (pl.col("stage") != "III") | (pl.col("age") == 60) & (pl.col("sex") == "m") & (
+        pl.col("dose") > 5
+    )
     tables = {site: own.with_columns(sick=pl.col("sick") * few) for site, own in TABLES.items()}
     assert 0 < together(tables).query("stage == 'III'")["sick"].sum() < 5
     results = fitted(tables, "logistic", by="stage")
@@ -149,16 +191,25 @@ def test_a_subgroup_of_few_cases_is_not_fitted_nor_left_over():
 
 def test_a_cell_of_an_interaction_with_two_people_is_left_out():
     in_cell = (pl.col("sex") == "m") & (pl.col("stage") == "III")
-    tables = {s: own.filter(~in_cell | (in_cell.cum_sum() <= 2 * (s == "s0"))) for s, own in TABLES.items()}
+    tables = {
+        s: own.filter(~in_cell | (in_cell.cum_sum() <= 2 * (s == "s0")))
+        for s, own in TABLES.items()
+    }
     results = fitted(tables, "linear", "sex * stage")
-    assert "sex[m]:stage[III]" not in results["coefficients"] and "sex[m]:stage[II]" in results["coefficients"]
+    assert (
+        "sex[m]:stage[III]" not in results["coefficients"]
+        and "sex[m]:stage[II]" in results["coefficients"]
+    )
     assert "sex[m]:stage[III]" in warnings_of(results, "merged-inputs")[0]["detail"]
 
 
 def test_a_level_that_is_rare_only_among_the_held_out_rows_keeps_its_term():
     rare = pl.when(pl.int_range(pl.len()) < 9).then(pl.lit("IV")).otherwise("stage")
     tables = TABLES | {"s0": TABLES["s0"].with_columns(stage=rare)}
-    assert_equal(fitted(tables, "linear", "age + stage"), reference("linear", "age + stage", together(tables)))
+    assert_equal(
+        fitted(tables, "linear", "age + stage"),
+        reference("linear", "age + stage", together(tables)),
+    )
 
 
 def test_too_few_held_out_cases_are_cross_validated():
@@ -180,19 +231,43 @@ def test_under_secure_aggregation_and_with_every_measure_the_fit_is_the_same():
 @pytest.mark.parametrize("kind", ["logistic", "linear", "poisson"])
 def test_predict_and_export_apply_the_same_terms(kind, tmp_path):
     spline = "cr(dose, knots=c(4.5, 5.5), lower_bound=3, upper_bound=7)"
-    results = fitted(TABLES, kind, f"age * sex + I(age^2) + {spline} + I(w > 2) + offset(log(years))", weights="w", by="stage", out=tmp_path / "run")
+    results = fitted(
+        TABLES,
+        kind,
+        f"age * sex + I(age^2) + {spline} + I(w > 2) + offset(log(years))",
+        weights="w",
+        by="stage",
+        out=tmp_path / "run",
+    )
     theirs = "age * sex + I(age ** 2) + cr(dose, knots=[4.5, 5.5], lower_bound=3, upper_bound=7, constraints='center') + I(w > 2)"
-    new, family = cohorts([50], seed=1)["s0"].select("age", "sex", "dose", "years", "w"), FAMILIES.get(kind)
-    model = smf.glm(f"{results['label']} ~ {theirs}", POOLED, family=family, offset=np.log(POOLED["years"]), var_weights=POOLED["w"])
-    expected = model.fit(tol=1e-13).predict(together({"new": new}), offset=np.log(new["years"].to_numpy())).to_numpy()
-    assert fedmerit.predict(tmp_path / "run", new)["score"].to_numpy() == pytest.approx(expected, rel=1e-6)
+    new, family = (
+        cohorts([50], seed=1)["s0"].select("age", "sex", "dose", "years", "w"),
+        FAMILIES.get(kind),
+    )
+    model = smf.glm(
+        f"{results['label']} ~ {theirs}",
+        POOLED,
+        family=family,
+        offset=np.log(POOLED["years"]),
+        var_weights=POOLED["w"],
+    )
+    expected = (
+        model.fit(tol=1e-13)
+        .predict(together({"new": new}), offset=np.log(new["years"].to_numpy()))
+        .to_numpy()
+    )
+    assert fedmerit.predict(tmp_path / "run", new)["score"].to_numpy() == pytest.approx(
+        expected, rel=1e-6
+    )
     fedmerit.export(tmp_path / "run", out=tmp_path / "model.onnx")
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     cells = {own.name: new[own.name].to_numpy()[:, None] for own in session.get_inputs()}
     assert session.run(["score"], cells)[0][:, 0] == pytest.approx(expected, rel=1e-6)
     fedmerit.export(tmp_path / "run", out=tmp_path / "card.csv")
     totals = [points_by_hand(tmp_path / "card.csv", row) for row in new.iter_rows(named=True)]
-    assert (family.link.inverse(np.array(totals)) if family else totals) == pytest.approx(expected, rel=1e-6)
+    assert (family.link.inverse(np.array(totals)) if family else totals) == pytest.approx(
+        expected, rel=1e-6
+    )
 
 
 def points_by_hand(path, row):
@@ -200,9 +275,14 @@ def points_by_hand(path, row):
     for line in csv.DictReader(path.open(encoding="utf-8-sig")):
         formula = re.sub(r"\[(.*?)\]", lambda found: repr(row[found[1]]), line["value"])
         if line["kind"] == "per unit of":
-            total += float(line["points"]) * eval(formula.replace("^", "**").replace("=", "=="), {"MAX": max})
+            total += float(line["points"]) * eval(
+                formula.replace("^", "**").replace("=", "=="), {"MAX": max}
+            )
         elif line["kind"] in ("intercept", "per unit", "level"):
-            total += float(line["points"]) * {"intercept": 1, "per unit": row.get(line["column"])}.get(line["kind"], row.get(line["column"]) == line["value"])
+            total += float(line["points"]) * {
+                "intercept": 1,
+                "per unit": row.get(line["column"]),
+            }.get(line["kind"], row.get(line["column"]) == line["value"])
     return total
 
 
@@ -252,7 +332,10 @@ def test_a_bad_text_is_refused_at_its_word_before_any_file_is_read(options, word
         ({"formula": "log(dsoe)"}, "»dsoe«.*Did you mean 'dose'"),
         ({"formula": "log(sex)"}, "»sex«.*holds text"),
         ({"formula": "cr(stage)"}, "»stage«.*holds categories"),
-        ({"formula": "log(visits)"}, r"'s0'.*line \d+, column 'visits': '0' gives 'log\(visits\)' no value"),
+        (
+            {"formula": "log(visits)"},
+            r"'s0'.*line \d+, column 'visits': '0' gives 'log\(visits\)' no value",
+        ),
         ({"where": "agee > 3"}, "'s0'.*»agee«.*Did you mean 'age'"),
         ({"where": "sex == f"}, "»f«.*put it in quotes"),
         ({"where": "age > 2020-01-01"}, "»age«.*not dates"),

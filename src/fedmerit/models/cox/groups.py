@@ -156,7 +156,7 @@ def _cuts(
             for side in (lines.BEFORE, lines.AFTER)
         )
         if federation.rule.is_off:
-            return enough[:, lines.FOLLOWED] & enough[:, lines.BEFORE, -1:].any(axis=1)
+            return np.ones_like(cuts) & enough[:, lines.BEFORE, -1:].any(axis=1)
         earlier = cuts.copy()
         for own, followed, left, right in zip(
             cuts, enough[:, lines.FOLLOWED], before, after, strict=True
@@ -175,6 +175,8 @@ def _cuts(
 
 def life_table(times: np.ndarray, sums: np.ndarray, has_competing: bool) -> LifeTable:
     """Kaplan and Meier's (1958) product, with Greenwood's variance on the scale of log(-log S)."""
+    has_events = sums[lines.EVENTS] + sums[lines.COMPETING] > 0
+    times, sums = times[has_events], sums[:, has_events]
     causes, exposed = sums[lines.EVENTS : lines.COMPETING + 1], sums[lines.EXPOSED].clip(1e-12)
     ended = np.minimum(causes.sum(axis=0), exposed)
     survival, greenwood = (

@@ -19,8 +19,9 @@ from fedmerit.data.encoding import Rows
 from fedmerit.data.products import fill_products
 from fedmerit.models.regression.model import Regression
 
-# Each draw chooses among this many proposals and the last value, which leaves its distribution exact.
-_PROPOSALS = 6
+# Each draw chooses among this many proposals, which are so much wider than the expected range.
+_PROPOSALS, _WIDER = 4, 1.3
+_MOST_STEPS, _DIFFERENCE = 8, 1e-2
 # For a chain that has no earlier values to start from.
 _FIRST_SWEEPS = 3
 # With fewer values of a column, a site's rows are taken to lie about the pooled mean.
@@ -160,15 +161,9 @@ class Chains:
         if block.kind == "number":
             deviation = own[:, 0, 0].repeat(each) ** -0.5
             mean = centre[:, 0].repeat(each) - pulls[:, 0] * deviation**2
-            current, nearer, narrower = (cells - mean) / deviation, 0, 1
-            if self._model.is_linear:
-                # A precise outcome leaves a narrow range, which most proposals would miss.
-                high, low = (predictor_at(mean + side * deviation)[:, 0] for side in (1, -1))
-                sharpness = 1 + np.square(high - low) / 4 / variances
-                nearer = (
-                    (high - low) / 2 * (part.targets - (high + low) / 2) / variances / sharpness
-                )
-                narrower = 1.5 / np.sqrt(sharpness)
+            current = (cells - mean) / deviation
+            high, low = (predictor_at(mean + side * deviation) for side in (1, -1))
+            nearer, narrower = self._likeliest((high + low) / 2, (high - low) / 2, part, variances)
             steps = np.vstack(
                 [current, nearer + narrower * random.normal(size=(_PROPOSALS, len(rows)))]
             )
@@ -193,9 +188,30 @@ class Chains:
             logs -= [self._model.row_losses(predictor_at(one), part) / variances for one in options]
         # The start is no draw, and must not be kept.
         logs[0] -= np.inf if self.cycle < 0 else 0
-        scores = np.nan_to_num(logs, nan=-np.inf) + random.gumbel(size=logs.shape)
-        predictor_at(options[scores.argmax(axis=0), np.arange(len(rows))])
+        predictor_at(
+            options[_multiple_try(np.nan_to_num(logs, nan=-np.inf), random), np.arange(len(rows))]
+        )
         self._stack.numbers[rows], self._stack.codes[rows] = part.numbers, part.codes
+
+    def _likeliest(
+        self, middle: np.ndarray, slopes: np.ndarray, part: Rows, variances: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Where to propose a standard normal t, and how widely, if the predictor is `middle + t * slopes`.
+
+        A precise outcome leaves a narrow range, which proposals from the other inputs alone would miss.
+        """
+        best = np.zeros(len(part))
+        for _ in range(_MOST_STEPS):
+            below, at, above = (
+                self._model.row_losses(middle + (best + side)[:, None] * slopes, part) / variances
+                for side in (-_DIFFERENCE, 0, _DIFFERENCE)
+            )
+            sharpness = 1 + ((above + below - 2 * at) / _DIFFERENCE**2).clip(0)
+            step = ((above - below) / (2 * _DIFFERENCE) + best) / sharpness
+            best -= step.clip(-2, 2)
+            if (np.square(step) * sharpness < 1).all():
+                break
+        return best, _WIDER / np.sqrt(sharpness)
 
     def _predictor(
         self, block: Block, part: Rows, cells: np.ndarray, fits: np.ndarray, shifts: np.ndarray
@@ -225,6 +241,14 @@ class Chains:
             return rest + effect()
 
         return at
+
+
+def _multiple_try(logs: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """Metropolis's rule for several proposals, by the logarithms of their weights. The first is the last value."""
+    chosen = 1 + (logs[1:] + random.gumbel(size=logs[1:].shape)).argmax(axis=0)
+    weights = np.exp(logs - logs.max(axis=0))
+    others = weights.sum(axis=0) - weights[chosen, np.arange(len(chosen))]
+    return np.where(random.random(len(chosen)) * others < weights[1:].sum(axis=0), chosen, 0)
 
 
 def _times(design: DesignMatrix, stack: Rows, matrices: np.ndarray) -> np.ndarray:

@@ -41,16 +41,13 @@ def final_fit(
     asked, fitter = context.options.topic(ModelSettings), _fitter(context, model, kind)
     baseline, missing = baseline_of(fitter)
     has_competing = bool(model.target.time and model.target.time.competing)
-    columns, cycles, start = _to_impute(context, fitter, missing), 0, judged
+    columns, start = _to_impute(context, fitter, missing), judged
     if columns:
         first = [fitter.estimates(judged)[0]]
         first += fitter.on(is_competing=True).estimates(model.null) if has_competing else []
         shares = [missing[key] / first[0].rows for key in columns]
-        count, cycles = (
-            asked.impute or imputing.usual_count(sum(shares)),
-            imputing.cycle_count(max(shares)),
-        )
-        fitter = imputing.imputed(fitter, first, columns, count, cycles, context.training.seed)
+        count = asked.impute or imputing.usual_count(sum(shares))
+        fitter = imputing.imputed(fitter, first, columns, count, max(shares), context.training.seed)
         start = first[0].fit
     each = fitter.estimates(start)
     found = pooled(each)
@@ -64,7 +61,7 @@ def final_fit(
         names = {own.key: own.name for own in model.design.schema.inputs if missing.get(own.key)}
         more["imputation"] = Imputation(
             count=fitter.count if columns else 0,
-            cycles=cycles,
+            cycles=fitter.sample["draw"].cycle + 1 if columns else 0,
             imputed={name: missing[key] for key, name in names.items() if key in columns},
             kept={name: missing[key] for key, name in names.items() if key not in columns},
         )

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import solve_triangular
 
 from fedmerit.core.randomness import stream
 from fedmerit.data.design import DesignMatrix
@@ -21,9 +23,9 @@ from fedmerit.models.regression.solver import LEAST_PENALTY
 MOST_PARAMETERS = 500
 _COUNTS, _CYCLES = (5, 20), (5, 50)
 # The share of the start that may be left after the last cycle.
-_FORGOTTEN = 0.003
+_FORGOTTEN, _MOST_KEPT = 0.003, 0.95
 # Weak priors, which keep a draw finite where a level separates or inputs determine each other.
-_LEVEL_PENALTY, _RIDGE = 0.1, 1e-4
+_LEVEL_PENALTY, _RIDGE, _JITTER = 0.1, 1e-4, 1e-9
 _LONGEST_STEP = 3
 
 
@@ -67,75 +69,90 @@ def usual_count(share: float) -> int:
     return int(np.clip(math.ceil(100 * share), *_COUNTS))
 
 
-def cycle_count(share: float) -> int:
-    """Each cycle keeps about that part of the last one's error which the missing values hold."""
-    return int(np.clip(math.ceil(math.log(_FORGOTTEN) / math.log(min(0.9, share**0.5))), *_CYCLES))
-
-
 def imputed(
     fitter: Fitter,
     first: list[Estimate],
     columns: tuple[str, ...],
     count: int,
-    cycles: int,
+    share: float,
     seed: int,
 ) -> Fitter:
-    """The fitter on the completed rows. `first` are the fits with indicators, for each kind of event."""
-    model, plain, random = (
-        fitter.model,
-        DesignMatrix(fitter.model.design.schema),
-        stream(seed, "imputation"),
+    """The fitter on the completed rows, after as many cycles as the chains need to forget their start.
+
+    Args:
+        first: The fit with indicators, for each kind of event.
+        share: Of the rows, in the column that lacks most.
+    """
+    model, plain = fitter.model, DesignMatrix(fitter.model.design.schema)
+    fitter, random = replace(fitter, spread=first[0].spread), stream(seed, "imputation")
+    is_used = ~np.isin(
+        np.arange(model.design.width), [model.design.missing_columns[key] for key in columns]
     )
-    fitter = replace(fitter, spread=first[0].spread)
-    unused = [model.design.missing_columns[key] for key in columns]
-    frees = [
-        np.tile(own.free & ~np.isin(np.arange(len(own.free)), unused), model.equations)
-        for own in first
-    ]
-    modes = np.array([[own.fit * free] * count for own, free in zip(first, frees, strict=True)])
-    penalties = model.penalties(fitter.penalty, LEAST_PENALTY).reshape(model.shape)
-    penalties[:, 1 : model.design.number_columns.start] += _LEVEL_PENALTY
-    centre, chain = np.zeros(plain.width), len(fitter.sites)
-    # The first call only finds the pooled means.
-    centre = _input_sums(fitter, plain, centre, 1)[0][0]
-    for cycle in range(cycles):
+    frees = [np.tile(own.free & is_used, model.equations) for own in first]
+    modes = [np.tile(own.fit * free, (count, 1)) for own, free in zip(first, frees, strict=True)]
+    centre = _input_sums(fitter, plain, np.zeros(plain.width), 1)[0][0]
+    for cycle in range(_CYCLES[1]):
         means, products, rows = _input_sums(fitter, plain, centre, count)
         inputs = [
             _drawn_inputs(plain, columns, *own, rows, random)
             for own in zip(means, products, strict=True)
         ]
-        fits, variances = np.empty_like(modes), np.ones(count)
-        for cause, free in enumerate(frees):
-            found = fitter.on(is_competing=bool(cause)).likelihood(modes[cause])
-            for place, mode in enumerate(modes[cause]):
-                _, gradient, hessian = found.penalised(place, penalties.ravel(), mode - model.null)
-                root = np.linalg.cholesky(
-                    hessian[np.ix_(free, free)] + 1e-9 * np.diag(hessian.diagonal()[free])
-                )
-                whitened = np.linalg.solve(root, gradient[free])
-                if model.is_linear:
-                    left = max(found.pearson[place] - whitened @ whitened, 1e-12 * rows)
-                    variances[place] = left / random.chisquare(max(1, rows - free.sum()))
-                step = np.linalg.solve(root.T, whitened)
-                # In root mean square on the predictor's scale, more or less.
-                reach = np.sqrt(whitened @ whitened / max(hessian[0, 0], 1))
-                mode[free] -= step * min(1, _LONGEST_STEP / max(reach, 1e-9))
-                fits[cause, place] = mode
-                noise = np.linalg.solve(root.T, random.normal(size=free.sum()))
-                fits[cause, place, free] += noise * variances[place] ** 0.5
+        causes = (fitter.on(is_competing=bool(cause)) for cause in range(len(first)))
+        drawn = [_drawn_fits(*own, random) for own in zip(causes, modes, frees, strict=True)]
         draw = Draw(
             cycle=cycle,
             columns=columns,
-            fits=fits.swapaxes(0, 1).reshape(count, -1, model.design.width),
-            variances=variances,
+            fits=np.stack([own.fits for own in drawn], axis=1).reshape(
+                count, -1, model.design.width
+            ),
+            variances=drawn[0].variances,
             spread=fitter.spread,
             means=np.array([own[0] for own in inputs]),
             precisions=np.array([own[1] for own in inputs]),
             within_site=fitter.is_within_site,
-            chain=chain,
+            chain=len(fitter.sites),
         )
-        fitter = fitter.on(draw=draw)
+        fitter, modes = fitter.on(draw=draw), [own.modes for own in drawn]
+        # Each cycle keeps about that part of the last one's error which the missing values hold.
+        kept = min(_MOST_KEPT, max(share**0.5, *(own.lost for own in drawn)))
+        if cycle + 1 >= _CYCLES[0] and kept ** (cycle + 1) < _FORGOTTEN:
+            break
     return fitter
+
+
+class _Drawn(NamedTuple):
+    """`lost` is the largest share of the fit's variance, in any direction, that lies between the imputations."""
+
+    modes: np.ndarray
+    fits: np.ndarray
+    variances: np.ndarray
+    lost: float
+
+
+def _drawn_fits(
+    fitter: Fitter, modes: np.ndarray, free: np.ndarray, random: np.random.Generator
+) -> _Drawn:
+    """For each imputation, one Newton step from its last mode, and a draw from the normal about that."""
+    model, found = fitter.model, fitter.likelihood(modes)
+    penalties = model.penalties(fitter.penalty, LEAST_PENALTY).reshape(model.shape)
+    penalties[:, 1 : model.design.number_columns.start] += _LEVEL_PENALTY
+    modes, noise, variances = modes.copy(), np.zeros_like(modes), np.ones(len(modes))
+    for place, mode in enumerate(modes):
+        _, gradient, hessian = found.penalised(place, penalties.ravel(), mode - model.null)
+        own, rows = hessian[np.ix_(free, free)], found.rows[place]
+        root = np.linalg.cholesky(own + _JITTER * np.diag(own.diagonal()))
+        whitened = solve_triangular(root, gradient[free], lower=True)
+        if model.is_linear:
+            left = max(found.pearson[place] - whitened @ whitened, 1e-12 * rows)
+            variances[place] = left / random.chisquare(max(1, rows - free.sum()))
+        # About the root mean square change of the predictor.
+        reach = np.sqrt(whitened @ whitened / max(hessian[0, 0], 1))
+        mode[free] -= solve_triangular(root.T, whitened) / max(1, reach / _LONGEST_STEP)
+        noise[place, free] = solve_triangular(root.T, random.normal(size=free.sum()))
+    apart = (modes - modes.mean(axis=0))[:, free] @ root
+    ratio = float(np.linalg.norm(apart, 2) ** 2 / (len(modes) - 1) / variances.mean())
+    lost = ratio / (1 + ratio)
+    return _Drawn(modes, modes + noise * np.sqrt(variances)[:, None], variances, lost)
 
 
 def _input_sums(
