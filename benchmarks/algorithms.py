@@ -37,7 +37,8 @@ def cost():
     for name in [*ALGORITHMS] * 3:
         ends.clear()
         inputs = gather(
-            tables, {"label": "income", "algorithm": name, "measure": "none", "rounds": 12}
+            tables,
+            {"label": "income", "model": "mlp", "algorithm": name, "measure": "none", "rounds": 12},
         )
         run_study(replace(inputs, with_baselines=False), Clock())
         seconds[name] += [after - before for before, after in pairwise(ends[2:])]

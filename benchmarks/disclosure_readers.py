@@ -20,7 +20,7 @@ from fedmerit.data.harmonising import category_key
 from fedmerit.data.schema import Schema
 from fedmerit.federation.messages import ALL_SITES
 from fedmerit.federation.model import ModelSpec
-from fedmerit.models.likelihood import Likelihood, PersonScores
+from fedmerit.models.likelihood import Likelihood, PersonScores, triangle_places
 from fedmerit.models.registry import build_model
 from fedmerit.models.trees.layout import HEAD, Bins
 from fedmerit.valuation.aumann_shapley.basis import FoldSums, drawn_in
@@ -31,6 +31,8 @@ EXTREME, LONE_LEVEL = 987_654.321, "only-one"
 _ALIKE = 0.95
 # Of each query and site, where the reply's layout gives no better place to look.
 _MOST_SCANNED = 100_000
+# Those of the judged fit and of the delivered one. Their difference is the held-out rows'.
+_STEPS = ("newton-sums", "final-sums")
 _FEWEST_GUESSES, _SURE = 12, 0.95
 
 
@@ -124,7 +126,8 @@ class Inputs:
         """Row j of a Hessian is the sum of those who have column j."""
         secret = slice(first, first + SECRETS)
         rows = hessians[:, :, secret]
-        earlier = self._first.setdefault((reply.query, reply.site, rows.shape[1], first), rows)
+        kind = _STEPS[0] if reply.query in _STEPS else reply.query
+        earlier = self._first.setdefault((kind, reply.site, rows.shape[1], first), rows)
         is_start = _is_start(reply)
         match = partial(self._match, into=self.found if is_start else self.weighted)
         match(rows)
@@ -154,7 +157,7 @@ def _is_start(reply):
     """Whether no input has a weight yet."""
     if reply.query == "path-sums":
         return not reply.asked["point.model"].any()
-    return not reply.asked["fits" if reply.query == "newton-sums" else "fit"][..., 1:].any()
+    return not reply.asked["fits"][..., 1:].any()
 
 
 def _unit(vectors):
@@ -164,7 +167,7 @@ def _unit(vectors):
 
 def _hessians(reply):
     """`[count, width, width]` and the first secret's column, if the reply has any."""
-    if reply.query not in ("newton-sums", "path-sums", "person-sums", "hazard-trends"):
+    if reply.query not in (*_STEPS, "path-sums", "person-sums", "hazard-trends", "input-products"):
         return None
     design, sums = DesignMatrix(reply.schema), reply.given["sums"]
     starts = [block.start for block in design.blocks if block.key.startswith("secret")]
@@ -180,11 +183,13 @@ def _hessians(reply):
         return np.concatenate([hessians.sum(axis=0)[None], hessians]), first - 1 - (
             withheld < first
         ).sum()
-    if reply.query == "newton-sums":
+    if reply.query in _STEPS:
         return Likelihood.unpacked(sums, width).hessian, first
+    if reply.query == "input-products":
+        return sums[:, width:].take(triangle_places(width), axis=1), first
     if reply.query == "person-sums":
-        return PersonScores.unpacked(sums, 1, width).products[None], first
-    return sums[2 + width :].reshape(2, width, width), first
+        return PersonScores.unpacked(sums[0], 1, width).products[None], first
+    return sums[0, 2 + width :].reshape(2, width, width), first
 
 
 class Cells:

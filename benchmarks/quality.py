@@ -35,7 +35,7 @@ def study(name, seed):
 
 def pooled_rows(files, options, by_site=False):
     """The sites' own training and validation rows, and a way to turn rows into a matrix."""
-    inputs = gather(files, options)
+    inputs = gather(files, {"model": "mlp"} | options)
     with connect(inputs) as federation:
         schema = schema_agreement.agree(
             federation, inputs.study, schema_agreement.describe(federation, inputs.study)

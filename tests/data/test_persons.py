@@ -28,7 +28,7 @@ from fedmerit.deploy.site.policy import TEMPLATE, Policy
 from fedmerit.federation.messages import Prepared
 from fedmerit.federation.queries.reading import Describe
 from fedmerit.federation.site.learner import Learner
-from fedmerit.models.regression.queries import PersonSums
+from fedmerit.models.regression.final.queries import PersonSums
 
 STUDY = {"label": "outcome", "person": "patient"}
 QUICK = {**STUDY, "model": "glm", "measure": "none"}
@@ -216,8 +216,8 @@ def test_real_sites_give_the_same_errors_and_send_no_id(link, secure):
     sent = (link.folder / "a" / "sent.jsonl").read_text()
     assert "person-sums" in sent and "secret-" not in sent
     if not secure:
-        link.set_policy("c", TEMPLATE.replace("ratio = 0.33", "ratio = 0.07"))
-        with pytest.raises(fedmerit.InputError, match=r"'c'.*0.07 a person.*max_parameter_ratio"):
+        link.set_policy("c", TEMPLATE.replace("ratio = 0.33", "ratio = 0.05"))
+        with pytest.raises(fedmerit.InputError, match=r"'c'.*0.05 a person.*max_parameter_ratio"):
             link.run(**options)
 
 
@@ -272,7 +272,7 @@ def last_id(text):
         (last_id(None), {}, "Site 'b'.*line 320, column 'patient'.*is no id"),
         (last_id("NA"), {}, "Site 'b'.*'NA' is no id"),
         (last_id("1.23E+15"), {}, "Site 'b'.*spreadsheet has rounded"),
-        (lambda rows: rows.drop("patient"), {}, "Site 'b'.*no column 'patient' for --person"),
+        (None, {"person": "nobody"}, "'nobody'.*--person|--person.*'nobody'"),
         (None, {"person": "outcome"}, "--person and --label"),
         (None, {"sensitive": "Patient"}, "--person and --sensitive"),
         (None, {"keep": "age,patient"}, "--person and --keep"),

@@ -21,11 +21,31 @@ STUDIES = {
         "describe keys classes class-sizes class-counts number-census number-reach moments summarise "
         "prepare column-census pair-census relation-census own-columns newton-sums row-sketch "
         "path-sums own-value cell-sketch own-fit kind-worth fold-gradients score score-alone "
-        "count count-census calibration-sums calibration-bins site-validation",
+        "count count-census calibration-sums calibration-bins site-validation final-sums baseline-sums",
     ),
     "cox, by person": (
         BRIEF | {"time": "time", "person": "id", "rounds": 20, "measure": "none"},
-        "person-sums hazard-trends survival-curves",
+        "person-sums hazard-trends survival-curves cut-census life-sums",
+    ),
+    "imputed, by subgroup": (
+        BRIEF
+        | {
+            "formula": ". + skill:town",
+            "by": "town",
+            "rounds": 20,
+            "measure": "none",
+            "gaps": True,
+        },
+        "input-products",
+    ),
+    "random intercepts": (
+        BRIEF
+        | {"formula": ". + cr(skill)", "site_effects": "random", "rounds": 20, "measure": "none"},
+        "knot-counts mixed-sums site-intercept",
+    ),
+    "curves by group": (
+        BRIEF | {"time": "time", "by": "town", "rounds": 20, "measure": "none"},
+        "log-rank-sums",
     ),
     "a number, on a validation file": (
         BRIEF | {"label": "skill", "model": "glm", "validation": True},
@@ -60,7 +80,7 @@ STUDIES = {
         "audit audit-census audit-total",
     ),
 }
-VERTICAL = "align join move predict"
+VERTICAL, WITHOUT_THE_RULE = "align join move predict", "distinct-times"
 
 
 @pytest.fixture(autouse=True)
@@ -74,9 +94,12 @@ def planted(options, sites=3, seed=0):
     frame, place = people(sites * ROWS, seed), pl.int_range(pl.len())
     frame = frame.select("skill", "town", y=(pl.col("hired") == "yes").cast(int))
     networks = options.get("model", "mlp") in ("mlp", "linear") and "rounds" in options
+    networks &= "formula" not in options
     tables, targets = planted_sites(frame, sites, ROWS, 32 if networks else 6, seed)
     further = {"time": 1 + place % 37, "id": place // 2, "decision": place % 3 // 2}
     named = {name: column for name, column in further.items() if name in options.values()}
+    if options.pop("gaps", False):
+        named["skill"] = pl.when(place % 5 > 0).then("skill")
     # Each site has someone who dominates it, and yet the study has enough such people.
     if "debt" in options.get("keep", ""):
         named["debt"] = pl.when(place < 3).then(1000).otherwise(place % 7)
@@ -88,15 +111,15 @@ def planted(options, sites=3, seed=0):
 def audited(name, sites=3, **more):
     options = STUDIES[name][0] | more
     (tables, targets), command = planted(options, sites), options.pop("command", run_network)
+    options = {"model": "glm"} | options if "formula" in options else options
     if options.get("validation"):
         options["validation"] = planted(options, seed=1)[0]["s01"]
     return attack(lambda kept: command(tables, keep_replies=kept, **options), targets)
 
 
 def test_the_studies_ask_every_registered_query():
-    assert {*VERTICAL.split(), *" ".join(own for _, own in STUDIES.values()).split()} == set(
-        every_query()
-    )
+    asked = [VERTICAL, WITHOUT_THE_RULE, *(own for _, own in STUDIES.values())]
+    assert set(" ".join(asked).split()) == set(every_query())
 
 
 @pytest.mark.parametrize("name", STUDIES)

@@ -113,7 +113,7 @@ def test_two_columns_that_are_missing_together_do_not_show_the_one_exception(siz
     tables = sites(sizes)
     for column in ("age", "dose"):
         tables = changed(tables, column, None, **dict.fromkeys(tables, 3))
-    terms = run_network(tables, **GLM, measure="none")["fit"]["terms"]
+    terms = run_network(tables, **GLM, measure="none", impute=0)["fit"]["terms"]
     assert terms["dose[(missing)]"]["status"] == "aliased"
     results = run_network(changed(tables, "dose", None, a=4), **GLM, measure="none")
     assert "dose[(missing)]" not in results["fit"]["terms"] and warnings_of(

@@ -96,7 +96,9 @@ def test_reference_keep_and_complete_cases_choose_the_terms_and_rows():
         fedmerit.run(tables, **options, complete_cases=True), reference_fit(frame.dropna())
     )
     frame["age[(missing)]"] = 1.0 * frame["age"].isna()
-    assert_equal(fedmerit.run(tables, **options), reference_fit(frame.fillna(frame["age"].mean())))
+    assert_equal(
+        fedmerit.run(tables, **options, impute=0), reference_fit(frame.fillna(frame["age"].mean()))
+    )
 
 
 def test_errors_are_cluster_robust_by_person():

@@ -40,7 +40,7 @@ def plain():
     [
         (first_time("-3"), {}, "Site 'a'.*column 'months': '-3' is a negative time.*--missing"),
         (first_time("ongoing"), {}, "'ongoing' is not a number.*length of follow-up"),
-        ({"months": date(2020, 1, 1) + pl.duration(days="months")}, {}, "is a date.*days from entry"),
+        ({"months": date(2020, 1, 1) + pl.duration(days="months")}, {}, "is a date.*--start"),
         ({"months": pl.lit(None, pl.Float64)}, {}, "no labelled row has a time"),
         ({"months": 12}, {}, "one time for all but.*--model glm"),
         ({"died": 0}, {}, "No row has the event"),
@@ -55,7 +55,7 @@ def plain():
         ({}, {"keep": "age,months"}, "--time and --keep both name 'months'"),
         ({}, {"site_effects": "fixed"}, "applies to --model glm only"),
         ({}, {"utility": "auroc"}, "does not suit a survival task"),
-        ({}, {"sensitive": "sex"}, "Give --horizon"),
+        ({}, {"sensitive": "sex", "entry": "age"}, "Compare the groups with --by"),
         ({"months": pl.col("months") + 10}, {"horizon": 4}, "--horizon 4 is too early"),
         ({}, {"horizon": 200}, "--horizon 200 is too late.*up to \\d+ only"),
     ],
@@ -268,7 +268,7 @@ def test_a_real_site_keeps_to_its_own_smallest_cell_and_its_list_of_outcomes(lin
     link.set_policy("a", TEMPLATE.replace("min_count = 5", "min_count = 25"))
     link.run(**QUICK, rounds=50)
     entries = map(json.loads, (link.folder / "a" / "sent.jsonl").read_text().splitlines())
-    (sums,) = (e["reply"]["sums"] for e in entries if e.get("statistic") == "survival-curves")
+    *_, sums = (e["reply"]["sums"] for e in entries if e.get("statistic") == "survival-curves")
     assert min(filter(None, sums[-1])) >= 25 and not any(count % 25 for count in sums[0])
     link.set_policy("a", TEMPLATE.replace("labels = []", 'labels = ["died"]'))
     with pytest.raises(fedmerit.InputError, match="Site 'a' does not allow predicting 'months'"):

@@ -103,7 +103,7 @@ def test_a_remedy_is_one_that_the_study_would_accept(keep, remedy, patients):
 def test_missing_values_in_the_same_rows_are_not_blamed_on_the_columns(patients):
     known = pl.int_range(pl.len()) % 10 > 0
     frame = patients.with_columns(age=pl.when(known).then("age"), site=pl.when(known).then("site"))
-    (found,) = warnings_of(fedmerit.run(apart(frame), **GLM), "aliased")
+    (found,) = warnings_of(fedmerit.run(apart(frame), **GLM, impute=0), "aliased")
     assert "from 'site[(missing)]'" in found["detail"] and "--drop" not in found["detail"]
 
 
@@ -129,20 +129,22 @@ def test_an_estimate_that_only_the_penalty_makes_finite_is_marked(
     assert page.count(">depends on the penalty<") == len(bound)
 
 
-def test_a_poisson_fit_of_zeros_and_ones_says_that_its_errors_are_too_large(patients):
-    assert warnings_of(fedmerit.run(apart(patients), **GLM, set="family=poisson"), "underdispersed")
+def test_a_poisson_fit_of_zeros_and_ones_gets_robust_errors(patients):
+    assert fedmerit.run(apart(patients), **GLM, set="family=poisson")["fit"]["errors"] == "row"
     counts = patients.with_columns(event=np.random.default_rng(0).poisson(3, len(patients)))
     results = fedmerit.run(apart(counts), **GLM, set="family=poisson")
-    assert not warnings_of(results, "underdispersed")
+    assert results["fit"]["errors"] == "model"
 
 
-@pytest.mark.parametrize("holdout", [0, 0.3])
-def test_the_summary_says_when_rows_were_held_out_of_the_fit(holdout, patients, capsys):
-    results = fedmerit.run(apart(patients), **GLM | {"holdout": holdout})
+@pytest.mark.parametrize("later", [None, "age=55"])
+def test_the_summary_says_when_rows_were_held_out_of_the_fit(later, patients, capsys):
+    """Only a mitigation, with rows held out by time, leaves any."""
+    fair = {"sensitive": "site", "fair": "statistical-parity", "mitigation": "hardt"}
+    results = fedmerit.run(apart(patients), **GLM | {"holdout": None}, **fair, holdout_after=later)
     FAMILY.show(results)
-    said = " ".join(capsys.readouterr().out.split())
-    assert ("--holdout 0" in said) == bool(holdout)
-    assert not holdout or f"The {len(patients) - results['fit']['rows']} held-out rows" in said
+    said, unused = " ".join(capsys.readouterr().out.split()), len(patients) - results["fit"]["rows"]
+    assert bool(unused) == bool(later) == ("held-out" in said)
+    assert not later or f"The {unused} held-out rows" in said
 
 
 @pytest.mark.parametrize("family", [None, "poisson"])

@@ -25,7 +25,7 @@ from sklearn.metrics import roc_auc_score
 import fedmerit
 from fedmerit.deploy.site.policy import TEMPLATE
 
-GLM = {"model": "glm", "holdout": 0, "measure": "none", "min_count": 1}
+GLM = {"model": "glm", "holdout": 0, "measure": "none", "min_count": 1, "impute": 0}
 FAMILIES = ["binomial", "gaussian", "multinomial", "poisson"]
 
 
@@ -77,7 +77,8 @@ def pooled_fit(frame, results):
             found = sm.OLS(y.to_numpy(), x).fit()
         else:
             family = sm.families.Binomial() if classes else sm.families.Poisson()
-            found = sm.GLM(y.to_numpy(), x, family).fit(tol=1e-12, maxiter=30)
+            errors = "HC0" if fit["errors"] == "row" else "nonrobust"
+            found = sm.GLM(y.to_numpy(), x, family).fit(tol=1e-12, maxiter=30, cov_type=errors)
         ends = found.conf_int().reshape(-1, 2).T
     parts = [found.params.T.ravel(), found.bse.T.ravel(), *ends, found.pvalues.T.ravel()]
     fields = ("estimate", "se", "low", "high", "p")
@@ -218,14 +219,14 @@ def test_a_fit_cut_short_gives_no_coefficient():
     assert "--rounds" in warnings_of(results, "not-converged")[0]["detail"]
 
 
-def test_a_poisson_fit_recovers_from_an_overshoot_and_names_overdispersion():
+def test_a_poisson_fit_recovers_from_an_overshoot_and_allows_for_overdispersion():
     random = np.random.default_rng(0)
     x = random.standard_t(3, 600).clip(-8, 8)
     counts = random.poisson(np.exp(1.2 * x + random.normal(0, 0.7, 600)))
     frame = pl.DataFrame({"x": x, "y": counts})
     results = fedmerit.run(dealt(frame, 1, 1), **GLM, label="y", set="family=poisson")
     assert_pooled(frame, results)
-    assert warnings_of(results, "overdispersed")
+    assert results["fit"]["errors"] == "row"
 
 
 def test_cross_validated_scores_do_not_flatter_an_overfitted_model(tmp_path):

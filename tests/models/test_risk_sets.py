@@ -87,12 +87,17 @@ def test_no_cell_of_a_curve_is_small_and_moving_an_event_within_one_changes_noth
     follow_up = FollowUp(key="t", name="t", grid=tuple(grid), strata=(), horizon=horizon)
     for rows in range(2, 120, 3):
         times, events = random.exponential(3, rows), random.random(rows) < 0.6
-        found = curve_sums(RiskSets(times, events), np.zeros(rows), follow_up, least)
+        found = curves_of(times, events, follow_up, least)
         ends = grid[found.closes > 0]
         counts = np.histogram(times[events], [0, *ends, np.inf])[0][:-1]
         assert counts.tolist() == found.events[found.closes > 0].tolist()
         assert ((counts == 0) | (counts >= least)).all() and not (found.at_risk % least).any()
         assert all((times >= end).sum() >= least for end in ends)
         moved = np.floor(times) + (times % 1) ** 3
-        again = curve_sums(RiskSets(moved, events), np.zeros(rows), follow_up, least)
+        again = curves_of(moved, events, follow_up, least)
         assert np.array_equal(again.packed(), found.packed())
+
+
+def curves_of(times, events, follow_up, least):
+    sets = RiskSets(times, events)
+    return curve_sums(sets, PartialLikelihood(sets, np.zeros(len(times))), follow_up, least)

@@ -158,5 +158,5 @@ def test_the_command_says_so_on_its_first_lines(tmp_path):
     )
     assert (
         "The model is trained without 'd'" in printed
-        and "with-all-sites/coefficients.csv" in printed
+        and "with its coefficients, is in the folder with-all-sites" in " ".join(printed.split())
     )

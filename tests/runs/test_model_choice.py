@@ -1,7 +1,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from helpers import already_read, sites, stopped_after, table
+from helpers import already_read, command, sites, stopped_after, table, write
 
 import fedmerit
 from fedmerit.federation.site.learner import Learner
@@ -27,7 +27,7 @@ def test_it_keeps_the_glm_for_a_linear_rule_and_gives_that_models_run(tmp_path):
 
 @pytest.mark.slow
 def test_it_takes_trees_for_a_rule_of_steps():
-    results = fedmerit.run({s: chequered(400, i) for i, s in enumerate("ab")}, **AUTO, rounds=5)
+    results = fedmerit.run({s: chequered(400, i) for i, s in enumerate("ab")}, **AUTO, rounds=12)
     scores = results["model_choice"]["scores"]
     assert results["model"]["name"] == "trees" and scores["trees"] > scores["glm"] + 0.1
 
@@ -44,7 +44,7 @@ def test_the_rows_that_judge_the_model_take_no_part_in_the_choice(monkeypatch):
             seen.append([set(map(tuple, rows.round(4))) for rows in sides])
 
     monkeypatch.setattr(Learner, "__init__", recording)
-    fedmerit.run({s: chequered(150, i) for i, s in enumerate("ab")}, **AUTO, rounds=2)
+    fedmerit.run({s: chequered(150, i) for i, s in enumerate("ab")}, **AUTO, rounds=12)
     *trials, (training, held_out) = seen
     assert len(trials) == 9 and len(held_out) == 45
     assert all((inner | judges) == training for inner, judges in trials)
@@ -88,3 +88,47 @@ def test_a_stopped_run_goes_on_with_the_model_that_it_chose(tmp_path):
     resumed = fedmerit.run(tables, **options, resume=True)
     whole = fedmerit.run(tables, **options | {"out": None})
     assert (resumed["model"], resumed["model_choice"]) == (whole["model"], whole["model_choice"])
+
+
+def test_it_is_the_default_in_python_toml_and_the_command(tmp_path):
+    files = write(tmp_path, sites())
+    (tmp_path / "study.toml").write_text(
+        'files = ["a.csv", "b.csv", "c.csv"]\nlabel = "outcome"\nmeasure = "none"'
+    )
+    given = fedmerit.run(files, label="outcome", measure="none")["model_choice"]
+    assert list(given["scores"]) == ["glm", "trees", "mlp"]
+    assert fedmerit.run(tmp_path / "study.toml")["model_choice"] == given
+    assert given["reason"] in " ".join(
+        command("run", tmp_path / "study.toml", "--out", tmp_path / "run").split()
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "model"),
+    [
+        ({"formula": "u * v"}, "glm"),
+        ({"impute": 5}, "glm"),
+        ({"cluster": "site"}, "glm"),
+        ({"epochs": 2, "rounds": 2}, "mlp"),
+        ({"sensitive": "u:0", "fair": "statistical-parity", "rounds": 2}, "mlp"),
+    ],
+)
+def test_it_takes_a_model_that_can_do_what_else_was_asked(options, model):
+    tables = {site: chequered(300, seed) for seed, site in enumerate("ab")}
+    assert (
+        fedmerit.run(tables, label="outcome", measure="none", **options)["model"]["name"] == model
+    )
+
+
+def test_a_fit_that_would_not_converge_is_not_chosen():
+    choice = fedmerit.run(sites(), label="outcome", measure="none", rounds=2)["model_choice"]
+    assert choice["chosen"] != "glm" and "not converged" in choice["ruled_out"]["glm"]
+
+
+def test_it_goes_on_to_the_next_best_where_only_the_run_shows_that_the_best_cannot():
+    """A regression without some site needs each one's own sums, and one site has two cases."""
+    tables = sites((2500, 1500, 200))
+    cases = pl.when(pl.int_range(pl.len()) < 2).then(pl.lit("yes")).otherwise(pl.lit("no"))
+    tables["c"] = tables["c"].with_columns(outcome=cases)
+    choice = fedmerit.run(tables, label="outcome", measure="loo", harmful="keep")["model_choice"]
+    assert choice["chosen"] != "glm" and "own sums" in choice["ruled_out"]["glm"]

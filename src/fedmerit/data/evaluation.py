@@ -1,4 +1,4 @@
-"""Computing a checked tree on a table. A condition gives 1, 0, or NaN where a cell that it needs is missing."""
+"""Computing a checked tree on a table. A condition gives 1, 0, or NaN where a cell is missing."""
 
 from contextlib import suppress
 from dataclasses import dataclass

@@ -154,6 +154,14 @@ class ReadingSettings(Frozen):
         (), "Harmonising", "[SITE:]COLUMN=FACTOR", "Multiply a column's numbers, to change its unit.")
     # fmt: on
 
+    @field_validator(*SITE_BY_SITE)
+    @classmethod
+    def _either_mark(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        """SITE:VALUE, as the other options write it, is SITE=VALUE."""
+        return tuple(
+            own if "=" in own else re.sub(r"^(.+):(.+)$", r"\1=\2", own) for own in entries
+        )
+
     @field_validator("decimal", "dates", "separator")
     @classmethod
     def _known_conventions(cls, entries: tuple[str, ...], field: Any) -> tuple[str, ...]:

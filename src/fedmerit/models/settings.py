@@ -40,10 +40,10 @@ class ModelSettings(Frozen):
         'The right side of an R formula, such as "AGE * SEX + cr(RSBP, df=4) + offset(log(YEARS))".',
         needs=_EXACT)
     by: str | None = option(
-        None, "Model", "COLUMN", "Also fit each subgroup of this column, and test whether the effects differ.",
+        None, "Model", "COLUMN", "Also fit each subgroup of this column, and test if effects differ.",
         needs=_EXACT)
     weights: str | None = option(
-        None, "Model", "COLUMN", "Weigh each row by this column, with sandwich standard errors.", needs=_EXACT)
+        None, "Model", "COLUMN", "Weigh each row by this column, with sandwich errors.", needs=_EXACT)
     impute: int | None = option(
         None, "Model", "N",
         "How often to impute missing inputs. 0 gives each the mean and an indicator. Default: 5 to 20, by "

@@ -26,6 +26,7 @@ EXPERIMENTS: dict[str, tuple[tuple[float, ...], dict[str, str]]] = {
 STEPS = {"authors": 0.001, "learning": 0.01}
 # Dropout, the initialisation and the baseline are in the authors' code, not in the paper.
 _AUTHORS: dict[str, Any] = {
+    "model": "mlp",
     "label": "income",
     "hidden": (64, 16, 4),
     "dropout": 0.2,

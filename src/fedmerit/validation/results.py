@@ -8,7 +8,6 @@ import numpy as np
 from scipy.special import chdtrc, expit, logit, stdtrit
 
 from fedmerit.core.errors import Notice, listed
-from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.registry import family_of
 from fedmerit.models.training.records import Plan, Record, left_out_of, of_kind
 from fedmerit.validation.records import Calibration, External, Figures, FurtherRound
@@ -55,7 +54,8 @@ def add_validation(results: dict[str, Any], plan: Plan, records: Sequence[Record
         elif isinstance(record, External):
             notices += _add_external(results, plan, record)
     # A family's own last fit may have had no further rows to take in.
-    has_more = not (plan.folds or COORDINATOR in plan.chance or plan.settings.get("fair"))
+    were_held_out = not plan.folds and any(own.rows_validation for own in plan.sites.values())
+    has_more = were_held_out and not plan.settings.get("fair")
     if has_more and (refit := last_refit(records)):
         sites = {s: own for s, own in plan.sites.items() if s not in left_out_of(records)}
         notices += _add_refit(results, plan.model_copy(update={"sites": sites}), refit)

@@ -68,8 +68,9 @@ def test_without_the_rule_the_curves_and_bands_are_lifelines(whole, entry):
             fit.predict(own["times"]).to_numpy(), abs=1e-12
         )
         ends = np.array([own["survival"][end][:-1] for end in ("low", "high")])
-        assert ends.T == pytest.approx(
-            fit.confidence_interval_.loc[own["times"][:-1]].to_numpy(), abs=1e-9
+        assert (
+            pytest.approx(fit.confidence_interval_.loc[own["times"][:-1]].to_numpy(), abs=1e-9)
+            == ends.T
         )
         entered = part[entry].to_numpy() if entry else 0
         assert own["at_risk"] == [
@@ -130,10 +131,10 @@ def test_follow_up_as_two_dates(tmp_path):
     results = fitted(tables, "cox", start="began", entry="entry", out=tmp_path)
     assert_equals_lifelines(results, together(WHOLE), entry_col="entry")
     assert fedmerit.evaluate(tmp_path, tables["s1"])["model"]["concordance"] > 0.6
-    with pytest.raises(InputError, match="is a date. Name the date .* with --start"):
+    with pytest.raises(InputError, match=r"is a date. Name the date .* with --start"):
         fitted(tables, "cox")
     with pytest.raises(
-        InputError, match="'s0'.*line 1, column 'began'.*is before the date in 'months'"
+        InputError, match=r"'s0'.*line 1, column 'began'.*is before the date in 'months'"
     ):
         fitted(tables, "cox", start="months", time="began")
 

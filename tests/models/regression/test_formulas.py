@@ -1,4 +1,4 @@
-"""Formulas, weights, offsets, filters, subgroups and clustered errors, against statsmodels on the pooled rows."""
+"""Formulas, weights, offsets, filters, subgroups and clustered errors, against pooled statsmodels."""
 
 import csv
 import re
@@ -239,7 +239,8 @@ def test_predict_and_export_apply_the_same_terms(kind, tmp_path):
         by="stage",
         out=tmp_path / "run",
     )
-    theirs = "age * sex + I(age ** 2) + cr(dose, knots=[4.5, 5.5], lower_bound=3, upper_bound=7, constraints='center') + I(w > 2)"
+    spline = "cr(dose, knots=[4.5, 5.5], lower_bound=3, upper_bound=7, constraints='center')"
+    theirs = f"age * sex + I(age ** 2) + {spline} + I(w > 2)"
     new, family = (
         cohorts([50], seed=1)["s0"].select("age", "sex", "dose", "years", "w"),
         FAMILIES.get(kind),

@@ -110,7 +110,7 @@ def require_one_unit(name: str, held: Mapping[str, ColumnProfile]) -> None:
     if len(units) > 1:
         found = " and ".join(f"{quoted(unit)} at {quoted(site)}" for unit, site in units.items())
         raise InputError(
-            f"Column {quoted(name)} has different units: {found}. Convert it to one with --scale, or --drop it."
+            f"Column {quoted(name)} has different units: {found}. Convert it with --scale, or --drop it."
         )
 
 

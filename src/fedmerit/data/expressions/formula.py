@@ -32,7 +32,7 @@ class Spline:
 
 @dataclass(frozen=True)
 class Variable:
-    """`column` is one of the table's or, if it `is_derived`, an expression. `label` is its name in a table."""
+    """`column` is one of the table's or, if it `is_derived`, an expression. `label` is its name in print."""
 
     key: str
     label: str = field(compare=False)

@@ -176,7 +176,7 @@ def _model(plan: StudyPlan) -> Iterator[str]:
         f"Events that compete, and get a fit of their own: {_all(asked.competing)}.": asked.competing,
         "Each site gets a random intercept.": asked.is_random,
         "Standard errors take each site as one cluster.": asked.clusters_sites,
-        "For a regression, this site draws its missing inputs several times, and keeps the draws.": asked.imputes,
+        "For a regression, this site imputes its missing inputs, and keeps the draws.": asked.imputes,
         f"It is trained {plan.repeats} times.": plan.repeats > 1,
         "The training rows are split again with each seed, to compare candidates.": plan.trials,
         "A model is also fitted or scored on every row, held out or not.": plan.every_row,

@@ -112,7 +112,9 @@ def log_rank_sentences(results: Data) -> Iterator[str]:
     return filter(None, (log_rank_sentence(*own) for own in _comparisons(results).items()))
 
 
-def charts(number: int, comparison: Data) -> Iterator[dict[str, Any]]:
+def charts(number: int, comparison: Data, has_every_event: bool) -> Iterator[dict[str, Any]]:
+    """Steps would claim that nothing happened between two times, so those are only for exact curves."""
+    step: Any = "post" if has_every_event else None
     tables = list(comparison["groups"].values())
     for band in _BANDS[1:] if tables[0]["incidence"] else _BANDS[:1]:
 
@@ -122,17 +124,17 @@ def charts(number: int, comparison: Data) -> Iterator[dict[str, Any]]:
                 line, low, high = (
                     [1.0 * (band == "survival"), *own] for own in table[band].values()
                 )
-                axes.step(
+                axes.plot(
                     times,
                     line,
-                    where="post",
+                    drawstyle="steps-post" if step else "default",
                     color=style.colour,
                     linestyle=style.dash,
                     linewidth=1.5,
                 )
                 if len(tables) <= _MOST_BANDS:
                     axes.fill_between(
-                        times, low, high, step="post", color=style.colour, alpha=0.15, linewidth=0
+                        times, low, high, step=step, color=style.colour, alpha=0.15, linewidth=0
                     )
             axes.set_xlim(left=0)
 

@@ -21,7 +21,7 @@ MOST_TIMES = 20_000
 
 
 class Groups(Frozen):
-    """The rows with each of these `codes`, in a `category` or a `sensitive` column. With neither, all rows."""
+    """The rows with each of these `codes`, in a `category` or a `sensitive` column. With neither, all."""
 
     every_row: bool
     category: NonNegativeInt | None = None
@@ -83,7 +83,7 @@ def _causes(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
 
 @registered
 class CutCensus(Poll, _OnGrid):
-    """`[groups, 5, grid]`: who is followed to each time, and has each kind of event before it and after it."""
+    """`[groups, 5, grid]`: who is followed to each time, and has each kind of event before and after it."""
 
     name = "cut-census"
     leaves = "To choose the times of a Kaplan-Meier curve, the people with an event before and after each."
@@ -116,7 +116,7 @@ class CutCensus(Poll, _OnGrid):
 
 @registered
 class LifeSums(_OnGrid):
-    """`[groups, 5, grid]`. At each cut: both kinds of event, the rows exposed to them, those left, and all."""
+    """`[groups, 5, grid]`. At each cut: both kinds of event, the rows exposed, those left, and all."""
 
     name = "life-sums"
     is_total = True

@@ -171,7 +171,7 @@ def _inputs(graph: Graph, portable: Portable) -> tuple[list[str], list[str]]:
             found[key] = own, number_input(graph, portable, own)
         if isinstance(found[key][0], CategoryFeature):
             raise InputError(
-                f"A term computed from the category {quoted(name)} cannot be exported. Use `fedmerit predict`."
+                f"A term made from the category {quoted(name)} cannot be exported. Use `fedmerit predict`."
             )
         return found[key][1]
 

@@ -18,7 +18,12 @@ def of_the_rows(results: Data) -> Iterator[str]:
     if held_out := held_out_rows(results):
         yield f"The {held_out:,} held-out rows are not in this fit."
     if "left_out" in results:
-        yield f"The rows of {listed(results['left_out']['sites'])} are left out as harmful."
+        yield (
+            f"The rows of {listed(results['left_out']['sites'])} are left out, after a look at the data: the "
+            "model was clearly better on the others' rows without them."
+        )
+    if fit.get("interacts"):
+        yield "A column that interacts has its own effect where the other is zero or at its reference level."
     if offsets := [name.removeprefix("offset(")[:-1] for name in fit.get("offsets", ())]:
         yield f"The offset is {listed(offsets)}."
     if settings.get("weights"):
@@ -56,10 +61,12 @@ def of_missing_values(results: Data) -> Iterator[str]:
     if found and found["imputed"]:
         yield (
             f"Missing values of {_counted(found['imputed'])} were imputed {found['count']} times by chained "
-            "equations over all sites, taking them to be missing at random, and the fits pooled by Rubin's rules."
+            "equations over all sites, taking them to be missing at random, "
+            "and the fits pooled by Rubin's rules."
         )
     if found and found["kept"]:
-        yield f"Missing values of {_counted(found['kept'])} count as the mean with an indicator, or as a level."
+        kept = _counted(found["kept"])
+        yield f"Missing values of {kept} count as the mean with an indicator, or as a level."
 
 
 def why_not_imputed(settings: Data, fit: Fit) -> str:
@@ -83,7 +90,8 @@ def of_the_errors(results: Data) -> Iterator[str]:
         yield "Standard errors are robust (sandwich)."
     elif fit.get("errors") == "row" or fit.get("is_scaled"):
         how = "scaled to match" if fit["is_scaled"] else "robust (sandwich)"
-        yield f"The counts vary {figure(fit['dispersion'])} times as much as Poisson's, so standard errors are {how}."
+        times = figure(fit["dispersion"])
+        yield f"The counts vary {times} times as much as Poisson's, so standard errors are {how}."
     if random:
         how = "REML" if random["residual_sd"] else "Laplace's approximation"
         yield (

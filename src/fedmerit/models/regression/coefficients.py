@@ -16,7 +16,7 @@ from fedmerit.models.regression.records import Fit, Term
 
 FIELDS = ("estimate", "se", "low", "high", "p")
 _ENDS = ("estimate", "low", "high")
-_LARGEST_EXPONENT, _MOST_TERMS = 700, 30
+_LARGEST_EXPONENT, _MOST_TERMS, _AS_GOOD_AS_NORMAL = 700, 30, 1e5
 
 
 def reach_of(se: float, freedom: float | None) -> float:
@@ -156,6 +156,8 @@ def show_coefficients(table: Data) -> None:
             own.problem or own.interval,
             "" if own.problem else own.p,
         ]
+        if not is_of_a_spline(own.term) or own.problem
+        else [own.term, "", "", "part of a spline", ""]
         for own in table["lines"]
     ]
     header = ["Term", "Against", table["effect"], "95% confidence interval", "p"]
@@ -169,10 +171,11 @@ def test_lines(tests: Data) -> list[list[str]]:
     lines = []
     for name, own in tests.items():
         below, freedom = own["denominator"], own["freedom"]
+        below = below if below and below < _AS_GOOD_AS_NORMAL else None
         statistic = (
             f"F = {own['chi_square'] / freedom:,.2f}" if below else f"χ² = {own['chi_square']:,.2f}"
         )
-        df = f"{freedom} and {below:,.0f}" if below and below < 1e6 else str(freedom)
+        df = f"{freedom} and {below:,.0f}" if below else str(freedom)
         lines.append([name, statistic, df, p_value(own["p"])])
     return lines
 

@@ -92,7 +92,7 @@ _CAUTIONS = {
     "few-clusters:term": f"Under {_FEW_BEHIND_TERM} people stand on one side of {{names}}, so the "
     "cluster-robust standard error can be far too small. Do not report these as findings.",
     "few-clusters:sites": "The standard errors rest on {sites} sites. With under "
-    f"{_FEW_SITES}, intervals can be too narrow even by Student's t, most of all if the sites differ in size.",
+    f"{_FEW_SITES}, intervals can be too narrow even by Student's t, most of all if sites differ in size.",
     "mostly-imputed": "Over half of the variance of {names} comes from the missing values, so these figures "
     "rest on the imputation's assumptions. Raise --impute to steady them, or {leave_out}.",
     "not-imputed": "The missing values of {names} are not imputed, as {why}. Each counts as the mean or a "

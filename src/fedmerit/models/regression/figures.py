@@ -38,7 +38,8 @@ def spline_charts(results: Data) -> Iterator[dict[str, Any]]:
         among = " What it interacts with is at its reference level, or zero." * curve["interacts"]
         knots = ", ".join(f"{knot:g}" for knot in curve["knots"])
         yield {
-            "title": f"{curve['column']} against {curve['reference']:g}{outcome}, with its 95% band. Knots: {knots}.{among}",
+            "title": f"{curve['column']} against {curve['reference']:g}{outcome}, with its 95% band. "
+            f"Knots: {knots}.{among}",
             "svg": chart(f"spline-{number}", draw, axis, (ratio or "difference").capitalize()),
         }
 

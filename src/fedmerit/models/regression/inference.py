@@ -188,6 +188,7 @@ def named_fit(
         terms.append(Term(**names, **own))
     offsets = [model.design.schema.numbers[place].name for place in model.offset_places]
     found |= {"references": levels, "folds": model.fits - 1, "terms": terms, "offsets": offsets}
+    found["interacts"] = any(len(own.factors) > 1 for own in model.design.schema.numbers)
     return Fit(family=model.name, ratio=model.ratio, **found)
 
 

@@ -232,7 +232,8 @@ def _notices(first: StoredSchema, last: StoredSchema) -> Iterator[Notice]:
     for before in first.table.features:
         if change := ", and ".join(_changes(before, now.get(before.key))):
             detail = (
-                f"{'Term' if getattr(before, 'factors', ()) else 'Column'} {quoted(before.name)}: {change}, as {_WHY} the sums. The fit is exact for "
+                f"{'Term' if getattr(before, 'factors', ()) else 'Column'} {quoted(before.name)}: "
+                f"{change}, as {_WHY} the sums. The fit is exact for "
                 "the columns so changed."
             )
             yield Notice(kind="merged-inputs", column=before.name, detail=detail)

@@ -11,6 +11,7 @@ from fedmerit.core.errors import listed, quoted
 from fedmerit.core.files import csv_bytes, visible
 from fedmerit.core.text import Data
 from fedmerit.core.version import __version__
+from fedmerit.data.changes import CHANGES, Change, parse_change
 from fedmerit.models import flow
 from fedmerit.models.regression import coefficients, figures
 
@@ -45,9 +46,13 @@ def baseline_table(results: Data) -> Table:
         cells = [_cell(line, place, total) for place, total in enumerate(totals)]
         rows.append(["" if line["column"] == last else line["column"], title, *cells])
         last = line["column"]
-    caption = "Baseline characteristics of the rows fitted, before any imputation or weighting."
+    caption = (
+        "Baseline characteristics of the rows fitted, before any imputation or weighting. "
+        "Percentages are of each column's n."
+    )
     if any(WITHHELD in row[2:] for row in rows):
-        caption += f" {WITHHELD} Withheld: under {results['settings']['min_count']} people, or it would show such a count."
+        least = results["settings"]["min_count"]
+        caption += f" {WITHHELD} Withheld: under {least} people, or it would show such a count."
     header = [f"{name} (n = {total:,})" for name, total in zip(names, totals, strict=False)]
     return Table("baseline", caption, ["Characteristic", "", *header], rows)
 
@@ -129,9 +134,10 @@ def _of_the_study(results: Data, lead: str) -> Iterator[str]:
     yield f"Data from {sites:,} sites were analysed by federated regression, from sums over each site's rows."
     if found := flow.sentence(results):
         yield found
-    changes = {"rename": "renamed", "recode": "recoded", "scale": "rescaled"}
-    for name in (name for name in changes if settings.get(name)):
-        yield f"Columns were {changes[name]} as follows: {listed(settings[name], 40)}."
+    if changes := [
+        _changed(parse_change(name, entry)) for name in CHANGES for entry in settings.get(name, ())
+    ]:
+        yield f"To harmonise the data, {'; '.join(changes)}."
     event = f" being {quoted(classes[1])}" if len(classes) == 2 else ""
     timed = f"the time ({quoted(settings['time'])}) to " if settings.get("time") else ""
     yield f"The outcome was {timed}{quoted(results['label'])}{event}."
@@ -143,11 +149,26 @@ def _of_the_study(results: Data, lead: str) -> Iterator[str]:
         yield f"The standardised coefficients had a ridge penalty of {penalty:g}."
 
 
+def _changed(own: Change) -> str:
+    codes = ", ".join(
+        f"{quoted(old)} as {quoted(new) if new else 'missing'}" for old, new in own.codes
+    )
+    how = {
+        "rename": f"taken as {quoted(own.name)}",
+        "recode": f"recoded ({codes})",
+        "scale": f"multiplied by {own.factor:g}",
+    }
+    return (
+        f"{quoted(own.column)}{f' at {quoted(own.site)}' if own.site else ''} was {how[own.option]}"
+    )
+
+
 def _of_the_terms(results: Data) -> Iterator[str]:
     for column, knots in {
         own["column"]: own["knots"] for own in results.get("splines", {}).values()
     }.items():
-        yield f"{quoted(column)} entered as a natural cubic spline with knots at {', '.join(f'{k:g}' for k in knots)}."
+        places = ", ".join(f"{knot:g}" for knot in knots)
+        yield f"{quoted(column)} entered as a natural cubic spline with knots at {places}."
     if (found := results.get("subgroups")) and found["levels"]:
         tested = ", and effects were compared by Wald tests of interaction" * bool(found["tests"])
         yield f"The model was also fitted in each subgroup of {quoted(found['column'])}{tested}."
@@ -157,7 +178,7 @@ def _of_the_terms(results: Data) -> Iterator[str]:
 def _of_the_tools(results: Data) -> Iterator[str]:
     settings, kinds = results["settings"], ("merged-inputs", "merged-classes", "extreme-values")
     if settings.get("epsilon"):
-        yield f"The sums were noised for differential privacy, with an epsilon of {settings['epsilon']:g} for each site."
+        yield f"The sums were noised for differential privacy, at ε = {settings['epsilon']:g} a site."
     elif changed := dict.fromkeys(
         own["column"] for own in results["warnings"] if own["kind"] in kinds and own["column"]
     ):
@@ -176,7 +197,8 @@ def paper_files(results: Data, words: Words, problems: Mapping[str, str]) -> dic
         )
     )
     if "competing" in results:
-        caption = f"Cause-specific hazard ratios for the competing events, {listed(results['settings']['competing'])}."
+        events = listed(results["settings"]["competing"])
+        caption = f"Cause-specific hazard ratios for the competing events, {events}."
         tables.append(coefficient_table("competing", results["competing"], caption, problems))
     if results.get("subgroups", {}).get("levels"):
         tables.append(subgroup_table(results, problems))

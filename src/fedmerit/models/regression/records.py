@@ -62,7 +62,7 @@ class SplineCurve(Frozen):
 
 
 class Imputation(Frozen):
-    """By column, the rows whose value was `imputed`, and those with a missing value that was `kept` as such."""
+    """By column, the rows whose value was `imputed`, and those whose missing value was `kept` as such."""
 
     count: int = 0
     cycles: int = 0
@@ -127,6 +127,7 @@ class Fit(Frozen):
     sites: int | None = None
     held_out: int = 0
     offsets: tuple[str, ...] = ()
+    interacts: bool = False
     tests: dict[str, JointTest] = Field(default_factory=dict)
     splines: dict[str, SplineCurve] = Field(default_factory=dict)
     imputation: Imputation | None = None

@@ -87,7 +87,8 @@ def untimed_notices(name: str, profiles: Profiles) -> Iterator[Notice]:
 def withheld_notices(profiles: Profiles) -> Iterator[Notice]:
     if counts := {site: own.withheld for site, own in profiles.items() if own.withheld}:
         detail = (
-            f"Rows that meet --where are withheld: {at_most(counts, profiles)}, at {listed(counts, 6)}. Otherwise "
+            f"Rows that meet --where are withheld: {at_most(counts, profiles)}, at {listed(counts, 6)}. "
+            "Otherwise "
             "fewer than --min-count people would set this filter apart from the whole file, or from filters "
             "that the site has answered before."
         )
@@ -150,7 +151,7 @@ def person_notices(
         yield from _repeating_id_notices(study, profiles)
         return
     if lacking := [site for site, own in profiles.items() if own.lacks_person]:
-        detail = f"There is no column {quoted(person)} at {listed(lacking)}, so each row there counts as a person."
+        detail = f"There is no column {quoted(person)} at {listed(lacking)}: each row there is one person."
         yield Notice(kind="no-person", column=person, detail=detail)
     # Private sites say nothing exact of their people, and are checked by their noised counts.
     if study.privacy.epsilon is None:

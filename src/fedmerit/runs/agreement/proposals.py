@@ -1,6 +1,7 @@
 """What `check` proposes for columns that differ in name, codes or unit. It applies none of it."""
 
 import math
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -33,20 +34,21 @@ _SYNONYMS = (
     {"glucose", "gluc", "sugar"},
     {"income", "salary", "earnings"},
 )
+# Each with what it converts, and the words of a column's name that speak for it.
 _FACTORS = {
-    **{10.0**power: "a decimal prefix" for power in (1, 2, 3, 6)},
-    18.016: "glucose in mmol/L to mg/dL",
-    38.67: "cholesterol in mmol/L to mg/dL",
-    88.42: "creatinine in mg/dL to µmol/L",
-    7.50062: "kPa to mmHg",
-    2.20462: "kilograms to pounds",
-    2.54: "inches to centimetres",
-    7: "weeks to days",
-    12: "years to months",
-    24: "days to hours",
-    30.4375: "months to days",
-    60: "hours to minutes",
-    365.25: "years to days",
+    **{10.0**power: ("a decimal prefix", "") for power in (1, 2, 3, 6)},
+    18.016: ("glucose in mmol/L to mg/dL", "glu|glc|sugar"),
+    38.67: ("cholesterol in mmol/L to mg/dL", "chol|dl"),
+    88.42: ("creatinine in mg/dL to µmol/L", "crea"),
+    7.50062: ("kPa to mmHg", "kpa|hg|bp|press|stolic|o2"),
+    2.20462: ("kilograms to pounds", "kg|lb|weight|wt"),
+    2.54: ("inches to centimetres", "inch|cm|height"),
+    7: ("weeks to days", "week|day"),
+    12: ("years to months", "age|year|month"),
+    24: ("days to hours", "hour|day"),
+    30.4375: ("months to days", "month|day"),
+    60: ("hours to minutes", "hour|min"),
+    365.25: ("years to days", "age|year|day"),
 }
 
 
@@ -147,19 +149,20 @@ def _matches(own: Mapping[str, _Values], usual: Mapping[str, _Values]) -> dict[s
     left, right = (
         [key for key in side if key not in found][:_MOST_UNMATCHED] for side in (own, usual)
     )
-    scored = []
-    for one, two in ((own[key], usual[other]) for key in left for other in right):
-        names, values = _likeness(one.name, two.name), _resemblance(one, two)
-        is_only_pair = len(left) == len(right) == 1
-        if (
-            values >= 1
-            or (values >= 0 and names >= _NEAR_NAMES)
-            or (values > 0 and (names >= _LIKE_NAMES or is_only_pair))
-        ):
-            scored.append((names + values, name_key(one.name), name_key(two.name)))
-    for _, key, other in sorted(scored, reverse=True):
-        if key not in found and other not in found.values():
+    pairs = [(key, other, _resemblance(own[key], usual[other])) for key in left for other in right]
+    scored = [
+        (_likeness(own[key].name, usual[other].name), v, key, other) for key, other, v in pairs
+    ]
+    for names, values, key, other in sorted(scored, key=lambda one: -one[0] - one[1]):
+        is_likely = values >= 1 or (
+            values >= 0 and names >= (_LIKE_NAMES if values else _NEAR_NAMES)
+        )
+        if is_likely and key not in found and other not in found.values():
             found[key] = other
+    # Where one column is left on each side, they need only be of one kind.
+    rest = [(k, o, v) for k, o, v in pairs if k not in found and o not in found.values()]
+    if len(rest) == 1 and rest[0][2] > 0:
+        found[rest[0][0]] = rest[0][1]
     return {key: found[key] for key in own if key in found}
 
 
@@ -172,7 +175,7 @@ def _likeness(one: str, other: str) -> float:
 
 
 def _resemblance(one: _Values, other: _Values) -> float:
-    """1 for the same values, a half for those that a recoding or a factor could make so, and -1 for others."""
+    """1 for the same values, a half for those a recoding or a factor could make so, and -1 for others."""
     if one.spread and other.spread:
         (mean, deviation), (usual, spread) = one.spread, other.spread
         if abs(mean - usual) < spread / 2 < usual / 4 and _within(
@@ -230,13 +233,15 @@ def _scaling(one: _Values, other: _Values) -> Iterator[Proposal]:
     if (ratio := other.spread[0] / one.spread[0]) <= 0:
         return
     times = max(ratio, 1 / ratio)
-    near = sorted(
-        (own for own in _FACTORS if _within(times / own, _NEAR_FACTOR)),
-        key=lambda own: abs(math.log(times / own)),
-    )
-    if near:
-        known = " or ".join(f"{own:g} ({_FACTORS[own]})" for own in near)
-        reason = f"its mean is {one.spread[0]:.4g}, and {other.spread[0]:.4g} at {quoted(other.site)}. That is near {known}"
+    names = f"{one.name} {other.name}".lower()
+    near = [own for own in _FACTORS if _within(times / own, _NEAR_FACTOR)]
+    named = [own for own in near if _FACTORS[own][1] and re.search(_FACTORS[own][1], names)]
+    if near := sorted(named or near, key=lambda own: abs(math.log(times / own))):
+        known = " or ".join(f"{own:g} ({_FACTORS[own][0]})" for own in near)
+        reason = (
+            f"its mean is {one.spread[0]:.4g}, and {other.spread[0]:.4g} at {quoted(other.site)}. "
+            f"That is near {known}"
+        )
         yield Proposal(
             option="scale",
             entry=f"{one.site}:{other.name}={'1/' * (ratio < 1)}{near[0]:g}",

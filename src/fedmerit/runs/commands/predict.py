@@ -270,7 +270,8 @@ class Predictor:
             )
             yield f"{rows} gets the intercept of a typical site."
         if follow_up and follow_up.competing:
-            yield f"Risks are as if {quoted(follow_up.competing.name)} did not occur, and so overstate the real ones."
+            rival = quoted(follow_up.competing.name)
+            yield f"Risks are as if {rival} did not occur, and so overstate the real ones."
 
     def _doubts(self, table: Table, rows: Rows) -> Iterator[str]:
         yield from self.files.doubts
@@ -291,7 +292,7 @@ class Predictor:
         if where := self.files.usage.where:
             with suppress(InputError):
                 if outside := int((~eligible(table, where)).sum()):
-                    yield f"{outside:,} rows do not meet {quoted(where, 200)}, as all that it was fitted on did."
+                    yield f"{outside:,} rows do not meet {quoted(where, 200)}, as all fitted rows did."
         if self.files.has_own_models and not self.site:
             yield "This is the shared model. Each site also has its own: give --site."
 

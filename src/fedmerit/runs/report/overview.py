@@ -121,7 +121,11 @@ def model_sentence(results: Data) -> str:
 def model_choice(results: Data) -> list[str]:
     if not (choice := results.get("model_choice")):
         return []
-    return [choice["reason"], *(f"Not {name}: {why}" for name, why in choice["ruled_out"].items())]
+    # Each refusal ends in a remedy, which is for someone who asked for that model.
+    causes = {
+        name: why.partition(". ")[0].removesuffix(".") for name, why in choice["ruled_out"].items()
+    }
+    return [choice["reason"], *(f"Not {name}: {why}." for name, why in causes.items())]
 
 
 def value_digits(name: str, sites: Data) -> int:

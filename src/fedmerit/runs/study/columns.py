@@ -59,7 +59,11 @@ def uses_of(study: Study) -> Uses:
 
 def require_consistent_analysis(study: Study) -> None:
     for one, other, why in _EITHER:
-        if study.is_changed(one) and study.is_changed(other):
+        if (
+            study.is_changed(one)
+            and study.is_changed(other)
+            and (one, study.option(one)) != ("impute", 0)
+        ):
             raise InputError(f"{flag(one)} and {flag(other)} {why}. Remove one.")
     _of_the_columns(study)
     _of_the_estimates(study)

@@ -63,7 +63,7 @@ QUESTION = {
     "start": Field("Start of follow-up", "If follow-up is given as two dates, the first of them.", "column"),
     "entry": Field("Late entry", "The time from which a row was observed, if after the start.", "column"),
     "competing": Field(
-        "Competing events", "Values of the column to predict that rule the event out. One on each line.", "lines"),
+        "Competing events", "Values of the outcome that rule the event out, one a line.", "lines"),
     "person": Field(
         "Person column", "If a person has several rows, the column that identifies them.", "column"),
 }
@@ -76,7 +76,7 @@ ANALYSIS = {
         "": "None", "fixed": "An intercept for each site", "random": "A random intercept"}),
     "cluster": Field("Standard errors", "", "choice", {"": "Usual", "site": "Clustered by site"}),
     "impute": Field("Imputations", "Of missing inputs. If empty, 5 to 20. With 0, none.", "number"),
-    "holdout_after": Field("Test on later rows", "Those after a date or number, such as: admitted=2022-12-31"),
+    "holdout_after": Field("Test on later rows", "After a date or number, such as: admitted=2022-12-31"),
 }
 FAIRNESS = {
     "favourable": Field("Favourable outcome", "The value that is good for a person. If empty, “yes” is."),

@@ -244,7 +244,7 @@ class Chains:
 
 
 def _multiple_try(logs: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Metropolis's rule for several proposals, by the logarithms of their weights. The first is the last value."""
+    """Metropolis's rule for several proposals, by their log weights. The first is the last value."""
     chosen = 1 + (logs[1:] + random.gumbel(size=logs[1:].shape)).argmax(axis=0)
     weights = np.exp(logs - logs.max(axis=0))
     others = weights.sum(axis=0) - weights[chosen, np.arange(len(chosen))]

@@ -121,7 +121,7 @@ def imputed(
 
 
 class _Drawn(NamedTuple):
-    """`lost` is the largest share of the fit's variance, in any direction, that lies between the imputations."""
+    """`lost` is the largest share of the fit's variance, in any direction, between the imputations."""
 
     modes: np.ndarray
     fits: np.ndarray

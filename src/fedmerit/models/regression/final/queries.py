@@ -21,7 +21,7 @@ from fedmerit.models.regression.queries import IN_TOTALS, AtFit
 
 
 class OnSample(AtFit):
-    """A line of sums for each of `[K, parameters]` fits. With a `draw`, the fits take the imputations in turn.
+    """A line of sums for each of `[K, parameters]` fits. With a `draw`, they take the imputations in turn.
 
     Attributes:
         subgroup: The place of a category, and one of its codes.
