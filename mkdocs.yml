@@ -30,6 +30,7 @@ nav:
   - Tutorial: tutorial.md
   - Worked examples:
       - A clinical prediction study: example-clinical.md
+      - A multi-centre analysis: example-multicentre.md
       - A banks' consortium: example-banks.md
       - Reproducing the paper: reproduction.md
   - How to:

@@ -27,6 +27,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 WALKTHROUGHS = [ROOT / "README.md", ROOT / "docs" / "tutorial.md"]
 EXAMPLES = {
     ROOT / "docs" / "example-clinical.md": "stroke/twelve_countries.csv",
+    ROOT / "docs" / "example-multicentre.md": "stroke/twelve_countries.csv",
     ROOT / "docs" / "example-banks.md": "credit/UCI_Credit_Card.csv",
 }
 

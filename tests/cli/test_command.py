@@ -29,7 +29,7 @@ def test_flags_toml_and_python_give_one_result(tmp_path):
         '[plant]\nb = "feature-noise:0.5"\n'
     )
     command("run", tmp_path / "study.toml", "--rounds", 2, "--out", tmp_path / "toml")
-    python = run_network(
+    python = fedmerit.run(
         sites(), label="outcome", rounds=2, hidden=(8, 4), batch_size=16, measure=["loo", "shapley"],
         plant={"b": "feature-noise:0.5"}, cumulative=True,
     )  # fmt: skip

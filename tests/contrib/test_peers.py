@@ -142,6 +142,7 @@ def test_peers_resume_in_either_phase(stop, tmp_path):
     options = {
         **QUICK,
         "topology": "ring",
+        "model": "mlp",
         "second_phase": 2,
         "advice": "all",
     }

@@ -33,7 +33,11 @@ def federation(sandbox, tmp_path_factory):
     except pytest.skip.Exception:
         paths, options = write(folder, sites((200, 150, 100, 80))), {"label": "outcome"}
     found = Deployment(sandbox, folder, {path.stem: path for path in paths})
-    found.options = options | {"rounds": ROUNDS, "measure": "shapley,loo,shapley-round"}
+    found.options = options | {
+        "model": "mlp",
+        "rounds": ROUNDS,
+        "measure": "shapley,loo,shapley-round",
+    }
     found.last = paths[-1].stem
     # The analyst works in this folder, and must not take up FLARE settings that lie below it.
     (folder / "other project").mkdir()
@@ -118,7 +122,7 @@ def test_a_glm_on_real_sites_gives_the_local_engines_coefficients(federation):
 
 def test_cox_on_real_sites_gives_the_local_engines_coefficients_and_curves(federation):
     # The age at which the disease is found stands in for a time.
-    options = federation.options | {"time": "age", "measure": "loo", "rounds": 30}
+    options = federation.options | {"model": "cox", "time": "age", "measure": "loo", "rounds": 30}
     if "columns" in options:
         options["keep"] = "sex,thalach,oldpeak"
     found, local = remote_and_local(federation, "cox", 2, options)

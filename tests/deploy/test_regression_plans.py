@@ -80,7 +80,7 @@ def test_the_officer_reads_every_choice(link):
         "Its terms: 'age * sex + cr(dose, df=2)'",
         "each subgroup of 'stage'",
         "a random intercept",
-        "draws its missing inputs",
+        "imputes its missing inputs",
         "Inputs: 'age', 'sex', 'dose', 'stage'.",
     ):
         assert said in words

@@ -218,7 +218,11 @@ def test_sites_too_small_for_curves_still_give_hazard_ratios(tmp_path):
     tables = {f"s{seed}": patients(8, seed) for seed in range(30)}
     results = fedmerit.run(tables, **QUICK, holdout=0, keep="age", out=tmp_path)
     assert results["coefficients"]["age"]["low"] > 0 and warnings_of(results, "sparse-curves")
-    assert "too few events to report" in (tmp_path / "report.html").read_text()
+    # Kaplan and Meier's curve needs enough events only at all sites together.
+    assert (
+        results["survival"]["kaplan_meier"][""]["groups"]
+        and not results["survival"]["pooled"]["times"]
+    )
     with pytest.raises(fedmerit.InputError, match="lower --min-count"):
         fedmerit.predict(tmp_path, tables["s0"], horizon=5)
 

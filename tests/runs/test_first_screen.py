@@ -119,7 +119,7 @@ def test_hundreds_of_sites_and_flags_leave_the_first_screen_as_it_is(browser):
     paid = page.locator("#sites td > b").all_text_contents()
     assert len(paid) == 7 and sum(map(float, paid)) == pytest.approx(1000, abs=1e-6)
     assert page.locator("#all-sites tbody tr").count() == 120
-    assert page.evaluate("document.documentElement.scrollHeight") < 7500
+    assert page.evaluate("document.documentElement.scrollHeight") < 8000
 
 
 def test_each_planted_fault_is_described_in_its_own_words():

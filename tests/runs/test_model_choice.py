@@ -109,8 +109,9 @@ def test_it_is_the_default_in_python_toml_and_the_command(tmp_path):
         ({"formula": "u * v"}, "glm"),
         ({"impute": 5}, "glm"),
         ({"cluster": "site"}, "glm"),
+        ({"site_effects": "random"}, "glm"),
         ({"epochs": 2, "rounds": 2}, "mlp"),
-        ({"sensitive": "u:0", "fair": "statistical-parity", "rounds": 2}, "mlp"),
+        ({"sensitive": "u:1.5", "fair": "statistical-parity", "rounds": 2}, "mlp"),
     ],
 )
 def test_it_takes_a_model_that_can_do_what_else_was_asked(options, model):

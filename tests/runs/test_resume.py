@@ -18,6 +18,7 @@ from fedmerit.core import files
 OPTIONS = {
     "label": "outcome",
     "measure": "shapley,shapley-round",
+    "model": "mlp",
     "participation": 0.7,
     "dropout": 0.1,
 }

@@ -44,6 +44,7 @@ def test_every_measure_resumes_verifies_is_reported_and_leaves_training_alone(tm
 
     options = {
         **QUICK,
+        "model": "mlp",
         "measure": list(MEASURES),
         "repeats": 2,
         "participation": 0.6,

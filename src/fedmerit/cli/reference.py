@@ -28,8 +28,8 @@ REGISTERS: dict[str, Mapping[str, Method]] = {
 }
 RECOMMENDED = {
     "Predict from tables": "--model auto",
-    "Publish odds ratios or coefficients": "--model glm --holdout 0",
-    "Publish hazard ratios": "--model cox --time COLUMN --holdout 0",
+    "Publish odds ratios or coefficients": "--model glm",
+    "Publish hazard ratios": "--model cox --time COLUMN",
     "Train a network on non-IID sites": "--algorithm fednova",
     "Give each site a personalised model": "--algorithm ditto",
     "Value each site's data": "--measure aumann-shapley",
@@ -106,6 +106,10 @@ _STUDIES = {
     "sgd": "networks",
     "person": "with `--person`",
     "table": "`describe`",
+    "formula": "with `--formula`",
+    "imputes": "unless `--impute 0`",
+    "random": "with `--site-effects random`",
+    "no rule": "with `--min-count 1`",
 }
 _HEADING = "## The queries\n"
 _LEAD = "A real site's [policy](deployment.md#a-sites-policy) allows them by the permissions in the headings."

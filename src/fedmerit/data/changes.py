@@ -50,6 +50,12 @@ class Change(Frozen):
     def key(self) -> str:
         return name_key(self.column)
 
+    @property
+    def parts(self) -> list[str]:
+        """The entry or, for a recoding, one for each of its codes."""
+        head = f"{self.site and f'{self.site}:'}{self.column}"
+        return [f"{head}:{old}={new}" for old, new in self.codes] or [self.entry]
+
     def fault(self, word: str, problem: str, start: int = 0) -> str:
         return _fault(self.option, self.entry, word, problem, max(0, start))
 

@@ -57,7 +57,7 @@ class Evaluation:
             parts, decisive = np.broadcast_arrays(*map(self._truth, node.parts)), node.text == "or"
             return np.where(np.equal(parts, decisive).any(axis=0), decisive, np.mean(parts, axis=0))
         if matched := grammar.matching(node):
-            found = self._among(*matched)
+            found = self.among(*matched)
             return 1 - found if node.text == "!=" else found
         if node.text in ("==", "!=") and all(part.kind == "name" for part in node.parts):
             # The second may be a value that lacks its quotes.
@@ -69,7 +69,7 @@ class Evaluation:
         left, right = (np.floor(left), np.floor(right)) if as_dates else (left, right)
         return np.where(np.isnan(left + right), np.nan, _OPERATORS[node.text](left, right))
 
-    def _among(self, name: Node, values: tuple[Node, ...]) -> np.ndarray:
+    def among(self, name: Node, values: tuple[Node, ...]) -> np.ndarray:
         column, texts = self._column(name), [grammar.literal(value) or "" for value in values]
         days = [day for day in map(grammar.day_of, values) if day is not None]
         found = cells_among(column, texts) | np.isin(np.floor(column.days), days)

@@ -19,7 +19,7 @@ from fedmerit.data.settings import Dialect
 def harmonised(
     table: Table, dialect: Dialect, is_strict: bool = True
 ) -> tuple[Table, tuple[str, ...]]:
-    """With the entries that found something to change. A column may go by its old name or its new one.
+    """With the `Change.parts` that found something to change. A column may go by its old name or its new one.
 
     A site's own entry for a column takes the place of one for all sites. If it `is_strict`, that
     column must be there.
@@ -35,7 +35,7 @@ def harmonised(
         if key in changed:
             earlier = chosen.get((change.option, key), [])
             chosen[change.option, key] = [*(c for c in earlier if c.site == change.site), change]
-            used += [c.entry for c in earlier if c.site != change.site]
+            used += [own for c in earlier if c.site != change.site for own in c.parts]
         elif change.site and is_strict:
             hint = suggestion(change.column, (own.name for own in table.columns.values()))
             raise ContentError(
@@ -43,12 +43,14 @@ def harmonised(
             )
     for (option, key), changes in chosen.items():
         if option == "recode":
-            changed[key], changes = _recoded(table, changed[key], changes, dialect)
-        elif len({(own.name, own.factor) for own in changes}) > 1:
+            changed[key], matched = _recoded(table, changed[key], changes, dialect)
+            used += matched
+            continue
+        if len({(own.name, own.factor) for own in changes}) > 1:
             raise InputError(
                 changes[-1].fault(changes[-1].column, "is changed twice. Keep one entry.")
             )
-        elif option == "scale":
+        if option == "scale":
             changed[key] = _scaled(table, changed[key], changes[0].factor, dialect)
         used += [change.entry for change in changes]
     return _renamed(replace(table, columns=changed), renames), tuple(used)
@@ -71,19 +73,14 @@ def _renamed(table: Table, renames: dict[str, Change]) -> Table:
 
 def _recoded(
     table: Table, column: Column, changes: list[Change], dialect: Dialect
-) -> tuple[Column, list[Change]]:
+) -> tuple[Column, list[str]]:
     """All at once, so two codes can swap. The new cells are then read as the file's own would be."""
     cells, used = column.cells.clone(), []
     for change in changes:
-        matches = [(np.flatnonzero(cells_among(column, [old])), new) for old, new in change.codes]
-        for places, new in matches:
-            cells.scatter(places, new)
-        # In a private study, no row may cause an error.
-        used += (
-            [change]
-            if dialect.by_cell or any(column.counts[own].any() for own, _ in matches)
-            else []
-        )
+        for part, (old, new) in zip(change.parts, change.codes, strict=True):
+            cells.scatter(places := np.flatnonzero(cells_among(column, [old])), new)
+            # In a private study, no row may cause an error.
+            used += [part] * bool(dialect.by_cell or column.counts[places].any())
     found = {"decimal": table.reading.get("decimal mark"), "dates": table.reading.get("dates")}
     as_read = dialect.model_copy(update={name: own for name, own in found.items() if own})
     grid = Grid(pl.DataFrame([cells.gather(column.codes)]), table.lines, (column.name,))

@@ -6,7 +6,7 @@ from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.agreeing.summarising import read_times
 from fedmerit.data.evaluation import Evaluation, number_column
-from fedmerit.data.expressions.grammar import condition, later_than
+from fedmerit.data.expressions.grammar import condition, later_than, text_values
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import Table
 
@@ -21,10 +21,22 @@ class Selection(Frozen):
     derived: tuple[str, ...] = ()
 
 
+def truth_of(table: Table, where: str, each_alone: bool = False) -> np.ndarray:
+    source, tree = condition("--where", where)
+    return Evaluation(source, table, each_alone).of(tree)
+
+
 def eligible(table: Table, where: str, each_alone: bool = False) -> np.ndarray:
     """A row for which the filter is unknown does not meet it."""
+    return np.asarray(truth_of(table, where, each_alone) == 1)
+
+
+def matched_values(table: Table, where: str | None) -> tuple[int, ...]:
+    if not where:
+        return ()
     source, tree = condition("--where", where)
-    return np.asarray(Evaluation(source, table, each_alone).of(tree) == 1)
+    among = Evaluation(source, table).among
+    return tuple(own.start for name, own in text_values(tree) if (among(name, (own,)) == 1).any())
 
 
 def are_later(table: Table, holdout_after: str) -> np.ndarray:

@@ -99,6 +99,8 @@ def with_known_outcome(rows: Rows, schema: Schema) -> tuple[Rows, np.ndarray | s
         return rows, slice(None)
     happened = (rows.targets > 0) & (rows.times <= follow_up.horizon)
     known = happened | (rows.times >= follow_up.horizon)
+    # After a competing event, it is certain not to happen.
+    known = known if rows.competing is None else known | rows.competing
     return replace(rows, targets=happened.astype(float), times=None).take(known), known
 
 

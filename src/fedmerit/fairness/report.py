@@ -11,6 +11,7 @@ from fedmerit.core.pages import GUIDE, fill
 from fedmerit.core.text import Data, number, percent
 from fedmerit.fairness.findings import unjudged
 from fedmerit.fairness.gaps import SMALL, verdict
+from fedmerit.models.survival import moment_in
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -101,7 +102,7 @@ def favourable_sentence(results: Data) -> str:
         return sentence
     if survival := results.get("survival"):
         sentence += (
-            f" The outcome is the event by {quoted(survival['time'])} {survival['horizon']:g}, which is "
+            f" The outcome is the event by {moment_in(results, survival['horizon'])}, which is "
             f"predicted where the risk by the pooled baseline is over {percent(survival['threshold'])}"
             f"{', before mitigation' if 'mitigation' in results else ''}. Rows censored before then have "
             f"no known outcome, and are left out: {survival['rows_unaudited']:,}."

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 
 from fedmerit.core.errors import InputError, quoted
+from fedmerit.core.text import Data
 from fedmerit.data.schema import FollowUp, Target
 from fedmerit.data.scoring.tasks import TASKS, log_probabilities
 
@@ -43,7 +44,8 @@ def baseline_hazard(
             "--secure-aggregation. Leave out --site to use the pooled one."
         )
     times, hazards = np.array([(0, 0), *stored.items()]).T
-    span = f"a time above 0 and up to {times[-1]:g}, in the units of {quoted(follow_up.name)}"
+    unit = "days" if follow_up.start else f"the units of {quoted(follow_up.name)}"
+    span = f"a time above 0 and up to {times[-1]:g}, in {unit}"
     if horizon is None:
         raise InputError(f"This model predicts the risk by a given time. Give --horizon: {span}.")
     if isinstance(horizon, bool) or not isinstance(horizon, int | float | np.number):
@@ -68,3 +70,12 @@ def predictions(outputs: np.ndarray, target: Target) -> pl.DataFrame:
         names = (PROBABILITY + group.name for group in target.classes)
         columns |= dict(zip(names, np.exp(log_probabilities(outputs)).T, strict=True))
     return pl.DataFrame(columns)
+
+
+def moment(column: str, start: str | None, time: float) -> str:
+    """With a `start`, the column holds dates, and times are days."""
+    return f"{'day' if start else quoted(column)} {time:g}"
+
+
+def moment_in(results: Data, time: float) -> str:
+    return moment(results["survival"]["time"], results["settings"].get("start"), time)

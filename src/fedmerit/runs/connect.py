@@ -169,8 +169,11 @@ def _simulated_sites(inputs: Inputs) -> dict[str, Reader]:
                 f"{option} names the site column, {quoted(study.data.site_column)}, which is no input. "
                 f"Remove it from {option}. In a glm, --site-effects fixed gives each site an intercept."
             )
-    parts = with_labels(split_by_site(table, study.data.site_column), study.data.label)
-    return {site: partial(_held, part) for site, part in _with_eligible_rows(study, parts).items()}
+    every = split_by_site(table, study.data.site_column)
+    parts = _with_eligible_rows(study, with_labels(every, study.data.label))
+    gone = [len(part) for site, part in every.items() if site not in parts]
+    elsewhere = len(gone), sum(gone)
+    return {site: partial(_held, replace(own, elsewhere=elsewhere)) for site, own in parts.items()}
 
 
 def _with_eligible_rows(study: Study, parts: dict[str, Table]) -> dict[str, Table]:

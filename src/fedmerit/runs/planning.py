@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from fedmerit.core.errors import InputError, Notice, listed
+from fedmerit.core.errors import InputError, Notice, listed, quoted
 from fedmerit.core.options import Need, needing
 from fedmerit.core.registry import Choice, require_compatible
 from fedmerit.data.agreeing.summaries import LEFT_OUT
@@ -70,6 +70,12 @@ def make_plan(setup: Setup, study: Study, agreed: Agreement, schema_sha256: str)
         if site != COORDINATOR
     }
     _require_workable(setup, len(sites))
+    if (later := study.data.holdout_after) and not any(
+        own.rows_validation for own in prepared.values()
+    ):
+        raise InputError(
+            f"No site has --min-count people after --holdout-after {quoted(later)}. Give an earlier value."
+        )
     noised = federation.budget is not None and not federation.has_validator
     preferred, reasons = preferred_utility(setup, len(sites), noised)
     utility, fallback = choose_utility(
@@ -108,6 +114,7 @@ def make_plan(setup: Setup, study: Study, agreed: Agreement, schema_sha256: str)
         excluded={}
         if federation.budget
         else {s: setup.profiles[s].model_dump(include={*LEFT_OUT}) for s in sites},
+        elsewhere=setup.profiles[next(iter(sites))].elsewhere,
         folds=setup.stored.model.folds,
         smallest_count=federation.rule.least,
         earlier=earlier.model_dump(mode="json")

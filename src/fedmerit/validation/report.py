@@ -67,7 +67,11 @@ def calibration_sentence(results: Data) -> str:
         f"The mean {predicted(results['task'])}{when} is {amount(results, found['mean_predicted'])}, where "
         f"{amount(results, found['mean_observed'])} {observed}."
     )
-    if found["mean_predicted"] is None:
+    if results["settings"].get("competing"):
+        means += " Both are as if no competing event occurred."
+    if results["settings"].get("entry"):
+        means = "Risks are not checked where rows enter late."
+    elif found["mean_predicted"] is None:
         means = f"Too few rows are followed long enough to check the risks{when}; try another --horizon."
     if found["slope"] is None:
         slope = "undefined"

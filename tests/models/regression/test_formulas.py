@@ -238,6 +238,7 @@ def test_predict_and_export_apply_the_same_terms(kind, tmp_path):
         weights="w",
         by="stage",
         out=tmp_path / "run",
+        **{"set": "family=gaussian"} if kind == "linear" else {},
     )
     spline = "cr(dose, knots=[4.5, 5.5], lower_bound=3, upper_bound=7, constraints='center')"
     theirs = f"age * sex + I(age ** 2) + {spline} + I(w > 2)"

@@ -117,7 +117,7 @@ def test_several_classes_and_several_columns_at_once():
 def test_a_resumed_run_draws_the_same_values(tmp_path):
     tables, options = (
         gappy(cohorts(), "dose", "sick"),
-        {"label": "sick", "formula": "age + dose", "measure": "none"},
+        {"label": "sick", "model": "glm", "formula": "age + dose", "measure": "none"},
     )
     whole = fedmerit.run(tables, out=tmp_path / "whole", **options)
     entries = len((tmp_path / "whole/ledger.jsonl").read_text().splitlines())

@@ -49,9 +49,11 @@ def missing_notices(reading: ReadingSettings, profiles: Profiles) -> Iterator[No
         site, _, rest = (column or "").partition(":")
         column = rest if site in (*profiles, "validation") and rest else column
         if column and name_key(column) not in {*names, *(own.key for own in reading.changes)}:
+            is_site = name_key(rest) in names and site not in profiles
+            wrong, known = (site, profiles.keys()) if is_site else (column, names.values())
             detail = (
-                f"--missing names no column {quoted(column)}, so {quoted(text)} still counts as a "
-                f"value. {suggestion(column, names.values())}"
+                f"--missing names no {'site' if is_site else 'column'} {quoted(wrong)}, so {quoted(text)} "
+                f"still counts as a value. {suggestion(wrong, known)}"
             )
             yield Notice(kind="unused-option", detail=detail)
 

@@ -9,7 +9,7 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.data.schema import Schema
 
 # The counts of rows that a site does not use.
-LEFT_OUT = ("unlabelled", "filtered", "withheld", "untimed")
+LEFT_OUT = ("unlabelled", "filtered", "withheld", "undecided", "untimed")
 
 
 class ColumnProfile(Frozen):
@@ -33,8 +33,11 @@ class Profile(Frozen):
     """Counts up to `min_count` are upper bounds. The fields after it tell of the site's policy.
 
     Attributes:
-        filtered: The rows that `--where` left out. Those `withheld` are among them, and do meet it.
-        changed: The entries of `--rename`, `--recode` and `--scale` that found something to change.
+        filtered: The rows that `--where` left out. Those `withheld` are among them, and do meet it. So are
+            those `undecided`, which lack a cell that it needs.
+        changed: The `Change.parts` that found something to change.
+        matched: The places in `--where` of the text values that some cell has.
+        elsewhere: As in `Table`.
     """
 
     file: str
@@ -50,7 +53,10 @@ class Profile(Frozen):
     untimed: NonNegativeInt = 0
     filtered: NonNegativeInt = 0
     withheld: NonNegativeInt = 0
+    undecided: NonNegativeInt = 0
     changed: tuple[str, ...] = ()
+    matched: tuple[NonNegativeInt, ...] = ()
+    elsewhere: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
     lacks_person: bool = False
     min_count: PositiveInt = 1
     shares_statistics: bool = True

@@ -93,6 +93,13 @@ def matching(node: Node) -> tuple[Node, tuple[Node, ...]] | None:
     return None
 
 
+def text_values(node: Node) -> list[tuple[Node, Node]]:
+    """Each quoted value that is no date, after the column in which it is looked up."""
+    if node.is_operator("in", "==", "!=") and (found := matching(node)):
+        return [(found[0], own) for own in found[1] if own.kind == "text" and day_of(own) is None]
+    return [pair for part in node.parts for pair in text_values(part)]
+
+
 def literal(node: Node) -> str | None:
     if node.is_operator("-") and [part.kind for part in node.parts] == ["number"]:
         return f"-{node.parts[0].text}"

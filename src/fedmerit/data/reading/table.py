@@ -35,6 +35,7 @@ class Table:
         written: If it was read with `every_row`, each column's cells untouched, under its key.
         later: Which rows `--holdout-after` holds out.
         constants: What `--site-column` says of all these rows. Only a filter can read it.
+        elsewhere: The sites of the same file that take no part, and their rows.
     """
 
     where: str
@@ -49,6 +50,7 @@ class Table:
     written: dict[str, pl.Series] | None = None
     later: np.ndarray | None = None
     constants: dict[str, str] = field(default_factory=dict)
+    elsewhere: tuple[int, int] = (0, 0)
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -18,7 +18,15 @@ from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.identities import each_row_a_person, with_known_persons, with_persons
 from fedmerit.data.reading.table import Table, each_cell_alone
 from fedmerit.data.recoding import harmonised
-from fedmerit.data.selection import Selection, are_later, days_since_start, eligible, timed_rows
+from fedmerit.data.selection import (
+    Selection,
+    are_later,
+    days_since_start,
+    eligible,
+    matched_values,
+    timed_rows,
+    truth_of,
+)
 from fedmerit.data.settings import Dialect
 from fedmerit.federation.disclosure import Rule, people_in
 from fedmerit.federation.messages import COORDINATOR, Preparation, Prepared
@@ -79,6 +87,8 @@ class Describe(Query):
                 "columns": {key: summarising.profile_column(c) for key, c in table.columns.items()},
                 "sha256": table.sha256,
                 "doubts": table.doubts,
+                "matched": matched_values(whole, self.selection.where),
+                "elsewhere": whole.elsewhere,
                 "rows": len(table),
                 "people": None if table.persons is None else len(np.unique(table.persons)),
             }
@@ -105,7 +115,8 @@ class Describe(Query):
         table = whole if self.label is None else summarising.labelled_rows(whole, self.label)
         counts = {"unlabelled": len(whole) - len(table)}
         if asked.where:
-            wanted = eligible(table, asked.where)
+            truth = truth_of(table, asked.where)
+            wanted, counts["undecided"] = truth == 1, int(np.isnan(truth).sum())
             people = self._with_people(table, site, lacks_person)
             safe = safe_rows(people, wanted, rule, site.filters)
             if not safe.any():

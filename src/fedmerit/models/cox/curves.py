@@ -10,6 +10,7 @@ from fedmerit.core.files import csv_bytes
 from fedmerit.core.pages import chart, pen
 from fedmerit.core.text import Data, percent
 from fedmerit.models.regression.coefficients import p_sentence
+from fedmerit.models.survival import moment_in
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -87,9 +88,8 @@ def observed_risks(results: Data) -> str:
             f"{risk} for {quoted(name)}" if column else risk for name, risk in risks.items()
         )
         where = f" in {quoted(column)}" if column else ""
-        return (
-            f"By {quoted(survival['time'])} {time:g}, the event's observed risk is {each}{where}."
-        )
+        risk = "cumulative incidence" if results["settings"].get("competing") else "observed risk"
+        return f"By {moment_in(results, time)}, the event's {risk} is {each}{where}."
     return ""
 
 

@@ -35,6 +35,7 @@ from fedmerit.models.regression.family import (
 from fedmerit.models.regression.final.fit import Final
 from fedmerit.models.regression.narrowing import prepare_anew
 from fedmerit.models.regression.records import Fit
+from fedmerit.models.survival import moment, moment_in
 from fedmerit.models.training.records import State
 from fedmerit.models.training.trainer import Trainer, TrainingContext
 
@@ -75,17 +76,17 @@ class CoxFamily(RegressionFamily):
     def prepare(self, setup: Setup) -> None:
         super().prepare(setup)
         model, stored = cast(Cox, setup.model), setup.stored
-        if (
-            horizon := checked_horizon(setup.federation, model, setup.options)
-        ) == model.follow_up.horizon:
+        horizon = checked_horizon(setup.federation, model, setup.options)
+        if horizon is None or horizon == model.follow_up.horizon:
             return
         target = model.target.model_copy(
             update={"time": model.follow_up.model_copy(update={"horizon": horizon})}
         )
         table = stored.table.model_copy(update={"target": target})
         prepare_anew(setup, stored.model_copy(update={"table": table}), self.build)
+        when = moment(model.follow_up.name, model.follow_up.start, horizon)
         detail = (
-            f"Groups are compared on the risk by {quoted(model.follow_up.name)} {horizon:g}, a time to which "
+            f"Groups are compared on the risk by {when}, a time to which "
             "many rows were followed. --horizon chooses another."
         )
         setup.notices.append(Notice(kind="chosen-horizon", detail=detail, caution=False))
@@ -197,14 +198,14 @@ def summary(results: Data) -> str:
     survival = results["survival"]
     if own := curves.observed_risks(results):
         return own
-    pooled, name = survival["pooled"], quoted(survival["time"])
+    pooled = survival["pooled"]
     if not pooled["times"]:
         return "The sites have too few events to report a pooled survival curve."
     # The curve's end rests on few rows, so by default quote it where half are still followed.
     followed = sum((count or 0) >= results["fit"]["rows"] / 2 for count in pooled["at_risk"])
     time = survival["horizon"] or pooled["times"][max(0, followed - 1)]
     risk = 1 - pooled["survival"][pooled["times"].index(time)]
-    return f"By {name} {time:g}, the event's observed risk is {percent(risk)}."
+    return f"By {moment_in(results, time)}, the event's observed risk is {percent(risk)}."
 
 
 def charts(results: Data, pens: dict[str, Pen]) -> Iterator[dict[str, Any]]:

@@ -250,7 +250,8 @@ def _hazard_at_horizon(pooled: CurveSums, follow_up: FollowUp) -> float:
         )
         raise InputError(
             f"{asked} is too late: the sites have enough events and rows at risk to report "
-            f"{quoted(follow_up.name)} {known}. Lower --horizon or --min-count."
+            f"{'days' if follow_up.start else quoted(follow_up.name)} {known}. "
+            "Lower --horizon or --min-count."
         )
     if not (hazards[place] > 0 and pooled.closes[place] >= _LEAST_EXACT * pooled.covered[place]):
         raise InputError(

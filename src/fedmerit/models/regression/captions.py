@@ -82,9 +82,11 @@ def of_the_errors(results: Data) -> Iterator[str]:
     if fit.get("people"):
         yield f"Standard errors are cluster-robust by person, from {fit['people']:,} people."
     elif count := fit.get("sites"):
+        is_imputed = bool((fit.get("imputation") or {}).get("imputed"))
         yield (
             f"Standard errors are cluster-robust by site, with a factor for few clusters, and intervals use "
-            f"Student's t on {count - 1:,} degrees of freedom."
+            f"Student's t on {count - 1:,} degrees of freedom"
+            f"{', lowered for imputation by the rule of Barnard and Rubin' * is_imputed}."
         )
     elif fit.get("errors") == "row" and results["settings"].get("weights"):
         yield "Standard errors are robust (sandwich)."

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -132,7 +132,7 @@ def coefficient_table(results: Data, problems: Mapping[str, str]) -> dict[str, A
     def line(name: str, own: Data, term: Data) -> Line:
         reference = fit["references"].get(term["column"], "") if term["level"] else ""
         ends = [own[field] for field in _ENDS]
-        effect, low, high = map(figure, _ratios(own) if fit["ratio"] else ends)
+        effect, low, high = with_like_digits(_ratios(own) if fit["ratio"] else ends)
         interval = "" if own["se"] is None else f"{low} to {high}"
         marks = tuple(map(place, ends)) if name in plotted else ()
         numbers = figure(own["estimate"]), figure(own["se"]), p_value(own["p"])
@@ -206,6 +206,21 @@ def figure(value: float | None) -> str:
     if 0 < abs(value - 1) < 0.1:
         return f"{value:.{min(9, 1 - math.floor(math.log10(abs(value - 1))))}f}"
     return f"{value:#.3g}".removesuffix(".")
+
+
+def with_like_digits(values: Sequence[float | None]) -> list[str]:
+    """An estimate and its interval's ends, to two digits of its width where that is short.
+
+    >>> with_like_digits([1.1399, 1.039, 1.25]), with_like_digits([0.9983, 0.99, 1.0068])
+    (['1.14', '1.04', '1.25'], ['0.998', '0.990', '1.007'])
+    """
+    known = [own for own in values if own is not None]
+    if len(known) == 3 and 1e-5 < (width := known[2] - known[1]) < 1000:
+        digits = max(2, 1 - math.floor(math.log10(width)))
+        # No figure may be rounded to nothing.
+        if all(10 ** (1 - digits) <= abs(own) < 1000 for own in known):
+            return [f"{own:.{digits}f}" for own in known]
+    return list(map(figure, values))
 
 
 def p_value(p: float | None) -> str:

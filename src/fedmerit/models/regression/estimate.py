@@ -68,10 +68,13 @@ class Estimate:
             return within, self.freedom, None
         added = (1 + 1 / self.imputations) * max(0.0, float(weights @ self.between @ weights))
         lost = added / (within + added)
-        inverse = lost**2 / (self.imputations - 1)
+        return within + added, self._capped(lost**2 / (self.imputations - 1), lost), lost
+
+    def _capped(self, inverse: float, lost: float) -> float:
+        """Degrees of freedom, from the `inverse` of those that the imputations alone would give."""
         if self.freedom:
             inverse += (self.freedom + 3) / (self.freedom * (self.freedom + 1) * (1 - lost))
-        return within + added, 1 / max(inverse, 1e-9), lost
+        return 1 / max(inverse, 1e-9)
 
     def joint_covariance(self, weights: np.ndarray) -> tuple[np.ndarray, float | None]:
         """Of several combinations, with a denominator's degrees of freedom (Li et al. 1991)."""
@@ -87,7 +90,7 @@ class Estimate:
         freedom = t * (1 + 1 / count) * (1 + 1 / ratio) ** 2 / 2
         if t > 4:
             freedom = 4 + (t - 4) * (1 + (1 - 2 / t) / ratio) ** 2
-        return (1 + ratio) * within, min(float(freedom), self.freedom or 1e9)
+        return (1 + ratio) * within, self._capped(float(1 / freedom), float(ratio / (1 + ratio)))
 
     def test(self, weights: np.ndarray) -> JointTest | None:
         """That all these combinations are zero. Few clusters cannot test many."""

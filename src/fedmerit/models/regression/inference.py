@@ -50,7 +50,11 @@ def asked_references(design: DesignMatrix, options: Options) -> References:
     blocks = {b.key: b for b in design.blocks if b.kind == "category"}
     blocks |= {name_key(site_term): b for b in design.blocks if b.kind == "site"}
     columns, outcome = {}, 0
-    for column, level in options.topic(ModelSettings).references.items():
+    asked = options.topic(ModelSettings)
+    for column, level in asked.references.items():
+        option = (
+            "--formula" if asked.terms and asked.terms.categories.get(column) else "--reference"
+        )
         if name_key(column) == target.key:
             outcome = _reference_class(target, level)
         elif (block := blocks.get(name_key(column))) is None:
@@ -65,7 +69,7 @@ def asked_references(design: DesignMatrix, options: Options) -> References:
                 else f"column {quoted(block.name)} has no level {quoted(level)} with --min-count "
                 "rows at one site"
             )
-            columns[block.start] = block.start + _place(level, block.levels, absent)
+            columns[block.start] = block.start + _place(level, block.levels, f"{option}: {absent}")
     return References(columns, outcome, site_term)
 
 
@@ -75,7 +79,7 @@ def _reference_class(target: Target, level: str) -> int:
         raise InputError(
             f"--reference can name the label, {quoted(target.name)}, only in a multinomial model. {remedy}"
         )
-    absent = f"the label {quoted(target.name)} has no class {quoted(level)}"
+    absent = f"--reference: the label {quoted(target.name)} has no class {quoted(level)}"
     return _place(level, [group.name for group in target.classes], absent)
 
 
@@ -85,7 +89,7 @@ def _place(level: str, levels: Sequence[str], absent: str) -> int:
         return levels.index(level)
     keys = [category_key(name) for name in levels]
     if category_key(level) not in keys:
-        raise InputError(f"--reference: {absent}. {suggestion(level, levels)}")
+        raise InputError(f"{absent}. {suggestion(level, levels)}")
     return keys.index(category_key(level))
 
 

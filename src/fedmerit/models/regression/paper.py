@@ -5,7 +5,8 @@ import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, timedelta
-from itertools import chain
+from itertools import chain, groupby
+from operator import attrgetter
 
 from fedmerit.core.errors import listed, quoted
 from fedmerit.core.files import csv_bytes, visible
@@ -134,13 +135,17 @@ def _of_the_study(results: Data, lead: str) -> Iterator[str]:
     yield f"Data from {sites:,} sites were analysed by federated regression, from sums over each site's rows."
     if found := flow.sentence(results):
         yield found
-    if changes := [
-        _changed(parse_change(name, entry)) for name in CHANGES for entry in settings.get(name, ())
-    ]:
+    each = (parse_change(name, entry) for name in CHANGES for entry in settings.get(name, ()))
+    if changes := [_changed(*own) for _, own in groupby(each, attrgetter("option", "site", "key"))]:
         yield f"To harmonise the data, {'; '.join(changes)}."
+    if codes := settings.get("missing"):
+        yield f"These codes counted as missing values: {listed(codes, 40)}."
     event = f" being {quoted(classes[1])}" if len(classes) == 2 else ""
-    timed = f"the time ({quoted(settings['time'])}) to " if settings.get("time") else ""
-    yield f"The outcome was {timed}{quoted(results['label'])}{event}."
+    time, start = settings.get("time"), settings.get("start")
+    span = f"days from {quoted(start)} to {quoted(time)}" if start else time and quoted(time)
+    yield f"The outcome was {f'the time ({span}) to ' if time else ''}{quoted(results['label'])}{event}."
+    if later := flow.later_rows(results):
+        yield f"For validation in time, a fit on all other rows was scored on those{later}."
     groups = dict.fromkeys(own["group"] for own in results["fit"]["terms"].values() if own["group"])
     yield f"{lead} had the terms {listed(groups, 100)}."
     if settings.get("site_effects") == "fixed":
@@ -149,10 +154,9 @@ def _of_the_study(results: Data, lead: str) -> Iterator[str]:
         yield f"The standardised coefficients had a ridge penalty of {penalty:g}."
 
 
-def _changed(own: Change) -> str:
-    codes = ", ".join(
-        f"{quoted(old)} as {quoted(new) if new else 'missing'}" for old, new in own.codes
-    )
+def _changed(own: Change, *more: Change) -> str:
+    pairs = (pair for change in (own, *more) for pair in change.codes)
+    codes = ", ".join(f"{quoted(old)} as {quoted(new) if new else 'missing'}" for old, new in pairs)
     how = {
         "rename": f"taken as {quoted(own.name)}",
         "recode": f"recoded ({codes})",
@@ -223,7 +227,7 @@ def paper_files(results: Data, words: Words, problems: Mapping[str, str]) -> dic
 def _word_file(methods: str, tables: Sequence[Table]) -> bytes:
     # Imported on use, since most commands write none.
     from docx import Document
-    from docx.shared import Pt
+    from docx.shared import Inches, Pt
 
     document = Document()
     document.core_properties.author, document.core_properties.comments = "", ""
@@ -233,11 +237,16 @@ def _word_file(methods: str, tables: Sequence[Table]) -> bytes:
         caption = document.add_paragraph()
         caption.add_run(f"Table {number}. ").bold = True
         caption.add_run(visible(own.caption))
-        caption.paragraph_format.keep_with_next, caption.paragraph_format.space_before = (
-            True,
-            Pt(18),
-        )
+        caption.paragraph_format.keep_with_next = True
+        caption.paragraph_format.space_before = Pt(18)
         table = document.add_table(0, len(own.header), "Light List")
+        # A heading can wrap between its words, and a figure should not.
+        lengths = [
+            3 + min(40, max(map(len, (*heading.split(), *cells)), default=0))
+            for heading, *cells in zip(own.header, *own.lines, strict=True)
+        ]
+        for column, length in zip(table.columns, lengths, strict=True):
+            column.width = Inches(6 * length / sum(lengths))
         for line in (own.header, *own.lines):
             for cell, text in zip(table.add_row().cells, line, strict=True):
                 cell.paragraphs[0].add_run(visible(text)).font.size = Pt(9)

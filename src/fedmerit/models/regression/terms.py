@@ -74,7 +74,16 @@ def add_terms(setup: Setup, build: Callable[..., Any]) -> None:
             )
     if offsets and schema.target.task == "multiclass" and formula:
         formula.source.refuse(
-            offsets[0].node, "needs one equation, and this label has several classes."
+            offsets[0].node,
+            "needs one equation, and this label has several classes. For counts, give "
+            "--set family=poisson.",
+        )
+    logged = [own for own in offsets if "log" in own.column]
+    if logged and formula and schema.target.task == "regression" and not setup.stored.model.family:
+        formula.source.refuse(
+            logged[0].node,
+            "is usual for counts, but this would be a linear regression. Give --set family=poisson, or "
+            "family=gaussian if that is meant.",
         )
     roles, products = _roles(asked, setup.options.option("keep"), inputs), []
     if formula:

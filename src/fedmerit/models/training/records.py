@@ -146,6 +146,7 @@ class Plan(Record):
         earlier: What `--since` needs of that run.
         attested: The real sites that signed that their rows are real and their own.
         excluded: By site and reason, the rows of its file that it does not use. Empty under noise.
+        elsewhere: The sites of a `--site-column` that take no part, and their rows.
         folds: Of the cross-validation that takes the place of held-out rows.
         left_out: In a further training, the sites that only score.
         model: Its name. Empty where another framework did the training.
@@ -190,6 +191,7 @@ class Plan(Record):
     earlier: dict[str, Any] | None = None
     attested: tuple[str, ...] = ()
     excluded: dict[str, dict[str, int]] = Field(default_factory=dict)
+    elsewhere: tuple[int, int] = (0, 0)
     folds: int = 0
     left_out: tuple[str, ...] = Field(default=(), exclude=True)
 

@@ -7,9 +7,9 @@ analyst is told openly is used to find them: counting each entry's contributors 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
-from fedmerit.data.agreeing.features import Kind, about, column_names, left_out, require_column
-from fedmerit.data.agreeing.summaries import ColumnProfile, Profile, Profiles, at_most, holders
+from fedmerit.core.errors import InputError, Notice, listed, quoted
+from fedmerit.data.agreeing.features import Kind, about, column_names, left_out
+from fedmerit.data.agreeing.summaries import ColumnProfile, Profile, Profiles, holders
 from fedmerit.data.agreeing.summarising import MANY_IDS, MOST_VISITS
 from fedmerit.data.copies.exact import NOTABLE_COPIES
 from fedmerit.data.harmonising import name_key, name_words
@@ -72,65 +72,6 @@ def copy_notices(prepared: Mapping[str, Prepared]) -> Iterator[Notice]:
                 f"{own.design_effect:.1f} times. Give the file as it was before any oversampling."
             )
             yield Notice(kind="copied-rows", site=site, detail=detail)
-
-
-def untimed_notices(name: str, profiles: Profiles) -> Iterator[Notice]:
-    if counts := {site: own.untimed for site, own in profiles.items() if own.untimed}:
-        detail = (
-            f"Rows without a time in {quoted(name)} are left out: {at_most(counts, profiles)}, at "
-            f"{listed((site or _VALIDATION for site in counts), 6)}. Someone who had no event still "
-            "needs one: that of the last contact."
-        )
-        yield Notice(kind="untimed-rows", column=name, detail=detail)
-
-
-def withheld_notices(profiles: Profiles) -> Iterator[Notice]:
-    if counts := {site: own.withheld for site, own in profiles.items() if own.withheld}:
-        detail = (
-            f"Rows that meet --where are withheld: {at_most(counts, profiles)}, at {listed(counts, 6)}. "
-            "Otherwise "
-            "fewer than --min-count people would set this filter apart from the whole file, or from filters "
-            "that the site has answered before."
-        )
-        yield Notice(kind="withheld-rows", detail=detail)
-
-
-def require_named_columns(study: Study, profiles: Profiles) -> None:
-    """Some site must have each column and value that the options name."""
-    names, used = (
-        column_names(profiles),
-        {entry for own in profiles.values() for entry in own.changed},
-    )
-    renamed = {
-        own.key for own in study.reading.changes if own.option == "rename" and own.entry in used
-    }
-    for change in study.reading.changes:
-        if change.entry in used or (change.site and change.site not in profiles):
-            continue
-        if change.option == "recode" and change.key in {*names, *renamed}:
-            word, where = (
-                change.codes[0][0],
-                f"at {quoted(change.site)}" if change.site else "at any site",
-            )
-            problem = f"is no value of {quoted(change.column)} {where}. `fedmerit check` lists its values."
-            raise InputError(change.fault(word, problem, change.entry.index("=") - len(word) - 1))
-        raise InputError(
-            change.fault(
-                change.column,
-                f"is no column at any site. {suggestion(change.column, names.values())}",
-            )
-        )
-    derived = set(map(name_key, study.model.derived))
-    known = [name for key, name in names.items() if key not in derived]
-    if formula := study.model.terms:
-        for node in (node for node in formula.names if name_key(node.text) not in names):
-            formula.source.refuse(node, f"is no column at any site. {suggestion(node.text, known)}")
-    if study.model.by:
-        require_column(study.model.by, "--by", names)
-    if (person := study.data.person) and all(
-        own.lacks_person for site, own in profiles.items() if site
-    ):
-        require_column(person, "--person", names)
 
 
 def validation_notices(own: Profile, features: Sequence[Input]) -> Iterator[Notice]:

@@ -211,6 +211,8 @@ def _recoding(one: _Values, other: _Values) -> Iterator[Proposal]:
             [(level, initials[1][first]) for first, level in initials[0].items()],
             "their first letters",
         )
+    elif _are_alike_in_order(one, other):
+        pairs, how = list(zip(sorted(one.shares), sorted(other.shares), strict=True)), "their order"
     elif all(level.isdigit() for level in one.shares.keys() & other.shares.keys()):
         pairs, how = list(zip(one.shares, other.shares, strict=True)), "how common they are"
         gaps = (a - b for own in (one, other) for a, b in pairwise(own.shares.values()))
@@ -225,6 +227,13 @@ def _recoding(one: _Values, other: _Values) -> Iterator[Proposal]:
         f"the values are paired with those of {quoted(other.site)} by {how}. Check the codebook"
     )
     yield Proposal(option="recode", entry=f"{one.site}:{other.name}:{codes}", reason=reason)
+
+
+def _are_alike_in_order(one: _Values, other: _Values) -> bool:
+    """Whether both are numbered, as 1, 2, 3 or I, II, III are, and about as common in that order."""
+    pairs = zip(sorted(one.shares.items()), sorted(other.shares.items()), strict=True)
+    numbered = all(re.fullmatch(r"\d|[iv]+", level) for level in (*one.shares, *other.shares))
+    return numbered and all(abs(a - b) < _LIKE_SHARES for (_, a), (_, b) in pairs)
 
 
 def _scaling(one: _Values, other: _Values) -> Iterator[Proposal]:

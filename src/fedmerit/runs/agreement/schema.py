@@ -28,18 +28,15 @@ from fedmerit.models.registry import FAMILIES
 from fedmerit.models.regression.narrowing import FOLDS
 from fedmerit.models.stored import StoredSchema
 from fedmerit.models.training.records import Twins
-from fedmerit.runs.agreement import private
+from fedmerit.runs.agreement import private, selecting
 from fedmerit.runs.agreement.columns import extreme_notices, summarise
 from fedmerit.runs.agreement.groupings import agree_groupings
 from fedmerit.runs.agreement.notices import (
     leak_rows,
     person_notices,
-    require_named_columns,
     shared_columns,
-    untimed_notices,
     validation_notices,
     value_notices,
-    withheld_notices,
 )
 from fedmerit.runs.agreement.target import agree_target
 from fedmerit.runs.study.columns import selection_of, uses_of
@@ -85,7 +82,7 @@ def describe(federation: Federation, study: Study) -> dict[str, Profile]:
     asked["selection"], known = selection_of(study), {*sites, "validation"}
     dialects = {site: study.reading.dialect(site or "validation", known) for site in sites}
     found = federation.described({s: Describe(dialect=own, **asked) for s, own in dialects.items()})
-    require_named_columns(study, found)
+    selecting.require_named_columns(study, found)
     return found
 
 
@@ -103,8 +100,9 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
     )
     notices = list(person_notices(study, profiles, described.get(COORDINATOR)))
     notices += disagreements.file_notices(profiles, one_file=data.site_column is not None)
-    notices += withheld_notices(profiles)
-    notices += untimed_notices(data.time or "", described)
+    notices += selecting.filter_notices(profiles)
+    notices += selecting.unmatched_notices(study, profiles)
+    notices += selecting.untimed_notices(study, described)
     notices += disagreements.missing_notices(study.reading, profiles)
     target, of_label = None, dict[str, Summary]()
     if data.label is not None:

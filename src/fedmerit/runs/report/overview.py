@@ -10,6 +10,7 @@ from typing import Any
 
 from fedmerit.core.errors import quoted
 from fedmerit.core.text import Data, number, percent
+from fedmerit.models.flow import later_rows
 from fedmerit.models.wording import UTILITY_NAMES, folds, has_own_models, warned
 from fedmerit.payouts.run_claims import counted_rows
 from fedmerit.runs.report import wording
@@ -106,9 +107,11 @@ def model_sentence(results: Data) -> str:
     model, chance, count = results["model"], results["chance"], folds(results)
     subject = "The shared model scores" if "model_rewards" in results else "It scores"
     subject = "On average the models score" if has_several_models(results) else subject
+    later = later_rows(results)
     sentence = (
         f"{subject} {number(model['utility'])} ({UTILITY_NAMES[results['utility']]})"
-        f"{f' in {count}-fold cross-validation' * bool(count)}, where "
+        f"{f' in {count}-fold cross-validation' * bool(count)}"
+        f"{later and f' on the rows{later}'}, where "
         f"{'guessing' if results['task'] else 'the initial model'} scores {number(chance['utility'])}."
     )
     if "accuracy" not in model or results["utility"] == "accuracy":

@@ -28,13 +28,13 @@ def require_consistent_flags(study: Study) -> None:
         owner = declared(field).only_with
         if owner and study.is_changed(name) and not study.is_changed(owner):
             raise InputError(f"{flag(name)} needs {flag(owner)}. Give that too, or remove it.")
+    require_consistent_analysis(study)
     _of_the_model(study)
     _of_the_engine(study)
     _of_the_kind_of_study(study)
     _of_fairness(study)
     _of_the_person(study)
     _of_the_time(study)
-    require_consistent_analysis(study)
 
 
 def require_consistent_settings(study: Study) -> None:

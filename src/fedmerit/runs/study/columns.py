@@ -110,9 +110,8 @@ def _of_the_estimates(study: Study) -> None:
             "the interaction in --formula in its place."
         )
     further = [flag(name) for name in ("weights", "cluster", "person") if study.is_changed(name)]
-    if is_random and (
-        further := further + ["--set penalty"] * bool(study.method_settings["penalty"])
-    ):
+    further += ["--set penalty"] * bool(study.method_settings.get("penalty"))
+    if is_random and further:
         raise InputError(
             f"--site-effects random has the standard errors of its own model, which {further[0]} would "
             "change. Remove one of them, or use --site-effects fixed."

@@ -100,7 +100,7 @@ def _lines(plain: DesignMatrix, sums: np.ndarray, squares: np.ndarray) -> Iterat
         return [own if np.isfinite(own) else None for own in values.tolist()]
 
     yield Characteristic(column="", kind="rows", counts=counts(sums[:, 0]))
-    inputs = {own.key: own for own in plain.schema.features if own.role != "weight"}
+    inputs = {own.key: own for own in plain.schema.features if own.role not in ("weight", "offset")}
     products = {own.key for own in plain.schema.numbers if own.factors}
     for block in sorted(plain.blocks[1:], key=lambda block: block.key):
         if (feature := inputs.get(block.key)) is None or block.key in products:
