@@ -245,6 +245,7 @@ def _word_file(methods: str, tables: Sequence[Table]) -> bytes:
             3 + min(40, max(map(len, (*heading.split(), *cells)), default=0))
             for heading, *cells in zip(own.header, *own.lines, strict=True)
         ]
+        lengths[0] += lengths[0] // 3  # The first column is bold.
         for column, length in zip(table.columns, lengths, strict=True):
             column.width = Inches(6 * length / sum(lengths))
         for line in (own.header, *own.lines):
