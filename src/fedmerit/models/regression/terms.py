@@ -79,7 +79,10 @@ def add_terms(setup: Setup, build: Callable[..., Any]) -> None:
             "--set family=poisson.",
         )
     logged = [own for own in offsets if "log" in own.column]
-    if logged and formula and schema.target.task == "regression" and not setup.stored.model.family:
+    is_unsaid = schema.target.task == "regression" and not setup.options.method_settings.get(
+        "family"
+    )
+    if logged and formula and is_unsaid:
         formula.source.refuse(
             logged[0].node,
             "is usual for counts, but this would be a linear regression. Give --set family=poisson, or "

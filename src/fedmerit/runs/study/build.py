@@ -16,7 +16,7 @@ from fedmerit.models.training.algorithms import ALGORITHMS
 from fedmerit.models.training.settings import FIRST_RATE
 from fedmerit.payouts.settings import MODELS, RewardSettings
 from fedmerit.runs.study.choices import choices
-from fedmerit.runs.study.columns import require_consistent_analysis
+from fedmerit.runs.study.columns import require_consistent_analysis, require_plain_random_effects
 from fedmerit.runs.study.settings import OPTIONS, Study, parse_options
 from fedmerit.runs.study.vertical import ENCRYPTED, PROTOCOLS
 from fedmerit.validation.settings import ValidationSettings
@@ -40,6 +40,7 @@ def require_consistent_flags(study: Study) -> None:
 def require_consistent_settings(study: Study) -> None:
     """Of the values given to `--set`, and the terms of payment."""
     settings = study.method_settings
+    require_plain_random_effects(study)
     proximal = settings.get("mu", settings.get("lambda", 0))
     if proximal * (study.training.learning_rate or FIRST_RATE) > 1:
         raise InputError(

@@ -109,9 +109,12 @@ def _of_the_estimates(study: Study) -> None:
             "--by takes the subgroups to be independent, and --cluster site says that they are not. Put "
             "the interaction in --formula in its place."
         )
+
+
+def require_plain_random_effects(study: Study) -> None:
     further = [flag(name) for name in ("weights", "cluster", "person") if study.is_changed(name)]
     further += ["--set penalty"] * bool(study.method_settings.get("penalty"))
-    if is_random and further:
+    if study.model.site_effects == "random" and further:
         raise InputError(
             f"--site-effects random has the standard errors of its own model, which {further[0]} would "
             "change. Remove one of them, or use --site-effects fixed."
