@@ -182,12 +182,14 @@ session.close()
 
 def test_a_killed_site_and_a_killed_server_are_waited_for(federation):
     pair = dict(list(federation.files.items())[-2:])
-    submit(federation, "shaken", pair, federation.options)
-    for number, party in [(2, federation.last), (ROUNDS // 2, "coordinator")]:
+    # A killed party's job goes on for some seconds, in which a short study would end.
+    options = federation.options | {"rounds": 5 * ROUNDS, "measure": "loo"}
+    submit(federation, "shaken", pair, options)
+    for number, party in [(2, federation.last), (5 * ROUNDS // 2, "coordinator")]:
         federation.await_round("shaken", number)
         federation.kill(party)
         federation.start(party)
-    local = run_network(pair, **federation.options)
+    local = run_network(pair, **options)
     output = federation.finish("shaken")
     assert "No answer from" in output
     assert "Connected. Continuing." in output
