@@ -316,9 +316,8 @@ class Learner:
         training, validation = self._training, self._validation
         if self._request.every_row or self.folds or not len(validation):
             return training
-        return self.remembered(
-            "every row", lambda: replace(join_rows([training, validation]), site=self.name)
-        )
+        # Joining them anew is quick, and keeping them would double a site's memory.
+        return replace(join_rows([training, validation]), site=self.name)
 
     def predict(self, side: Side, models: np.ndarray) -> np.ndarray:
         return self._predictor(side)(models)

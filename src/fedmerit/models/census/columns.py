@@ -129,18 +129,23 @@ class Part:
 
     def differing(self, columns: np.ndarray) -> np.ndarray:
         """For each two of these marking columns, the people who have just one of them."""
+        both = (
+            self._gram[np.ix_(columns, columns)]
+            if self.owners is None
+            else self._shared(columns, self.owners)
+        )
+        apart = both.diagonal() + both.diagonal()[:, None] - 2 * both
+        return np.asarray(np.ceil(apart[np.triu_indices(len(columns), 1)] - _ROUNDING).clip(0))
+
+    def _shared(self, columns: np.ndarray, owners: np.ndarray) -> np.ndarray:
+        """The people who have both of two columns. A person's rows count as one between them."""
         indicators, ones, numbers = self.inputs
         rows, places = np.nonzero(ones < indicators)
         cells = rows, ones[rows, places]
         levels = sparse.csr_array((np.ones(len(rows)), cells), (len(ones), indicators))
         marks = sparse.hstack([levels, sparse.csr_array(numbers != 0)], format="csc")[:, columns]
-        if self.owners is not None:
-            # A person's rows count as one between them.
-            weights = 1 / np.bincount(self.owners)[self.owners]
-            marks = sparse.diags_array(np.sqrt(weights)) @ marks
-        both = (marks.T @ marks).toarray()
-        apart = both.diagonal() + both.diagonal()[:, None] - 2 * both
-        return np.asarray(np.ceil(apart[np.triu_indices(len(columns), 1)] - _ROUNDING).clip(0))
+        marks = sparse.diags_array(np.bincount(owners)[owners] ** -0.5) @ marks
+        return np.asarray((marks.T @ marks).toarray())
 
     @cached_property
     def _gram(self) -> np.ndarray:
