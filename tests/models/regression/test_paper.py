@@ -109,3 +109,9 @@ def test_a_mitigated_regression_is_fitted_on_every_row_too():
         TABLES, "logistic", sensitive="sex", fair="statistical-parity", mitigation="hardt"
     )
     assert results["fit"]["rows"] == 900 and results["fit"]["folds"] == 5
+
+
+def test_a_private_run_writes_no_table_of_exact_counts(tmp_path):
+    fitted(TABLES, "logistic", None, epsilon=50, keep="age", out=tmp_path)
+    written = {path.name for path in (tmp_path / "paper").iterdir()}
+    assert written == {"coefficients.csv", "methods.txt", "tables.docx"}
