@@ -104,6 +104,11 @@ def parse_change(option: Option, entry: str) -> Change:
     return Change(**own, codes=tuple(codes.values()))
 
 
+def changes_in(options: Mapping[str, Any]) -> list[Change]:
+    """Option by option, in the order in which they were given."""
+    return [parse_change(name, entry) for name in CHANGES for entry in options.get(name, ())]
+
+
 def _factor(text: str) -> float:
     above, mark, below = text.partition("/")
     try:

@@ -10,7 +10,7 @@ from pydantic import field_validator
 from fedmerit.core.errors import quoted, suggestion
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Names, Need, Several, by_site, option
-from fedmerit.data.changes import CHANGES, Change, Entries, parse_change
+from fedmerit.data.changes import CHANGES, Change, Entries, changes_in, parse_change
 from fedmerit.data.expressions.grammar import condition, later_than
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.schema import TaskName
@@ -189,7 +189,7 @@ class ReadingSettings(Frozen):
     @property
     def changes(self) -> list[Change]:
         """Those for all sites first, and each site's in the order in which they are made."""
-        found = (parse_change(name, entry) for name in CHANGES for entry in getattr(self, name))
+        found = changes_in(dict(self))
         return sorted(found, key=lambda change: (CHANGES.index(change.option), bool(change.site)))
 
     def dialect(self, site: str | None, sites: Collection[str] = ()) -> Dialect:

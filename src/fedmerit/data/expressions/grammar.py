@@ -19,7 +19,6 @@ FUNCTIONS = {
 }
 # These give their argument back, and only say what it is for.
 PLAIN = ("I", "offset", "weight")
-ARITHMETIC = ("+", "-", "*", "/", "^")
 MISSING_TESTS = ("is.na", "missing")
 
 

@@ -33,6 +33,7 @@ def plan_of(inputs: Inputs, scope: Scope, sites: Sequence[str]) -> StudyPlan:
     prepares = scope.trains or (scope.command == "check" and data.label is not None)
     wanted = {kind for one in studies for kind in _requests(one, scope, prepares)}
     name = inputs.title or (inputs.out.resolve().name if inputs.out else scope.command)
+    known = {*sites, "validation"}
     plan = StudyPlan(
         nonce="",
         name=name.encode(errors="replace").decode()[:LONGEST_NAME],
@@ -41,11 +42,7 @@ def plan_of(inputs: Inputs, scope: Scope, sites: Sequence[str]) -> StudyPlan:
         sites=tuple(sites),
         requests=tuple(kind for kind in PERMISSIONS if kind in wanted),
         columns=_columns(study, scope, sites),
-        reading={
-            s: own
-            for s in sites
-            if (own := study.reading.dialect(s, {*sites, "validation"})) != Dialect()
-        },
+        reading={s: own for s in sites if (own := study.reading.dialect(s, known)) != Dialect()},
         selection=selection_of(study),
         min_count=data.min_count,
         vertical=study.vertical.protocol if study.vertical.enabled else None,

@@ -310,11 +310,10 @@ class Learner:
     def rows(self, side: Side) -> Rows:
         return self._training if side == "training" else self._validation
 
-    @property
-    def every_row(self) -> Rows:
-        """The training rows, and any that are held out from them."""
+    def fitted_rows(self, every_row: bool) -> Rows:
+        """The training rows and, with `every_row`, any that are held out from them."""
         training, validation = self._training, self._validation
-        if self._request.every_row or self.folds or not len(validation):
+        if not every_row or self._request.every_row or self.folds or not len(validation):
             return training
         # Joining them anew is quick, and keeping them would double a site's memory.
         return replace(join_rows([training, validation]), site=self.name)

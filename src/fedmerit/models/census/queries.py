@@ -50,7 +50,7 @@ class Summed(Frozen):
         if self.rows == "folds" and rows.folds is not None:
             return [rows.take(rows.folds == fold) for fold in range(learner.folds)]
         if self.rows == "all":
-            return [learner.every_row]
+            return [learner.fitted_rows(every_row=True)]
         return [rows, learner.rows("validation")] if self.rows == "both" else [rows]
 
     def inputs(self, rows: Rows, learner: Learner) -> tuple["SparseInputs", range]:

@@ -31,7 +31,7 @@ class Groups(Frozen):
     def rows(self, site: SiteData) -> tuple[Rows, np.ndarray]:
         """With the place of each one's group, or -1."""
         learner = site.learner
-        rows = learner.every_row if self.every_row else learner.rows("training")
+        rows = learner.fitted_rows(self.every_row)
         if rows.times is None:
             raise learner.mismatch()
         own = np.zeros(len(rows), int) if self.category is None else rows.codes[:, self.category]

@@ -94,8 +94,9 @@ class Portable:
     def without_unused(self) -> "Portable":
         """Weights, and a column that only names the subgroups, play no part in a prediction."""
         schema, body = self.schema, self.body
-        numbers = [bool(own.factors) or own in schema.inputs for own in schema.numbers]
-        categories = [own in schema.inputs for own in schema.categories]
+        used = {own.key for own in schema.inputs}
+        numbers = [bool(own.factors) or own.key in used for own in schema.numbers]
+        categories = [own.key in used for own in schema.categories]
         if isinstance(body, Forest) or all((*numbers, *categories)):
             return self
         rows = [*numbers, *[True] * (schema.numeric_inputs - len(numbers))]

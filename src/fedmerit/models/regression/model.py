@@ -77,6 +77,11 @@ class Regression(DesignedModel):
         """`[rows, equations]`: what the site's own intercept or baseline adds to each row's predictor."""
 
     @property
+    def is_within_site(self) -> bool:
+        """Whether each site has an intercept or a baseline of its own."""
+        return bool(self.design.sites) or not self.has_intercept
+
+    @property
     def offset_mean(self) -> float:
         """`offsets` are taken about it, so it lies within the intercept."""
         return sum(self.design.schema.numbers[place].mean for place in self.offset_places)

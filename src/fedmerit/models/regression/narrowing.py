@@ -36,7 +36,7 @@ def fits_every_row(options: Options) -> bool:
 def census_of(
     federation: Federation, model: Regression, rows: Parts, least: int | None = None
 ) -> Census:
-    summed = Summed(rows=rows, within_site=not model.has_intercept or bool(model.design.sites))
+    summed = Summed(rows=rows, within_site=model.is_within_site)
     parts = {"both": 2, "folds": model.fits - 1}.get(rows, 1)
     return Census(federation, summed, parts, model.design.width, len(model.target.classes), least)
 

@@ -12,7 +12,7 @@ from fedmerit.core.errors import listed, quoted
 from fedmerit.core.files import csv_bytes, visible
 from fedmerit.core.text import Data
 from fedmerit.core.version import __version__
-from fedmerit.data.changes import CHANGES, Change, parse_change
+from fedmerit.data.changes import Change, changes_in
 from fedmerit.models import flow
 from fedmerit.models.regression import coefficients, figures
 
@@ -135,7 +135,7 @@ def _of_the_study(results: Data, lead: str) -> Iterator[str]:
     yield f"Data from {sites:,} sites were analysed by federated regression, from sums over each site's rows."
     if found := flow.sentence(results):
         yield found
-    each = (parse_change(name, entry) for name in CHANGES for entry in settings.get(name, ()))
+    each = changes_in(settings)
     if changes := [_changed(*own) for _, own in groupby(each, attrgetter("option", "site", "key"))]:
         yield f"To harmonise the data, {'; '.join(changes)}."
     if codes := settings.get("missing"):

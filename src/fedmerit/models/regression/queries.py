@@ -56,11 +56,12 @@ class AtFit(Statistic):
 
     def rows(self, site: SiteData) -> Rows:
         learner = site.learner
-        rows = learner.every_row if self.every_row else learner.rows("training")
         if not self.merged:
-            return rows
-        key = self.merged, self.every_row
-        return learner.remembered(key, lambda: design_of(learner).merged(rows, self.merged))
+            return learner.fitted_rows(self.every_row)
+        return learner.remembered(
+            (self.merged, self.every_row),
+            lambda: design_of(learner).merged(learner.fitted_rows(self.every_row), self.merged),
+        )
 
     @property
     def parameters(self) -> int:

@@ -44,7 +44,8 @@ class KnotCounts(Statistic):
     numbers: tuple[int, ...]
 
     def sums(self, site: SiteData) -> np.ndarray:
-        rows, found = site.learner.every_row, np.zeros((len(self.numbers), len(_VALUES)))
+        rows = site.learner.fitted_rows(every_row=True)
+        found = np.zeros((len(self.numbers), len(_VALUES)))
         if rows.persons is not None:
             rows = rows.take(np.unique(rows.persons, return_index=True)[1])
         missing = missing_numbers(rows, site.learner.schema)

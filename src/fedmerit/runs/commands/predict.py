@@ -10,7 +10,7 @@ import polars as pl
 
 from fedmerit.core.errors import ContentError, InputError, RunError, listed, quoted, suggestion
 from fedmerit.core.registry import load
-from fedmerit.data.changes import CHANGES, parse_change
+from fedmerit.data.changes import CHANGES, changes_in
 from fedmerit.data.design import SITE
 from fedmerit.data.encoding import Rows, encode, is_complete
 from fedmerit.data.evaluation import with_derived
@@ -20,7 +20,7 @@ from fedmerit.data.reading.layout import WrongWidthError
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.reading.typed import frame_column, is_frame
 from fedmerit.data.recoding import harmonised
-from fedmerit.data.schema import Schema
+from fedmerit.data.schema import NumberFeature, Schema
 from fedmerit.data.selection import eligible
 from fedmerit.data.settings import READING_OPTIONS, Dialect
 from fedmerit.data.treatment import Treatment
@@ -67,8 +67,9 @@ def table_warnings(table: Table, schema: Schema, rows: Rows) -> Iterator[str]:
         yield "Blank lines are no rows. In a file of one column, write a missing value as NA."
     if absent := [feature.name for feature in schema.inputs if feature.key not in table.columns]:
         yield f"The columns {listed(absent)} are absent, and count as missing."
+    used = {feature.key for feature in schema.inputs}
     for index, category in enumerate(schema.categories):
-        if category in schema.inputs and (
+        if category.key in used and (
             unseen := int((rows.codes[:, index] == category.codes - 1).sum())
         ):
             yield f"Column {quoted(category.name)}: {unseen:,} rows have a rare or unseen category."
@@ -169,8 +170,9 @@ class Predictor:
         table, changed = harmonised(table, dialect, is_strict=False)
         if changed:
             table = table.noting(f"Its columns were first changed by {listed(changed)}.")
-        for number in (own for own in schema.numbers if own.is_derived and own in schema.inputs):
-            table = with_derived(table, number.name)
+        for own in schema.inputs:
+            if isinstance(own, NumberFeature) and own.is_derived:
+                table = with_derived(table, own.name)
         _require_columns(table, schema)
         return table
 
@@ -282,11 +284,7 @@ class Predictor:
                 "takes the mean for a missing number, and learnt nothing about a missing category."
             )
         yield from self.model_doubts(name_key(self.site_column or "") in table.columns)
-        changes = (
-            parse_change(name, entry)
-            for name in CHANGES
-            for entry in getattr(self.files.usage, name)
-        )
+        changes = changes_in(dict(self.files.usage))
         if not self.site and (sites := sorted({own.site for own in changes} - {""})):
             yield f"The run changed the columns of {listed(sites)}. For a file like theirs, give --site."
         if where := self.files.usage.where:
@@ -351,8 +349,9 @@ def _require_columns(table: Table, schema: Schema) -> None:
     if (table.examples and table.examples.shape) != schema.example_shape:
         wanted = f"examples of shape {schema.example_shape}" if schema.example_shape else "a table"
         raise InputError(f"{table.where}: the model takes {wanted}. Give that.")
-    absent = [feature for feature in schema.inputs if feature.key not in table.columns]
-    lacking = (f for f in absent if not f.has_missing or len(absent) > len(schema.inputs) / 2)
+    inputs = schema.inputs
+    absent = [feature for feature in inputs if feature.key not in table.columns]
+    lacking = (f for f in absent if not f.has_missing or len(absent) > len(inputs) / 2)
     needed = dict.fromkeys(
         n for f in lacking for n in columns_of(f) if name_key(n) not in table.columns
     )

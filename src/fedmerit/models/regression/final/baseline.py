@@ -35,7 +35,7 @@ class PlainInputs(Summed):
 
     def row_sets(self, site: SiteData) -> list[Rows]:
         learner = site.learner
-        rows = learner.every_row if self.every_row else learner.rows("training")
+        rows = learner.fitted_rows(self.every_row)
         classes = range(len(learner.schema.target.classes))
         return [rows.take(rows.targets == own) for own in classes] if self.by_class else [rows]
 

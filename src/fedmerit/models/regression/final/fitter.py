@@ -87,7 +87,7 @@ class Fitter:
     @property
     def is_within_site(self) -> bool:
         """Whether each site has a level of its own."""
-        return bool(self.model.design.sites) or not self.model.has_intercept
+        return self.model.is_within_site
 
     def on(self, **sample: Any) -> Self:
         return replace(self, sample={**self.sample, **sample})

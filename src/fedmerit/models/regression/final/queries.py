@@ -55,16 +55,14 @@ class OnSample(AtFit):
         return bool(site.learner.guard.is_few(rows.people or len(rows)))
 
     def _samples(self, model: Regression, site: SiteData) -> Iterator[Rows]:
-        whole = site.learner.every_row if self.every_row else site.learner.rows("training")
+        whole = site.learner.fitted_rows(self.every_row)
         chains = self.draw and self._chains(self.draw, model, whole, site)
         for place in range(len(self.fits)):
-            rows = (
-                chains.completed(place % len(self.draw.fits))
-                if self.draw and chains
-                else self.rows(site)
-            )
-            if chains and self.merged:
-                rows = model.design.merged(rows, self.merged)
+            if self.draw and chains:
+                rows = chains.completed(place % len(self.draw.fits))
+                rows = model.design.merged(rows, self.merged) if self.merged else rows
+            else:
+                rows = self.rows(site) if self.merged else whole
             if self.subgroup:
                 # A row's subgroup is the one in its file, and never an imputed one.
                 rows = rows.take(whole.codes[:, self.subgroup[0]] == self.subgroup[1])

@@ -33,7 +33,7 @@ class BySubgroup(Summed):
     codes: tuple[NonNegativeInt, ...] = ()
 
     def row_sets(self, site: SiteData) -> list[Rows]:
-        rows = site.learner.every_row if self.every_row else site.learner.rows("training")
+        rows = site.learner.fitted_rows(self.every_row)
         own = rows.codes[:, self.column]
         return [
             *(rows.take(own == code) for code in self.codes),
