@@ -78,3 +78,30 @@ def press(page, name, role="button"):
     unlabelled = """[...document.querySelectorAll("input:not([type=hidden]), select, textarea")]
         .filter(control => !control.labels.length && !control.ariaLabel).map(control => control.name)"""
     assert page.evaluate(unlabelled) == []
+
+
+FLAG = re.compile(r"(?<![\w'-])--[a-z][a-z-]+")
+_CLIPPED = """() => [...document.querySelectorAll("main *")].filter(own => {
+    const box = own.getBoundingClientRect();
+    const isShown = own.checkVisibility() && box.width > 1 && !own.closest("svg, pre, thead.unseen, .unseen");
+    return isShown && (box.right > innerWidth + 1 || box.left < -1);
+}).map(own => { const table = own.closest("table");
+    return table ? table.id || table.className || table.innerText.slice(0, 30) : own.outerHTML.slice(0, 80); })"""
+_OVERLAPPING = """() => [...document.querySelectorAll("figure svg, th.plot")].flatMap(chart => {
+    const labels = [...chart.querySelectorAll("text, span")].filter(own => own.checkVisibility());
+    const boxes = labels.map(own => own.getBoundingClientRect()), frame = chart.getBoundingClientRect();
+    const meet = (a, b) => a.left < b.right && b.left < a.right && a.top + 2 < b.bottom && b.top + 2 < a.bottom;
+    const isCut = box => chart.tagName == "svg" && (box.left < frame.left - 1 || box.right > frame.right + 1);
+    return labels.filter((own, i) => isCut(boxes[i]) || boxes.some((box, j) => j < i && meet(box, boxes[i])))
+        .map(own => own.textContent);
+})"""
+
+
+def faults_of(page):
+    """Flags in the prose, what lies beyond the window, and chart labels that overlap or are cut."""
+    prose = page.evaluate("""() => {
+        const copy = document.body.cloneNode(true);
+        copy.querySelectorAll("pre, style, textarea").forEach(own => own.remove());
+        return copy.textContent;
+    }""")
+    return sorted({*FLAG.findall(prose), *page.evaluate(_CLIPPED), *page.evaluate(_OVERLAPPING)})

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
@@ -265,7 +265,7 @@ def pay(
 
 
 def account(
-    runs: PathLike | Iterable[PathLike],
+    runs: PathLike | Iterable[PathLike] | Mapping[str, PathLike],
     *,
     transfers: Any = None,
     out: PathLike | None = None,
@@ -274,14 +274,19 @@ def account(
     """Keep the books over periods: each site's amounts, running total, share and what it is owed.
 
     Args:
-        runs: A paid run's folder for each period. Each is verified.
+        runs: A paid run's folder for each period. Each is verified. A period goes by its key in a mapping,
+            or else by its `period_name`, its `title` or its folder.
         transfers: A file or data frame of the money already sent, with the columns site and amount.
         out: A new folder for the page and the CSV files. Without it, nothing is written.
         **options: The reading options, for `transfers`.
     """
     from fedmerit.runs.commands import account as accounting
 
-    folders = [Path(one) for one in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+    folders: list[Path] | dict[str, Path]
+    if isinstance(runs, Mapping):
+        folders = {str(name): Path(one) for name, one in runs.items()}
+    else:
+        folders = [Path(one) for one in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
     return accounting.account(folders, transfers, None if out is None else Path(out), options)
 
 

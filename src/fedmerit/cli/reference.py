@@ -17,6 +17,7 @@ from fedmerit.models.registry import FAMILIES
 from fedmerit.models.training.algorithms import ALGORITHMS
 from fedmerit.payouts.settings import REWARDS
 from fedmerit.runs.study.settings import OPTIONS
+from fedmerit.runs.study.titles import title
 from fedmerit.runs.study.vertical import PROTOCOLS
 
 REGISTERS: dict[str, Mapping[str, Method]] = {
@@ -45,7 +46,8 @@ _INTRODUCTION = """\
 # Options
 
 A flag of `fedmerit run`, a key in a TOML study and a keyword of `fedmerit.run` share one name:
-`--batch-size 64`, `batch-size = 64`, `batch_size=64`. Flags override the study file.
+`--batch-size 64`, `batch-size = 64`, `batch_size=64`. Flags override the study file. The app, reports and
+statements call an option by the title under "On pages".
 
 ```toml
 files = ["north.csv", "south.xlsx"]   # or a table of site names: files.North = "north.csv"
@@ -67,10 +69,10 @@ def options_page() -> str:
     lines = [_INTRODUCTION]
     fields = OPTIONS.items()
     for topic, group in groupby(fields, key=lambda item: declared(item[1]).topic):
-        lines += [f"## {topic}", "", "| Option | Meaning |", "|---|---|"]
+        lines += [f"## {topic}", "", "| Option | On pages | Meaning |", "|---|---|---|"]
         for name, field in group:
             written = f"{flag(name)} {declared(field).metavar}".strip()
-            lines.append(f"| `{written}` | {explanation(field)} |")
+            lines.append(f"| `{written}` | {title(name)} | {explanation(field)} |")
         lines.append("")
     for option, register in REGISTERS.items():
         if not any(method.settings for method in register.values()):

@@ -32,6 +32,7 @@ from fedmerit.runs.describe.table import HIDDEN, shown_sites
 from fedmerit.runs.documents import Comparison, Description, FairnessAudit, PayoutComparison
 from fedmerit.runs.harmful import results as harmful
 from fedmerit.runs.report import overview, wording
+from fedmerit.runs.report.decision import decide
 from fedmerit.runs.report.overview import evenness_sentence, pooled_sentence
 from fedmerit.runs.study.vertical import ENCRYPTED
 from fedmerit.validation import report
@@ -44,6 +45,10 @@ def show_results(results: Mapping[str, Any]) -> None:
     """In the order of the report's first screen."""
     for fault in wording.planted(results):
         say(f"What-if: {fault}", "cyan")
+    decision = decide(results)
+    _heading(decision.headline)
+    if decision.detail:
+        say(decision.detail)
     _heading(
         "Are the models good?" if overview.has_several_models(results) else "Is the model good?"
     )
@@ -137,14 +142,16 @@ def _show_sites(results: Mapping[str, Any]) -> None:
             paid == AUMANN_SHAPLEY
         )
         say(f"Merit is by {paid}{unit}.")
-    if "mitigation" in results:
-        say(
-            "Shares and the sites' scores are from before the mitigation; the model's are from after."
-        )
+    if "mitigation" in results and shares.merit:
+        say("Merit is measured before the mitigation.")
 
 
 def show_missing(missing: Mapping[str, Any]) -> None:
-    fate = "were left out" if missing["handling"] == "complete-cases" else "had it filled in"
+    fates = {
+        "complete-cases": "were left out",
+        "learnt": "go the way that each split learnt for them",
+    }
+    fate = fates.get(missing["handling"], "had it filled in")
     say(
         f"{'Up to ' * ('at_most' in missing)}{sum(missing['sites'].values()):,} rows with a "
         f"missing input {fate}."

@@ -1,16 +1,40 @@
-"""Failures and notices that a user can meet. Each message says where, what, and how to fix it."""
+"""Failures and notices that a user can meet. Each message says where, what, and how to fix it.
+
+A message names an option by its flag, as a noun. The command prints that, and a page shows the option's
+title in its place.
+"""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 
 from fedmerit.core.frozen import Frozen
+
+# Users' text is quoted, so what looks like a flag in it is none.
+QUOTATION = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_FLAG = re.compile(rf"{QUOTATION}|(?<![\w-])--(?P<name>[a-z][a-z-]*)")
+
+
+def flags_in(message: str) -> Iterator[tuple[str, int, int]]:
+    """The name and place of each option that a message concerns.
+
+    >>> list(flags_in("Give '--drop' to --min-count."))
+    [('min_count', 17, 28)]
+    """
+    for found in _FLAG.finditer(message):
+        if found["name"]:
+            yield found["name"].replace("-", "_"), *found.span()
 
 
 class FedmeritError(Exception):
     """Any failure that fedmerit can explain."""
 
     exit_code = 1
+
+    @property
+    def options(self) -> tuple[str, ...]:
+        """Those that it concerns, as keywords."""
+        return tuple(dict.fromkeys(name for name, _, _ in flags_in(str(self))))
 
 
 class InputError(FedmeritError):

@@ -77,6 +77,8 @@ class Declaration:
         with_value: Whether a refusal names its value too.
         only_with: The option that it belongs to.
         is_stored: False if it changes how a run is carried out, and never what it asks.
+        labels: What a page calls each of its values: a text, or a method with a title.
+        hint: What a form says beside it, where the description is for those who type it.
     """
 
     topic: str
@@ -86,12 +88,14 @@ class Declaration:
     with_value: bool = False
     only_with: str = ""
     is_stored: bool = True
+    labels: Mapping[str, Any] = field(default_factory=dict)
+    hint: str | None = None
 
 
 def option(default: Any, topic: str, metavar: str, description: str, **more: Any) -> Any:
-    """A study field, and so a flag, a TOML key, a keyword and a line of the reference.
+    """A study field, and so a flag, a TOML key, a keyword, a field of the app and a line of the reference.
 
-    `more` holds the fields of its `Declaration`, and pydantic's limits.
+    `more` holds the fields of its `Declaration`, pydantic's limits, and the `title` that pages call it by.
     """
     own = {one.name: more.pop(one.name) for one in fields(Declaration) if one.name in more}
     found = Field(default, description=description, **more)

@@ -38,15 +38,11 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(number=number, percent=percent, money=money, setting=_setting)
+    environment.filters.update(number=number, percent=percent, money=money)
+    # Only a study knows every option.
+    environment.filters["worded"] = load("fedmerit.runs.study.titles:worded")
     environment.globals.update(load=load)
     return environment
-
-
-def _setting(value: Any) -> str:
-    if isinstance(value, list):
-        return ", ".join(map(str, value))
-    return "yes" if value is True else str(value)
 
 
 if TYPE_CHECKING:
@@ -56,6 +52,7 @@ if TYPE_CHECKING:
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 _DASHES = ("solid", "dashed", "dotted")
 MOST_LINES = len(_COLOURS) * len(_DASHES)
+_DIGIT = 0.018  # Its width, as a share of a chart's.
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "font.size": 10,
@@ -126,6 +123,18 @@ def point_chart(
     return chart(name, draw, x_label, y_label)
 
 
+def _make_room(axes: "Axes") -> None:
+    """For the longest tick labels. Measuring them would take a further drawing."""
+    wide, high = (
+        max(map(len, own.get_major_formatter().format_ticks(own.get_majorticklocs().tolist())))
+        for own in (axes.xaxis, axes.yaxis)
+    )
+    left, right = 0.09 + _DIGIT * high, 0.99 - _DIGIT * wide / 2
+    axes.figure.subplots_adjust(left=left, right=right, top=0.94, bottom=0.16)
+    if len(axes.get_xticks()) > (fitting := (right - left) / (_DIGIT * (wide + 2))):
+        axes.locator_params("x", nbins=max(2, int(fitting) - 1))
+
+
 def chart(name: str, draw: Callable[["Axes"], None], x_label: str, y_label: str) -> Markup:
     """`name` must be unique in the page: it keeps the figures' element ids apart."""
     # Imported on use: it takes half a second, and most commands draw nothing.
@@ -136,8 +145,8 @@ def chart(name: str, draw: Callable[["Axes"], None], x_label: str, y_label: str)
         matplotlib.rcdefaults()
         matplotlib.rcParams.update({**_STYLE, "svg.hashsalt": name})
         figure = Figure(figsize=(5, 3))
-        figure.subplots_adjust(left=0.17, right=0.97, top=0.96, bottom=0.16)
-        draw(figure.add_subplot(xlabel=x_label, ylabel=y_label))
+        draw(axes := figure.add_subplot(xlabel=x_label, ylabel=y_label))
+        _make_room(axes)
         text = io.StringIO()
         figure.savefig(
             text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))

@@ -60,6 +60,15 @@ def number(value: float | None, digits: int = 3, signed: bool = False) -> str:
     return f"{rounded:{'+' if signed and rounded else ''}.{digits}f}"
 
 
+def difference(one: float, other: float) -> float:
+    """Of the two as `number` prints them, so that a reader's own subtraction agrees.
+
+    >>> difference(0.9146, 0.9084)
+    0.007
+    """
+    return round(round(one, 3) - round(other, 3), 3)
+
+
 def percent(share: float | None) -> str:
     return "undefined" if share is None else f"{share:.1%}"
 

@@ -66,50 +66,60 @@ def separator_name(mark: str) -> str:
 
 class DataSettings(Frozen):
     # fmt: off
-    label: str | None = option(None, "Data", "COLUMN", "The column to predict.")
+    label: str | None = option(None, "Data", "COLUMN", "The column to predict.", title="Column to predict",
+        hint="The outcome, such as a diagnosis or a default.")
     time: str | None = option(
         None, "Data", "COLUMN",
-        "The time to the event or to the last contact, for --model cox. The label is then the event.")
+        "The time to the event or to the last contact, for --model cox. The label is then the event.",
+        title="Follow-up time",
+        hint="For survival: the time to the event or the last contact. The label is then the event.")
     start: str | None = option(
         None, "Data", "COLUMN",
         "The date on which follow-up began. --time is then the date on which it ended, and times are days.",
-        only_with="time")
+        only_with="time", title="Start of follow-up")
     entry: str | None = option(
         None, "Data", "COLUMN",
         "The time from which a row was observed, on the scale of --time, if that is after its start.",
-        only_with="time")
+        only_with="time", title="Late entry")
     competing: Names = option(
         (), "Data", "A,B", "Label values for events that rule out the one studied, such as another death.",
-        only_with="time")
+        only_with="time", title="Competing events")
     where: str | None = option(
         None, "Data", "FILTER", "Use only the rows that meet this, such as \"AGE >= 70 and SEX == 'F'\".",
-        needs=(Need.HORIZONTAL,))
+        needs=(Need.HORIZONTAL,), title="Only these rows")
     site_column: str | None = option(
         None, "Data", "COLUMN", "Split one file into sites by this column.", needs=(Need.HORIZONTAL,))
     person: str | None = option(
         None, "Data", "COLUMN",
         "The id of the person whom a row is about, where one has several. Their rows stay together "
-        "and count as one.", needs=(Need.HORIZONTAL,))
+        "and count as one.", needs=(Need.HORIZONTAL,), title="Person column")
     positive: Names = option(
-        (), "Data", "A,B", "Label values that count as positive; all others are negative.")
+        (), "Data", "A,B", "Label values that count as positive; all others are negative.",
+        title="Values that count as yes")
     task: TaskName | None = option(
-        None, "Data", "NAME", "binary, multiclass or regression. Default: judged from the label.")
-    drop: Names = option((), "Data", "A,B", "Columns to leave out.")
-    keep: Names = option((), "Data", "A,B", "Use only these columns as inputs.", needs=(Need.HORIZONTAL,))
-    categorical: Names = option((), "Data", "A,B", "Columns to read as categories.")
-    numeric: Names = option((), "Data", "A,B", "Columns to read as numbers.")
+        None, "Data", "NAME", "binary, multiclass or regression. Default: judged from the label.",
+        title="Kind of outcome", hint="",
+        labels={"binary": "Yes or no", "multiclass": "One of several classes",
+                "regression": "A number", "survival": "A time to an event"})
+    drop: Names = option((), "Data", "A,B", "Columns to leave out.", title="Leave out")
+    keep: Names = option((), "Data", "A,B", "Use only these columns as inputs.", needs=(Need.HORIZONTAL,),
+        title="Only these columns")
+    categorical: Names = option((), "Data", "A,B", "Columns to read as categories.", title="Category")
+    numeric: Names = option((), "Data", "A,B", "Columns to read as numbers.", title="Number")
     holdout: float = option(
         0.3, "Data", "SHARE",
         "The share of each site's rows held out to score the model. 0 cross-validates a glm or cox. Either "
-        "way, their coefficients come from every row.", ge=0, lt=1)
+        "way, their coefficients come from every row.", ge=0, lt=1, title="Share held out")
     holdout_after: str | None = option(
         None, "Data", "COLUMN=VALUE", "Hold out the rows after this date or number, to validate in time.",
-        needs=(Need.HORIZONTAL, Need.EXACT_STATISTICS, Need.HELD_OUT_ROWS, Need.SITE_SCORES))
+        needs=(Need.HORIZONTAL, Need.EXACT_STATISTICS, Need.HELD_OUT_ROWS, Need.SITE_SCORES),
+        title="Test on later rows")
     complete_cases: bool = option(
         False, "Data", "", "Leave out rows with a missing input.",
-        needs=(Need.HORIZONTAL, Need.EXACT_STATISTICS))
+        needs=(Need.HORIZONTAL, Need.EXACT_STATISTICS), title="Complete rows only")
     min_count: int = option(
-        5, "Data", "N", "The fewest people behind any number that leaves a site. 1 turns the rule off.", ge=1)
+        5, "Data", "N", "The fewest people behind any number that leaves a site. 1 turns the rule off.", ge=1,
+        title="Smallest group")
     # fmt: on
 
     @field_validator("where")
@@ -129,29 +139,38 @@ class DataSettings(Frozen):
 
 class ReadingSettings(Frozen):
     # fmt: off
-    columns: Names = option((), "Reading", "[SITE:]A,B,C", "Column names for files without a header.")
+    columns: Names = option((), "Reading", "[SITE:]A,B,C", "Column names for files without a header.",
+        title="Column names")
     missing: Several = option(
-        (), "Reading", "[SITE:][COLUMN=]TEXT", "A further spelling of a missing value, such as -999.")
+        (), "Reading", "[SITE:][COLUMN=]TEXT", "A further spelling of a missing value, such as -999.",
+        title="Missing values",
+        hint="Further ways of writing “unknown”: -999 for every column, or age=-999 for one.")
     not_missing: Several = option(
         (), "Reading", "[SITE:][COLUMN=]TEXT",
-        "A usual spelling of a missing value that is a real one here, such as NA.")
+        "A usual spelling of a missing value that is a real one here, such as NA.", title="Real values")
     century: Several = option(
         (), "Reading", "[SITE:][COLUMN=]YEAR",
-        "The first of the hundred years in which two-digit years lie, such as 1930.")
+        "The first of the hundred years in which two-digit years lie, such as 1930.",
+        title="Two-digit years")
     decimal: Several = option(
-        (), "Reading", "[SITE=]MARK", "point or comma, where a file is ambiguous.")
+        (), "Reading", "[SITE=]MARK", "point or comma, where a file is ambiguous.", title="Decimal mark",
+        hint="", labels={"point": "Point: 1.5", "comma": "Comma: 1,5"})
     dates: Several = option(
-        (), "Reading", "[SITE=]ORDER", "day-first or month-first, where a file is ambiguous.")
+        (), "Reading", "[SITE=]ORDER", "day-first or month-first, where a file is ambiguous.",
+        title="Order of dates", hint="", labels={"day-first": "Day first", "month-first": "Month first"})
     encoding: Several = option((), "Reading", "[SITE=]NAME", "The text encoding, such as cp1250.")
     separator: Several = option(
-        (), "Reading", "[SITE=]MARK", "comma, semicolon, tab, pipe, space or one character.")
+        (), "Reading", "[SITE=]MARK", "comma, semicolon, tab, pipe, space or one character.", hint="",
+        labels={name: name.capitalize() for name in SEPARATORS})
     sheet: Several = option((), "Reading", "[SITE=]NAME", "The sheet of a workbook to read.")
-    rename: Entries = option((), "Harmonising", "[SITE:]OLD=NEW", "Call a column by another name.")
+    rename: Entries = option((), "Harmonising", "[SITE:]OLD=NEW", "Call a column by another name.",
+        title="Rename columns", hint="Such as gender=sex, or north:gender=sex for one site.")
     recode: Entries = option(
         (), "Harmonising", "[SITE:]COLUMN:OLD=NEW,...",
-        "Replace a column's values, such as sex:1=M,2=F. An empty one is missing.")
+        "Replace a column's values, such as sex:1=M,2=F. An empty one is missing.", title="Recode values")
     scale: Entries = option(
-        (), "Harmonising", "[SITE:]COLUMN=FACTOR", "Multiply a column's numbers, to change its unit.")
+        (), "Harmonising", "[SITE:]COLUMN=FACTOR", "Multiply a column's numbers, to change its unit.",
+        title="Change units", hint="Multiply a column's numbers, such as glucose=18.016.")
     # fmt: on
 
     @field_validator(*SITE_BY_SITE)

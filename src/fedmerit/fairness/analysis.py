@@ -98,8 +98,9 @@ def _add_mitigated_scores(
         # The withheld cells are mostly errors, so the tables flatter the model.
         before["accuracy"] = before["model"].get("accuracy", before["accuracy"])
         after["accuracy"] = results["model"].get("accuracy", after["accuracy"])
+    before["sites"] = {site: found["utility"] for site, found in results["sites"].items()}
     for site, found in results["sites"].items():
-        found["utility_mitigated"] = plan.site_utility(metrics, site)
+        found["utility"] = plan.site_utility(metrics, site)
 
 
 def _moving_the_gap(view: View, plan: Plan, record: Fairness) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The usual ways to close a gap: during training, before it, and after it.
+"""The usual ways to close a gap: during training, and before it.
 
 Each fits on training rows, and leaves the held-out ones to judge it. Sites send sums by group, so the gap is
 exact even if each site holds one group only. A price is a group's Lagrange multiplier over its share of rows.
@@ -7,17 +7,15 @@ exact even if each site holds one group only. A price is a group's Lagrange mult
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import sparse
-from scipy.optimize import brentq, linprog
+from scipy.optimize import brentq
 
 from fedmerit.core import limits
-from fedmerit.core.errors import InputError, RunError
-from fedmerit.data.encoding import LOGIT_CUTS, VALUE_BINS, VALUE_CENTRES
+from fedmerit.core.errors import InputError
+from fedmerit.data.encoding import VALUE_BINS, VALUE_CENTRES
 from fedmerit.data.treatment import Treatment
 from fedmerit.fairness.mitigator import (
     MitigatedModel,
     Mitigator,
-    PostProcessor,
     Problem,
     RoundResult,
     cost_terms,
@@ -26,9 +24,6 @@ from fedmerit.fairness.mitigator import (
 from fedmerit.models.training.records import State
 
 _HIGHEST_PRICE = 20
-# The two ends accept or refuse every row, so some lottery always meets the constraint.
-_CUTS = np.concatenate([[-1e4], LOGIT_CUTS, [1e4]])
-_USUAL, _POINTS_OF_TRADE_OFF = len(_CUTS) // 2, 8
 
 
 @dataclass(frozen=True)
@@ -190,53 +185,3 @@ def repair_table(counts: np.ndarray, among: np.ndarray) -> np.ndarray:
             quantiles = [VALUE_CENTRES[other.searchsorted(wanted)] for other in ranks]
             table[cell, column] = np.median(quantiles, axis=0)
     return table
-
-
-class GroupThresholds(PostProcessor):
-    """Hardt et al. 2016, by linear programming on summed histograms of scores."""
-
-    def fit(self, problem: Problem) -> RoundResult:
-        server, shared, tried = problem.server, problem.shared, []
-        counts = server.total("histogram", shared, (server.cells, 2, len(LOGIT_CUTS) + 1))
-        # By cell, label and cut: the rows above the cut.
-        above = np.pad(counts[..., ::-1].cumsum(axis=2)[..., ::-1], ((0, 0), (0, 0), (0, 1)))
-        for gap in np.linspace(problem.baseline.gap, problem.aim, _POINTS_OF_TRADE_OFF + 1)[1:]:
-            chances = best_lotteries(above, problem.events, problem.rows, gap)
-            accepted = np.einsum("clk,ck->cl", above, chances)
-            outcomes = np.stack([problem.sizes - accepted, accepted], axis=-1)
-            tried.append(problem.evaluate_counts(outcomes))
-        used = np.argsort(-chances, axis=1, stable=True)[:, : (chances > 1e-9).sum(axis=1).max()]
-        table = np.stack([_CUTS[used], np.take_along_axis(chances, used, axis=1)], axis=-1)
-        treatment, expected = Treatment(thresholds=table), tried.pop()
-        tried.append(problem.evaluate(shared, treatment))
-        return MitigatedModel(shared, treatment, {"expected_gap": expected.gap}), tried
-
-
-def best_lotteries(
-    above: np.ndarray, events: np.ndarray, rows: np.ndarray, gap: float
-) -> np.ndarray:
-    """`[cells, cuts]` chances with the fewest errors, such that each event's rates span at most `gap`."""
-    cells = np.flatnonzero(rows.any(axis=0))
-    # Among equally good cuts, the usual one wins.
-    errors = above[cells, 0] - above[cells, 1] + 1e-6 * np.abs(np.arange(len(_CUTS)) - _USUAL)
-    # The unknowns are the cells' chances, and then each event's lowest rate.
-    blocks = []
-    for index, (labels, sizes) in enumerate(zip(events, rows[:, cells], strict=True)):
-        rates = labels @ above[cells] / sizes.clip(1)[:, None]
-        lowest = np.tile(-np.eye(len(events))[index], (len(cells), 1))
-        block = sparse.hstack([sparse.block_diag(rates[:, None], "csr"), lowest], format="csr")
-        blocks.append(block[np.flatnonzero(sizes)])
-    excess = sparse.vstack(blocks)
-    totals = sparse.kron(sparse.eye(len(cells)), np.ones((1, len(_CUTS))))
-    found = linprog(
-        np.append(errors, np.zeros(len(events))),
-        sparse.vstack([excess, -excess]),
-        np.repeat([gap, 0], excess.shape[0]),
-        sparse.hstack([totals, np.zeros((len(cells), len(events)))]),
-        np.ones(len(cells)),
-    )
-    if not found.success:
-        raise RunError(f"No thresholds were found ({found.message}). Choose another --mitigation.")
-    chances = np.tile(np.eye(len(_CUTS))[_USUAL], (len(above), 1))
-    chances[cells] = found.x[: -len(events)].reshape(len(cells), -1).clip(0)
-    return chances

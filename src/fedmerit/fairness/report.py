@@ -110,7 +110,7 @@ def favourable_sentence(results: Data) -> str:
     if results.get("mitigation", {}).get("needs_groups"):
         return f"{sentence} The mitigation treats each group in its own way, so decisions depend on it."
     if inputs:
-        return f"{sentence} The model reads {listed(inputs)}; --drop would keep that from it."
+        return f"{sentence} The model reads {listed(inputs)}; give that to --drop to keep it out."
     return f"{sentence} The model reads no sensitive column, though other columns can stand in for one."
 
 
@@ -127,7 +127,11 @@ def headline(results: Data) -> str:
         if done["met"] is None:
             return unjudged(done)
         before, after = (number(done[side]["gap"]) for side in ("before", "after"))
-        return f"The gap went from {before} to {after}. {_verdict_sentence(done)}"
+        by_group = (
+            " Each group is treated in its own way, so a prediction needs the person's group."
+        )
+        by_group = by_group if done["needs_groups"] else ""
+        return f"The gap went from {before} to {after}. {_verdict_sentence(done)}{by_group}"
     column, found = max(
         results["fairness"].items(),
         key=lambda item: item[1]["intervals"]["statistical_parity"] or [-1],

@@ -13,7 +13,14 @@ from fedmerit.fairness import gaps
 _PARITY = ("statistical-parity",)
 _ERRORS = ("equal-opportunity", "equalized-odds")
 _ANY_RATE = (*_PARITY, gaps.DECLARED, "predictive-parity", *_ERRORS)
-DEFAULT = "constraint"
+_CRITERIA = {
+    "statistical-parity": "Equal rates of favourable decisions",
+    "equal-opportunity": "Equal rates among those who qualify",
+    "equalized-odds": "Equal rates of both kinds of error",
+    "predictive-parity": "Favourable decisions are right equally often",
+}
+# For a model that is trained by SGD, and for any other.
+DEFAULT, WITHOUT_SGD = "constraint", "hardt"
 
 
 @dataclass(frozen=True)
@@ -91,7 +98,8 @@ MITIGATIONS = {
         f"{_CONTRIB}:SyntheticRows", when="before", needs=_BY_SITE),
     "hardt": Mitigation(
         "Group thresholds", "Gives each group its own threshold, or a lottery among a few.",
-        "Hardt et al. 2016", code=f"{_OURS}:GroupThresholds", when="after", aims=True, needs=_ON_THE_SCORES),
+        "Hardt et al. 2016", code="fedmerit.fairness.thresholds:GroupThresholds", when="after", aims=True,
+        criteria=_ANY_RATE, needs=_ON_THE_SCORES),
     "gaussian-process": Mitigation(
         "Gaussian-process repair",
         "Fits the model's scores again, with a penalty on the gap. It needs no group to predict.",
@@ -110,14 +118,15 @@ class FairnessSettings(Frozen):
     sensitive: Names = option(
         (), "Fairness", "A,B",
         "Columns whose groups, and their intersections, are compared. age:25:60 cuts a number into "
-        "bands. Also --drop a column to keep it out of the model's inputs.", needs=(Need.EXACT_SCORES,))
+        "bands. Give it to --drop too, to keep it out of the model's inputs.", needs=(Need.EXACT_SCORES,),
+        title="Groups to compare")
     groups: Names = option((), "Fairness", "A,B", "Compare only these groups of their column.",
-        only_with="sensitive")
+        only_with="sensitive", title="Only these groups")
     favourable: Annotated[str | None, BeforeValidator(str)] = option(
         None, "Fairness", "CLASS",
         "The outcome that is good for a person: a class, or '>50' or '<50' for a number. Default: the "
         "positive class; with --time, no event; with several classes or a number, each in turn.",
-        only_with="sensitive")
+        only_with="sensitive", title="Favourable outcome")
     tolerance: float = option(
         0.02, "Fairness", "GAP", "The largest gap between groups that counts as fair.", ge=0, le=1,
         only_with="sensitive")
@@ -128,17 +137,21 @@ class FairnessSettings(Frozen):
         needs=(
             Need.SHARED_MODEL, Need.EXACT_STATISTICS, Need.TWO_CLASSES, Need.REPAIRED_MODEL,
             Need.OWN_THRESHOLDS),
-        only_with="sensitive")
+        only_with="sensitive", title="Close the gap",
+        hint="This changes the model, and may cost accuracy.", labels=_CRITERIA)
     mitigation: str | None = option(
         None, "Fairness", "NAME",
-        f"How --fair does it; `fedmerit methods` lists the ways. Default: {DEFAULT}.", only_with="fair")
+        f"How --fair does it; `fedmerit methods` lists the ways. Default: {DEFAULT}; for glm, cox and "
+        f"trees, {WITHOUT_SGD}.", only_with="fair",
+        title="Fairness method", labels=MITIGATIONS,
+        hint="By default a network is trained under a constraint, and any other model gets group thresholds.")
     stage_impact: bool = option(
         False, "Fairness", "",
         "Train again with each preprocessing stage changed, to see its part in the gap.",
         needs=(
             Need.HORIZONTAL, Need.SHARED_MODEL, Need.LOCAL_SGD, Need.FEDAVG, Need.EVERY_SITE,
             Need.SITE_STATISTICS, Need.EXACT_STATISTICS, Need.TWO_CLASSES),
-        only_with="sensitive")
+        only_with="sensitive", title="Impact of each stage")
     # fmt: on
 
     @field_validator("fair")

@@ -33,9 +33,10 @@ class EngineSettings(Frozen):
     sites: Names = option((), "Real sites", "A,B", "The sites to invite. Default: all in the kit.")
     analyst: str | None = option(
         None, "Real sites", "NAME", "Who asks, for the plan that sites approve.",
-        max_length=LONGEST_NAME, is_stored=False)
+        max_length=LONGEST_NAME, is_stored=False, title="Who asks")
     purpose: str | None = option(
-        None, "Real sites", "TEXT", "Why, for that plan.", max_length=LONGEST_PURPOSE, is_stored=False)
+        None, "Real sites", "TEXT", "Why, for that plan.", max_length=LONGEST_PURPOSE, is_stored=False,
+        title="Why")
     approval_timeout: float | None = option(
         None, "Real sites", "SECONDS",
         "The longest wait for the sites to decide on the plan. Default: --timeout.", gt=0, is_stored=False)
@@ -46,7 +47,7 @@ class EngineSettings(Frozen):
     absent: Literal["stop", "continue"] = option(
         "stop", "Real sites", "CHOICE",
         "After either wait: stop, to resume later, or continue without the site.",
-        needs=(Need.HORIZONTAL,), with_value=True, is_stored=False)
+        needs=(Need.HORIZONTAL,), with_value=True, is_stored=False, title="An absent site")
     # fmt: on
 
 
@@ -64,10 +65,12 @@ class PrivacySettings(Frozen):
         gt=0, le=1000,
         needs=(Need.HORIZONTAL, Need.SERVER, Need.GRADIENT_STEPS),
         rules_out={ Need.EXACT_STATISTICS: "lets nothing about them leave a site without noise",
-            Need.FURTHER_MODELS: "spends the whole budget on the first"})
+            Need.FURTHER_MODELS: "spends the whole budget on the first"}, title="Privacy budget ε",
+        hint="Adds noise, so that little can be learnt of any one person. Lower is safer, and costs "
+        "accuracy: 1 is strict, and 8 is mild.")
     delta: float = option(
         1e-5, "Privacy", "CHANCE", "The chance that the guarantee fails.", ge=1e-15, le=0.01,
-        only_with="epsilon")
+        only_with="epsilon", title="Privacy δ")
     row_clip: float = option(1.0, "Privacy", "NORM", "The longest gradient of one row.", gt=0, le=1e6,
         only_with="epsilon")
     # fmt: on

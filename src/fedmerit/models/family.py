@@ -80,6 +80,7 @@ class Family(Method, Feature, ABC):
         permission: The entry of a site's `requests` that its training needs.
         traits: The words by which its own queries say where they are used.
         clips: Which numbers are drawn in before it sees them: none, the extreme ones, or all wild ones.
+        missing_inputs: Whether it has them filled in, or learns where they go.
         method: Completes "3 coalitions will ...", unless it trains for a fixed number of rounds.
         luck: What else the seed decides in its fit, which no interval covers.
     """
@@ -90,6 +91,7 @@ class Family(Method, Feature, ABC):
     permission: ClassVar[str] = "train"
     traits: ClassVar[tuple[str, ...]] = ()
     clips: ClassVar[Literal["none", "extreme", "wild"]] = "wild"
+    missing_inputs: ClassVar[Literal["filled", "learnt"]] = "filled"
     method: ClassVar[str] = ""
     luck: ClassVar[str] = ""
 

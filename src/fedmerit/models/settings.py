@@ -14,6 +14,14 @@ from fedmerit.federation.model import ModelSpec
 from fedmerit.models.registry import AUTO, CANDIDATES, FAMILIES, family_named
 
 _EXACT = (Need.EXACT_STATISTICS,)
+_LABELS = {
+    AUTO: "Choose for me",
+    "glm": "Regression",
+    "cox": "Survival regression",
+    "trees": "Boosted trees",
+    "mlp": "Neural network",
+    "linear": "Linear, by SGD",
+}
 
 
 class ModelSettings(Frozen):
@@ -22,40 +30,44 @@ class ModelSettings(Frozen):
         AUTO, "Model", "NAME",
         f"{', '.join(FAMILIES.built_in)}, auto (the best of {', '.join(CANDIDATES[:-1])} and "
         f"{CANDIDATES[-1]} on the training rows), or module:factory, where factory(inputs, outputs) "
-        "returns a PyTorch module.", alias="model")
+        "returns a PyTorch module.", alias="model", labels=_LABELS)
     hidden: Annotated[tuple[PositiveInt, ...], CommaSeparated] = option(
-        (32,), "Model", "N,N", "Widths of the MLP's hidden layers.", min_length=1, max_length=32)
+        (32,), "Model", "N,N", "Widths of the MLP's hidden layers.", min_length=1, max_length=32,
+        title="Hidden layers")
     activation: Literal["relu", "tanh"] = option("relu", "Model", "NAME", "relu or tanh.")
     dropout: float = option(
         0.0, "Model", "SHARE", "Dropout after each hidden layer.", ge=0, lt=1, needs=(Need.HORIZONTAL,))
     init: Literal["base-rate", "kaiming"] = option(
         "base-rate", "Model", "NAME",
         "base-rate starts the model at the chance level; kaiming makes every layer random.",
-        needs=(Need.HORIZONTAL,))
+        needs=(Need.HORIZONTAL,), title="Starting weights")
     reference: Several = option(
         (), "Model", "COLUMN=LEVEL",
-        "The category, site or multinomial class to compare with. Default: the first in order.")
+        "The category, site or multinomial class to compare with. Default: the first in order.",
+        title="Reference levels")
     formula: str | None = option(
         None, "Model", "TERMS",
         'The right side of an R formula, such as "AGE * SEX + cr(RSBP, df=4) + offset(log(YEARS))".',
-        needs=_EXACT)
+        needs=_EXACT, title="Terms")
     by: str | None = option(
         None, "Model", "COLUMN", "Also fit each subgroup of this column, and test if effects differ.",
-        needs=_EXACT)
+        needs=_EXACT, title="Subgroups")
     weights: str | None = option(
         None, "Model", "COLUMN", "Weigh each row by this column, with sandwich errors.", needs=_EXACT)
     impute: int | None = option(
         None, "Model", "N",
         "How often to impute missing inputs. 0 gives each the mean and an indicator. Default: 5 to 20, by "
-        "how many are missing.", ge=0, le=200)
+        "how many are missing.", ge=0, le=200, title="Imputations")
     site_effects: Literal["none", "fixed", "random"] = option(
         "none", "Model", "NAME", "fixed gives each site an intercept of its own in a glm, and random draws "
         "those from one normal distribution.",
         needs=(Need.SITE_STATISTICS, Need.SITE_SCORES),
         rules_out={Need.NEW_SITES: "has an intercept only for the sites that it was fitted on"},
-        with_value=True)
+        with_value=True, title="Differences between sites", hint="",
+        labels={"none": "None", "fixed": "An intercept for each site", "random": "A random intercept"})
     cluster: Literal["site"] | None = option(
-        None, "Model", "site", "Standard errors that allow for rows of one site being alike.", needs=_EXACT)
+        None, "Model", "site", "Standard errors that allow for rows of one site being alike.", needs=_EXACT,
+        title="Standard errors", labels={"site": "Clustered by site"})
     horizon: float | None = option(
         None, "Model", "TIME",
         "For cox, the time by which risks are predicted and audited, in the units of --time.", gt=0)

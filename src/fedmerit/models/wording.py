@@ -1,6 +1,6 @@
 """How a model scores, read from the results and put in words. Every analysis shares these."""
 
-from fedmerit.core.text import Data
+from fedmerit.core.text import Data, difference
 from fedmerit.data.schema import TaskName
 from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.models.training.algorithms import ALGORITHMS
@@ -19,12 +19,12 @@ UTILITY_MEANINGS = {
     "accuracy": "the share of predictions that are right",
     "r2": "the share of the label's variation that the model explains: 1 is perfect",
 }
-_VISIBLE_SCORE = 0.0005
+_VAGUE_GAIN = 0.1
 
 
 def gain(site: Data) -> float | None:
     scores = site["utility"], site["utility_alone"]
-    return None if None in scores else scores[0] - scores[1]
+    return None if None in scores else difference(*scores)
 
 
 def all_rounds(results: Data) -> int:
@@ -53,9 +53,17 @@ def gain_verdict(results: Data, site: Data) -> int:
     if site.get("gain_margin") is None and "graph" not in results:
         return 0  # Too few validation rows to tell.
     found = gain(site) or 0.0
-    if abs(found) < max(_VISIBLE_SCORE, site.get("gain_margin") or 0):
+    if abs(found) <= round(site.get("gain_margin") or 0, 3):
         return 0
     return 1 if found > 0 else -1
+
+
+def is_vague(results: Data, site: Data) -> bool:
+    """Whether chance could move a site's gain by more than the whole model is worth."""
+    worth = results["model"]["utility"] - results["chance"]["utility"]
+    return not gain_verdict(results, site) and (site.get("gain_margin") or 0) > max(
+        worth, _VAGUE_GAIN
+    )
 
 
 def has_own_models(results: Data) -> bool:

@@ -5,7 +5,8 @@ Each payment has a seal of its own, and the last one stands.
 
 import hashlib
 import io
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from fractions import Fraction
 from typing import Any, ClassVar, Literal
@@ -61,6 +62,11 @@ class Payment(Record):
         unpaid = json_bytes(with_payment(stored, None))
         return self.model_copy(update={"results_sha256": hashlib.sha256(unpaid).hexdigest()})
 
+    def repeats(self, other: "Payment") -> bool:
+        """Whether only its number and date are new."""
+        one, two = ({**own.settled["payment"], "number": 0, "date": None} for own in (self, other))
+        return json_bytes(one) == json_bytes(two)
+
     def covers_other_than(self, stored: Data) -> bool:
         return bool(self.results_sha256) and self != self.covering(stored)
 
@@ -82,7 +88,7 @@ def payment_for(
     settled = settle(claims_of(results, records, terms, new_rows), terms)
     settled["payment"]["number"] = 1 + len(of_kind(records, Payment))
     if new_rows:
-        names = new_rows.earlier.model_dump(include={"name", "digest"})
+        names = {"name": new_rows.earlier.called, "digest": new_rows.earlier.digest}
         settled["payment"]["since"] = names | {"sites": new_rows.sites}
         settled["payment"]["notes"][:0] = new_rows.notes
     return Payment(terms=terms, settled=settled, new_rows=new_rows)
@@ -126,10 +132,18 @@ def with_payment(results: Data, payment: Payment | None) -> dict[str, Any]:
     return unpaid | (payment.settled if payment else {})
 
 
-def payment_files(results: Data, digest: str) -> dict[str, bytes]:
-    """The seal covers the statements, so they carry the digest of the payment's own entry."""
-    pages = {f"{STATEMENTS}/{name}": page for name, page in statements(results, digest).items()}
+def payment_files(results: Data, reference: str, earlier: Sequence[Data] = ()) -> dict[str, bytes]:
+    """The seal covers the statements, so their `reference` is the hash of the payment's own entry."""
+    found = statements(results, reference, earlier)
+    pages = {f"{STATEMENTS}/{name}": page for name, page in found.items()}
     return {PAYOUTS: payouts_csv(results), WORKBOOK: _workbook(results), **pages}
+
+
+def statement_files(names: Iterable[str], sites: Iterable[str]) -> dict[str, str]:
+    """Each site's among a run's files. A name begins with the site's place in the payment."""
+    found = (re.match(rf"{STATEMENTS}/(\d+).*", name) for name in names)
+    numbered = {int(own[1]): own[0] for own in found if own}
+    return {site: numbered[number] for number, site in enumerate(sites, start=1)}
 
 
 def added_columns(payment: Data) -> dict[str, list[str]]:

@@ -16,11 +16,15 @@ BALANCE_FIELDS = ("site", "earned", "transferred", "owed", "cost", "cost_uncover
 
 @dataclass(frozen=True)
 class Period:
-    """One run's standing payment."""
+    """One run, and its `payments` by the reference on their statements. The last one stands."""
 
     name: str
     digest: str
-    payment: Data
+    payments: Mapping[str, Data]
+
+    @property
+    def payment(self) -> Data:
+        return list(self.payments.values())[-1]
 
 
 def keep_books(periods: Sequence[Period], sent: Mapping[str, Cents] | None) -> dict[str, Any]:
@@ -34,6 +38,13 @@ def keep_books(periods: Sequence[Period], sent: Mapping[str, Cents] | None) -> d
             {"name": period.name, "date": period.payment["date"], "digest": period.digest}
             | {key: period.payment[key] for key in ("pool", "paid", "unspent", "reward", "measure")}
             for period in periods
+        ],
+        "history": [
+            {"period": period.name, "reference": reference, "stands": own is period.payment}
+            | {key: own[key] for key in ("number", "date", "paid", "currency")}
+            | {"payouts": {site: found["amount"] for site, found in own["sites"].items()}}
+            for period in periods
+            for reference, own in period.payments.items()
         ],
         "entries": [entry for site in sites for entry in _entries(site, periods)],
         "balances": balances,
@@ -98,8 +109,11 @@ def books_csv(books: Data) -> dict[str, bytes]:
 
 
 def render_account(books: Data) -> bytes:
-    entries = {(entry["site"], entry["period"]): entry for entry in books["entries"]}
-    return fill("fedmerit/payouts/account.html", books=books, entries=entries)
+    return fill("fedmerit/payouts/account_page.html", books=books)
+
+
+def entry_table(books: Data) -> dict[tuple[str, str], Data]:
+    return {(entry["site"], entry["period"]): entry for entry in books["entries"]}
 
 
 def headline(books: Data) -> str:
@@ -107,7 +121,7 @@ def headline(books: Data) -> str:
     periods = "1 period" if count == 1 else f"{count} periods"
     earned = f"Over {periods} the sites earned {money(books['earned'], currency)}."
     if not books["has_transfers"]:
-        return f"{earned} All of it counts as owed: give --transfers for the money already sent."
+        return f"{earned} All of it counts as owed, as no money is on record as sent (--transfers)."
     return (
         f"{earned} {money(books['transferred'], currency)} has been sent, and "
         f"{money(books['owed'], currency)} is still owed."

@@ -6,7 +6,7 @@ from datetime import date
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, field_serializer, field_validator
+from pydantic import BeforeValidator, StringConstraints, field_serializer, field_validator
 
 from fedmerit.core.errors import quoted
 from fedmerit.core.frozen import Frozen
@@ -17,6 +17,9 @@ from fedmerit.payouts.terms import BY_SITE, MONEY, OFFERS, Terms, read_split, su
 
 _CONTRIB = "fedmerit.contrib.model_rewards"
 Amount = Annotated[str, BeforeValidator(lambda amount: as_amount(to_cents(str(amount))))]
+Name = Annotated[
+    str, BeforeValidator(str), StringConstraints(strip_whitespace=True, max_length=120)
+]
 
 # Commas part the periods, so these could also be thousands or cents. 100,200,300 stays a list.
 _ONE_AMOUNT = re.compile(
@@ -106,9 +109,11 @@ REWARDS = Registry[Method]("payout_rules", {**MONEY.built_in, **MODELS})
 
 class RewardSettings(Frozen):
     # fmt: off
-    pool: Amount | None = option(None, "Rewards", "AMOUNT", "The money to share, such as 10000.00.")
+    pool: Amount | None = option(None, "Rewards", "AMOUNT", "The money to share, such as 10000.00.",
+        title="Amount to share", hint="Such as 10000.00, with a point and no separators.")
     reward: str | None = option(
-        None, "Rewards", "NAME", "A scheme that `fedmerit methods` lists. Default with --pool: proportional.")
+        None, "Rewards", "NAME", "A scheme that `fedmerit methods` lists. Default with --pool: proportional.",
+        title="Reward scheme", labels=REWARDS)
     cost: Several = option(
         (), "Rewards", "[SITE=]AMOUNT", "What taking part costs a site, over the whole run.")
     periods: int | None = option(
@@ -117,22 +122,33 @@ class RewardSettings(Frozen):
     since: Annotated[str, BeforeValidator(str)] | None = option(
         None, "Rewards", "RUN",
         "Pay only for the rows that are new since the run in this folder, as when files grow each quarter.",
-        needs=(Need.HORIZONTAL, Need.SERVER))
+        needs=(Need.HORIZONTAL, Need.SERVER), title="Pay for rows new since",
+        hint="If the files still hold rows that an earlier study paid for.")
     budgets: Names = option((), "Rewards", "A,B", "The budget of each period, in place of --pool.")
     pay_anyway: Several = option(
         (), "Rewards", "SITE", "Pay this site even if it is flagged as a free rider. The ledger records it.")
     split: Names = option(
         (), "Rewards", "PART=PERCENT,...",
         "Share the pool in parts, such as base=10,rows=30,merit=60: equally, by rows and by the measure. "
-        "With --sensitive there are also fairness[:CRITERION] and coverage[:GROUP]. Default: merit=100.")
-    costs_first: bool = option(False, "Rewards", "", "Repay each site's --cost, and share what is left.")
+        "With --sensitive there are also fairness[:CRITERION] and coverage[:GROUP]. Default: merit=100.",
+        title="Payment rule")
+    costs_first: bool = option(False, "Rewards", "", "Repay each site's --cost, and share what is left.",
+        title="Repay costs first")
     floor: Several = option(
-        (), "Rewards", "[SITE=]AMOUNT", "The least that a site gets, if it is paid at all.")
+        (), "Rewards", "[SITE=]AMOUNT", "The least that a site gets, if it is paid at all.",
+        title="At least")
     cap: Several = option(
-        (), "Rewards", "[SITE=]AMOUNT", "The most that a site gets. The rest goes to the others.")
+        (), "Rewards", "[SITE=]AMOUNT", "The most that a site gets. The rest goes to the others.",
+        title="At most")
     currency: str | None = option(None, "Rewards", "CODE", "The currency of every amount, such as EUR.")
     payment_date: Annotated[str, BeforeValidator(str)] | None = option(
         None, "Rewards", "YYYY-MM-DD", "The date on the statements. Default: today.")
+    title: Name | None = option(
+        None, "Rewards", "TEXT", "What statements, accounts and real sites call the study.",
+        title="Name of the study")
+    period_name: Name | None = option(
+        None, "Rewards", "TEXT", "What statements and accounts call the period, such as 2026 Q1.",
+        title="Name of the period")
     # fmt: on
 
     @field_serializer("since")
@@ -172,11 +188,16 @@ class RewardSettings(Frozen):
     @field_validator("currency")
     @classmethod
     def _known_currency(cls, code: str | None) -> str | None:
-        if code is not None and not re.fullmatch("[A-Za-z]{3}", code):
+        if code and not re.fullmatch("[A-Za-z]{3}", code):
             raise ValueError(
                 f"{quoted(code)} is no currency code. Write three letters, such as EUR."
             )
-        return code and code.upper()
+        return code.upper() if code else None
+
+    @field_validator("title", "period_name")
+    @classmethod
+    def _none_if_empty(cls, name: str | None) -> str | None:
+        return name or None
 
     @field_validator("payment_date")
     @classmethod

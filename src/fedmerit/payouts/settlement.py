@@ -18,7 +18,7 @@ from fedmerit.payouts.claims import (
 )
 from fedmerit.payouts.properties import check_properties
 from fedmerit.payouts.sharing import Limits, Range, amount_ranges, flexible, proportional
-from fedmerit.payouts.terms import DIMENSIONS, MONEY, Terms
+from fedmerit.payouts.terms import DIMENSIONS, MONEY, NAMES, Terms
 from fedmerit.payouts.wording import payment_notes
 
 
@@ -77,6 +77,7 @@ def settle(claims: Claims, terms: Terms) -> dict[str, Any]:
             "unspent": as_amount(pool - award.paid),
             "currency": terms.currency,
             "date": terms.payment_date,
+            **terms.model_dump(include={*NAMES}),
             "split": {part: float(percent) for part, percent in terms.percents.items()},
             "costs_first": terms.costs_first,
             "merit_by_rows": claims.by_rows and not terms.is_offer,

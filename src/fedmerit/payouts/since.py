@@ -39,14 +39,19 @@ class Held(Frozen):
 
 
 class Holdings(Frozen):
-    """What a run's sites held. `sketched` is as in `RowValues`."""
+    """What a run's sites held. `name` is its folder's, and `sketched` is as in `RowValues`."""
 
     name: str = ""
+    title: str = ""
     digest: str = ""
     label: str
     sketched: int = 0
     is_noised: bool = False
     sites: dict[str, Held]
+
+    @property
+    def called(self) -> str:
+        return self.title or self.name
 
     def rows_in_both(self, other: "Holdings", site: str, expects_all: bool) -> float | None:
         """None if the runs cannot tell."""
@@ -90,7 +95,7 @@ def holdings(records: Sequence[Record], **names: str) -> Holdings:
 def require_comparable(
     earlier: Holdings, label: str, sites: Sequence[str], measure: str | None
 ) -> None:
-    since = f"--since {quoted(earlier.name)}"
+    since = f"--since {quoted(earlier.called)}"
     if measure != AUMANN_SHAPLEY:
         raise InputError(
             f"{since} needs {AUMANN_SHAPLEY}, which alone values rows. Pay on that --measure."
@@ -177,7 +182,7 @@ class NewRows:
         )
 
     def notes(self) -> list[str]:
-        name, found = quoted(self.earlier.name), self.found
+        name, found = quoted(self.earlier.called), self.found
         notes = [
             f"Only rows that are new since {name} are paid for, so payouts differ from shares of all rows."
         ]
@@ -228,7 +233,7 @@ def value_new_rows(
     rows = NewRows.of(earlier, holdings(records))
     if not any(rows.new.values()):
         raise InputError(
-            f"No site has rows that are new since {quoted(earlier.name)}, so nothing is due."
+            f"No site has rows that are new since {quoted(earlier.called)}, so nothing is due."
         )
     sites, measured = rows.measured(measured_of(valued.record))
     # No site's name is empty or a space.
@@ -236,7 +241,7 @@ def value_new_rows(
     merit = replace(merit, rows=np.append(merit.rows[:-2], [0, 0]))
     if valued.is_measurable and not (merit.paid[:-2] > 0).any():
         raise InputError(
-            f"The rows that are new since {quoted(earlier.name)} do not help, so nothing is due."
+            f"The rows that are new since {quoted(earlier.called)} do not help, so nothing is due."
         )
     gain = (
         results["valuation"]["gain"]

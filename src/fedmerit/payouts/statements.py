@@ -1,8 +1,8 @@
 """A page that explains a site's payout to a reader who is no statistician, and names no other site."""
 
-import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 from functools import partial
 
@@ -12,6 +12,7 @@ from fedmerit.models import wording
 from fedmerit.payouts import reasons
 from fedmerit.payouts.terms import MONEY, OFFERS
 from fedmerit.payouts.wording import UNCLAIMED, title
+from fedmerit.valuation.flag_wording import is_unconfirmed
 from fedmerit.valuation.measures import AUMANN_SHAPLEY, MEASURES
 
 _FLAGS = {
@@ -25,10 +26,31 @@ _FLAGS = {
 _LEFT_OUT = (
     "The delivered model is trained without its rows, since it is clearly better so for the others."
 )
+_UNCONFIRMED = (
+    "One test scored the model higher without this site, and a second did not confirm it."
+)
 # Warnings that name no other site, and flags that the rest of the page explains.
 _GENERAL = ("luck-of-the-draw", "no-signal")
 _OWN = ("constant-column", "empty-column", "absent-column", "one-class", "leak")
 _EXPLAINED = ("differs", "copied-rows", "absent")
+
+
+@dataclass(frozen=True)
+class Balance:
+    """What the last earlier payment gave a site, and what is `due` beyond that. Below zero, it was more."""
+
+    number: int
+    date: str | None
+    amount: str
+    due: Decimal
+
+
+def balance(payment: Data, earlier: Sequence[Data], site: str) -> Balance | None:
+    """Amounts in two currencies have no difference."""
+    if not earlier or len({payment["currency"], earlier[-1]["currency"]} - {None}) > 1:
+        return None
+    now, then = (own["sites"][site]["amount"] for own in (payment, earlier[-1]))
+    return Balance(len(earlier), earlier[-1]["date"], then, Decimal(now) - Decimal(then))
 
 
 def study(results: Data) -> str:
@@ -144,10 +166,19 @@ def gain(results: Data, site: str) -> str:
         -1: f"So its own model serves it better, by {number(-change)}.",
         0: "The study cannot tell these two apart.",
     }[wording.gain_verdict(results, found)]
+    if found.get("gain_margin") is None and "graph" not in results:
+        verdict = "The study cannot say whether that difference is chance."
+    together = (
+        "the delivered one, whose gap was closed,"
+        if "mitigation" in results
+        else "one trained together"
+    )
+    if "refit" in results:
+        verdict += " The delivered model was then fitted again on those rows too."
     rows = "its own test rows" if results["validation"] == "sites" else "the study's test rows"
     return (
-        f"On {rows}, a model trained on its data alone scores {number(found['utility_alone'])}, and one "
-        f"trained together scores {number(found['utility'])}. {verdict} The score is "
+        f"On {rows}, a model trained on its data alone scores {number(found['utility_alone'])}, and "
+        f"{together} scores {number(found['utility'])}. {verdict} The score is "
         f"{wording.UTILITY_NAMES[results['utility']]}, {wording.UTILITY_MEANINGS[results['utility']]}."
     )
 
@@ -155,8 +186,9 @@ def gain(results: Data, site: str) -> str:
 def cautions(results: Data, site: str) -> list[str]:
     left_out = results.get("left_out", {}).get("sites", ())
     own = [_LEFT_OUT] * (site in left_out)
+    said = _FLAGS | {"harmful": _UNCONFIRMED} if is_unconfirmed(results, site) else _FLAGS
     flags = (
-        _FLAGS.get(flag["kind"], flag["detail"] if flag["kind"] == "free-rider" else "")
+        said.get(flag["kind"], flag["detail"] if flag["kind"] == "free-rider" else "")
         or f"It is flagged ({flag['kind']}): see the report."
         for flag in results["flags"]
         if flag["site"] == site and flag["kind"] not in _EXPLAINED
@@ -180,14 +212,15 @@ def attestation(results: Data, site: str) -> str:
     )
 
 
-def statements(results: Data, digest: str) -> dict[str, bytes]:
-    """By file name."""
+def statements(results: Data, reference: str, earlier: Sequence[Data]) -> dict[str, bytes]:
+    """By file name. The `earlier` payments of the same run are those that this one revises."""
     payment, measure = results["payment"], results["payment"]["measure"]
     parts = [own["parts"] for own in payment["sites"].values()]
     shared = {
         "results": results,
         "payment": payment,
-        "digest": digest,
+        "reference": reference,
+        "earlier": earlier,
         "pots": {part: money(str(sum(Decimal(own[part]) for own in parts))) for part in parts[0]},
         "rows": reasons.paid_rows(results) if measure else {},
         "unsound": measure == AUMANN_SHAPLEY and results["valuation"]["adds_up"] is False,
@@ -199,8 +232,9 @@ def statements(results: Data, digest: str) -> dict[str, bytes]:
 
 def statement_name(number: int, site: str) -> str:
     """
-    >>> statement_name(2, "../São Paulo")
-    '2-Sao-Paulo.html'
+    >>> statement_name(2, "../São Paulo"), statement_name(4, "東京")
+    ('2-São-Paulo.html', '4-東京.html')
     """
-    letters = unicodedata.normalize("NFKD", site).encode("ascii", "ignore").decode()
-    return "-".join([str(number), *re.findall(r"[A-Za-z0-9]+", letters[:40])]) + ".html"
+    kept = unicodedata.normalize("NFC", site)[:40]
+    letters = "".join(own if unicodedata.category(own)[0] in "LMN" else " " for own in kept)
+    return "-".join([str(number), *letters.split()]) + ".html"

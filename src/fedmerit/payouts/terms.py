@@ -19,6 +19,8 @@ from fedmerit.payouts.claims import Award, Cents, Claims, as_amount, to_cents
 BY_SITE = ("cost", "floor", "cap")
 # The options that only `proportional` takes.
 RULES = ("split", "costs_first", "floor", "cap")
+# What a statement calls the study and the period.
+NAMES = ("title", "period_name")
 # These price future work, and so ignore the contributions.
 OFFERS = ("contract", "rate")
 _PARTS = ("base", "rows", "merit")
@@ -109,6 +111,8 @@ class Terms(Frozen):
     currency: str | None = None
     payment_date: str | None = None
     since: str | None = None
+    title: str | None = None
+    period_name: str | None = None
     # Stored terms may hold a `revision`. It means nothing, but the digests that sites signed cover a 2.
     _signed_revision: bool = False
 
@@ -123,7 +127,9 @@ class Terms(Frozen):
 
     @model_serializer(mode="wrap")
     def _written(self, write: Callable[[Any], dict[str, Any]]) -> dict[str, Any]:
-        return write(self) | ({"revision": 2} if self._signed_revision else {})
+        # Nor do the digests of terms without names cover those keys.
+        found = {key: own for key, own in write(self).items() if own or key not in NAMES}
+        return found | ({"revision": 2} if self._signed_revision else {})
 
     def require_consistent(self) -> None:
         if self.budgets and self.pool is not None and to_cents(self.pool) != self.pool_cents:

@@ -142,6 +142,15 @@ def shown_parts(payment: Data) -> dict[str, str]:
     return {} if parts == ["merit"] else {part: title(part) for part in parts}
 
 
+def applying(payment: Data) -> dict[str, Data]:
+    """The properties that could be checked."""
+    return {
+        name: own
+        for name, own in payment["properties"].items()
+        if own["verdict"] != "does not apply"
+    }
+
+
 def shows_range(payment: Data) -> bool:
     return any(found["low"] != found["high"] for found in payment["sites"].values())
 

@@ -106,7 +106,8 @@ def compute_results(records: Sequence[Record]) -> dict[str, Any]:
     if plan.vertical is not None:
         results |= {"validation": "label holder", "vertical": plan.vertical.model_dump(mode="json")}
     if any(plan.incomplete.values()):
-        handling = "complete-cases" if plan.settings["complete_cases"] else "filled"
+        usual = family_of(results).missing_inputs
+        handling = "complete-cases" if plan.settings["complete_cases"] else usual
         results["missing"] = {"handling": handling, "sites": plan.incomplete}
         if raised := [
             s for s, count in plan.incomplete.items() if count == plan.smallest_count > 1
@@ -265,8 +266,8 @@ def close_run(
         except InputError as error:
             # Some terms can be judged only now, and must not cost the run.
             detail = (
-                f"The run itself paid nothing, and left the pool unspent. {error} Use `fedmerit pay`, "
-                "which does not train again."
+                f"The run itself paid nothing, and left the pool unspent. {error} Pay on other terms, "
+                "which needs no further training (`fedmerit pay`)."
             )
             results["warnings"].insert(0, Notice(kind="unpaid", detail=detail).model_dump())
     results = with_payment(results, payment)
@@ -275,14 +276,17 @@ def close_run(
     parts = family_of(results), *analyses()
     tables = {name: content for part in parts for name, content in part.files(results).items()}
     # A payment is the last entry before the seal.
-    journal.finish({**model_files, **tables, **result_files(results, journal.head)})
+    journal.finish({**model_files, **tables, **result_files(results, journal.head, ())})
     return Results(migrations.results(results), journal.folder, journal.head)
 
 
-def result_files(stored: Mapping[str, Any], payment_digest: str) -> dict[str, bytes]:
+def result_files(
+    stored: Mapping[str, Any], reference: str, earlier: Sequence[Payment]
+) -> dict[str, bytes]:
     """The files that a payment changes."""
     from fedmerit.runs.report.page import render
 
     results = migrations.results(stored)
-    paid = payment_files(results, payment_digest) if "payment" in results else {}
+    before = [migrations.results(own.settled)["payment"] for own in earlier]
+    paid = payment_files(results, reference, before) if "payment" in results else {}
     return {**paid, REPORT: render(results), RESULTS: json_bytes(stored)}

@@ -10,6 +10,8 @@ from fedmerit.core import limits
 from fedmerit.core.errors import ContentError, InputError, RunError, quoted
 from fedmerit.core.files import json_bytes
 from fedmerit.data.agreeing.summaries import Profile
+from fedmerit.data.treatment import Treatment
+from fedmerit.fairness.mitigator import MITIGATED
 from fedmerit.federation.model import Model
 from fedmerit.models.family import Setup, UnsuitedError
 from fedmerit.models.registry import build_model
@@ -31,15 +33,19 @@ from fedmerit.runs.study.choices import choices
 
 class HorizontalRun(Run, Session):
     def start(self, open_journal: Callable[[], Journal]) -> Results:
+        setup, plan, schema_file = self.planned()
+        loop = self._begin(plan, schema_file, open_journal())
+        return self._finish(loop, setup.stored, setup.model)
+
+    def planned(self) -> tuple[Setup, Plan, bytes]:
+        """All that can refuse a study before it trains. Nothing is written."""
         agreed = schema.agree(self.federation, self._study, self.profiles)
         try:
-            setup, plan, schema_file = self._planned(agreed)
+            return self._planned(agreed)
         except (UnsuitedError, ContentError):
             raise
         except InputError as error:
             raise UnsuitedError(str(error)) from None
-        loop = self._begin(plan, schema_file, open_journal())
-        return self._finish(loop, setup.stored, setup.model)
 
     def _planned(self, agreed: schema.Agreement) -> tuple[Setup, Plan, bytes]:
         federation, study, setup = self.federation, self._study, self._setup(agreed)
@@ -134,16 +140,23 @@ class HorizontalRun(Run, Session):
             analysis.after_baselines(self)
         return self._seal(loop.journal, self.tensors, self.other_models)
 
+    def _alone(self) -> Alone:
+        """A site's gain is that from the model which is delivered."""
+        found = self.trainer.alone(state := self.loop.state)
+        if MITIGATED not in state:
+            return found
+        scoring = Scoring(self.federation, self.plan)
+        return scoring.beside(found, state[MITIGATED], Treatment.from_tensors(state))
+
     def _baselines(self) -> Alone:
         """Each site alone and, in simulation, all rows pooled. That trains meanwhile, on one core."""
-        alone = partial(self.trainer.alone, self.loop.state)
         if self._study.training.skip_pooled or not self.federation.can_pool:
-            return self.loop.attempt(alone)
+            return self.loop.attempt(self._alone)
         abandoned = Event()
         with ThreadPoolExecutor(1) as thread:
             started = thread.submit(self.trainer.pooled, self.loop.state, abandoned)
             try:
-                found, models = self.loop.attempt(alone), started.result()
+                found, models = self.loop.attempt(self._alone), started.result()
             finally:
                 abandoned.set()
         if models is None:

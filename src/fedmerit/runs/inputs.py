@@ -33,8 +33,7 @@ class Inputs:
     """`files` and `validation` hold paths or data frames. A comparison sets `trial`.
 
     Under `--model auto`, `study` is the first of the `candidates` until the `choice` is made.
-    Real sites are not asked again once there is an `approval`. Their plan goes by the `title`,
-    or else by the name of the folder.
+    Real sites are not asked again once there is an `approval`.
     """
 
     study: Study
@@ -47,7 +46,6 @@ class Inputs:
     candidates: Candidates | None = None
     choice: ModelChoice | None = None
     approval: dict[str, Any] | None = None
-    title: str | None = None
 
 
 def gather(files: Any, options: Mapping[str, Any], trains: bool = True) -> Inputs:

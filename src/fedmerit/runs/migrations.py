@@ -89,10 +89,29 @@ def results(stored: Data) -> dict[str, Any]:
     if "valuation" in stored:
         # Values were paid as they were measured, with no typical row to hold them against.
         found["valuation"] = {"standard": None, "noised": False} | stored["valuation"]
+    if "mitigation" in stored and "sites" not in stored["mitigation"]["before"]:
+        found |= _with_delivered_scores(stored)
+    if (
+        stored.get("missing", {}).get("handling") == "filled"
+        and stored["settings"]["model"] == "trees"
+    ):
+        found["missing"] = stored["missing"] | {"handling": "learnt"}
     if protection.get("epsilon") and "neighbours" not in protection:
         not_covered = dict.fromkeys((_EXACT_COUNTS, *protection["not_covered"]))
         found["protection"] = protection | {"not_covered": list(not_covered)}
     return found
+
+
+def _with_delivered_scores(stored: Data) -> dict[str, Any]:
+    """Sites' scores were those before the mitigation. The errors of their gains were too, so they go."""
+    from fedmerit.runs.report.overview import site_performance
+
+    done, sites = stored["mitigation"], {site: dict(own) for site, own in stored["sites"].items()}
+    before = done["before"] | {"sites": {site: own["utility"] for site, own in sites.items()}}
+    for own in sites.values():
+        own |= {"utility": own.pop("utility_mitigated"), "gain_margin": None}
+    changed = {"sites": sites, "mitigation": done | {"before": before}}
+    return changed | {"performance": site_performance({**stored, **changed})}
 
 
 def _is_first_payment(stored: Data) -> bool:

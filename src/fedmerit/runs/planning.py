@@ -46,7 +46,9 @@ def _circumstances(schema: Schema, model: Model, sites: int) -> Iterator[Choice]
         yield Choice("the label", rules_out=other, undo="name its positive values with --positive")
     if model.size > _SMALL_MODEL:
         size = f"has {model.size:,} parameters, and the limit is {_SMALL_MODEL:,}"
-        yield Choice("this one", rules_out={Need.SMALL_MODEL: size}, undo="--drop some columns")
+        yield Choice(
+            "this one", rules_out={Need.SMALL_MODEL: size}, undo="give some columns to --drop"
+        )
     if model.has_statistics:
         why = "keeps running statistics, as in BatchNorm, which mix rows"
         yield Choice(
@@ -74,7 +76,7 @@ def make_plan(setup: Setup, study: Study, agreed: Agreement, schema_sha256: str)
         own.rows_validation for own in prepared.values()
     ):
         raise InputError(
-            f"No site has --min-count people after --holdout-after {quoted(later)}. Give an earlier value."
+            f"No site has enough people after --holdout-after {quoted(later)}. Give an earlier value."
         )
     noised = federation.budget is not None and not federation.has_validator
     preferred, reasons = preferred_utility(setup, len(sites), noised)
@@ -145,7 +147,7 @@ def choose_utility(
     holders = {site: ready for site, ready in prepared.items() if ready.rows_validation}
     if not holders:
         raise InputError(
-            "No site has enough rows to hold out --min-count people. Add rows, raise --holdout, "
+            "No site can hold out enough people (--min-count). Add rows, raise --holdout, "
             "or give --validation."
         )
     unable = [site for site, ready in holders.items() if utility not in ready.chance]

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _MARKERS = {"solid": "o", "dashed": "s", "dotted": "^"}
 _MOST_POINTS = 500
+# With such an error, the interval takes in both a useless model and a perfect one twice over.
+_VAGUE_SLOPE = 1
 _SHOWN = (0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95)
 
 
@@ -51,6 +53,8 @@ def with_interval(found: Data, name: str) -> tuple[str, str]:
     value, error = found[name], found[f"{name}_se"]
     if value is None:
         return "none", ""
+    if name == "slope" and (error or 0) > _VAGUE_SLOPE:
+        return "too uncertain to give", ""
     show = figure if error and not 0.005 < error < 5 else lambda v: number(v, 2)
     return show(value), f"{show(value - Z * error)} to {show(value + Z * error)}" if error else ""
 

@@ -18,11 +18,14 @@ class ValidationSettings(Frozen):
     leave_site_out: bool = option(
         False, "Validation", "", "Also score each site under a model trained without it.",
         needs=(
-            Need.HORIZONTAL, Need.SHARED_MODEL, Need.COALITION_MODELS, Need.FURTHER_MODELS, Need.NEW_SITES))
+            Need.HORIZONTAL, Need.SHARED_MODEL, Need.COALITION_MODELS, Need.FURTHER_MODELS, Need.NEW_SITES),
+        title="Test on unseen sites")
     harmful: Literal["leave-out", "keep"] = option(
         "leave-out", "Validation", "CHOICE",
         "Where the model is clearly better on the others' rows without a site: leave-out delivers that "
-        "model, and stores the other too. keep trains on every site.")
+        "model, and stores the other too. keep trains on every site.", title="A harmful site",
+        hint="One without which the model is clearly better.",
+        labels={"leave-out": "Leave it out of the model", "keep": "Keep it in"})
     refit: bool = option(
         False, "Validation", "",
         "Once the model is judged, fit it again on every row, and deliver that. A glm or cox always is.",

@@ -295,7 +295,7 @@ class Review:
             if score >= _NEAR_PERFECT:
                 detail = (
                     f"The columns of {quoted(party)} alone score {score:.3f}, so one may leak the label. If "
-                    "it is not known at the time of prediction, --drop it and run again before paying."
+                    "it is not known when predicting, give it to --drop and run again before paying."
                 )
                 yield Notice(kind="leak", site=party, detail=detail)
         if self.plan.measures:

@@ -83,10 +83,13 @@ class ContributionSettings(Frozen):
     measure: Names = option(
         (), "Contribution", "NAME",
         "A measure that `fedmerit methods` lists, or none. The first is paid on. "
-        "Default: aumann-shapley, shapley and loo; among peers, the per-round forms of the last two.")
+        "Default: aumann-shapley, shapley and loo; among peers, the per-round forms of the last two.",
+        title="Measure of merit", labels={**MEASURES, "none": "None"},
+        hint="By default the Aumann-Shapley value, with two others beside it.")
     utility: Metric | None = option(
         None, "Contribution", "NAME",
-        "auroc, loss, accuracy, r2 or concordance. Default: auroc; r2 for regression; concordance for cox.")
+        "auroc, loss, accuracy, r2 or concordance. Default: auroc; r2 for regression; concordance for cox.",
+        title="Score")
     evaluations: int | None = option(
         None, "Contribution", "N",
         "The most coalitions for a Shapley measure. Default: chosen from their cost.",
@@ -100,7 +103,8 @@ class ContributionSettings(Frozen):
     owner: Several = option(
         (), "Contribution", "SITE=OWNER", "Value the sites of one owner as a single player.",
         needs=(Need.HORIZONTAL, Need.COALITION_MODELS),
-        rules_out={Need.SINGLE_SITES: "makes one player of an owner's sites"})
+        rules_out={Need.SINGLE_SITES: "makes one player of an owner's sites"}, title="Owners",
+        hint="Value the sites of one owner as a single player, such as north=Trust A.")
     baseline: Literal["previous", "initial"] = option(
         "previous", "Contribution", "NAME",
         "The empty coalition: the previous round's model (chance, when retraining) "
@@ -120,7 +124,7 @@ class ContributionSettings(Frozen):
         (), "Contribution", "A,B",
         "Sites that share their summary statistics and get advice, or all. "
         "A real site must also allow it.",
-        needs=(Need.HORIZONTAL, Need.SITE_STATISTICS, Need.EXACT_STATISTICS))
+        needs=(Need.HORIZONTAL, Need.SITE_STATISTICS, Need.EXACT_STATISTICS), title="Advice to sites")
     # fmt: on
 
     @field_validator("measure")

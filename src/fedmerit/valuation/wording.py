@@ -20,6 +20,15 @@ STANDINGS = {
 }
 
 
+def standing(results: Data, site: str) -> str:
+    """Why its rows earn what they do. That is another question than whether they harm the model."""
+    said = STANDINGS[own := results["valuation"]["sites"][site]["standing"]]
+    is_flagged = any(f["site"] == site and f["kind"] == "harmful" for f in results["flags"])
+    if is_flagged and own in ("typical", "above", "capped", "needed"):
+        return "This measure does not see the harm that training without it shows"
+    return said
+
+
 def meaning(results: Data, measure: str) -> str:
     if measure == AUMANN_SHAPLEY and results["valuation"]["standard"] is None:
         return (

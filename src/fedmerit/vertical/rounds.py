@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedmerit.data.scoring.tasks import Metric
+from fedmerit.fairness.mitigator import MITIGATED
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.models.stored import VerticalSchema
 from fedmerit.models.training.records import Alone, GameScores, Round, State
@@ -91,10 +92,13 @@ class VerticalRounds(Trainer):
             **fields,
         )
 
-    def alone(self, state: State) -> Alone:
-        """A party alone has its own columns and the labels."""
+    def beside(self, state: State, delivered: State) -> Alone:
+        """A party alone has its own columns and the labels. A mitigation changes what is `delivered`."""
         self.router.state, masks, sites = state, self.masks, self.plan.sites
         whole, *_ = rows = self._rows(self.score(masks))[1:]
+        if MITIGATED in state:
+            self.router.state = delivered
+            whole = self._rows(self.score(masks[:1]), count=2)[1]
         places = [(masks == alone).all(axis=1).argmax() for alone in np.eye(len(sites))]
         own = dict(zip(sites, rows[places], strict=True))
         errors = {site: math.dist(row[1:], whole[1:]) for site, row in own.items()}

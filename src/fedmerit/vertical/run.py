@@ -64,7 +64,7 @@ class VerticalRun(Run):
         trainer = self._train(loop, partial(_trainer, router, stored))
         state = with_fairness(loop, trainer, fairness) if fairness.sensitive else journal.state
         if not any(isinstance(record, Alone) for record in journal.records):
-            journal.commit(trainer.alone(journal.state))
+            journal.commit(trainer.beside(journal.state, state))
         return self._seal(journal, trainer.tensors(state))
 
     def _plan(

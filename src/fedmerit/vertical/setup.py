@@ -263,7 +263,7 @@ class Parties:
                 )
                 raise InputError(problem.strip())
         if not any(schema.features for schema in schemas.values()):
-            raise InputError("No column is left to learn from. Add one, or --drop less.")
+            raise InputError("No column is left to learn from. Add one, or give fewer to --drop.")
         return schemas
 
     def _agree_groups(self, target: Target) -> tuple[tuple[str, Grouping], ...]:

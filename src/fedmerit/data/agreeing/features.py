@@ -110,7 +110,8 @@ def require_one_unit(name: str, held: Mapping[str, ColumnProfile]) -> None:
     if len(units) > 1:
         found = " and ".join(f"{quoted(unit)} at {quoted(site)}" for unit, site in units.items())
         raise InputError(
-            f"Column {quoted(name)} has different units: {found}. Convert it with --scale, or --drop it."
+            f"Column {quoted(name)} has different units: {found}. Convert it with --scale, or give it to "
+            "--drop."
         )
 
 
@@ -121,7 +122,8 @@ def _require_common_columns(sites: Mapping[str, Collection[str]]) -> None:
         raise InputError(
             f"Of {len(sites):,} columns, {len(lone):,} are at one site only: "
             f"{listed(lone, 6)}. If the sites hold different columns about the same "
-            "people, give --vertical and --id. Otherwise match their names with --rename, or --drop them."
+            "people, give --vertical and --id. Otherwise match their names with --rename, or give them "
+            "to --drop."
         )
 
 
@@ -189,7 +191,7 @@ def number_feature(
 ) -> NumberFeature | str:
     """Or the reason to leave the column out."""
     if (pooled := pool_moments([moments])) is None:
-        return "fewer than --min-count people have a value in it"
+        return "too few people (--min-count) have a value in it"
     mean, scale = pooled
     has_missing = moments.count < rows
     if scale == 0 and not has_missing:

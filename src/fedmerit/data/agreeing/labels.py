@@ -108,7 +108,7 @@ class Label:
             )
         if other.rows < least:
             raise InputError(
-                f"Fewer than --min-count people had {quoted(other.name)}, so it has no figures of its own. "
+                f"Too few people (--min-count) had {quoted(other.name)}, so it has no figures of its own. "
                 "Remove --competing: those rows then count as censored."
             )
         return target, other

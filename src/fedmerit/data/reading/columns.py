@@ -200,7 +200,7 @@ class Candidates:
         if self.numbers.evident:
             problem = (
                 "has another decimal mark than the cells around it seem to. Correct it; or, if their "
-                "mark separates thousands, give --decimal (SITE=comma for one site)."
+                "mark separates thousands, set the site's --decimal."
             )
             return np.fmin(*self.numbers.values()), _doubt(self.telling, problem)
         # As decimals, cells such as 1.234 would be an odd mix with 950.
@@ -212,7 +212,7 @@ class Candidates:
             doubtful &= self.lower.str.contains(",", literal=True).to_numpy()
         problem = (
             "is ambiguous: its mark may separate decimals or thousands. "
-            "Give --decimal point or --decimal comma (SITE=comma for one site)."
+            "Set --decimal to point or comma, for all sites or this one (SITE=comma)."
         )
         return self.numbers["point"], _doubt(doubtful, problem)
 
@@ -226,7 +226,7 @@ class Candidates:
         unordered = _doubt(
             self.dates.two_faced & (order is None),
             "is ambiguous: the day or the month may come first. "
-            "Give --dates day-first or --dates month-first (SITE=day-first for one site).",
+            "Set --dates to day-first or month-first, for all sites or this one (SITE=day-first).",
         )
         return self.dates[order or "day-first"], short or unordered
 

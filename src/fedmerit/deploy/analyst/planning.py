@@ -32,7 +32,7 @@ def plan_of(inputs: Inputs, scope: Scope, sites: Sequence[str]) -> StudyPlan:
     studies, is_run = scope.candidates or [study], scope.command == "run"
     prepares = scope.trains or (scope.command == "check" and data.label is not None)
     wanted = {kind for one in studies for kind in _requests(one, scope, prepares)}
-    name = inputs.title or (inputs.out.resolve().name if inputs.out else scope.command)
+    name = study.rewards.title or (inputs.out.resolve().name if inputs.out else scope.command)
     known = {*sites, "validation"}
     plan = StudyPlan(
         nonce="",

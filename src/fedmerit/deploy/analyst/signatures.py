@@ -32,9 +32,8 @@ from fedmerit.deploy.site.studies import Receipt
 from fedmerit.models.stored import MODEL, SCHEMA, VerticalSchema, peer_prefix
 from fedmerit.models.survival import SITE_BASELINES
 from fedmerit.models.training.records import RoundRecord
-from fedmerit.payouts.analysis import STATEMENTS, Payment, claims_of
+from fedmerit.payouts.analysis import Payment, claims_of, statement_files
 from fedmerit.payouts.own_payout import workings
-from fedmerit.payouts.statements import statement_name
 from fedmerit.payouts.terms import Terms
 from fedmerit.runs.ledger.journal import Seal
 from fedmerit.runs.ledger.sealed import ModelFiles, SealedRun, Usage
@@ -93,7 +92,8 @@ class Dues:
             claims = claims_of(
                 run.results(), run.records, Terms(**dict(payment.terms)), payment.new_rows
             )
-            files[STATEMENT] = run.read(_statement_of(payment, site))
+            names = statement_files(run.seal.files, payment.settled["payment"]["sites"])
+            files[STATEMENT] = run.read(names[site])
             amount = payment.settled["payouts"][site]
             files[WORKINGS] = workings(site, amount, claims, payment.terms)
         return files
@@ -138,7 +138,9 @@ class Dues:
             if not (agreed and self._follows(payment.terms, agreed)):
                 return "is for another payment rule"
             amount = payment.settled["payouts"][says.site]
-            statement = seal.files[_statement_of(payment, says.site)]
+            statement = seal.files[
+                statement_files(seal.files, payment.settled["payment"]["sites"])[says.site]
+            ]
         if (says.amount, says.statement) != (amount, statement):
             return "is for another payout or statement"
         tensors = self.tensors(says.site)
@@ -152,11 +154,6 @@ class Dues:
             "measure": agreed.measure or self._run.results().get("measure"),
         }
         return dict(terms) == dict(agreed) | left_open
-
-
-def _statement_of(payment: Payment, site: str) -> str:
-    number = 1 + list(payment.settled["payment"]["sites"]).index(site)
-    return f"{STATEMENTS}/{statement_name(number, site)}"
 
 
 def check_signatures(run: SealedRun, root: Path | None = None) -> None:

@@ -274,6 +274,8 @@ def _terms(terms: Terms, site: str) -> Iterator[str]:
         yield f"{shared}. {MONEY[terms.reward].title}: {MONEY[terms.reward].meaning}"
     measure = _q(terms.measure) if terms.measure else "the study's default measure"
     yield f"Contributions are measured by {measure}. A site that is flagged as a free rider gets nothing."
+    if names := [own for own in (terms.title, terms.period_name) if own]:
+        yield f"The statements are for {_all(names)}."
     if terms.since:
         yield f"Only rows that are new since the run {_q(terms.since)} are paid for."
     if terms.periods:

@@ -121,7 +121,7 @@ class Describe(Query):
             safe = safe_rows(people, wanted, rule, site.filters)
             if not safe.any():
                 raise InputError(
-                    f"{table.where}: {'under --min-count people' if rule.least > 1 else 'no rows'} meet "
+                    f"{table.where}: {'too few people (--min-count)' if rule.least > 1 else 'no rows'} meet "
                     f"--where {quoted(asked.where, 200)}. Check its values against this file's, or leave "
                     "this site out."
                 )

@@ -30,7 +30,7 @@ def derived(graph: AddNode, source: Source, node: Node, column: Callable[[str], 
     if not is_known:
         source.refuse(
             node,
-            "cannot be exported. Use `fedmerit predict`, or --recode the column and run again.",
+            "cannot be exported. Use `fedmerit predict`, or give the column to --recode and run again.",
         )
     parts = [derived(graph, source, part, column) for part in node.parts]
     if node.kind == "call":

@@ -76,8 +76,8 @@ _CAUTIONS = {
     "no harm to the other terms.",
     "aliased:constant": "Aliased: {names} has no estimate, since it has one value in all the rows "
     "fitted. Either {leave_out}, or give --set penalty=1.",
-    "merged-inputs": "Without the harmful sites, the fit has no term for {names}: fewer than --min-count "
-    "people stand behind each, at those sites or at the rest, and the two fits together would show them. "
+    "merged-inputs": "Without the harmful sites, the fit has no term for {names}: too few people "
+    "(--min-count) stand behind each, at those sites or at the rest, and the two fits together would show them. "
     "Such a level counts as its column's commonest.",
     "empty-level": "No fitted row has {names}, so there is no estimate for it.",
     "other-reference": "No fitted row has {asked}, so the reference is {used}.",
@@ -97,7 +97,7 @@ _CAUTIONS = {
     "rest on the imputation's assumptions. Raise --impute to steady them, or {leave_out}.",
     "not-imputed": "The missing values of {names} are not imputed, as {why}. Each counts as the mean or a "
     "level of its own, which can bias the coefficients.",
-    "no-subgroup": "--by has no fit for {names}: fewer than --min-count people, or cases, would stand behind "
+    "no-subgroup": "--by has no fit for {names}: too few people (--min-count), or cases, would stand behind "
     "its sums or behind those of the remaining rows.",
 }
 
@@ -162,7 +162,7 @@ class RegressionFamily(SummedFamily):
             return NO_OWN_SUMS if withheld is None else "", ""
         return "", (
             f"the regression is fitted without {listed(model.design.left_out(withheld), 6)}: at some site, "
-            "fewer than --min-count people would stand behind its own sums. Such a level counts as its "
+            "too few people (--min-count) would stand behind its own sums. Such a level counts as its "
             "column's commonest. The delivered model has them all."
         )
 

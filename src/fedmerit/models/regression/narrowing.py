@@ -17,9 +17,9 @@ from fedmerit.models.regression.model import Regression
 from fedmerit.models.regression.solver import Withheld
 from fedmerit.models.stored import StoredSchema
 
-_WHY = "fewer than --min-count people in the whole study would stand behind"
+_WHY = "too few people (--min-count) in the whole study would stand behind"
 NO_OWN_SUMS = (
-    "needs each site's own sums, and some site has fewer than --min-count people of one class, or "
+    "needs each site's own sums, and some site has too few people (--min-count) of one class, or "
     "in all"
 )
 

@@ -307,6 +307,7 @@ class Alone(Record):
         utilities, together: Each site's on its own rows, trained alone and with its final model.
         everywhere: The same two on all validation rows, under model rewards.
         pooled: By scorer, for the model trained on all rows at once.
+        group_errors: Those of each site's model alone, by group of rows. They are not stored.
     """
 
     kind: Literal["alone"] = "alone"
@@ -316,6 +317,7 @@ class Alone(Record):
     together: dict[str, float] = Field(default_factory=dict)
     everywhere: dict[str, tuple[float, float]] = Field(default_factory=dict)
     pooled: dict[str, float] = Field(default_factory=dict)
+    group_errors: dict[str, list[float]] = Field(default_factory=dict, exclude=True)
 
 
 class LeftOut(Record):

@@ -126,7 +126,7 @@ class Scoring:
         self, replies: Mapping[str, Scores], owners: Mapping[str, list[str]], own: bool = False
     ) -> Alone:
         """Each scorer's stack has its `owners`' models alone, and then their `own` or else the shared one."""
-        plan, utilities, together, errors = self._plan, {}, {}, {}
+        plan, utilities, together, errors, of_groups = self._plan, {}, {}, {}, {}
         for scorer, reply in replies.items():
             require_finite(scorer, "training alone", [*reply.metrics.values(), reply.errors])
             scores = (plan.sign * reply.metrics[plan.utility]).tolist()
@@ -135,7 +135,28 @@ class Scoring:
                 utilities[site], together[site] = scores[index], scores[other]
                 if reply.errors is not None:
                     errors[site] = float(np.linalg.norm(reply.errors[index] - reply.errors[other]))
-        return Alone(utilities=utilities, gain_errors=errors, together=together)
+                    of_groups[site] = reply.errors[index].tolist()
+        return Alone(
+            utilities=utilities, gain_errors=errors, together=together, group_errors=of_groups
+        )
+
+    def beside(self, alone: Alone, model: np.ndarray, treatment: Treatment) -> Alone:
+        """The same models alone, with this one in the place of the shared one."""
+        plan, treated = self._plan, {"treatment": treatment}
+        scorers = {site: plan.scorer_of(site) for site in alone.utilities}
+        requests = {
+            scorer: self._request(scorer, model[None], (plan.utility,), True).model_copy(
+                update=treated
+            )
+            for scorer in scorers.values()
+        }
+        replies, together, errors = self._ask(requests, "the mitigation"), {}, {}
+        for site in (site for site in scorers if scorers[site] in replies):
+            reply = replies[scorers[site]]
+            together[site] = float(plan.sign * reply.metrics[plan.utility][0])
+            if reply.errors is not None:
+                errors[site] = float(np.linalg.norm(alone.group_errors[site] - reply.errors[0]))
+        return alone.model_copy(update={"together": together, "gain_errors": errors})
 
     def _request(
         self, scorer: str, models: np.ndarray, metrics: tuple[Metric, ...], with_errors: bool

@@ -136,9 +136,11 @@ class TrainingSettings(Frozen):
     # fmt: off
     algorithm: str = option("fedavg", "Training", "NAME",
         "An algorithm that `fedmerit methods` lists. Default: fednova; fedavg with --learning-rate, "
-        "--epsilon, equal weights, peers, a model as the reward or a model of your own.")
+        "--epsilon, equal weights, peers, a model as the reward or a model of your own.",
+        labels=ALGORITHMS, hint="For a neural network. By default, FedNova where it fits.")
     set: Names = option(
-        (), "Training", "NAME=VALUE", "A setting of the chosen algorithm or scheme, such as mu=0.1.")
+        (), "Training", "NAME=VALUE", "A setting of the chosen algorithm or scheme, such as mu=0.1.",
+        title="Model settings", hint="Of the chosen model or method, such as penalty=1.")
     topology: str = option(
         "star", "Training", "GRAPH",
         "star trains one shared model. For a model a peer: complete, ring, random, random:CHANCE, "
@@ -156,7 +158,8 @@ class TrainingSettings(Frozen):
     weighting: Literal["size", "equal"] = option(
         "size", "Training", "NAME", "Average the sites' models by size, or with equal weights.",
         needs=(Need.HORIZONTAL, Need.LOCAL_SGD), with_value=True)
-    rounds: int = option(30, "Training", "N", "Rounds of training.", ge=1, le=10**6)
+    rounds: int = option(30, "Training", "N", "Rounds of training.", ge=1, le=10**6,
+        hint="Of training. By default, the model's usual number.")
     epochs: int | None = option(
         None, "Training", "N",
         "Passes over a site's rows in a round. Default: 1, or up to 5 for small sites.",
@@ -176,7 +179,8 @@ class TrainingSettings(Frozen):
         1, "Training", "N", "Train this many times, so that intervals cover the training seed too.",
         ge=1, le=1000, needs=(Need.SERVER, Need.LOCAL_SGD))
     skip_pooled: bool = option(
-        False, "Training", "", "In simulation, do not also train on the pooled rows for comparison.")
+        False, "Training", "", "In simulation, do not also train on the pooled rows for comparison.",
+        title="Skip the pooled model")
     # fmt: on
 
     @field_validator("algorithm")

@@ -42,6 +42,7 @@ _CAUTIONS = {
 class TreeFamily(SummedFamily):
     permission, clips, usual_steps = HISTOGRAM, "none", 150
     queries = ("fedmerit.models.trees.queries",)
+    missing_inputs = "learnt"
     method = "grow boosted trees from summed histograms"
     luck = "early stopping"
     sections: ClassVar = {20: "fedmerit/models/trees/trees.html"}

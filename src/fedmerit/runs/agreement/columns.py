@@ -25,7 +25,7 @@ from fedmerit.models.census.queries import outweighed
 
 _NOTHING = Moments(count=0, mean=None, variance=None)
 _DROWNED = "at this --epsilon, the sites have too few rows to summarise it"
-_FLAT = "all but fewer than --min-count people have the same value, and its sums would be theirs"
+_FLAT = "all but a few people (--min-count) have the same value, and its sums would be theirs"
 
 
 @dataclass
@@ -113,7 +113,7 @@ def extreme_notices(features: Iterable[NumberFeature], found: Summaries) -> Iter
     for feature in (f for f in features if f.key in found.extreme):
         cut = f", and it is cut off at {feature.limit:g} such deviations" if feature.limit else ""
         detail = (
-            f"In column {quoted(feature.name)}, fewer than --min-count people lie so far from the rest that "
+            f"In column {quoted(feature.name)}, too few people (--min-count) lie so far from the rest that "
             f"sums would show their rows. Its mean and deviation are those of the others{cut}."
         )
         odd = (one for own in found.named.values() for one in own.oddities.get(feature.key, ()))

@@ -48,7 +48,7 @@ def leak_notices(schema: Schema, prepared: Mapping[str, Prepared]) -> Iterator[N
         elif sites := [site for site in named if feature.key in named[site].telling_missing]:
             text = (
                 "may leak the label: it is filled, or empty, for one class only (at "
-                f"{listed(sites, 6)}). If it is recorded after the outcome, --drop it."
+                f"{listed(sites, 6)}). If it is recorded after the outcome, give it to --drop."
             )
             yield about(feature.name, "leak", text)
 
@@ -77,7 +77,9 @@ def copy_notices(prepared: Mapping[str, Prepared]) -> Iterator[Notice]:
 def validation_notices(own: Profile, features: Sequence[Input]) -> Iterator[Notice]:
     where = f"The validation file {quoted(own.file)}"
     if absent := [feature.name for feature in features if feature.key not in own.columns]:
-        raise InputError(f"{where} lacks the columns {listed(absent)}. Add them, or --drop them.")
+        raise InputError(
+            f"{where} lacks the columns {listed(absent)}. Add them, or give them to --drop."
+        )
     for doubt in own.doubts:
         yield Notice(kind="reading", detail=f"{where}: {doubt}")
     if own.unlabelled:

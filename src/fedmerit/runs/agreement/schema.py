@@ -120,7 +120,7 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
         reasons = " ".join(notice.detail for notice in [*left_out, *unusable][:8])
         remedy = f" {private.LESS_NOISE}" if noised and unusable else ""
         raise InputError(
-            f"No column is left to learn from. {reasons or 'Add one, or --drop less.'}{remedy}"
+            f"No column is left to learn from. {reasons or 'Add one, or give fewer to --drop.'}{remedy}"
         )
     notices += [*left_out, *unusable, *disagreements.oddity_notices(features, found.named)]
     notices += extreme_notices(numbers, found)

@@ -35,7 +35,7 @@ def filter_notices(profiles: Profiles) -> Iterator[Notice]:
     if counts := {site: own.withheld for site, own in profiles.items() if own.withheld}:
         detail = (
             f"Rows that meet --where are withheld: {at_most(counts, profiles)}, at {listed(counts, 6)}. "
-            "Otherwise fewer than --min-count people would set this filter apart from the whole file, or "
+            "Otherwise too few people (--min-count) would set this filter apart from the whole file, or "
             "from filters that the site has answered before."
         )
         yield Notice(kind="withheld-rows", detail=detail)

@@ -108,7 +108,7 @@ def _agree_number(
     mean, scale = pool_moments([found.moments[key]]) or (0.0, 0.0)
     if scale == 0:
         raise InputError(
-            f"The label {quoted(name)} has one value for all but fewer than --min-count people, "
+            f"The label {quoted(name)} has one value for all but a few people (--min-count), "
             "so there is nothing to learn. Check --label."
         )
     limit = WILD_LIMIT if key in found.extreme else None
@@ -137,7 +137,7 @@ def _agree_time(
     mean, deviation = pool_moments([found.moments[key]]) or (0.0, 0.0)
     if deviation == 0:
         raise InputError(
-            f"Column {quoted(name)} has one time for all but fewer than --min-count people, so events "
+            f"Column {quoted(name)} has one time for all but a few people (--min-count), so events "
             "cannot be put in order. Check --time, or leave it out and use --model glm."
         )
     moments = moments_of(key, found.own).items()

@@ -10,19 +10,25 @@ from fedmerit.core.errors import FedmeritError, InputError, listed, quoted
 from fedmerit.core.files import json_bytes, require_new_folder, write_files
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.settings import READING_OPTIONS
+from fedmerit.models.training.records import of_kind
 from fedmerit.payouts.analysis import Payment
 from fedmerit.payouts.books import Period, books_csv, keep_books, render_account
 from fedmerit.payouts.tables import read_transfers
+from fedmerit.runs import migrations
 from fedmerit.runs.commands.overlaps import overlaps
 from fedmerit.runs.commands.verify import verify_run
 from fedmerit.runs.documents import Account
+from fedmerit.runs.ledger.earlier import period_title
 from fedmerit.runs.ledger.journal import Seal
 from fedmerit.runs.ledger.sealed import REPORT, SealedRun
 from fedmerit.runs.study.build import make_study
 
 
 def account(
-    folders: Sequence[Path], transfers: Any, out: Path | None, reading: Mapping[str, Any]
+    folders: Sequence[Path] | Mapping[str, Path],
+    transfers: Any,
+    out: Path | None,
+    reading: Mapping[str, Any],
 ) -> Account:
     if not folders:
         raise InputError("Name the folder of each paid run, one for each period.")
@@ -32,7 +38,10 @@ def account(
         )
     if out is not None:
         require_new_folder(out)
-    runs = dict(zip(_names(folders), map(_verified, folders), strict=True))
+    if isinstance(folders, Mapping):
+        runs = {name: _verified(folder) for name, folder in folders.items()}
+    else:
+        runs = _named(folders)
     periods = [_period(name, run) for name, run in runs.items()]
     _require_each_once(runs)
     _require_one_currency(periods)
@@ -45,9 +54,22 @@ def account(
     books = keep_books(periods, sent)
     books["notes"] = list(_notes(runs, books))
     if out is not None:
-        files = {"account.json": json_bytes(books), REPORT: render_account(books)}
-        write_files(out, files | books_csv(books))
+        write_files(out, account_files(books))
     return Account(books, out)
+
+
+def account_files(books: Mapping[str, Any]) -> dict[str, bytes]:
+    return {"account.json": json_bytes(books), REPORT: render_account(books), **books_csv(books)}
+
+
+def _named(folders: Sequence[Path]) -> dict[str, SealedRun]:
+    """By the names that their payments have. A folder's stands in for none, and tells two alike apart."""
+    paths, runs = _names(folders), list(map(_verified, folders))
+    titles = [period_title(run) or path for run, path in zip(runs, paths, strict=True)]
+    return {
+        title if titles.count(title) == 1 else f"{title} ({path})": run
+        for title, path, run in zip(titles, paths, runs, strict=True)
+    }
 
 
 def _names(folders: Sequence[Path]) -> list[str]:
@@ -74,7 +96,8 @@ def _period(name: str, run: SealedRun) -> Period:
         raise InputError(
             f"The run {quoted(name)} has no payouts. Use `fedmerit pay` on it, or leave it out."
         )
-    return Period(name, run.digest, run.results()["payment"])
+    payments = (migrations.results(own.settled)["payment"] for own in of_kind(run.records, Payment))
+    return Period(name, run.digest, dict(zip(run.hashes_of(Payment), payments, strict=True)))
 
 
 def _require_each_once(runs: Mapping[str, SealedRun]) -> None:
@@ -96,7 +119,7 @@ def _require_one_currency(periods: Sequence[Period]) -> None:
             raise InputError(
                 f"{quoted(first.name)} is in {currency or 'no stated currency'}, and "
                 f"{quoted(period.name)} in {other or 'no stated currency'}. Keep an account for each "
-                "currency, or state a missing one with `fedmerit pay DIR --currency`."
+                "currency, or pay again with the missing --currency."
             )
 
 

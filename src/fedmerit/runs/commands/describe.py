@@ -102,7 +102,7 @@ def _tabulate(federation: Federation, study: Study) -> dict[str, Any]:
             )
             table.add_categories(names[key], levels[key], counts, has_other)
         else:
-            reason = "none of its values has --min-count people at a site"
+            reason = "none of its values has enough people (--min-count) at a site"
             notices.append(left_out(names[key], reason))
     notices += [*federation.absences, *_limits(study, profiles)]
     return {

@@ -54,7 +54,7 @@ def overlaps(runs: Mapping[str, SealedRun], same: Sequence[Sequence[str]]) -> It
             f"{listed(shared)} are paid for in both."
         )
     if found:
-        yield "To pay for each row once, `fedmerit pay` each run with the one just before it as --since."
+        yield "To pay for each row once, pay each period again, with the one just before it as --since."
     if unchecked:
         yield f"Some periods could not be checked for rows that they share, at {listed(unchecked)}."
 

@@ -14,8 +14,9 @@ from fedmerit.core.options import flag, validated
 from fedmerit.core.pages import fill
 from fedmerit.core.text import Data
 from fedmerit.data.settings import READING_OPTIONS
-from fedmerit.models.training.records import Record
+from fedmerit.models.training.records import Record, of_kind
 from fedmerit.payouts.analysis import (
+    Payment,
     claims_of,
     earlier_of,
     make_payment,
@@ -28,7 +29,7 @@ from fedmerit.payouts.settings import MODELS
 from fedmerit.payouts.settlement import settle
 from fedmerit.payouts.since import Holdings, value_new_rows
 from fedmerit.payouts.tables import file_claims
-from fedmerit.payouts.terms import RULES, Terms
+from fedmerit.payouts.terms import NAMES, RULES, Terms
 from fedmerit.payouts.wording import BY_ROWS, terms_phrase
 from fedmerit.runs.base import result_files
 from fedmerit.runs.commands.verify import check_against_ledger
@@ -83,9 +84,18 @@ def _pay_run(folder: Path, dry_run: bool, reset: bool, given: Mapping[str, Any])
         if dry_run:
             return Payouts(payment.settled)
         finish_staged(run)
+        last = run.payment
+        if (
+            last
+            and payment.repeats(last)
+            and given.get("payment_date") in (None, last.terms.payment_date)
+        ):
+            warnings.warn("These are the terms of the last payment, so it stands.", stacklevel=2)
+            return Payouts(last.settled, folder, run.digest)
         payment = payment.covering(run.stored_results())
         _, entry = line_for(run.digest, payment)
-        files = result_files(with_payment(run.stored_results(), payment), entry)
+        stored = with_payment(run.stored_results(), payment)
+        files = result_files(stored, entry, of_kind(run.records, Payment))
         digest = reseal(run, payment, files)
     if run.manifest.approval:
         warnings.warn(
@@ -139,7 +149,8 @@ def _earlier(run: SealedRun, reset: bool, given: Mapping[str, Any]) -> Holdings 
 def _next_terms(run: SealedRun, reset: bool, given: Mapping[str, Any]) -> Terms:
     # The money, costs, rules and measure are facts of the consortium. A scheme and its settings are not.
     last, reward = last_terms(run), given["reward"]
-    kept = {"cost": None if reward == "contract" else last.cost, "currency": last.currency}
+    kept: dict[str, Any] = {"cost": None if reward == "contract" else last.cost}
+    kept |= {name: getattr(last, name) for name in ("currency", *NAMES)}
     if "budgets" not in given:
         kept["pool"] = last.pool_amount
     rules = {name: value for name in RULES if (value := getattr(last, name)) and not reset}

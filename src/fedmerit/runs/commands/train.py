@@ -10,7 +10,7 @@ from fedmerit.core.errors import DivergedError, InputError
 from fedmerit.core.registry import load
 from fedmerit.federation.messages import Trial
 from fedmerit.models.family import TooFewCasesError, UnsuitedError
-from fedmerit.models.training.records import ModelChoice
+from fedmerit.models.training.records import ModelChoice, Plan
 from fedmerit.models.wording import warned
 from fedmerit.runs import migrations
 from fedmerit.runs.commands.estimators import ModelSource
@@ -55,6 +55,22 @@ def run_study(inputs: Inputs, progress: ProgressListener) -> Results:
                 chosen.study.model.name, error
             ):
                 raise
+
+
+def plan_study(inputs: Inputs) -> Plan:
+    """Refuse whatever a run on these files would before it trains. Under `auto`, some model must suit."""
+    refusals = dict(inputs.candidates.refusals) if inputs.candidates else {}
+    studies = [*inputs.candidates.studies.values()] if inputs.candidates else [inputs.study]
+    # With no trials, only the last is taken.
+    for study in studies if inputs.study.privacy.epsilon is None else studies[-1:]:
+        with connect(own := replace(inputs, study=study), ProgressListener().status) as federation:
+            run = HorizontalRun(own, federation, ProgressListener())
+            run.describe(None)
+            try:
+                return run.planned()[1]
+            except UnsuitedError as error:
+                refusals[study.model.name] = str(error)
+    raise no_model(refusals)
 
 
 def _run(inputs: Inputs, progress: ProgressListener) -> Results:
@@ -168,7 +184,7 @@ class _Trials:
         reason = _reason(chosen, left, scores, self._utility)
         if self._are_too_few:
             reason = (
-                f"--model auto chose {chosen} without trials: the cases are too few to split again."
+                f"The automatic choice is {chosen}, without trials: too few cases to split again."
             )
         tried = {
             "utility": self._utility if scores else None,
@@ -186,11 +202,11 @@ def _require_converged(results: Results) -> None:
 
 
 def _reason(chosen: str, left: list[str], scores: Mapping[str, float], utility: str | None) -> str:
-    opening = f"--model auto chose {chosen}"
+    opening = f"The automatic choice is {chosen}"
     if len(left) == 1:
         return f"{opening}, the only one of its models that suits this study."
     if not scores:
-        return f"{opening} without trials, which would spend the sites' privacy."
+        return f"{opening}, without trials, which would spend the sites' privacy."
     each = ", ".join(
         f"{name} {abs(s) if utility == 'loss' else s:.3f}" for name, s in scores.items()
     )

@@ -19,6 +19,7 @@ from fedmerit.payouts.analysis import (
     with_payment,
 )
 from fedmerit.payouts.claims import to_cents
+from fedmerit.payouts.terms import NAMES
 from fedmerit.runs import migrations
 from fedmerit.runs.ledger.journal import LEDGER, Seal, sha256
 from fedmerit.runs.ledger.sealed import REPORT, RESULTS, SealedRun, open_sealed
@@ -154,7 +155,12 @@ def _follows(run: SealedRun, payment: Payment, results: Data) -> bool:
 def _figures(settled: Data) -> list[Any]:
     payment = settled["payment"]
     sites = {site: [own[name] for name in _OF_SITE] for site, own in payment["sites"].items()}
-    return [settled["payouts"], sites, *(payment[name] for name in (*_OF_MONEY, *_OF_TERMS))]
+    return [
+        settled["payouts"],
+        sites,
+        *(payment[name] for name in (*_OF_MONEY, *_OF_TERMS)),
+        *map(payment.get, NAMES),
+    ]
 
 
 def _adds_up(settled: Data, agreed_pool: int | None) -> bool:

@@ -127,7 +127,7 @@ def _obstacle(run: Session, suspects: Sequence[str]) -> str:
         for choice in (choice for choice in run.choices if need in choice.rules_out):
             return f"{choice.name} {choice.rules_out[need]}"
     if run.options.option("fair"):
-        return "the mitigation for --fair trains on every site"
+        return "the mitigation is fitted on every site"
     rest = plan.sites.keys() - {*suspects} - run.federation.lost
     has_judges = run.federation.has_validator or rest & plan.scorers.keys()
     if len(rest) < _FEWEST_LEFT or not has_judges:

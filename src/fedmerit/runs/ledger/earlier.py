@@ -5,7 +5,7 @@ from pathlib import Path
 from fedmerit.core.errors import FedmeritError, InputError, quoted
 from fedmerit.payouts.settings import run_name
 from fedmerit.payouts.since import Holdings, holdings
-from fedmerit.runs.ledger.sealed import open_sealed
+from fedmerit.runs.ledger.sealed import SealedRun, open_sealed
 
 
 def earlier_run(folder: str | None) -> Holdings | None:
@@ -20,4 +20,12 @@ def earlier_run(folder: str | None) -> Holdings | None:
             f"--since {quoted(folder, 300)} is a vertical study, whose parties hold no rows of their own. "
             "Name another run."
         )
-    return holdings(run.records, name=run_name(folder), digest=run.digests[0])
+    return holdings(
+        run.records, name=run_name(folder), title=period_title(run), digest=run.digests[0]
+    )
+
+
+def period_title(run: SealedRun) -> str:
+    """By the names that the user gave, if any."""
+    given = dict(run.payment.terms) if run.payment else run.manifest.settings
+    return given.get("period_name") or given.get("title") or ""

@@ -9,7 +9,7 @@ from statistics import pstdev
 from typing import Any
 
 from fedmerit.core.errors import quoted
-from fedmerit.core.text import Data, number, percent
+from fedmerit.core.text import Data, difference, number, percent
 from fedmerit.models.flow import later_rows
 from fedmerit.models.wording import UTILITY_NAMES, folds, has_own_models, warned
 from fedmerit.payouts.run_claims import counted_rows
@@ -114,6 +114,10 @@ def model_sentence(results: Data) -> str:
         f"{later and f' on the rows{later}'}, where "
         f"{'guessing' if results['task'] else 'the initial model'} scores {number(chance['utility'])}."
     )
+    if done := results.get("mitigation"):
+        sentence += (
+            f" Before the gap was closed it scored {number(done['before']['model']['utility'])}."
+        )
     if "accuracy" not in model or results["utility"] == "accuracy":
         return sentence
     guessed = results["task"] and "accuracy" in chance
@@ -151,7 +155,6 @@ def site_performance(results: Mapping[str, Any]) -> dict[str, Any]:
     if results["validation"] != "sites" and "model_rewards" not in results:
         scores = {}
     worst, pooled = min(scores, key=scores.__getitem__, default=None), results.get("pooled")
-    plain = results["mitigation"]["before"] if "mitigation" in results else results
     return {
         "worst_site": worst,
         "worst": min(scores.values(), default=None),
@@ -163,7 +166,7 @@ def site_performance(results: Mapping[str, Any]) -> dict[str, Any]:
             else pair[0] - pair[1]
             for site, found in sites.items()
         },
-        "gap_to_pooled": pooled and pooled["utility"] - plain["model"]["utility"],
+        "gap_to_pooled": pooled and pooled["utility"] - results["model"]["utility"],
     }
 
 
@@ -185,14 +188,9 @@ def evenness_sentence(results: Data) -> str:
 
 
 def pooled_sentence(results: Data) -> str:
-    if (lead := site_performance(results)["gap_to_pooled"]) is None:
+    if "pooled" not in results:
         return ""
-    # The difference of the two figures as they are printed.
-    lead = round(results["pooled"]["utility"], 3) - round(results["pooled"]["utility"] - lead, 3)
-    side = (
-        "the same"
-        if not round(lead, 3)
-        else f"{number(abs(lead))} {'more' if lead > 0 else 'less'}"
-    )
-    side += " (both without the mitigation)" * ("mitigation" in results)
-    return f"One model trained on the pooled rows would score {number(results['pooled']['utility'])}: {side}."
+    lead = difference(pooled := results["pooled"]["utility"], results["model"]["utility"])
+    side = f"{number(abs(lead))} {'more' if lead > 0 else 'less'}" if lead else "the same"
+    plain = ", with no mitigation," if "mitigation" in results else ""
+    return f"One model trained on the pooled rows{plain} would score {number(pooled)}: {side}."

@@ -51,8 +51,17 @@ def gain_sentence(results: Data) -> str:
         for side in (1, -1)
     )
     with_margins = "graph" not in results
+    if with_margins and all(found.get("gain_margin") is None for found in sites.values()):
+        higher = sum((gain(found) or 0) > 0 for found in sites.values())
+        return (
+            f"{higher} of {len(sites)} sites score higher together than alone, which may be chance."
+        )
     together = "with their neighbours" if "graph" in results else "with the shared model"
     together = "together" if has_own_models(results) else together
+    if len(worse) == len(sites):
+        return (
+            f"All {len(sites)} sites score {'clearly ' * with_margins}better alone than {together}."
+        )
     count = f"All {len(sites)}" if len(better) == len(sites) else f"{len(better)} of {len(sites)}"
     sentence = f"{count} sites score {'clearly ' * with_margins}better {together} than alone"
     if worse:
@@ -220,7 +229,7 @@ def cautions(results: Data) -> Iterator[str]:
 
 
 def all_clear(results: Data) -> str:
-    also = " else" * bool(merit_doubt(results))
+    also = " else" * bool(merit_doubt(results) or list(attention(results)))
     return f"The checks found nothing{also}. {warned(results, 'unchecked')}".strip()
 
 

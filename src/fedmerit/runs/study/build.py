@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedmerit.core.errors import InputError, either, quoted
-from fedmerit.core.options import Need, declared, flag
+from fedmerit.core.options import Need, declared, flag, validated
 from fedmerit.core.registry import fits, require_compatible
 from fedmerit.data.harmonising import name_key
+from fedmerit.data.settings import DataSettings
 from fedmerit.fairness import gaps
-from fedmerit.fairness.settings import MITIGATIONS, FairnessSettings
+from fedmerit.fairness.settings import MITIGATIONS, WITHOUT_SGD, FairnessSettings
 from fedmerit.models.family import Family
 from fedmerit.models.registry import CANDIDATES, FAMILIES, NETWORK, WITH_TIME, family_named
 from fedmerit.models.training.algorithms import ALGORITHMS
@@ -156,7 +157,17 @@ def with_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
         model = _family(str((found | dict(given)).get("model", NETWORK)))
         if Need.LOCAL_SGD in model.rules_out:
             found = {n: own for n, own in found.items() if n not in ("batch_size", "staleness")}
+    if "fair" in given and Need.LOCAL_SGD in model.rules_out and _may_use_groups(given):
+        found["mitigation"] = WITHOUT_SGD
     return {"model": NETWORK, **found, **model.defaults, **given}
+
+
+def _may_use_groups(given: Mapping[str, Any]) -> bool:
+    """No default decides by a column that the user keeps from the model."""
+    drop = validated(DataSettings, {"drop": given.get("drop", ())}).drop
+    asked = validated(FairnessSettings, {"sensitive": given.get("sensitive", ())}).sensitive
+    columns = {name_key(name) for entry in asked for name in (entry, entry.partition(":")[0])}
+    return not given.get("vertical") and columns.isdisjoint(map(name_key, drop))
 
 
 def with_default_algorithm(study: Study) -> Study:

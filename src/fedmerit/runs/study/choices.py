@@ -113,7 +113,7 @@ def _methods(study: Study) -> Iterator[Choice]:
             if gaps.kind(str(fairness.fair)) in e.criteria
         }
         choice = _method("mitigation", mitigation, MITIGATIONS[mitigation], suited)
-        name = choice.name if fairness.mitigation else f"--fair, by its default {choice.name},"
+        name = choice.name if fairness.mitigation else "--fair, by its default method,"
         yield replace(choice, name=name, undo="remove --fair")
 
 

@@ -79,7 +79,7 @@ class VerticalSettings(Frozen):
         needs=(Need.HELD_OUT_ROWS, Need.SITE_SCORES),
         rules_out={Need.HORIZONTAL: "joins parties that hold columns about the same people"})
     id: Several = option((), "Vertical", "[SITE=]COLUMN", "The column that identifies a person in each file.",
-        only_with="vertical")
+        only_with="vertical", title="Id column")
     id_match: Literal["text", "number"] | None = option(
         None, "Vertical", "RULE", "text or number: whether 007 differs from 7, where the files disagree.",
         only_with="vertical")
@@ -92,7 +92,8 @@ class VerticalSettings(Frozen):
     label_epsilon: float | None = option(
         None, "Vertical", "BUDGET",
         "Under paillier or secureml, randomise the training labels, so that other parties learn "
-        "each only with this differential privacy.", ge=0.1, le=20, only_with="vertical")
+        "each only with this differential privacy.", ge=0.1, le=20, only_with="vertical",
+        title="Label privacy ε")
     # fmt: on
 
     def id_column(self, party: str) -> str:

@@ -95,10 +95,9 @@ class Findings:
     def _of_labels(self) -> Iterator[Flag]:
         for site, own in sorted(self._differing(_LEVEL).items()):
             detail = (
-                "It differs from the others: its labels follow the shared predictions with a calibration "
-                f"slope of {own:.2f}, against {self.typical_slopes[site][0]:.2f} at a typical site. Some "
-                "labels may be wrong, or its people or practice may really differ. This alone does not make "
-                "it harmful."
+                f"It differs from the others: its labels {following(own, self.typical_slopes[site][0])}. "
+                "Some labels may be wrong, or its people or practice may really differ. This alone does not "
+                "make it harmful."
             )
             yield site, "differs", detail
         for site in self.fitting_too_well:
@@ -129,7 +128,7 @@ class Findings:
             found.append(
                 f"{'About ' * self.record.is_noised}{own.copies + own.near_copies:,} of its rows repeat "
                 f"others, {how}. They earn nothing and are held out together, but still weigh in training. "
-                "`fedmerit check --copies`, at the site, lists them."
+                "At the site, `fedmerit check` with --copies lists them."
             )
         if own.design_effect > 1:
             found.append(
@@ -186,8 +185,8 @@ class Findings:
             yield Notice(kind="misreported-value", site=site, detail=detail)
         if record.inputs and (merged := [*record.inputs.merged, *record.inputs.rare_classes]):
             detail = (
-                f"The aumann-shapley values do not see {listed(merged, 6)}: in some fold, fewer than "
-                "--min-count people would stand behind the sums. Such a level or class counts as its "
+                f"The aumann-shapley values do not see {listed(merged, 6)}: in some fold, too few people "
+                "(--min-count) would stand behind the sums. Such a level or class counts as its "
                 "column's commonest."
             )
             yield Notice(kind="unvalued-inputs", detail=detail, caution=not record.inputs.linear)
@@ -243,9 +242,8 @@ class Findings:
                 _LEAST_DIFFERENCE * abs(usual), _CLEAR * math.hypot(error, usual_error)
             ):
                 detail = (
-                    f"The validation file's labels follow the predictions with a calibration slope of "
-                    f"{own:.2f}, against {usual:.2f} at a typical site. Scores and shares take the file to "
-                    "be right, so check its labels before paying."
+                    f"The validation file's labels {following(own, usual)}. Scores and shares take the file "
+                    "to be right, so check its labels before paying."
                 )
                 yield Notice(kind="validation-differs", detail=detail)
 
@@ -272,10 +270,22 @@ def is_clearly_negative(results: Data, site: str) -> bool:
     return bool(values and values[site]["high"] < 0)
 
 
+def following(slope: float, typical: float) -> str:
+    """Relative to a typical site's, since these are not the delivered model's calibration slopes.
+
+    >>> following(0.32, 1.6)
+    "follow the common pattern 20% as strongly as a typical site's"
+    """
+    if min(slope, typical) <= 0:
+        return (
+            "run against the common pattern"
+            if slope < typical
+            else "show a pattern that others' lack"
+        )
+    return f"follow the common pattern {slope / typical:.0%} as strongly as a typical site's"
+
+
 def slope_sentence(results: Data, site: str) -> str:
     """The evidence of a `differs` flag, in brief."""
     own = results["valuation"]["sites"][site]
-    return (
-        "Its labels follow a model of all sites less closely than others' do (calibration slope "
-        f"{own['calibration_slope']:.2f}, against {own['typical_slope']:.2f})."
-    )
+    return f"Its labels {following(own['calibration_slope'], own['typical_slope'])}."

@@ -33,7 +33,8 @@ _UNREWARDED = (
     "for rows beside it."
 )
 TOO_FEW = (
-    "needs --min-count people of each of two classes, or with the event, in each half of the rows"
+    "needs enough people (--min-count) of each of two classes, or with the event, in each half of "
+    "the rows"
 )
 
 
