@@ -21,7 +21,7 @@ CHOICES = {"formula": "age * sex + cr(dose, df=2)", "where": "age >= 45", "site_
 def test_from_files_that_differ_to_the_papers_tables(visitor, workspace):
     address = visitor.begin({f"{site}.csv": table for site, table in MESSY.items()})
     assert "s1:gender=sex" in text(visitor.get(f"{address}/files"))
-    visitor.post(f"{address}/columns", rename="s1:gender=sex", recode="s1:sex:F1=f,M1=m")
+    visitor.post(f"{address}/files", rename="s1:gender=sex", recode="s1:sex:F1=f,M1=m")
     refused = visitor.post(f"{address}/choices", label="sick", model="auto", formula="age * sexx")
     assert "»sexx«" in text(refused) and "--formula" not in text(refused)
     review = text(visitor.post(f"{address}/choices", label="sick", model="auto", **CHOICES))

@@ -73,7 +73,7 @@ def test_four_files_become_a_statement_although_one_was_bad(browser, folder, tmp
         direct = fedmerit.run(TABLES, label="hired", model="glm", pool="10000")
         for site, amount in direct["payouts"].items():
             assert f"{float(amount):,.2f}" in page.get_by_role("row", name=site).inner_text()
-        press(page, "Try another split", "link")
+        press(page, "Change the terms", "link")
         page.get_by_role("radio", name="By rows In proportion").press("Space")
         press(page, "Show the amounts")
         press(page, "Record this payment")
@@ -97,7 +97,7 @@ def test_a_run_outlives_the_tab_and_the_app_and_stops_and_resumes(browser, folde
             press(page, "Continue")
             page.get_by_label("Column to predict").select_option("hired")
             page.get_by_role("radio", name="Neural network").check()
-            page.get_by_text("Further settings").click()
+            page.get_by_text("Training", exact=True).click()
             page.get_by_label("Rounds", exact=True).fill("9000")
             press(page, "Continue")
             press(page, "Start the run")

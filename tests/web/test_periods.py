@@ -29,11 +29,10 @@ def test_a_second_period_pays_for_new_rows_also_once_the_first_is_deleted(visito
     since, grown = f"../{earlier.key}/run", first | {"a": ROWS[:900], "b": ROWS[1000:1700]}
     address, study, review = finished(visitor, workspace, grown, since=since)
     due = {"a": "600.00", "b": "300.00", "c": "0.00"}
-    assert "For rows new since Spring" in review and fedmerit.load(study.run)["payouts"] == due
+    assert "Pay for rows new since Spring" in review and fedmerit.load(study.run)["payouts"] == due
 
     def paid(**terms):
-        digest = fedmerit.verify(study.run)
-        visitor.post(f"{address}/payment", digest=digest, pool="900", rule="rows=100", **terms)
+        visitor.pay(address, pool="900", rule="rows=100", **terms)
         return fedmerit.load(study.run)["payouts"]
 
     assert paid(since="")["c"] == "214.29" and paid(since=since) == due
@@ -41,7 +40,7 @@ def test_a_second_period_pays_for_new_rows_also_once_the_first_is_deleted(visito
     assert re.search(f'value="{since}" selected', visitor.get(f"{address}/payment").text)
     assert paid(since=since) == due
     assert (
-        visitor.get(f"{address}/payment", pool="9", rule="rows=100", since="..").status_code == 400
+        visitor.post(f"{address}/payment", pool="9", rule="rows=100", since="..").status_code == 400
     )
 
 

@@ -43,7 +43,7 @@ def analyst(link, workspace, monkeypatch):
 def begin(analyst, **form):
     address = analyst.post("/consortium").request.path.removesuffix("/files")
     form = {"sites": [*"abc"], "title": MARKUP, "analyst": MARKUP, "purpose": MARKUP} | form
-    return address, analyst.post(f"{address}/sites", **form)
+    return address, analyst.post(f"{address}/files", **form)
 
 
 def test_a_study_goes_from_the_app_through_the_sites_pages_to_their_statements(link, analyst):
@@ -76,11 +76,8 @@ def test_a_study_goes_from_the_app_through_the_sites_pages_to_their_statements(l
     for reply in (*shown, checked, review, results, received, officers["c"].get("/log")):
         assert "&lt;img src=x" in reply.text and "<img src=x" not in reply.text
 
-    digest = re.search(r"[0-9a-f]{64}", text(results))[0]
     with pytest.warns(UserWarning, match="not agreed"):
-        assert "a Not yet" in text(
-            analyst.post(f"{address}/payment", digest=digest, pool="80", rule="base=100")
-        )
+        assert "a Not yet" in text(analyst.pay(address, pool="80", rule="base=100"))
     assert "a Signed b Signed" in text(analyst.post(f"{address}/deliver"))
     assert re.search("40.00 .* Replaced by a later payment", text(officers["b"].get("/received")))
 

@@ -5,7 +5,7 @@ import zipfile
 import pytest
 from deployment import wait_until
 from helpers import people, run_network, stopped_after
-from pages import Visitor, text
+from pages import Visitor, previewed, text
 
 import fedmerit
 from fedmerit.web.analyst import jobs, running
@@ -43,11 +43,13 @@ def test_a_resumed_run_gives_what_the_library_gives(finished):
 
 def test_foreign_text_stays_text_on_every_page(finished):
     visitor, address, _, before = finished
-    pages = ("files", "review", "results", "payment", "delete", "report")
-    tried = visitor.get(f"{address}/payment", pool="5", rule="rows=100", site=MARKUP, cap="2")
+    pages = ("files", "review", "results", "payment", "model", "delete", "report")
+    tried = visitor.post(f"{address}/payment", pool="5", rule="rows=100", site=MARKUP, cap="2")
+    visitor.post(f"{address}/payment", discard="")
     for reply in (
         *before,
         visitor.get("/"),
+        visitor.get("/accounts"),
         tried,
         *(visitor.get(f"{address}/{p}") for p in pages),
     ):
@@ -59,14 +61,13 @@ def test_foreign_text_stays_text_on_every_page(finished):
 def test_a_tried_split_changes_nothing_until_it_is_recorded_and_then_only_once(finished):
     visitor, address, study, _ = finished
     terms, digest = {"pool": "900", "rule": "rows=100"}, fedmerit.verify(study.run)
-    assert re.search(
-        r"Zug 450.00 .* 300.00 .*Ålesund 150.00", text(visitor.get(f"{address}/payment", **terms))
-    )
-    assert "cannot be paid" in text(visitor.get(f"{address}/payment", **terms | {"pool": "lots"}))
+    assert "cannot be paid" in text(visitor.post(f"{address}/payment", **terms | {"pool": "lots"}))
+    shown = visitor.post(f"{address}/payment", **terms)
+    assert re.search(r"Zug 450.00 .* 300.00 .*Ålesund 150.00", text(shown))
     assert fedmerit.verify(study.run) == digest
     for _ in "12":
-        reply = visitor.post(f"{address}/payment", digest=digest, **terms)
-    assert "recorded after that page opened" in text(reply)
+        reply = visitor.post(f"{address}/payment", record="", previewed=previewed(shown), **terms)
+    assert "Nothing was recorded" in text(reply)
     results = fedmerit.load(study.run)
     assert results["payment"]["number"] == 2
     assert results["payouts"] == {"Zug": "450.00", MARKUP: "300.00", "Ålesund": "150.00"}
@@ -102,17 +103,17 @@ def test_only_sealed_files_are_handed_out_and_only_unchanged(finished):
 def test_a_started_study_changes_only_as_a_copy(finished):
     visitor, address, study, _ = finished
     before = study.toml()
-    assert visitor.post(f"{address}/columns", missing="-1").status_code == 409
-    copy = visitor.post(f"{address}/copy").request.path.removesuffix("/files")
-    assert visitor.get(f"{copy}/study.toml").text == before
-    assert visitor.post(f"{copy}/columns", missing="-1").status_code == 200
+    assert visitor.post(f"{address}/files", missing="-1", autosave="1").status_code == 409
+    copy = visitor.post(f"{address}/files", missing="-1").request.path.removesuffix("/files")
+    assert copy != address and '"-1"' in visitor.get(f"{copy}/study.toml").text
     assert study.toml() == before
 
 
 def test_a_run_that_fails_says_why_and_can_be_changed(visitor, workspace):
     address = visitor.begin({"a.csv": people(50, 0), "b.csv": people(50, 1)})
-    visitor.post(f"{address}/start")
+    assert "Choose the “Column to predict”" in text(visitor.post(f"{address}/start"))
     ((study, _),) = workspace.studies()
+    study.start()
     wait_until(lambda: not jobs.is_running(study.path), lambda: "the run to end")
     assert "with “Column to predict”" in text(visitor.get(f"{address}/"))
     visitor.post(f"{address}/choices", label="hired", model="glm")

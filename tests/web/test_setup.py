@@ -5,9 +5,6 @@ import pytest
 from helpers import people
 from pages import text, upload
 
-from fedmerit.runs.study.settings import OPTIONS
-from fedmerit.web.analyst import forms as fields
-
 A, B = people(80, 0), people(80, 1)
 
 
@@ -20,17 +17,13 @@ def stored(workspace):
     return {upload.site: upload.stored for upload in draft.uploads}
 
 
-def test_every_field_is_an_option_of_the_study():
-    assert {*fields.FIELDS, *fields.AMOUNTS, *filter(None, fields.USES)} <= OPTIONS.keys()
-
-
 def test_a_stray_word_is_named_in_the_apps_words_and_settled_on_the_page(visitor):
     ages = pl.Series("age", ["refused", *map(str, B["age"][1:])])
     study = visitor.begin({"a.csv": A, "Bern 2024.csv": B.with_columns(ages)})
-    said = text(visitor.post(f"{study}/columns", next=""))
+    said = text(visitor.post(f"{study}/files", next=""))
     assert "file 'Bern 2024.csv', line 2, column 'age': 'refused' is not a number" in said
     assert "name it with “Missing values”" in said
-    settled = visitor.post(f"{study}/columns", missing="age=refused", next="")
+    settled = visitor.post(f"{study}/files", missing="age=refused", next="")
     assert settled.request.path == f"{study}/choices"
 
 
@@ -38,23 +31,26 @@ def test_a_files_own_reading_follows_it_through_a_new_name(visitor, workspace):
     days = pl.Series("seen", [f"{1 + i % 12:02}/{1 + i % 7:02}/2024" for i in range(80)])
     iso = days.str.to_date("%d/%m/%Y")
     study = visitor.begin({"a.csv": A.with_columns(days), "b.csv": B.with_columns(iso)})
-    assert "Set its “Order of dates”" in text(visitor.get(f"{study}/files"))
-    address = f"{study}/files/{stored(workspace)['a']}"
-    assert "already a site 'b'" in text(visitor.post(address, site="b"))
-    assert "must be settled" not in text(visitor.post(address, site="Aarau", dates="day-first"))
+    assert "Set “Order of dates” to" in text(visitor.get(f"{study}/files"))
+    own, address = stored(workspace)["a"], f"{study}/files"
+    assert f'href="{address}#{own}.dates"' in visitor.get(address).text
+    assert "already a site 'b'" in text(visitor.post(address, **{f"{own}.site": "b"}))
+    changes = {f"{own}.site": "Aarau", f"{own}.dates": "day-first", "missing": "a:age=-1"}
+    assert "must be settled" not in text(visitor.post(address, **changes))
+    assert study_file(visitor, study)["missing"] == ["Aarau:age=-1"]
     assert study_file(visitor, study)["dates"] == ["Aarau=day-first"]
 
 
 def test_one_file_is_split_by_its_site_column(visitor):
     study = visitor.begin({"all.csv": pl.concat([A, B])})
     assert "two sites or more" in text(visitor.post(f"{study}/choices", label="hired", model="glm"))
-    visitor.post(f"{study}/columns", site_column="town")
+    visitor.post(f"{study}/files", site_column="town")
     assert "3 sites with 160 rows" in text(visitor.get(f"{study}/review"))
 
 
 def test_refused_choices_are_kept_to_be_corrected(visitor):
     study = visitor.begin({"a.csv": A, "b.csv": B})
-    mix = {"rule": "own", "base": "20", "merit": "70"}
+    mix = {"rule": "own", "part": ["base", "merit"], "percent": ["20", "70"]}
     reply = visitor.post(f"{study}/choices", label="hired", model="glm", pool="123.45", **mix)
     assert "“Payment rule”: the parts add up to 90" in text(reply)
     assert all(f'value="{kept}"' in reply.text for kept in ("123.45", "20", "70"))
@@ -63,14 +59,14 @@ def test_refused_choices_are_kept_to_be_corrected(visitor):
 
 def test_the_toml_says_what_was_chosen_and_forgets_a_removed_site(visitor, workspace):
     study = visitor.begin({"a.csv": A, "b.csv": B, "c.csv": people(80, 2)})
-    visitor.post(f"{study}/columns", column=["town", "hired"], use=["drop", "categorical"])
+    visitor.post(f"{study}/files", column=["town", "hired"], use=["drop", "categorical"])
     visitor.post(
         f"{study}/choices",
         **{"label": "hired", "model": "trees", "seed": "0", "holdout": "0.25", "pool": "90"},
         **{"sensitive": ["sex", "age"], "banded": "age", "cuts": "30, 50", "rule": "rows=100"},
         **{"site": ["a", "b", "c"], "floor": ["", "5", "7"]},
     )
-    visitor.post(f"{study}/files/{stored(workspace)['c']}/remove")
+    visitor.post(f"{study}/files", remove=stored(workspace)["c"])
     assert study_file(visitor, study) == {
         **{"label": "hired", "model": "trees", "seed": 0, "holdout": 0.25, "pool": "90"},
         **{"sensitive": ["sex", "age:30:50"], "drop": ["town"], "split": ["rows=100"]},
@@ -90,7 +86,7 @@ def test_an_unreadable_file_leaves_every_page_open(visitor, workspace, content):
     assert "Cannot be read" in text(visitor.get(f"{study}/files"))
     refused = visitor.post(f"{study}/choices", label="hired", model="glm")
     assert "file 'b.csv'" in text(refused)
-    visitor.post(f"{study}/files/{stored(workspace)['b']}/replace", file=upload("new.csv", B))
+    visitor.post(f"{study}/files", **{f"{stored(workspace)['b']}.file": upload("new.csv", B)})
     assert "2 sites with 160 rows: a, b" in text(visitor.get(f"{study}/review"))
 
 

@@ -14,6 +14,7 @@ _PARITY = ("statistical-parity",)
 _ERRORS = ("equal-opportunity", "equalized-odds")
 _ANY_RATE = (*_PARITY, gaps.DECLARED, "predictive-parity", *_ERRORS)
 _CRITERIA = {
+    "": "No, only measure it",
     "statistical-parity": "Equal rates of favourable decisions",
     "equal-opportunity": "Equal rates among those who qualify",
     "equalized-odds": "Equal rates of both kinds of error",

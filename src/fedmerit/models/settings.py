@@ -31,16 +31,6 @@ class ModelSettings(Frozen):
         f"{', '.join(FAMILIES.built_in)}, auto (the best of {', '.join(CANDIDATES[:-1])} and "
         f"{CANDIDATES[-1]} on the training rows), or module:factory, where factory(inputs, outputs) "
         "returns a PyTorch module.", alias="model", labels=_LABELS)
-    hidden: Annotated[tuple[PositiveInt, ...], CommaSeparated] = option(
-        (32,), "Model", "N,N", "Widths of the MLP's hidden layers.", min_length=1, max_length=32,
-        title="Hidden layers")
-    activation: Literal["relu", "tanh"] = option("relu", "Model", "NAME", "relu or tanh.")
-    dropout: float = option(
-        0.0, "Model", "SHARE", "Dropout after each hidden layer.", ge=0, lt=1, needs=(Need.HORIZONTAL,))
-    init: Literal["base-rate", "kaiming"] = option(
-        "base-rate", "Model", "NAME",
-        "base-rate starts the model at the chance level; kaiming makes every layer random.",
-        needs=(Need.HORIZONTAL,), title="Starting weights")
     reference: Several = option(
         (), "Model", "COLUMN=LEVEL",
         "The category, site or multinomial class to compare with. Default: the first in order.",
@@ -67,10 +57,20 @@ class ModelSettings(Frozen):
         labels={"none": "None", "fixed": "An intercept for each site", "random": "A random intercept"})
     cluster: Literal["site"] | None = option(
         None, "Model", "site", "Standard errors that allow for rows of one site being alike.", needs=_EXACT,
-        title="Standard errors", labels={"site": "Clustered by site"})
+        title="Standard errors", labels={"": "Usual", "site": "Clustered by site"})
     horizon: float | None = option(
         None, "Model", "TIME",
-        "For cox, the time by which risks are predicted and audited, in the units of --time.", gt=0)
+        "For survival, the time by which risks are predicted and audited, in the units of --time.", gt=0)
+    hidden: Annotated[tuple[PositiveInt, ...], CommaSeparated] = option(
+        (32,), "Network", "N,N", "Widths of the MLP's hidden layers.", min_length=1, max_length=32,
+        title="Hidden layers")
+    activation: Literal["relu", "tanh"] = option("relu", "Network", "NAME", "relu or tanh.")
+    dropout: float = option(
+        0.0, "Network", "SHARE", "Dropout after each hidden layer.", ge=0, lt=1, needs=(Need.HORIZONTAL,))
+    init: Literal["base-rate", "kaiming"] = option(
+        "base-rate", "Network", "NAME",
+        "base-rate starts the model at the chance level; kaiming makes every layer random.",
+        needs=(Need.HORIZONTAL,), title="Starting weights")
     # fmt: on
 
     @field_validator("name")

@@ -5,6 +5,7 @@ Each payment has a seal of its own, and the last one stands.
 
 import hashlib
 import io
+import json
 import re
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -62,11 +63,6 @@ class Payment(Record):
         unpaid = json_bytes(with_payment(stored, None))
         return self.model_copy(update={"results_sha256": hashlib.sha256(unpaid).hexdigest()})
 
-    def repeats(self, other: "Payment") -> bool:
-        """Whether only its number and date are new."""
-        one, two = ({**own.settled["payment"], "number": 0, "date": None} for own in (self, other))
-        return json_bytes(one) == json_bytes(two)
-
     def covers_other_than(self, stored: Data) -> bool:
         return bool(self.results_sha256) and self != self.covering(stored)
 
@@ -92,6 +88,14 @@ def payment_for(
         settled["payment"]["since"] = names | {"sites": new_rows.sites}
         settled["payment"]["notes"][:0] = new_rows.notes
     return Payment(terms=terms, settled=settled, new_rows=new_rows)
+
+
+def is_repeat(payment: Data, last: Payment | None, asked_date: str | None) -> bool:
+    """Whether only its number is new, and a date that nobody asked for."""
+    if last is None or asked_date not in (None, last.terms.payment_date):
+        return False
+    both = ({**own, "number": 0, "date": None} for own in (payment, last.settled["payment"]))
+    return len({json.dumps(own, sort_keys=True) for own in both}) == 1
 
 
 def earlier_of(records: Sequence[Record]) -> Holdings | None:
@@ -214,7 +218,7 @@ def _cells(results: Data) -> list[list[Any]]:
     return [list(header), *(list(map(typed, header, row)) for row in rows)]
 
 
-def _require_payable(terms: Terms, options: Options, sites: Sequence[str]) -> None:
+def require_payable(terms: Terms, options: Options, sites: Sequence[str]) -> None:
     if "none" in options.option("measure"):
         raise InputError("Payouts follow a measure. Remove --measure none.")
     terms.require_pool()
@@ -240,7 +244,7 @@ class PayoutAnalysis(Analysis):
                 raise InputError(f"{flag(name)} is about money. Give --pool too, or remove it.")
             return plan
         terms = terms_of(options)
-        _require_payable(terms, options, list(plan.sites))
+        require_payable(terms, options, list(plan.sites))
         if not plan.measures:
             reason = "".join(f" {n.detail}" for n in plan.notices if n not in setup.notices)
             raise InputError(

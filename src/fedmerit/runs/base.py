@@ -49,8 +49,8 @@ from fedmerit.runs.ledger.manifest import (
 from fedmerit.runs.ledger.sealed import REPORT, RESULTS, ModelFiles, Usage, open_sealed
 from fedmerit.runs.loop import ProgressListener, RoundLoop, run_side_by_side
 from fedmerit.runs.migrations import FORMAT
+from fedmerit.runs.performance import pooled_results, site_performance
 from fedmerit.runs.registry import ANALYSES, analyses
-from fedmerit.runs.report.overview import pooled_results, site_performance
 from fedmerit.validation.results import last_refit
 from fedmerit.valuation.flags import attendance
 from fedmerit.valuation.measuring import Measuring

@@ -17,6 +17,7 @@ from fedmerit.core.registry import setting_name
 from fedmerit.core.text import Data
 from fedmerit.models.training.records import Record
 from fedmerit.payouts.analysis import Payment
+from fedmerit.runs.performance import site_performance
 
 # The folder that holds what an unfinished run had stored, once it has started again.
 SET_ASIDE = "set-aside"
@@ -104,8 +105,6 @@ def results(stored: Data) -> dict[str, Any]:
 
 def _with_delivered_scores(stored: Data) -> dict[str, Any]:
     """Sites' scores were those before the mitigation. The errors of their gains were too, so they go."""
-    from fedmerit.runs.report.overview import site_performance
-
     done, sites = stored["mitigation"], {site: dict(own) for site, own in stored["sites"].items()}
     before = done["before"] | {"sites": {site: own["utility"] for site, own in sites.items()}}
     for own in sites.values():

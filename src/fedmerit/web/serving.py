@@ -8,21 +8,25 @@ import logging
 import secrets
 import socket
 import threading
-from collections.abc import Callable, Iterator
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Any
 from urllib.parse import quote
 
 import waitress
-from flask import Flask, make_response, redirect, render_template, request, send_file
-from jinja2 import StrictUndefined
+from flask import Flask, jsonify, make_response, redirect, render_template, request, send_file
+from jinja2 import ChoiceLoader, PackageLoader, PrefixLoader, StrictUndefined
 from waitress import wasyncore
 from werkzeug import Response
 from werkzeug.exceptions import HTTPException
 
 from fedmerit.core.errors import FedmeritError, InputError
 from fedmerit.core.pages import template_text
+from fedmerit.core.registry import load
+from fedmerit.core.text import money
+from fedmerit.runs.study.titles import worded
 
 LOOPBACK = "127.0.0.1"
 # For a page that is one file, such as a report or a statement: it can run and fetch nothing.
@@ -44,7 +48,7 @@ Say = Callable[[str], None]
 _PROBLEMS = {
     404: ("There is no such page", "It may have been deleted, or the address is incomplete."),
     413: ("That is too large", "One upload may hold {limit:,} MB. Add the files one at a time, or "
-          "ask for the app to be started with a higher --max-upload."),
+          "ask for the app to be started with a higher limit."),
     500: ("Something went wrong", "The fault is fedmerit's, and nothing saved earlier is lost. "
           "The window in which it was started has the details."),
 }  # fmt: skip
@@ -127,7 +131,12 @@ def new_app(guard: Guard, most_megabytes: int = 1) -> Flask:
         SESSION_COOKIE_SAMESITE="Lax",
     )
     app.jinja_options = {"undefined": StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
-    app.jinja_env.filters.update(count="{:,}".format, when=_when)
+    app.jinja_env.filters.update(count="{:,}".format, when=_when, money=money, worded=worded)
+    app.jinja_env.globals.update(load=load)
+    # The library's own templates go by their path in the package.
+    assert app.jinja_loader is not None
+    shared = PrefixLoader({"fedmerit": PackageLoader("fedmerit", ".")})
+    app.jinja_loader = ChoiceLoader([app.jinja_loader, shared])
     guard.protect(app)
 
     @app.get("/report.css")
@@ -136,7 +145,9 @@ def new_app(guard: Guard, most_megabytes: int = 1) -> Flask:
         return Response(style, mimetype="text/css")
 
     @app.errorhandler(FedmeritError)
-    def explained(error: FedmeritError) -> tuple[str, int]:
+    def explained(error: FedmeritError) -> tuple[str | Response, int]:
+        if request.accept_mimetypes.best == "application/json":
+            return jsonify(note=worded(error).striptags()), 409
         return render_template("problem.html", title="That cannot be done", detail=str(error)), 409
 
     @app.errorhandler(HTTPException)
@@ -197,6 +208,14 @@ def document(content: bytes, name: str, download: bool) -> Response:
     response.headers["Content-Security-Policy"] = f"{INERT}; sandbox"
     response.headers["Cache-Control"] = "no-store"
     return response
+
+
+def archive(files: Mapping[str, bytes], name: str) -> Response:
+    packed = io.BytesIO()
+    with zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as opened:
+        for own, content in files.items():
+            opened.writestr(own, content)
+    return document(packed.getvalue(), name, download=True)
 
 
 def _when(moment: datetime | str) -> str:

@@ -13,7 +13,6 @@ from flask import Blueprint, Flask, flash, redirect, render_template, request, u
 from werkzeug import Response
 
 from fedmerit.core.errors import RunError, quoted
-from fedmerit.core.text import money
 from fedmerit.deploy.messages import every_query
 from fedmerit.deploy.site import approval
 from fedmerit.deploy.site.studies import RECEIPT
@@ -26,7 +25,6 @@ def make_app(kit: Path, name: str, guard: Guard) -> Flask:
     app = new_app(guard)
     app.config["KIT"] = kit
     app.register_blueprint(pages)
-    app.jinja_env.filters.update(money=money)
     leaves = {query.name: query.leaves for query in every_query().values()}
     app.jinja_env.globals.update(site=name, leaves=leaves)
     return app

@@ -24,6 +24,7 @@ BEYOND_THE_RULE = (
     "Only --epsilon protects a person from what the model and its scores reveal, from being singled out by "
     "several inputs together or by their weight in the model, and from an analyst who changes the software."
 )
+LEAVES = "What will leave this site"
 DECLARATION = (
     "By approving, this site signs that the rows in its file are real and its own: none is invented, "
     "copied from another site, or changed to raise its pay. Its statement will say so."
@@ -54,7 +55,7 @@ def plain_words(proposal: Proposal, policy: Policy) -> tuple[Section, ...]:
         "Columns": _columns(proposal),
         "Rows": _rows(plan),
         "Model": _model(plan),
-        "What will leave this site": _leaves(plan, policy),
+        LEAVES: _leaves(plan, policy),
         "Payment": _payment(plan, site),
         "What this site declares": [DECLARATION] * plan.attests,
         "What comes back": _returns(plan),

@@ -77,8 +77,8 @@ _CAUTIONS = {
     "aliased:constant": "Aliased: {names} has no estimate, since it has one value in all the rows "
     "fitted. Either {leave_out}, or give --set penalty=1.",
     "merged-inputs": "Without the harmful sites, the fit has no term for {names}: too few people "
-    "(--min-count) stand behind each, at those sites or at the rest, and the two fits together would show them. "
-    "Such a level counts as its column's commonest.",
+    "(--min-count) stand behind each, at those sites or at the rest, and the two fits together would show "
+    "them. Such a level counts as its column's commonest.",
     "empty-level": "No fitted row has {names}, so there is no estimate for it.",
     "other-reference": "No fitted row has {asked}, so the reference is {used}.",
     "merged-levels": "In {names}, levels with under {min_count} rows at every site share the term "

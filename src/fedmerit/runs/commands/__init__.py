@@ -5,6 +5,7 @@ TOPICS = (
     "Reading",
     "Harmonising",
     "Model",
+    "Network",
     "Training",
     "Running",
     "Real sites",

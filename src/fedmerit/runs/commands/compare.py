@@ -252,7 +252,7 @@ def _changes(text: str) -> dict[str, Any]:
         name = name.removeprefix("--").replace("-", "_")
         if name not in OPTIONS:
             changes["set"].append(word)
-        elif name != "seed" and _applies(name, ("Model", "Training")):
+        elif name != "seed" and _applies(name, ("Model", "Network", "Training")):
             changes[name] = value
         else:
             raise InputError(f"{flag(name)} must be the same for every candidate. Remove it here.")

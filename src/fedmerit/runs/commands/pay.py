@@ -19,6 +19,7 @@ from fedmerit.payouts.analysis import (
     Payment,
     claims_of,
     earlier_of,
+    is_repeat,
     make_payment,
     payment_files,
     with_measure,
@@ -84,12 +85,8 @@ def _pay_run(folder: Path, dry_run: bool, reset: bool, given: Mapping[str, Any])
         if dry_run:
             return Payouts(payment.settled)
         finish_staged(run)
-        last = run.payment
-        if (
-            last
-            and payment.repeats(last)
-            and given.get("payment_date") in (None, last.terms.payment_date)
-        ):
+        last, day = run.payment, terms.payment_date if "payment_date" in given else None
+        if last and is_repeat(payment.settled["payment"], last, day):
             warnings.warn("These are the terms of the last payment, so it stands.", stacklevel=2)
             return Payouts(last.settled, folder, run.digest)
         payment = payment.covering(run.stored_results())

@@ -1,18 +1,16 @@
 """The first answers of the report and the terminal: how good the model is, and who is owed what."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
-from statistics import pstdev
-from typing import Any
 
 from fedmerit.core.errors import quoted
 from fedmerit.core.text import Data, difference, number, percent
 from fedmerit.models.flow import later_rows
 from fedmerit.models.wording import UTILITY_NAMES, folds, has_own_models, warned
 from fedmerit.payouts.run_claims import counted_rows
+from fedmerit.runs.performance import site_performance
 from fedmerit.runs.report import wording
 from fedmerit.valuation.measures import AUMANN_SHAPLEY
 
@@ -140,41 +138,6 @@ def value_digits(name: str, sites: Data) -> int:
     if name in ("volume", "rounds"):
         return 0
     return 6 if len(sites) > _MANY_SITES else 5 if name == AUMANN_SHAPLEY and len(sites) > 10 else 4
-
-
-def site_performance(results: Mapping[str, Any]) -> dict[str, Any]:
-    """It needs only `sites`, `model` and `pooled`, so the report of any stored run can show it."""
-    sites = results["sites"]
-    scores = {
-        site: found["utility"] for site, found in sites.items() if found["utility"] is not None
-    }
-    scores = {
-        s: own for s, own in scores.items() if s not in results.get("left_out", {}).get("sites", ())
-    }
-    # On the coordinator's file, one shared model has one score.
-    if results["validation"] != "sites" and "model_rewards" not in results:
-        scores = {}
-    worst, pooled = min(scores, key=scores.__getitem__, default=None), results.get("pooled")
-    return {
-        "worst_site": worst,
-        "worst": min(scores.values(), default=None),
-        "best": max(scores.values(), default=None),
-        "spread": pstdev(scores.values()) if len(scores) > 1 else None,
-        "gains": {
-            site: None
-            if None in (pair := (found["utility"], found["utility_alone"]))
-            else pair[0] - pair[1]
-            for site, found in sites.items()
-        },
-        "gap_to_pooled": pooled and pooled["utility"] - results["model"]["utility"],
-    }
-
-
-def pooled_results(utilities: Mapping[str, float], scorers: Mapping[str, float]) -> dict[str, Any]:
-    return {
-        "utility": math.fsum(weight * utilities[scorer] for scorer, weight in scorers.items()),
-        "sites": {scorer: utility for scorer, utility in utilities.items() if scorer},
-    }
 
 
 def evenness_sentence(results: Data) -> str:

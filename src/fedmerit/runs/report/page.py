@@ -12,9 +12,9 @@ from fedmerit.core.text import Data
 from fedmerit.fairness.report import trade_off_chart
 from fedmerit.models.registry import family_of
 from fedmerit.models.wording import UTILITY_NAMES, has_own_models
+from fedmerit.runs.performance import site_performance
 from fedmerit.runs.registry import analyses_in
 from fedmerit.runs.report import overview, wording
-from fedmerit.runs.report.overview import site_performance
 from fedmerit.validation import report
 from fedmerit.valuation import settings as views
 from fedmerit.valuation.flag_wording import site_tags

@@ -79,7 +79,7 @@ def worded(message: object, mark: Mark = _with_flag) -> Markup:
 def _value(name: str, text: str, start: int) -> tuple[str, int]:
     """That which follows a flag, if any, and where the message goes on."""
     if known := labels(name):
-        one = rf"(?:{'|'.join(map(re.escape, known))})(?![\w-])"
+        one = rf"(?:{'|'.join(map(re.escape, filter(None, known)))})(?![\w-])"
         if found := re.compile(rf" ({one}(?:(?:, {one})* or {one})?)").match(text, start):
             return re.sub(one, lambda own: known[own[0]], found[1]), found.end()
     if found := _ENTRY.match(text, start):

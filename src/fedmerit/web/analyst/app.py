@@ -10,15 +10,25 @@ from filelock import FileLock, Timeout
 from flask import Flask
 
 from fedmerit.core.errors import InputError, quoted
-from fedmerit.core.text import money
 from fedmerit.fairness import report as fairness_wording
 from fedmerit.models import wording as model_wording
-from fedmerit.models.registry import FAMILIES, WITH_TIME
 from fedmerit.payouts import wording as reward_wording
 from fedmerit.runs.harmful import results as harmful
 from fedmerit.runs.report import overview, wording
-from fedmerit.web.analyst import forms, real_sites, result_pages, run_pages, setup_pages
-from fedmerit.web.analyst.forms import in_app_words
+from fedmerit.runs.study import titles
+from fedmerit.web.analyst import (
+    account_pages,
+    fields,
+    forms,
+    links,
+    model_pages,
+    payment_pages,
+    real_sites,
+    result_pages,
+    run_pages,
+    setup_pages,
+)
+from fedmerit.web.analyst.drafts import amount_key
 from fedmerit.web.analyst.studies import Workspace
 from fedmerit.web.serving import Guard, Say, bind, make_server, new_app
 
@@ -26,16 +36,17 @@ from fedmerit.web.serving import Guard, Say, bind, make_server, new_app
 def make_app(workspace: Workspace, guard: Guard, most_megabytes: int) -> Flask:
     app = new_app(guard, most_megabytes)
     app.config["WORKSPACE"] = workspace
-    for part in (run_pages.home, setup_pages.pages, run_pages.pages, result_pages.pages):
-        app.register_blueprint(part)
-    app.jinja_env.filters.update(
-        money=money,
-        worded=lambda message: in_app_words(str(message)),
-    )
+    for module in (setup_pages, run_pages, result_pages, model_pages, payment_pages, account_pages):
+        app.register_blueprint(module.pages)
+    app.register_blueprint(run_pages.home)
+    app.jinja_env.filters.update(worded=links.worded)
     app.jinja_env.globals.update(
         workspace=workspace,
+        fields=fields,
         forms=forms,
-        survival_model=FAMILIES[WITH_TIME].title,
+        field_address=links.field_address,
+        amount_key=amount_key,
+        titles=titles,
         overview=overview,
         left_out_sentence=harmful.sentence,
         wording=wording,

@@ -32,6 +32,13 @@ def study_pages(name: str) -> Blueprint:
     return pages
 
 
+def finished_pages(name: str) -> Blueprint:
+    """The same, for pages that need the study's results."""
+    pages = study_pages(name)
+    pages.before_request(lambda: None if g.study.state() == "finished" else go("run.current"))
+    return pages
+
+
 def page(template: str, **values: Any) -> str:
     study = g.study
     return render_template(

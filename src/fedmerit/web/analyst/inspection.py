@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from fedmerit.core.errors import FedmeritError
 from fedmerit.core.options import validated
-from fedmerit.data.changes import CHANGES
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.recoding import harmonised
@@ -17,18 +16,23 @@ from fedmerit.data.settings import ReadingSettings
 from fedmerit.runs.commands.check import check_study
 from fedmerit.runs.inputs import gather
 from fedmerit.web.analyst import jobs, real_sites
-from fedmerit.web.analyst.studies import COLUMN_USES, Draft, NamedPath, StudyFolder, Upload
+from fedmerit.web.analyst.drafts import Draft, Upload
+from fedmerit.web.analyst.fields import BEFORE_THE_QUESTION, COLUMN_USES
+from fedmerit.web.analyst.studies import NamedPath, StudyFolder
 
-_OF_ALL_FILES = ("columns", "missing", *CHANGES)
-_BEFORE_THE_QUESTION = (*_OF_ALL_FILES, *COLUMN_USES, "site_column")
+_FEW_CODES = 12
 Found = TypeVar("Found")
 
 
 @dataclass(frozen=True)
 class Reading:
+    """`unchanged` are the columns that keep their names, and `codes` the values of those with few."""
+
     rows: int = 0
     columns: tuple[str, ...] = ()
     how: dict[str, str] = field(default_factory=dict)
+    unchanged: tuple[str, ...] = ()
+    codes: dict[str, tuple[str, ...]] = field(default_factory=dict)
     problem: str | None = None
 
 
@@ -40,9 +44,9 @@ class Check:
     found: dict[str, Any] | None = None
     problem: str | None = None
 
-    def warnings(self, caution: bool) -> list[str]:
+    def warnings(self, caution: bool, but: str = "") -> list[str]:
         found = self.found["warnings"] if self.found else []
-        return [warning["detail"] for warning in found if warning["caution"] == caution]
+        return [own["detail"] for own in found if own["caution"] == caution and own["kind"] != but]
 
 
 @dataclass(frozen=True)
@@ -89,38 +93,14 @@ def _of_real_sites(study: StudyFolder, draft: Draft) -> tuple[Readings, Check]:
 
 
 def _of_uploads(study: StudyFolder, draft: Draft) -> tuple[Readings, Check]:
-    shared = {name: draft.options[name] for name in _OF_ALL_FILES if name in draft.options}
-    sources = draft.sources(study.path)
+    sources, options = study.sources(draft), json.dumps(draft.reading_options())
     readings = [
-        (own, _read(sources[own.site], json.dumps(shared | own.reading), own.site, tuple(sources)))
-        for own in draft.uploads
+        (own, _read(sources[own.site], options, own.site, tuple(sources))) for own in draft.uploads
     ]
     check = Check()
     if readings and not any(reading.problem for _, reading in readings):
-        check = _check(
-            tuple(sources.items()), json.dumps(draft.document(_BEFORE_THE_QUESTION)), False
-        )
+        check = _check(tuple(sources.items()), json.dumps(draft.keywords(BEFORE_THE_QUESTION)))
     return readings, check
-
-
-def review(study: StudyFolder, draft: Draft) -> Check:
-    """The whole study, as the run will see it."""
-    if "label" not in draft.options:
-        return Check(problem="Choose the column to predict.")
-    if draft.kit:
-        return _or_problem(lambda: _before_asking(draft), lambda problem: Check(problem=problem))
-    if not draft.uploads:
-        return Check(problem="There are no files yet. Add one for each site.")
-    check = _check(tuple(draft.sources(study.path).items()), json.dumps(draft.document()), True)
-    if check.found and len(check.found["sites"]) < 2:
-        return Check(problem="A study needs two sites or more. Add a file, or give --site-column.")
-    return check
-
-
-def _before_asking(draft: Draft) -> Check:
-    """Real sites' files are seen only under a plan, so this judges the options alone."""
-    real_sites.inputs_of(draft)
-    return Check(problem=None if len(draft.sites) > 1 else "Invite two sites or more.")
 
 
 # A stored file never changes, so its path and options say all.
@@ -129,22 +109,28 @@ def _read(path: NamedPath, options: str, site: str, sites: tuple[str, ...]) -> R
     def read() -> Reading:
         dialect = validated(ReadingSettings, json.loads(options)).dialect(site, sites)
         table = harmonised(read_table(path, dialect), dialect)[0]
-        return Reading(len(table), tuple(c.name for c in table.columns.values()), table.reading)
+        columns = table.columns
+        codes = {
+            key: tuple(own.cells.filter(~own.missing & (own.counts > 0)))
+            for key, own in columns.items()
+            if len(own.cells) <= _FEW_CODES
+        }
+        names = tuple(own.name for own in columns.values())
+        unchanged = tuple(own.name for key, own in columns.items() if key not in dialect.sources)
+        return Reading(len(table), names, table.reading, unchanged, codes)
 
-    return _or_problem(read, lambda problem: Reading(problem=problem))
+    return or_problem(read, lambda problem: Reading(problem=problem))
 
 
 @lru_cache(maxsize=32)
-def _check(files: tuple[tuple[str, NamedPath], ...], document: str, trains: bool) -> Check:
-    def check() -> Check:
-        options = {name.replace("-", "_"): value for name, value in json.loads(document).items()}
-        del options["files"]
-        return Check(check_study(gather(dict(files), options, trains)))
-
-    return _or_problem(check, lambda problem: Check(problem=problem))
+def _check(files: tuple[tuple[str, NamedPath], ...], options: str) -> Check:
+    return or_problem(
+        lambda: Check(check_study(gather(dict(files), json.loads(options), trains=False))),
+        lambda problem: Check(problem=problem),
+    )
 
 
-def _or_problem(work: Callable[[], Found], failed: Callable[[str], Found]) -> Found:
+def or_problem(work: Callable[[], Found], failed: Callable[[str], Found]) -> Found:
     try:
         return work()
     except FedmeritError as error:

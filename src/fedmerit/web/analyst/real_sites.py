@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +17,13 @@ from fedmerit.runs.commands.train import scope_of
 from fedmerit.runs.inputs import Inputs, gather
 from fedmerit.runs.ledger.sealed import SealedRun
 from fedmerit.web.analyst import jobs
-from fedmerit.web.analyst.studies import COLUMN_USES, Draft
+from fedmerit.web.analyst.drafts import Draft
+from fedmerit.web.analyst.fields import BEFORE_THE_QUESTION
 
 # An officer may need days, and the app's process waits at no cost to anyone.
 PATIENCE_SECONDS = 14 * 24 * 3600
 _OF_THE_STUDY = ("engine", "kit", "sites", "analyst", "purpose", "approval_timeout")
-_OF_A_CHECK = (*_OF_THE_STUDY, "missing", *COLUMN_USES)
+_OF_A_CHECK = (*_OF_THE_STUDY, *BEFORE_THE_QUESTION)
 
 
 def members(kit: Path) -> list[str]:
@@ -33,11 +33,6 @@ def members(kit: Path) -> list[str]:
     return sorted(Kit(kit, "analyst").contacts().sites)
 
 
-def inputs_of(draft: Draft, only: tuple[str, ...] | None = None) -> Inputs:
-    options = {name.replace("-", "_"): value for name, value in draft.document(only).items()}
-    return replace(gather(None, options, trains=only is None), title=draft.name)
-
-
 def check(folder: Path, draft: Draft, status: Callable[[str], None]) -> None:
     """Keeps how each file was read even if the sites then disagree."""
 
@@ -45,8 +40,8 @@ def check(folder: Path, draft: Draft, status: Callable[[str], None]) -> None:
         stored = {"time": now(), "asked": draft.document(_OF_A_CHECK), **found}
         write_atomically(folder / jobs.CHECK, json_bytes(stored))
 
-    inputs = replace(inputs_of(draft, _OF_A_CHECK), out=folder / jobs.RUN)
-    inputs = replace(inputs, title=f"{draft.name}: a check of the files")
+    named = {"title": f"{draft.name[:90]}: a check of the files", "out": folder / jobs.RUN}
+    inputs = gather(None, draft.keywords(_OF_A_CHECK) | named, trains=False)
     (folder / jobs.CHECK).unlink(missing_ok=True)
     keep(check_study(inputs, lambda files: keep({"sites": files}), status))
 
@@ -58,12 +53,11 @@ def checked(folder: Path, draft: Draft) -> dict[str, Any] | None:
     return found | {"is_current": found["asked"] == draft.document(_OF_A_CHECK)}
 
 
-def plan_words(folder: Path, draft: Draft) -> list[Section]:
-    """As the first site will read it, apart from what its own file and policy add."""
-    inputs = replace(inputs_of(draft), out=folder / jobs.RUN)
-    plan = plan_of(inputs, scope_of(inputs), draft.sites)
+def plan_words(inputs: Inputs, sites: list[str]) -> list[Section]:
+    """As the first site would read it, apart from what its own file and policy add."""
+    plan = plan_of(inputs, scope_of(inputs), sites)
     open_to_all = Policy(requests=plan.requests, models=plan.models)
-    return list(plain_words(Proposal(plan=plan, site=draft.sites[0], arrived=""), open_to_all))
+    return list(plain_words(Proposal(plan=plan, site=sites[0], arrived=""), open_to_all))
 
 
 def invitation(folder: Path, draft: Draft) -> Invitation | None:

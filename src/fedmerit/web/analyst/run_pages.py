@@ -6,9 +6,11 @@ from flask import Blueprint, abort, flash, g, render_template, request
 from werkzeug import Response
 
 from fedmerit import demo
-from fedmerit.web.analyst import jobs, real_sites
+from fedmerit.core.errors import quoted
+from fedmerit.web.analyst import copies, jobs, real_sites, review
 from fedmerit.web.analyst.context import go, page, study_pages, workspace
 from fedmerit.web.analyst.setup_pages import add_uploads
+from fedmerit.web.analyst.studies import StudyFolder
 
 home = Blueprint("home", __name__)
 
@@ -24,7 +26,8 @@ def create() -> Response:
         flash("Choose at least one file.", "careful")
         return go("home.index")
     study = workspace().create()
-    add_uploads(study)
+    with study.editing() as draft:
+        add_uploads(study, draft)
     return go("setup.files", key=study.key)
 
 
@@ -64,8 +67,24 @@ def current() -> Response:
 
 @pages.post("/start")
 def start() -> Response:
-    g.study.start()
-    return go(".progress")
+    draft = g.study.draft()
+    if not g.study.is_fixed() and request.form.get("reviewed") not in (
+        None,
+        review.fingerprint(draft),
+    ):
+        flash(
+            "The study was changed in another tab, so it has not started. This is how it stands.",
+            "careful",
+        )
+        return go("setup.last_look")
+    return _start(g.study)
+
+
+def _start(study: StudyFolder) -> Response:
+    if not study.is_fixed() and review.review(workspace(), study, study.draft()).problem:
+        return go("setup.choices", key=study.key, refused=1)
+    study.start()
+    return go("run.progress", key=study.key)
 
 
 @pages.post("/deliver")
@@ -92,9 +111,35 @@ def progress() -> str | Response:
 
 @pages.post("/copy")
 def copy() -> Response:
-    study = workspace().create(like=g.study)
-    flash("This is a copy, with the same files and choices. The earlier study is unchanged.")
+    study = copies.copy_of(workspace(), g.study)
+    flash("This is a copy, with the same files, choices and terms. The earlier study is unchanged.")
+    return go("setup.choices" if "choices" in request.form else "setup.files", key=study.key)
+
+
+@pages.post("/next")
+def next_period() -> Response:
+    study = copies.next_period(workspace(), g.study)
+    files = "" if study.draft().kit else "Replace each file with the site's present one. "
+    flash(
+        f"This is the next period. {files}Only rows that are new are paid for, on the same terms."
+    )
     return go("setup.files", key=study.key)
+
+
+@pages.post("/correct")
+def correct() -> Response:
+    """Run a copy without a site, or with its corrected file."""
+    site, given = request.form["site"], request.files.get("file")
+    study = copies.copy_of(workspace(), g.study)
+    with study.editing() as draft:
+        draft.corrects = True
+        if given and site in draft.sites and draft.uploads:
+            study.replace(draft, draft.sites.index(site), given.stream, given.filename or "")
+        else:
+            copies.leave_out(draft, site)
+    how = "with a new file for" if given else "without"
+    flash(f"This is a copy of the study {how} {quoted(site)}. The earlier one is unchanged.")
+    return _start(study)
 
 
 @pages.get("/delete")

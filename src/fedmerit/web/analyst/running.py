@@ -27,7 +27,7 @@ def run(folder: Path) -> None:
             raise RunError(" ".join(dict.fromkeys(unsigned.values())))
     else:
         inputs = gather(folder / jobs.STUDY, {"out": out, "resume": (out / MANIFEST).exists()})
-        run_study(replace(inputs, files=draft.sources(folder), title=draft.name), recorder)
+        run_study(replace(inputs, files=StudyFolder(folder).sources(draft)), recorder)
 
 
 class _Recorder(ProgressListener):

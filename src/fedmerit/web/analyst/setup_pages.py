@@ -1,23 +1,17 @@
 """The steps before a run: the files, the choices and a last look."""
 
-from flask import abort, flash, g, request
+from flask import flash, g, request
 from werkzeug import Response
 
-from fedmerit.core.errors import quoted
-from fedmerit.web.analyst import forms, inspection, real_sites
-from fedmerit.web.analyst.context import go, page, study_pages
-from fedmerit.web.analyst.forms import (
-    ANALYSIS,
-    ASKING,
-    FAIRNESS,
-    FURTHER,
-    MODELS,
-    OF_ALL_FILES,
-    OF_ONE_FILE,
-    QUESTION,
-    named_in,
-)
-from fedmerit.web.analyst.studies import Draft, StudyFolder, Upload, one_line
+from fedmerit.core.errors import flags_in, quoted
+from fedmerit.deploy.site.plan_wording import LEAVES
+from fedmerit.web.analyst import fields, forms, inspection, real_sites, review
+from fedmerit.web.analyst.context import go, page, study_pages, workspace
+from fedmerit.web.analyst.drafts import Draft
+from fedmerit.web.analyst.editing import save
+from fedmerit.web.analyst.fields import COLUMN_USES, FIELDS, OF_A_SITE, ON_FILES
+from fedmerit.web.analyst.matching import matches
+from fedmerit.web.analyst.studies import StudyFolder
 from fedmerit.web.serving import document
 
 pages = study_pages("setup")
@@ -28,135 +22,108 @@ def files() -> str:
     draft = g.study.draft()
     seen = inspection.inspect(g.study, draft)
     if draft.kit is None:
-        return page("files.html", seen=seen)
+        everyone = [reading for _, reading in seen.readings]
+        return page("files.html", seen=seen, matches=[matches(own, everyone) for own in everyone])
     members = sorted({*real_sites.members(draft.kit), *draft.sites})
     checked = real_sites.checked(g.study.path, draft)
     return page("sites.html", seen=seen, members=members, checked=checked)
 
 
-@pages.post("/sites")
-def invite() -> Response:
-    form = request.form
-    if len(invited := form.getlist("sites")) < 2:
+@pages.post("/files")
+def change_files() -> Response:
+    """The whole page is one form, so that no button of it loses what was typed elsewhere."""
+    form, draft = request.form, g.study.draft()
+    names = [name for name in (*ON_FILES, "title", "person") if name not in (*COLUMN_USES, "sites")]
+    given = fields.read(form, names) | forms.read_uses(form)
+    for prefix, _, _ in draft.readings():
+        given |= fields.read(form, (*OF_A_SITE, "site"), prefix)
+    if draft.kit:
+        given["sites"] = form.getlist("sites")
+    return save(given, _act_on_files).answer(_after_files)
+
+
+def _act_on_files(draft: Draft) -> None:
+    for place, old in enumerate(draft.uploads):
+        if new := request.files.get(f"{old.stored}.file"):
+            g.study.replace(draft, place, new.stream, new.filename or "")
+            if old.reading:
+                flash(
+                    f"The new file of {quoted(old.site)} is read with that site's earlier settings."
+                )
+    draft.uploads = [own for own in draft.uploads if own.stored != request.form.get("remove")]
+    add_uploads(g.study, draft)
+    option, _, entry = request.form.get("apply", "").partition(" ")
+    if option in OF_A_SITE:
+        key = option
+        for prefix, site, _ in draft.readings():
+            if entry.startswith(f"{site}:"):
+                key, entry = prefix + option, entry.removeprefix(f"{site}:")
+                break
+        draft.apply({key: list(dict.fromkeys([*draft.values().get(key, ()), entry]))})
+
+
+def add_uploads(study: StudyFolder, draft: Draft) -> None:
+    for upload in () if draft.kit else filter(None, request.files.getlist("files")):
+        study.add(draft, upload.stream, upload.filename or "")
+
+
+def _after_files() -> Response:
+    draft, form = g.study.draft(), request.form
+    if draft.kit and len(draft.sites) < 2:
         flash("Invite two sites or more.", "careful")
-    with g.study.editing() as draft:
-        if draft.kit is None:
-            abort(404)
-        draft.title = one_line(form.get("title", ""))
-        draft.choose(forms.read_fields(form, ASKING) | forms.read_uses(form))
-        if len(invited) < 2:
-            return go(".files")
-        for site in set(draft.sites) - set(invited):
-            draft.rename_site(site, None)
-        draft.choose({"sites": invited})
-    if "check" in form:
+        return go(".files")
+    if draft.kit and "check" in form:
         g.study.start("check")
         return go("run.progress")
-    return go(".choices")
-
-
-@pages.post("/files")
-def add() -> Response:
-    add_uploads(g.study)
-    return go(".files")
-
-
-def add_uploads(study: StudyFolder) -> None:
-    uploads = list(filter(None, request.files.getlist("files")))
-    with study.editing() as draft:
-        if draft.kit:
-            abort(404)
-        for upload in uploads:
-            study.add(draft, upload.stream, upload.filename or "")
-
-
-@pages.post("/files/<stored>/replace")
-def replace(stored: str) -> Response:
-    given = request.files.get("file") or abort(400)
-    with g.study.editing() as draft:
-        old = _upload(draft, stored)
-        # The old file's reading options are left behind: they could misread the new one.
-        new = g.study.store(given.stream, given.filename or "", old.site)
-        draft.uploads[draft.uploads.index(old)] = new
-    return go(".files")
-
-
-@pages.post("/files/<stored>/remove")
-def remove(stored: str) -> Response:
-    with g.study.editing() as draft:
-        draft.uploads.remove(upload := _upload(draft, stored))
-        draft.rename_site(upload.site, None)
-    return go(".files")
-
-
-@pages.post("/files/<stored>")
-def adjust(stored: str) -> Response:
-    with g.study.editing() as draft:
-        upload = _upload(draft, stored)
-        site = one_line(request.form.get("site", "")) or upload.site
-        if site != upload.site and site in draft.sites:
-            flash(f"There is already a site {quoted(site)}. Choose another name.", "careful")
-        else:
-            draft.rename_site(upload.site, site)
-            upload.site = site
-        chosen = forms.read_fields(request.form, OF_ONE_FILE)
-        upload.reading = {name: value for name, value in chosen.items() if value}
-    return go(".files")
-
-
-def _upload(draft: Draft, stored: str) -> Upload:
-    return next((own for own in draft.uploads if own.stored == stored), None) or abort(404)
-
-
-@pages.post("/columns")
-def columns() -> Response:
-    with g.study.editing() as draft:
-        draft.choose(forms.read_fields(request.form, OF_ALL_FILES))
-        if "column" in request.form:
-            draft.choose(forms.read_uses(request.form))
+    if "next" not in form:
+        return go(".files", _anchor="agreement" if "apply" in form or "again" in form else None)
     seen = inspection.inspect(g.study, draft)
-    if "next" in request.form and seen.check.found:
+    if draft.kit or seen.check.found:
         return go(".choices")
     return go(".files", _anchor=None if seen.unreadable else "agreement")
 
 
 @pages.get("/choices")
-def choices() -> str | Response:
-    if g.study.is_fixed():
-        return go(".review")
-    draft = g.study.draft()
-    problem = inspection.review(g.study, draft).problem if "refused" in request.args else None
-    seen, named = inspection.inspect(g.study, draft), named_in(problem or "")
-    return page("choices.html", seen=seen, problem=problem, named=named)
+def choices() -> str:
+    draft, problem = g.study.draft(), None
+    if "refused" in request.args and not g.study.is_fixed():
+        problem = review.review(workspace(), g.study, draft).problem
+    named = {name for name, _, _ in flags_in(problem or "")}
+    return page(
+        "choices.html", seen=inspection.inspect(g.study, draft), problem=problem, named=named
+    )
 
 
 @pages.post("/choices")
 def choose() -> Response:
     form = request.form
-    chosen = forms.read_fields(form, QUESTION | ANALYSIS | FAIRNESS | FURTHER)
-    # Any other name would be imported, as a model of the user's own.
-    model = form["model"] if form.get("model") in MODELS else abort(400)
-    terms = forms.read_terms(form)
-    if not terms["pool"]:
-        # Nothing is paid now. The payment page offers it all again after the run.
-        terms = dict.fromkeys(terms)
-    with g.study.editing() as draft:
-        draft.title = one_line(form.get("title", ""))
-        draft.choose(chosen | {"model": model, "sensitive": forms.read_sensitive(form)} | terms)
-    if inspection.review(g.study, draft).problem:
-        return go(".choices", refused=1)
-    return go(".review")
+    given = fields.read(form, FIELDS.keys() - {*ON_FILES, *forms.COMPOSED})
+    given |= forms.read_model(form) | forms.read_sensitive(form) | forms.read_terms(form)
+
+    def next_page() -> Response:
+        if "back" in form:
+            return go(".files")
+        is_refused = review.review(workspace(), g.study, g.study.draft()).problem
+        return go(".choices", refused=1) if is_refused else go(".last_look")
+
+    return save(given).answer(next_page)
 
 
 @pages.get("/review")
-def review() -> str | Response:
-    draft = g.study.draft()
-    if "model" not in draft.options:
+def last_look() -> str | Response:
+    study, draft = g.study, g.study.draft()
+    if "label" not in draft.options:
         return go(".choices")
-    check = inspection.Check() if g.study.is_fixed() else inspection.review(g.study, draft)
-    asks = draft.kit and not check.problem
+    check = inspection.Check() if study.is_fixed() else review.review(workspace(), study, draft)
+    sites = list(check.found["sites"]) if check.found else draft.sites
     return page(
-        "review.html", check=check, plan=asks and real_sites.plan_words(g.study.path, draft)
+        "review.html",
+        check=check,
+        sites=sites,
+        chosen=list(review.choices(workspace(), study, draft)),
+        plan=() if check.problem else real_sites.plan_words(review.inputs_of(study, draft), sites),
+        leaves_title=LEAVES,
+        fingerprint=review.fingerprint(draft),
     )
 
 

@@ -1,5 +1,6 @@
 """The app's folder. Each study has one of its own, with the user's choices so far and their TOML form."""
 
+import json
 import re
 import secrets
 import shutil
@@ -13,28 +14,28 @@ from pathlib import Path
 from typing import IO, Any, Literal
 
 import tomli_w
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import ValidationError
 
 from fedmerit.core.errors import InputError, RunError, quoted
-from fedmerit.core.files import write_atomically
-from fedmerit.data.harmonising import name_key
+from fedmerit.core.files import json_bytes, write_atomically
 from fedmerit.runs.ledger.journal import CHECKPOINT
 from fedmerit.runs.ledger.manifest import MANIFEST
 from fedmerit.runs.ledger.sealed import RESULTS
 from fedmerit.web.analyst import jobs
+from fedmerit.web.analyst.drafts import FILES, KEY, Draft, Upload, one_line
 
-FILES, DRAFT = "files", "draft.json"
-COLUMN_USES = ("numeric", "categorical", "drop")
-BY_SITE = ("cost", "floor", "cap")
+DRAFT, _BOOKS = "draft.json", "accounts.json"
 State = Literal["draft", "running", "stopped", "failed", "finished"]
-_KEY = re.compile(r"\d{8}-[0-9a-f]{6}")
-ELSEWHERE = "elsewhere"
-# Another study's run, from a study's own folder, or one that the command named.
-EARLIER = re.compile(rf"\.\./{_KEY.pattern}/{jobs.RUN}|{ELSEWHERE}")
 # Only so that a person can open a stored file: the reader goes by content.
 _SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".xls", ".ods", ".parquet", ".gz")
-_LONGEST_NAME = 120
 _EDITING = threading.RLock()
+
+
+class StartedError(InputError):
+    def __init__(self) -> None:
+        super().__init__(
+            "This study has started, so it cannot change. Go on, to put the changes in a copy."
+        )
 
 
 @dataclass(frozen=True)
@@ -48,86 +49,6 @@ class NamedPath:
         return str(self.path)
 
 
-class Upload(BaseModel):
-    """
-    Attributes:
-        stored: The file's name on disk, which is ours.
-        name: The name that it came with. It is only ever shown.
-        reading: Its own reading options.
-    """
-
-    stored: str
-    name: str
-    site: str
-    reading: dict[str, str] = Field(default_factory=dict)
-
-
-class Draft(BaseModel):
-    """`options` are those of a TOML study. They are kept even while invalid, to be corrected."""
-
-    title: str = ""
-    created: datetime
-    uploads: list[Upload] = Field(default_factory=list)
-    options: dict[str, Any] = Field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        label = self.options.get("label")
-        return self.title or (f"Predicting {label}" if label else "New study")
-
-    @property
-    def kit(self) -> Path | None:
-        """The analyst's, if the study is on real sites. It then has no uploads."""
-        return Path(self.options["kit"]) if "kit" in self.options else None
-
-    @property
-    def sites(self) -> list[str]:
-        return self.options.get("sites") or [upload.site for upload in self.uploads]
-
-    def sources(self, folder: Path) -> dict[str, NamedPath]:
-        return {own.site: NamedPath(folder / FILES / own.stored, own.name) for own in self.uploads}
-
-    def choose(self, chosen: dict[str, Any]) -> None:
-        """An empty value returns an option to its default."""
-        merged = self.options | chosen
-        self.options = {
-            name: value
-            for name, value in merged.items()
-            if value not in (None, "", [], {}) and value is not False
-        }
-
-    def rename_site(self, old: str, new: str | None) -> None:
-        """Amounts follow their site, and leave with it."""
-        for name in BY_SITE:
-            amounts = dict(self.options.get(name, {}))
-            if (amount := amounts.pop(old, None)) and new:
-                amounts[new] = amount
-            self.choose({name: amounts})
-
-    def document(self, only: tuple[str, ...] | None = None) -> dict[str, Any]:
-        """The study, or `only` some of its options, with paths from the study's folder."""
-        options = {name: v for name, v in self.options.items() if only is None or name in only}
-        if len(self.uploads) > 1:
-            options.pop("site_column", None)
-        # Columns are settled before the label is chosen, and a column with a role is no input.
-        roles = {
-            name_key(options.get(role, ""))
-            for role in ("label", "time", "person", "start", "entry")
-        }
-        for use in COLUMN_USES:
-            options[use] = [name for name in options.get(use, ()) if name_key(name) not in roles]
-        for upload in self.uploads:
-            for name, value in upload.reading.items():
-                entry = value if "site_column" in options else f"{upload.site}={value}"
-                options[name] = [*options.get(name, ()), entry]
-        options["files"] = {upload.site: f"{FILES}/{upload.stored}" for upload in self.uploads}
-        return {
-            name.replace("_", "-"): value
-            for name, value in options.items()
-            if value not in ([], {})
-        }
-
-
 @dataclass(frozen=True)
 class StudyFolder:
     path: Path
@@ -139,6 +60,11 @@ class StudyFolder:
     @property
     def run(self) -> Path:
         return self.path / jobs.RUN
+
+    @property
+    def path_as_earlier(self) -> str:
+        """That of its run, from another study's folder."""
+        return f"../{self.key}/{jobs.RUN}"
 
     def draft(self) -> Draft:
         try:
@@ -164,24 +90,41 @@ class StudyFolder:
         """A run resumes only as it began, so its files and choices can no longer change."""
         return jobs.is_running(self.path) or (self.run / MANIFEST).exists()
 
+    def source(self, upload: Upload) -> NamedPath:
+        return NamedPath(self.path / FILES / upload.stored, upload.name)
+
+    def sources(self, draft: Draft) -> dict[str, NamedPath]:
+        return {upload.site: self.source(upload) for upload in draft.uploads}
+
     @contextmanager
     def editing(self) -> Iterator[Draft]:
         with _EDITING:
             if self.is_fixed():
-                raise InputError("This study has started, so it cannot change. Make a copy of it.")
+                raise StartedError
+            with self.noting() as draft:
+                yield draft
+                self.write_study(draft)
+            jobs.forget(self.path)
+
+    @contextmanager
+    def noting(self) -> Iterator[Draft]:
+        """For what is typed beside a run, and does not change it."""
+        with _EDITING:
             draft = self.draft()
             try:
                 yield draft
-                self.save(draft)
-                jobs.forget(self.path)
+                self.write_draft(draft)
             finally:
-                kept = {upload.stored for upload in self.draft().uploads}
+                draft = self.draft()
+                kept = {own.stored for own in (*draft.uploads, draft.scored) if own}
                 for path in (self.path / FILES).iterdir():
                     if path.name not in kept:
                         path.unlink()
 
-    def save(self, draft: Draft) -> None:
+    def write_study(self, draft: Draft) -> None:
         write_atomically(self.path / jobs.STUDY, tomli_w.dumps(draft.document()).encode())
+
+    def write_draft(self, draft: Draft) -> None:
         write_atomically(self.path / DRAFT, draft.model_dump_json(indent=1).encode())
 
     def store(self, content: IO[bytes], name: str, site: str) -> Upload:
@@ -203,6 +146,12 @@ class StudyFolder:
         names = (stem if number == 1 else f"{stem} {number}" for number in count(1))
         site = next(site for site in names if site not in draft.sites)
         draft.uploads.append(self.store(content, name, site))
+
+    def replace(self, draft: Draft, place: int, content: IO[bytes], name: str) -> None:
+        """The site keeps its name and its settings."""
+        old = draft.uploads[place]
+        draft.uploads[place] = self.store(content, name, old.site)
+        draft.uploads[place].reading = old.reading
 
     def start(self, job: jobs.Job = "run") -> None:
         with _EDITING:
@@ -228,16 +177,19 @@ class Workspace:
         now = datetime.now(UTC)
         study = StudyFolder(self.path / f"{now:%Y%m%d}-{secrets.token_hex(3)}")
         study.path.mkdir(mode=0o700)  # It will hold rows about people.
-        if like is None:
-            (study.path / FILES).mkdir()
-            study.save(Draft(created=now))
-        else:
-            shutil.copytree(like.path / FILES, study.path / FILES)
-            study.save(like.draft().model_copy(update={"created": now}))
+        (study.path / FILES).mkdir()
+        draft = Draft(created=now)
+        if like is not None:
+            kept = like.draft().model_dump(include={"title", "uploads", "options", "reading"})
+            draft = Draft(created=now, copy_of=like.key, **kept)
+            for upload in draft.uploads:
+                shutil.copyfile(like.source(upload), study.source(upload))
+        study.write_study(draft)
+        study.write_draft(draft)
         return study
 
     def find(self, key: str) -> StudyFolder | None:
-        exists = _KEY.fullmatch(key) and (self.path / key / DRAFT).is_file()
+        exists = KEY.fullmatch(key) and (self.path / key / DRAFT).is_file()
         return StudyFolder(self.path / key) if exists else None
 
     def studies(self) -> list[tuple[StudyFolder, Draft | None]]:
@@ -252,16 +204,21 @@ class Workspace:
     def finished(self, but: StudyFolder) -> dict[str, str]:
         """The title of each other run, by its path from that study."""
         return {
-            f"../{study.key}/{jobs.RUN}": f"{draft.name}, {draft.created:%Y-%m-%d %H:%M} UTC"
+            study.path_as_earlier: f"{draft.name}, {draft.created:%Y-%m-%d %H:%M} UTC"
             for study, draft in self.studies()
             if draft and study != but and study.state() == "finished"
         }
 
+    def earlier(self, path: str) -> StudyFolder | None:
+        return self.find(Path(path).parent.name)
 
-def one_line(text: str) -> str:
-    """
-    >>> one_line(" St\\nMary\\u202e ")
-    'St Mary'
-    """
-    printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    return " ".join(printable.split())[:_LONGEST_NAME].strip()
+    def books(self) -> dict[str, Any]:
+        """What was typed on the page of accounts."""
+        path = self.path / _BOOKS
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    @contextmanager
+    def bookkeeping(self) -> Iterator[dict[str, Any]]:
+        with _EDITING:
+            yield (kept := self.books())
+            write_atomically(self.path / _BOOKS, json_bytes(kept))
