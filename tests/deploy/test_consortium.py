@@ -33,6 +33,29 @@ def waiting_plan(federation, site, run):
     return found()[0].id
 
 
+def pay_again(federation, run):
+    """Each site approves the second payment, recomputes its amount, and signs for its statement."""
+    kits, first = federation.kits, fedmerit.load(run)["payouts"]
+    with pytest.warns(UserWarning, match="not agreed"):
+        paid = fedmerit.pay(run, split="base=100", cap="a=400", period_name="2026 Q1")
+    deliver = [*COMMAND, "deliver", run, "--kit", kits["analyst"]]
+    federation.parties["again"] = federation.sandbox.start(deliver, federation.log("again"))
+    for site in "ab":
+        plan = waiting_plan(federation, site, "again")
+        assert "The statements are for '2026 Q1'" in command("plans", kits[site])
+        command("approve", kits[site], plan)
+    federation.finish("again")
+    for place, (site, amount) in enumerate({"a": "400.00", "b": "600.00"}.items(), start=1):
+        old, new = fedmerit.received(kits[site])
+        assert (old.is_replaced, new.amount, new.digest) == (True, amount, paid.digest)
+        said = new.statement.read_text()
+        assert said == (run / "statements" / f"{place}-{site}.html").read_text()
+        assert "2026 Q1" in said and f"{abs(Decimal(amount) - Decimal(first[site]))} EUR" in said
+        root = kits[site] / "startup/rootCA.pem"
+        assert "'a', 'b'" in command("verify", run, "--root", root, "--receipt", new.folder)
+        assert "replaced the payouts" in command("verify", run, "--receipt", old.folder, code=1)
+
+
 def test_members_decide_come_and_go_and_two_periods_add_up(sandbox, tmp_path):
     a, b, c, d = write(tmp_path, {site: people(300, seed) for seed, site in enumerate("abcd")})
     federation = Deployment(sandbox, tmp_path, {"a": a, "b": b, "c": c}, asks=True)
@@ -49,6 +72,8 @@ def test_members_decide_come_and_go_and_two_periods_add_up(sandbox, tmp_path):
         command("approve", kits[site], waiting_plan(federation, site, "q1"))
     command("decline", kits["c"], waiting_plan(federation, "c", "q1"), "--reason", "No consent.")
     assert "'c' declined, saying 'No consent.'" in federation.finish("q1")
+
+    pay_again(federation, tmp_path / "q1")
 
     # The first approval does not cover the same study with another label.
     other = ["--label", "sex", *FLAGS[2:], "--pool", "1000.00", "--sites", "a,b"]
@@ -85,7 +110,8 @@ def test_members_decide_come_and_go_and_two_periods_add_up(sandbox, tmp_path):
         row["site"]: Decimal(str(row["earned"]))
         for row in fedmerit.account(runs).balances.to_dicts()
     }
-    assert books == {s: sum(Decimal(r.amount) for r in fedmerit.received(kits[s])) for s in "abcd"}
+    standing = {s: [r for r in fedmerit.received(kits[s]) if not r.is_replaced] for s in "abcd"}
+    assert books == {site: sum(Decimal(r.amount) for r in own) for site, own in standing.items()}
     assert sum(books.values()) == 1500
 
 

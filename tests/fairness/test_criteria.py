@@ -50,7 +50,7 @@ def test_any_rate_is_levelled_at_the_defaults_as_fairlearn_measures_it(criterion
         ({"fair": "FN+FP/N"}, "cannot be read"),
         ({"fair": "(TP+FN)/N"}, "does not depend on the decisions"),
         ({"fair": "TP/TP"}, "the same for every group"),
-        ({"fair": "FP/N", "mitigation": "hardt"}, "hardt is for"),
+        ({"fair": "FP/N", "mitigation": "feldman"}, "feldman is for"),
     ],
 )
 def test_a_rate_that_cannot_be_levelled_is_refused(options, message):
@@ -89,3 +89,30 @@ def test_agnostic_fair_holds_when_new_people_have_other_employers():
         mitigation="agnostic-fair",
     )["mitigation"]
     assert found["after"]["gap"] < found["before"]["gap"] / 4 and found["after"]["accuracy"] > 0.81
+
+
+@pytest.mark.parametrize("model", ["glm", "trees"])
+@pytest.mark.parametrize(
+    ("criterion", "rate"),
+    [("predictive-parity", "TP/(TP+FP)"), ("FP/N", "FP/N"), ("equal-opportunity", "TP/(TP+FN)")],
+)
+def test_thresholds_level_any_rate_on_new_rows(tmp_path, model, criterion, rate):
+    tables = {site: people(6000, seed, bias=2, lead=1) for seed, site in enumerate("ab")}
+    options = {"label": "hired", "sensitive": "sex", "fair": criterion, "measure": "none"}
+    done = fedmerit.run(tables, model=model, out=tmp_path, **options)["mitigation"]
+    fresh = people(60_000, 9, bias=2, lead=1)
+    told = fedmerit.predict(tmp_path, fresh)["prediction"] == "yes"
+    right, rates = told & (fresh["hired"] == "yes"), []
+    for own in (fresh["sex"] == "m", fresh["sex"] == "f"):
+        above = told & ~right if rate == "FP/N" else right
+        below = {"TP/(TP+FP)": told, "FP/N": own, "TP/(TP+FN)": fresh["hired"] == "yes"}[rate]
+        rates.append((above & own).sum() / (below & own).sum())
+    assert done["method"] == "hardt" and abs(rates[0] - rates[1]) < done["before"]["gap"] / 2
+
+
+def test_no_default_decides_by_a_column_that_is_kept_from_the_model():
+    with pytest.raises(fedmerit.InputError, match="hardt or gaussian-process") as refused:
+        fedmerit.run(
+            SITES, label="hired", model="glm", sensitive="sex", drop="sex", fair="equalized-odds"
+        )
+    assert {"fair", "mitigation", "model"} <= set(refused.value.options)

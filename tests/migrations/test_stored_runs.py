@@ -143,3 +143,11 @@ def test_a_released_policy_keeps_its_meaning(name, rules):
     policy = read_policy(STORED / "policies" / name / "policy.toml")
     found = {key: getattr(policy, key) for key in rules}
     assert {key: list(v) if isinstance(v, tuple) else v for key, v in found.items()} == rules
+
+
+def test_a_new_statement_for_an_old_mitigated_run_gives_the_delivered_score(tmp_path):
+    folder = shutil.copytree(STORED / "kinds/fair", tmp_path / "run")
+    fedmerit.pay(folder, pool="5")
+    own = fedmerit.load(folder)["sites"]["a"]
+    said = (folder / "statements/1-a.html").read_text()
+    assert f"scores {own['utility_mitigated']:.3f}" in said and f"{own['utility']:.3f}" not in said

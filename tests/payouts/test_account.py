@@ -118,3 +118,22 @@ def test_an_unpaid_run_is_refused_and_paying_the_same_files_twice_is_noted(tmp_p
     for folder in folders:
         fedmerit.pay(folder, pool="1.00")
     assert "same files and label" in fedmerit.account(folders)["notes"][0]
+
+
+def test_periods_go_by_the_names_that_the_user_chose(tmp_path):
+    names = [{"title": "Sepsis", "period_name": "Spring"}, {"title": "Sepsis"}, {}]
+    runs = [tmp_path / name for name in "xyz"]
+    for seed, (out, own) in enumerate(zip(runs, names, strict=True)):
+        fedmerit.run(sites(seed=seed), label="outcome", model="glm", pool=90, out=out, **own)
+    digest = fedmerit.verify(runs[0])
+    with pytest.warns(UserWarning, match="so it stands"):
+        assert fedmerit.pay(runs[0], pool="90.00", split="merit=100").digest == digest
+    fedmerit.pay(runs[0], pool=60)
+    books = fedmerit.account(runs)
+    assert [(own["period"], own["paid"], own["stands"]) for own in books["history"]] == [
+        ("Spring", "90.00", False),
+        ("Spring", "60.00", True),
+        ("Sepsis", "90.00", True),
+        ("z", "90.00", True),
+    ]
+    assert fedmerit.account({"Own": runs[0]})["periods"][0]["name"] == "Own"

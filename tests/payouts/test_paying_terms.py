@@ -283,7 +283,7 @@ def test_a_statement_gives_the_parts_and_only_measured_reasons(paid):
     own = paid["payment"]["sites"]["a"]
     for amount in (*own["parts"].values(), own["low"], own["high"], own["amount"]):
         assert f"{Decimal(amount):,}" in a
-    assert "Currency EUR" in a and "predict" in a and "alone scores" in a
+    assert "in EUR" in a and "predict" in a and "alone scores" in a
     assert f"Date {date.fromisoformat(paid['payment']['date'])}" in a
     assert f"repeat others ({paid['valuation']['sites']['b']['copies']} here)" in b
     assert "less closely" in c and "cannot tell which" in c and "recorded wrongly" not in a + b

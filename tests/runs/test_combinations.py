@@ -173,7 +173,7 @@ def test_every_alternative_that_a_refusal_offers_is_accepted():
             "--secure-aggregation.",
         ),
         (
-            {"model": "glm", "sensitive": "sex", "fair": "equalized-odds"},
+            {"model": "glm", "sensitive": "sex", "drop": "sex", "fair": "equalized-odds"},
             "Use --mitigation hardt or gaussian-process, or use --model mlp or linear.",
         ),
         ({"holdout": 0}, "Use --model glm, or raise --holdout."),

@@ -34,7 +34,8 @@ def shown(browser, results):
 
 def require_first_screen(page):
     tops = [page.get_by_text(question).bounding_box()["y"] for question in QUESTIONS]
-    assert tops == sorted(tops) and page.locator("#attention li").first.bounding_box()["y"] < 720
+    assert tops == sorted(tops) and page.locator("#decision").bounding_box()["y"] < tops[0]
+    assert page.locator("#sites tbody tr").last.bounding_box()["y"] < 800
 
 
 def flagged(results, *flags):
@@ -76,7 +77,7 @@ def test_a_site_that_differs_gets_one_item_and_is_not_called_harmful(browser, fa
     results = flagged(faulty, ("c", "label-noise"), ("c", "differs"))
     (item,) = (item for item in wording.attention(results) if item.headline)
     assert item.headline == "'c' differs from the others." and item.tone == "mild"
-    assert "calibration slope" in item.detail and "its own model" in item.detail
+    assert "as strongly as" in item.detail and "its own model" in item.detail
     assert shown(browser, results).locator("#sites .tag").all_text_contents() == ["differs"]
 
 
@@ -84,7 +85,7 @@ def test_a_harmful_site_comes_first_with_all_its_evidence(faulty):
     results = flagged(faulty, ("b", "differs"), ("c", "harmful"), ("c", "differs"))
     first, second = (item for item in wording.attention(results) if item.headline)
     assert (first.headline, first.tone) == ("'c' harms the model.", "grave")
-    assert "calibration slope" in first.detail and "not show" not in first.detail
+    assert "as strongly as" in first.detail and "not show" not in first.detail
     assert second.headline.startswith("'b' differs") and "does not show harm" in second.detail
 
 
@@ -115,7 +116,7 @@ def test_hundreds_of_sites_and_flags_leave_the_first_screen_as_it_is(browser):
     results = flagged(results, *((str(s), "label-noise") for s in range(30)))
     page = shown(browser, results)
     require_first_screen(page)
-    assert page.locator("#attention li b").first.inner_text() == "30 sites differ from the others."
+    assert page.locator("#decision li b").first.inner_text() == "30 sites differ from the others."
     paid = page.locator("#sites td > b").all_text_contents()
     assert len(paid) == 7 and sum(map(float, paid)) == pytest.approx(1000, abs=1e-6)
     assert page.locator("#all-sites tbody tr").count() == 120

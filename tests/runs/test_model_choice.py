@@ -111,7 +111,7 @@ def test_it_is_the_default_in_python_toml_and_the_command(tmp_path):
         ({"cluster": "site"}, "glm"),
         ({"site_effects": "random"}, "glm"),
         ({"epochs": 2, "rounds": 2}, "mlp"),
-        ({"sensitive": "u:1.5", "fair": "statistical-parity", "rounds": 2}, "mlp"),
+        ({"sensitive": "u:1.5", "fair": "statistical-parity", "drop": "u", "rounds": 2}, "mlp"),
     ],
 )
 def test_it_takes_a_model_that_can_do_what_else_was_asked(options, model):

@@ -5,7 +5,7 @@ import pytest
 from helpers import run_network, sites, table, warnings_of
 
 from fedmerit.cli.summaries import show_payment
-from fedmerit.runs.report import overview, wording
+from fedmerit.runs.report import wording
 from fedmerit.runs.report.overview import pooled_sentence
 from fedmerit.runs.report.page import render
 
@@ -88,8 +88,8 @@ def test_a_payment_in_five_parts_fits_the_page_with_whole_names(browser):
         assert name.bounding_box()["height"] < 30
 
 
-def test_the_gap_to_pooled_training_is_that_of_the_printed_scores(monkeypatch):
+def test_the_gap_to_pooled_training_is_that_of_the_printed_scores():
     for model, pooled, said in ((0.8404, 0.8396, "the same"), (0.8404, 0.8406, "0.001 more")):
-        found = {"gap_to_pooled": pooled - model}
-        monkeypatch.setattr(overview, "site_performance", lambda _, found=found: found)
-        assert pooled_sentence({"pooled": {"utility": pooled}}).endswith(f": {said}.")
+        assert pooled_sentence(
+            {"pooled": {"utility": pooled}, "model": {"utility": model}}
+        ).endswith(f": {said}.")

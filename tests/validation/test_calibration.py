@@ -221,7 +221,7 @@ def test_small_sites_hold_out_enough_people_or_none():
     results = run_network(sites((12,) * 20 + (9, 3)), **QUICK)
     assert [site["rows_validation"] for site in results["sites"].values()] == [5] * 20 + [0, 0]
     assert results["calibration"]["rows"] == 100
-    with pytest.raises(fedmerit.InputError, match="No site has enough rows to hold out"):
+    with pytest.raises(fedmerit.InputError, match="No site can hold out"):
         run_network(sites((9,) * 20), **QUICK)
 
 

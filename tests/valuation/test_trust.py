@@ -167,6 +167,6 @@ def test_a_few_cases_among_many_rows_give_few_degrees_of_freedom():
 
 def test_no_verdict_without_a_margin_and_skipped_checks_are_named():
     results = run(sites((20, 20)), measure="shapley", rounds=2)
-    assert wording.gain_sentence(results).startswith("0 of 2")
+    assert wording.gain_sentence(results).endswith("which may be chance.")
     assert "harmful sites" in warnings_of(results, "unchecked")[0]["detail"]
     assert not warnings_of(run(sites()), "unchecked")

@@ -6,6 +6,7 @@ from fractions import Fraction
 from fedmerit.core.errors import quoted
 from fedmerit.core.text import Data, percent
 from fedmerit.payouts.run_claims import counted_rows, flagged_sites
+from fedmerit.valuation.aumann_shapley.findings import following
 from fedmerit.valuation.measures import AUMANN_SHAPLEY
 
 # Of the typical slope: a smaller difference is not worth a sentence.
@@ -149,10 +150,7 @@ def _cause(results: Data, site: str) -> str:
     own, usual = (valued.get(site, {}).get(key) for key in ("calibration_slope", "typical_slope"))
     if own is None or usual is None or usual - own <= _NOTABLE_SLOPE * abs(usual):
         return "The study did not measure why."
-    seen = (
-        "Its outcomes follow a model of all sites less closely than a typical site's do (a calibration "
-        f"slope of {own:.2f}, against {usual:.2f})."
-    )
+    seen = f"Its outcomes {following(own, usual)}."
     if site in flagged_sites(results, "differs"):
         return (
             f"{seen} Some outcomes may be recorded wrongly, or its people or practice may really "

@@ -212,7 +212,7 @@ def attestation(results: Data, site: str) -> str:
     )
 
 
-def statements(results: Data, reference: str, earlier: Sequence[Data]) -> dict[str, bytes]:
+def statements(results: Data, reference: str, earlier: Sequence[Data] = ()) -> dict[str, bytes]:
     """By file name. The `earlier` payments of the same run are those that this one revises."""
     payment, measure = results["payment"], results["payment"]["measure"]
     parts = [own["parts"] for own in payment["sites"].values()]

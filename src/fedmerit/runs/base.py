@@ -286,7 +286,7 @@ def result_files(
     """The files that a payment changes."""
     from fedmerit.runs.report.page import render
 
-    results = migrations.results(stored)
+    results = migrations.for_pages(migrations.results(stored))
     before = [migrations.results(own.settled)["payment"] for own in earlier]
     paid = payment_files(results, reference, before) if "payment" in results else {}
     return {**paid, REPORT: render(results), RESULTS: json_bytes(stored)}

@@ -17,7 +17,6 @@ from fedmerit.core.registry import setting_name
 from fedmerit.core.text import Data
 from fedmerit.models.training.records import Record
 from fedmerit.payouts.analysis import Payment
-from fedmerit.runs.performance import site_performance
 
 # The folder that holds what an unfinished run had stored, once it has started again.
 SET_ASIDE = "set-aside"
@@ -90,27 +89,27 @@ def results(stored: Data) -> dict[str, Any]:
     if "valuation" in stored:
         # Values were paid as they were measured, with no typical row to hold them against.
         found["valuation"] = {"standard": None, "noised": False} | stored["valuation"]
-    if "mitigation" in stored and "sites" not in stored["mitigation"]["before"]:
-        found |= _with_delivered_scores(stored)
-    if (
-        stored.get("missing", {}).get("handling") == "filled"
-        and stored["settings"]["model"] == "trees"
-    ):
-        found["missing"] = stored["missing"] | {"handling": "learnt"}
     if protection.get("epsilon") and "neighbours" not in protection:
         not_covered = dict.fromkeys((_EXACT_COUNTS, *protection["not_covered"]))
         found["protection"] = protection | {"not_covered": list(not_covered)}
     return found
 
 
-def _with_delivered_scores(stored: Data) -> dict[str, Any]:
-    """Sites' scores were those before the mitigation. The errors of their gains were too, so they go."""
-    done, sites = stored["mitigation"], {site: dict(own) for site, own in stored["sites"].items()}
-    before = done["before"] | {"sites": {site: own["utility"] for site, own in sites.items()}}
-    for own in sites.values():
-        own |= {"utility": own.pop("utility_mitigated"), "gain_margin": None}
-    changed = {"sites": sites, "mitigation": done | {"before": before}}
-    return changed | {"performance": site_performance({**stored, **changed})}
+def for_pages(stored: Data) -> dict[str, Any]:
+    """A run keeps its figures, but a page written today says only what is true of its model."""
+    found = dict(stored)
+    if (
+        stored.get("missing", {}).get("handling") == "filled"
+        and stored["settings"]["model"] == "trees"
+    ):
+        found["missing"] = stored["missing"] | {"handling": "learnt"}
+    if "mitigation" in stored and "sites" not in stored["mitigation"]["before"]:
+        # Sites' scores, and the errors of their gains, were those before the mitigation.
+        found["sites"] = {
+            site: own | {"utility": own["utility_mitigated"], "gain_margin": None}
+            for site, own in stored["sites"].items()
+        }
+    return found
 
 
 def _is_first_payment(stored: Data) -> bool:

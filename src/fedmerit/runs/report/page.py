@@ -12,6 +12,7 @@ from fedmerit.core.text import Data
 from fedmerit.fairness.report import trade_off_chart
 from fedmerit.models.registry import family_of
 from fedmerit.models.wording import UTILITY_NAMES, has_own_models
+from fedmerit.runs import migrations
 from fedmerit.runs.performance import site_performance
 from fedmerit.runs.registry import analyses_in
 from fedmerit.runs.report import overview, wording
@@ -30,7 +31,8 @@ _OWN_SECTIONS = {
 }
 
 
-def render(results: Data) -> bytes:
+def render(stored: Data) -> bytes:
+    results = migrations.for_pages(stored)
     shares = overview.shares(results)
     order = shares.order
     pens = {site: pages.pen(index) for index, site in enumerate(order[:MOST_LINES])}

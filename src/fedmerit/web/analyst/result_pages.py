@@ -8,6 +8,7 @@ from werkzeug import Response
 from fedmerit import api
 from fedmerit.core.errors import RunError
 from fedmerit.payouts.analysis import PAYOUTS, WORKBOOK, Payment, statement_files
+from fedmerit.runs import migrations
 from fedmerit.runs.ledger.sealed import REPORT, SealedRun, open_sealed
 from fedmerit.runs.report import overview
 from fedmerit.runs.report.decision import decide
@@ -23,7 +24,7 @@ pages = finished_pages("results")
 @pages.get("/results")
 def summary() -> str:
     run = open_sealed(g.study.run)
-    results = run.results()
+    results = migrations.for_pages(run.results())
     return page(
         "results.html",
         run=run,
