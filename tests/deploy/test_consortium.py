@@ -46,7 +46,7 @@ def pay_again(federation, run):
         command("approve", kits[site], plan)
     federation.finish("again")
     for place, (site, amount) in enumerate({"a": "400.00", "b": "600.00"}.items(), start=1):
-        old, new = fedmerit.received(kits[site])
+        new, old = fedmerit.received(kits[site])
         assert (old.is_replaced, new.amount, new.digest) == (True, amount, paid.digest)
         said = new.statement.read_text()
         assert said == (run / "statements" / f"{place}-{site}.html").read_text()

@@ -84,7 +84,7 @@ def test_pay_keeps_the_rules_until_told_otherwise(paid, folder):
 
 def test_verify_takes_the_digest_on_a_statement_and_knows_when_it_is_replaced(paid, folder):
     def digest():
-        return re.search("Digest ([0-9a-f]{64})", text(folder / "statements" / "1-a.html"))[1]
+        return re.search("Reference ([0-9a-f]{64})", text(folder / "statements" / "1-a.html"))[1]
 
     first = digest()
     assert fedmerit.verify(folder, digest=first) == paid.digest
@@ -284,7 +284,7 @@ def test_a_statement_gives_the_parts_and_only_measured_reasons(paid):
     for amount in (*own["parts"].values(), own["low"], own["high"], own["amount"]):
         assert f"{Decimal(amount):,}" in a
     assert "in EUR" in a and "predict" in a and "alone scores" in a
-    assert f"Date {date.fromisoformat(paid['payment']['date'])}" in a
+    assert f"dated {date.fromisoformat(paid['payment']['date'])}" in a
     assert f"repeat others ({paid['valuation']['sites']['b']['copies']} here)" in b
     assert "less closely" in c and "cannot tell which" in c and "recorded wrongly" not in a + b
     assert (

@@ -42,7 +42,7 @@ def test_names_stay_text_and_the_page_fits(browser, hostile, width):
     # Two of learning, two of calibration and two of thresholds.
     assert page.locator("figure svg").count() == 6 + len(ALL_MEASURES)
     assert page.locator("#peers td").count() == 16
-    careful = page.locator(".careful").inner_text()
+    careful = page.inner_text("#decision") + page.inner_text("#attention")
     assert "'=1+1' is flagged" in careful
     assert "<svg onload=alert(2)>" in careful
 

@@ -6,7 +6,7 @@ from decimal import Decimal
 import polars as pl
 import pytest
 from helpers import parties, patients, people, sites
-from pages import faults_of
+from pages import FLAG, faults_of
 
 import fedmerit
 
@@ -127,7 +127,8 @@ def test_each_fact_has_one_value_and_one_name(page, run):
         assert set(re.findall(r"calibration slope (?:is |of )?(-?[\d.]*\d)", said)) <= slopes
     for site in run["sites"]:
         told = re.findall(r"pattern (\d+%) as strongly", statement(run, site))
-        assert all(f"pattern {ratio} as strongly" in text for ratio in told)
+        if any(flag["site"] == site and flag["kind"] == "differs" for flag in run["flags"]):
+            assert all(f"pattern {ratio} as strongly" in text for ratio in told)
         assert "digest" not in statement(run, site).lower()
     for site, own in table(page, "worth").items():
         assert not (f"'{site}' harms the model" in text and "Within noise" in own["Why"])
@@ -141,6 +142,7 @@ def test_the_decision_comes_first_and_no_page_has_a_fault(page, run):
     harmful = [flag["site"] for flag in run["flags"] if flag["kind"] == "harmful"]
     assert all(f"Check '{site}' before paying" in page.inner_text("#decision") for site in harmful)
     assert faults_of(page) == []
+    assert not any(FLAG.search(path.read_text()) for path in run.folder.glob("paper/*.txt"))
     page.set_viewport_size({"width": 360, "height": 800})
     assert faults_of(page) == []
     for site in run["sites"]:

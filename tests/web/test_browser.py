@@ -61,7 +61,7 @@ def test_four_files_become_a_statement_although_one_was_bad(browser, folder, tmp
         press(page, "Continue")
 
         page.get_by_label("Column to predict").select_option("hired")
-        page.get_by_role("radio", name="Regression").press("Space")
+        page.get_by_role("radio", name="Regression Easy").press("Space")
         page.get_by_role("checkbox", name="sex").press("Space")
         page.get_by_label("Amount to share").fill("10000")
         page.get_by_label("Currency").fill("EUR")

@@ -162,10 +162,7 @@ class GlmFamily(RegressionFamily):
         else:
             yield from super().notes(results)
         if fit["family"] == Multinomial.name:
-            yield (
-                f"Each class is compared with {quoted(fit['references'][label])}; --reference can name "
-                f"another class of {quoted(label)}."
-            )
+            yield f"Each class is compared with {quoted(fit['references'][label])}."
         if baseline := _MODELS[fit["family"]].baseline:
             zero = "every number and the offset" if fit.get("offsets") else "every number"
             yield f"The intercept shows the {baseline} at the reference levels, with {zero} at zero."
