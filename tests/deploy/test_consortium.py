@@ -52,8 +52,11 @@ def pay_again(federation, run):
         assert said == (run / "statements" / f"{place}-{site}.html").read_text()
         assert "2026 Q1" in said and f"{abs(Decimal(amount) - Decimal(first[site]))} EUR" in said
         root = kits[site] / "startup/rootCA.pem"
-        assert "'a', 'b'" in command("verify", run, "--root", root, "--receipt", new.folder)
-        assert "replaced the payouts" in command("verify", run, "--receipt", old.folder, code=1)
+        assert "'a', 'b'" in command(
+            "verify", run, "--root", root, "--receipt", new.folder / "receipt.json"
+        )
+        with pytest.raises(fedmerit.RunError, match="replaced the payouts"):
+            fedmerit.verify(run, receipt=old.folder / "receipt.json")
 
 
 def test_members_decide_come_and_go_and_two_periods_add_up(sandbox, tmp_path):

@@ -1,4 +1,5 @@
 import csv
+import re
 import shutil
 from decimal import Decimal
 
@@ -137,3 +138,28 @@ def test_periods_go_by_the_names_that_the_user_chose(tmp_path):
         ("z", "90.00", True),
     ]
     assert fedmerit.account({"Own": runs[0]})["periods"][0]["name"] == "Own"
+
+
+def test_a_period_that_is_run_again_counts_once_and_keeps_its_place(tmp_path):
+    terms, tables = {"label": "outcome", "model": "glm", "split": "base=100"}, sites()
+    spring, autumn, again = (tmp_path / name for name in ("spring", "autumn", "again"))
+    fedmerit.run(
+        tables, out=spring, pool=90, payment_date="2026-03-31", period_name="Spring", **terms
+    )
+    fedmerit.run(sites(seed=1), out=autumn, pool=30, payment_date="2026-09-30", **terms)
+    del tables["c"]
+    paid = fedmerit.run(tables, out=again, pool=90, period_name="Spring", revises=spring, **terms)[
+        "payment"
+    ]
+    assert paid["number"] == 2 and "gave 'c' 30.00" in paid["notes"][0] and fedmerit.verify(again)
+    assert re.search(
+        r"Less payment 1 of 2026-03-31.*30.00.*Now due.*15.00",
+        (again / "statements/1-a.html").read_text(),
+        re.S,
+    )
+    books = fedmerit.account([again, autumn, spring])
+    assert [own["name"] for own in books["periods"]] == ["Spring", "autumn"]
+    assert [own["earned"] for own in books["balances"].values()] == ["55.00", "55.00", "10.00"]
+    assert "90.00" in command("account", spring, again)
+    with pytest.raises(fedmerit.InputError, match="runs of one period"):
+        fedmerit.account({"One": spring, "Two": again})

@@ -286,7 +286,7 @@ def test_a_statement_gives_the_parts_and_only_measured_reasons(paid):
     assert "in EUR" in a and "predict" in a and "alone scores" in a
     assert f"dated {date.fromisoformat(paid['payment']['date'])}" in a
     assert f"repeat others ({paid['valuation']['sites']['b']['copies']} here)" in b
-    assert "less closely" in c and "cannot tell which" in c and "recorded wrongly" not in a + b
+    assert "as strongly as" in c and "cannot tell which" in c and "recorded wrongly" not in a + b
     assert (
         "cannot be told from typical ones" in a and "earn less than typical ones, which raises" in a
     )

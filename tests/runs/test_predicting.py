@@ -267,3 +267,15 @@ def test_a_notebook_shows_users_text_as_text():
     page = run._repr_html_()
     assert "<img" not in page and "&lt;img src=x onerror=alert(1)&gt;a" in page
     assert f"{run['model']['auroc']:.4g}" in page and run["payouts"][f"{tag}a"] in page
+
+
+def test_another_sites_missing_code_or_names_are_pointed_out(tmp_path):
+    tables = sites()
+    coded = tables["b"].with_columns(age=pl.when(pl.col("age") < 25).then(-99).otherwise("age"))
+    tables |= {"b": coded, "c": tables["c"].rename({"dose": "mg"})}
+    changes = {"missing": "b:age=-99", "rename": "c:mg=dose"}
+    fedmerit.run(tables, label="outcome", model="glm", out=tmp_path, **changes)
+    with pytest.warns(UserWarning, match="'-99', which means unknown at 'b'"):
+        fedmerit.predict(tmp_path, coded, site="a")
+    with pytest.raises(fedmerit.InputError, match="the names of 'c', give that --site"):
+        fedmerit.predict(tmp_path, tables["c"])

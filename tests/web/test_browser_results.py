@@ -40,12 +40,21 @@ def test_a_copy_keeps_the_terms_of_the_last_payment(page, workspace):
     fill(page, {"At most: north": "400", "At least: 東京": "280"})
     press(page, "Show the amounts")
     press(page, "Record this payment")
-    for step in ("Change a copy", "Continue", "Continue", "Start the run"):
+    original = page.url
+    for step in ("Change a copy", "Continue", "Continue"):
         press(page, step)
+    assert "take the place of the earlier" in page.inner_text("#revising")
+    press(page, "Start the run")
+    assert re.search(
+        "Number 3 for this period.* Less payment 2 .* Now due 0.00", statement(page, "north")
+    )
     due = {"north": "400.00", "south": "320.00", "東京": "280.00"}
     assert len(workspace.studies()) == 2 and fedmerit.load(latest(workspace))["payouts"] == due
     press(page, "Accounts", "link")
     assert "Over 1 period the sites earned 1,000.00 EUR" in page.inner_text("#account")
+    assert len(rows(page, "#history")) == 3
+    page.goto(original)
+    assert "Do not pay by this study" in page.inner_text("#revised")
 
 
 def test_only_the_terms_that_were_shown_are_recorded_and_only_if_new(page, workspace):

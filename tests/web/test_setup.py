@@ -1,3 +1,4 @@
+import json
 import tomllib
 
 import polars as pl
@@ -103,3 +104,28 @@ def test_the_example_is_ready_to_run(visitor):
     reply = visitor.post("/example")
     assert "Becker and Kohavi" in text(reply) and "Continue" in text(reply)
     assert "'capital-gain' holds '99999'" in text(reply)
+
+
+def test_a_draft_that_was_stored_with_only_the_first_fields_opens_whole(visitor, workspace):
+    study = visitor.begin({"a.csv": A, "b.csv": B})
+    path = workspace.path / study.rpartition("/")[2] / "draft.json"
+    kept = {
+        key: own
+        for key, own in json.loads(path.read_text()).items()
+        if key in ("created", "uploads")
+    }
+    kept["uploads"][0]["reading"] = {"separator": "comma"}
+    options = {
+        "label": "hired",
+        "model": "auto",
+        "pool": "9",
+        "split": ["merit=100"],
+        "cap": {"a": "4"},
+    }
+    path.write_text(
+        json.dumps(kept | {"title": "Old", "options": options | {"missing": ["b:age=20"]}})
+    )
+    said = text(visitor.get(f"{study}/review"))
+    assert all(
+        own in said for own in ("a=comma", "b:age=20", "At most a 4", "Old", "Start the run")
+    )

@@ -142,7 +142,11 @@ def account(
 
     with shown_warnings():
         books = fedmerit.account(runs, transfers=transfers, out=out, **given(options))
-    latest = {entry["site"]: entry for entry in books["entries"]}
+    # A site may be in a revised payment alone.
+    latest = {
+        site: {"period": "", "share": None, "share_change": None} for site in books["balances"]
+    }
+    latest |= {entry["site"]: entry for entry in books["entries"]}
     rows = [
         [
             site,

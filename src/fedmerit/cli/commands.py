@@ -214,7 +214,7 @@ applying.register(app)
 
 
 @app.command()
-@study_flags(["Rewards", "Reading", "set", "measure"])
+@study_flags(["Rewards", "Reading", "set", "measure"], but=["revises"])
 def pay(
     source: Annotated[
         Path,

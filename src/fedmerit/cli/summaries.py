@@ -120,7 +120,7 @@ def _show_sites(results: Mapping[str, Any]) -> None:
         columns[f"Share of {shares.unit}"] = [shares.rows_of([site]) for site in shown]
     if shares.merit:
         columns["Share of merit"] = [shares.merit_of([site]) for site in shown]
-        if shares.range(shown[0]):
+        if shares.has_ranges:
             columns["95% CI"] = list(map(shares.range, shown))
     for name, found in list(measures.items())[:_MOST_MEASURES]:
         digits = overview.value_digits(name, found)

@@ -22,6 +22,7 @@ from fedmerit.core.text import Data
 from fedmerit.models.family import Setup
 from fedmerit.models.training.records import Plan, Record, Round, first_of, of_kind
 from fedmerit.payouts.claims import Claims, require_sites
+from fedmerit.payouts.revising import Revised, revised_by
 from fedmerit.payouts.run_claims import (
     period_rounds,
     require_measurable,
@@ -83,6 +84,9 @@ def payment_for(
     )
     settled = settle(claims_of(results, records, terms, new_rows), terms)
     settled["payment"]["number"] = 1 + len(of_kind(records, Payment))
+    if revised := revised_by(of_kind(records, Plan)[0], None):
+        settled["payment"]["number"] += revised.number
+        settled["payment"]["notes"][:0] = revised.notes(settled["payment"])
     if new_rows:
         names = {"name": new_rows.earlier.called, "digest": new_rows.earlier.digest}
         settled["payment"]["since"] = names | {"sites": new_rows.sites}
@@ -136,9 +140,11 @@ def with_payment(results: Data, payment: Payment | None) -> dict[str, Any]:
     return unpaid | (payment.settled if payment else {})
 
 
-def payment_files(results: Data, reference: str, earlier: Sequence[Data] = ()) -> dict[str, bytes]:
+def payment_files(
+    results: Data, reference: str, revised: Revised | None = None
+) -> dict[str, bytes]:
     """The seal covers the statements, so their `reference` is the hash of the payment's own entry."""
-    found = statements(results, reference, earlier)
+    found = statements(results, reference, revised)
     pages = {f"{STATEMENTS}/{name}": page for name, page in found.items()}
     return {PAYOUTS: payouts_csv(results), WORKBOOK: _workbook(results), **pages}
 

@@ -16,7 +16,7 @@ BALANCE_FIELDS = ("site", "earned", "transferred", "owed", "cost", "cost_uncover
 
 @dataclass(frozen=True)
 class Period:
-    """One run, and its `payments` by the reference on their statements. The last one stands."""
+    """A run, and the period's `payments` by the reference on their statements. The last one stands."""
 
     name: str
     digest: str
@@ -27,9 +27,15 @@ class Period:
         return list(self.payments.values())[-1]
 
 
+def sites_of(periods: Sequence[Period]) -> list[str]:
+    """With those that only a revised payment has, since they may have been sent money."""
+    payments = (own for period in periods for own in period.payments.values())
+    return sorted({site for own in payments for site in own["sites"]})
+
+
 def keep_books(periods: Sequence[Period], sent: Mapping[str, Cents] | None) -> dict[str, Any]:
     """Without `sent`, no transfer is on record, and all that was earned is owed."""
-    sites = sorted({site for period in periods for site in period.payment["sites"]})
+    sites = sites_of(periods)
     balances = {site: _balance(site, periods, (sent or {}).get(site, 0)) for site in sites}
     owed = [to_cents(own["earned"]) - to_cents(own["transferred"]) for own in balances.values()]
     return {

@@ -124,6 +124,11 @@ class RewardSettings(Frozen):
         "Pay only for the rows that are new since the run in this folder, as when files grow each quarter.",
         needs=(Need.HORIZONTAL, Need.SERVER), title="Pay for rows new since",
         hint="If the files still hold rows that an earlier study paid for.")
+    revises: Annotated[str, BeforeValidator(str)] | None = option(
+        None, "Rewards", "RUN",
+        "A paid run of the same period, whose payment this one replaces on statements and accounts.",
+        needs=(Need.HORIZONTAL,), title="Revises the payment of",
+        hint="A study of the same period. Statements then give the difference, and accounts count only this.")
     budgets: Names = option((), "Rewards", "A,B", "The budget of each period, in place of --pool.")
     pay_anyway: Several = option(
         (), "Rewards", "SITE", "Pay this site even if it is flagged as a free rider. The ledger records it.")
@@ -151,7 +156,7 @@ class RewardSettings(Frozen):
         title="Name of the period")
     # fmt: on
 
-    @field_serializer("since")
+    @field_serializer("since", "revises")
     def _since_name(self, folder: str | None) -> str | None:
         """A run keeps what it needs of the earlier one, so it stores no path."""
         return folder and run_name(folder)
@@ -225,7 +230,8 @@ def terms_of(options: Options) -> Terms:
     if reward in OFFERS:
         # Their defaults follow from the costs, so only what the user set is a term.
         own &= {setting_name(entry) for entry in options.option("set")}
-    given = dict(rewards) | {n: sorted(getattr(rewards, n)) for n in (*BY_SITE, "pay_anyway")}
+    given = {name: own for name, own in rewards if name in Terms.model_fields}
+    given |= {n: sorted(getattr(rewards, n)) for n in (*BY_SITE, "pay_anyway")}
     terms = Terms(
         **given | {"reward": reward} | rewards.model_dump(include={"since"}),
         set=tuple(f"{n}={value}" for n, value in options.method_settings.items() if n in own),

@@ -1,8 +1,7 @@
 """A page that explains a site's payout to a reader who is no statistician, and names no other site."""
 
 import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from decimal import Decimal
 from functools import partial
 
@@ -10,6 +9,7 @@ from fedmerit.core.pages import fill
 from fedmerit.core.text import Data, money, number
 from fedmerit.models import wording
 from fedmerit.payouts import reasons
+from fedmerit.payouts.revising import Revised
 from fedmerit.payouts.terms import MONEY, OFFERS
 from fedmerit.payouts.wording import UNCLAIMED, title
 from fedmerit.valuation.flag_wording import is_unconfirmed
@@ -33,24 +33,6 @@ _UNCONFIRMED = (
 _GENERAL = ("luck-of-the-draw", "no-signal")
 _OWN = ("constant-column", "empty-column", "absent-column", "one-class", "leak")
 _EXPLAINED = ("differs", "copied-rows", "absent")
-
-
-@dataclass(frozen=True)
-class Balance:
-    """What the last earlier payment gave a site, and what is `due` beyond that. Below zero, it was more."""
-
-    number: int
-    date: str | None
-    amount: str
-    due: Decimal
-
-
-def balance(payment: Data, earlier: Sequence[Data], site: str) -> Balance | None:
-    """Amounts in two currencies have no difference."""
-    if not earlier or len({payment["currency"], earlier[-1]["currency"]} - {None}) > 1:
-        return None
-    now, then = (own["sites"][site]["amount"] for own in (payment, earlier[-1]))
-    return Balance(len(earlier), earlier[-1]["date"], then, Decimal(now) - Decimal(then))
 
 
 def study(results: Data) -> str:
@@ -173,7 +155,7 @@ def gain(results: Data, site: str) -> str:
         if "mitigation" in results
         else "one trained together"
     )
-    if "refit" in results:
+    if "refit" in results and site not in results.get("left_out", {}).get("sites", ()):
         verdict += " The delivered model was then fitted again on those rows too."
     rows = "its own test rows" if results["validation"] == "sites" else "the study's test rows"
     return (
@@ -212,15 +194,15 @@ def attestation(results: Data, site: str) -> str:
     )
 
 
-def statements(results: Data, reference: str, earlier: Sequence[Data] = ()) -> dict[str, bytes]:
-    """By file name. The `earlier` payments of the same run are those that this one revises."""
+def statements(results: Data, reference: str, revised: Revised | None = None) -> dict[str, bytes]:
+    """By file name."""
     payment, measure = results["payment"], results["payment"]["measure"]
     parts = [own["parts"] for own in payment["sites"].values()]
     shared = {
         "results": results,
         "payment": payment,
         "reference": reference,
-        "earlier": earlier,
+        "revised": revised,
         "pots": {part: money(str(sum(Decimal(own[part]) for own in parts))) for part in parts[0]},
         "rows": reasons.paid_rows(results) if measure else {},
         "unsound": measure == AUMANN_SHAPLEY and results["valuation"]["adds_up"] is False,

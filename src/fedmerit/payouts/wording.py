@@ -129,7 +129,7 @@ def figure(value: float | str) -> str:
 
 
 def amount_range(site: Data) -> str:
-    return "" if site["low"] is None else f"{money(site['low'])} to {money(site['high'])}"
+    return "" if site["low"] == site["high"] else f"{money(site['low'])} to {money(site['high'])}"
 
 
 def by_payout(payment: Data) -> list[str]:

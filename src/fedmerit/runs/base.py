@@ -31,6 +31,7 @@ from fedmerit.models.training.records import (
 )
 from fedmerit.models.training.trainer import Trainer, TrainingContext
 from fedmerit.payouts.analysis import Payment, earlier_of, make_payment, payment_files, with_payment
+from fedmerit.payouts.revising import Revised, revised_by
 from fedmerit.payouts.terms import Terms
 from fedmerit.runs import migrations
 from fedmerit.runs.documents import Results
@@ -276,17 +277,17 @@ def close_run(
     parts = family_of(results), *analyses()
     tables = {name: content for part in parts for name, content in part.files(results).items()}
     # A payment is the last entry before the seal.
-    journal.finish({**model_files, **tables, **result_files(results, journal.head, ())})
+    revised = revised_by(of_kind(journal.records, Plan)[0], None)
+    journal.finish({**model_files, **tables, **result_files(results, journal.head, revised)})
     return Results(migrations.results(results), journal.folder, journal.head)
 
 
 def result_files(
-    stored: Mapping[str, Any], reference: str, earlier: Sequence[Payment]
+    stored: Mapping[str, Any], reference: str, revised: Revised | None
 ) -> dict[str, bytes]:
     """The files that a payment changes."""
     from fedmerit.runs.report.page import render
 
     results = migrations.for_pages(migrations.results(stored))
-    before = [migrations.results(own.settled)["payment"] for own in earlier]
-    paid = payment_files(results, reference, before) if "payment" in results else {}
+    paid = payment_files(results, reference, revised) if "payment" in results else {}
     return {**paid, REPORT: render(results), RESULTS: json_bytes(stored)}

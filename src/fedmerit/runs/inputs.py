@@ -25,7 +25,7 @@ from fedmerit.runs.ledger.manifest import MANIFEST, read_manifest, stored_option
 from fedmerit.runs.study.build import Candidates, make_candidates, make_study
 from fedmerit.runs.study.settings import Study
 
-_PATHS = ("files", "validation", "out", "kit", "keep_replies", "since")
+_PATHS = ("files", "validation", "out", "kit", "keep_replies", "since", "revises")
 
 
 @dataclass(frozen=True)

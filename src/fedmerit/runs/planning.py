@@ -14,7 +14,7 @@ from fedmerit.models.family import Setup
 from fedmerit.models.training.records import Plan, SiteRows
 from fedmerit.models.training.settings import build_graph
 from fedmerit.runs.agreement.schema import Agreement
-from fedmerit.runs.ledger.earlier import earlier_run
+from fedmerit.runs.ledger.earlier import earlier_run, revised_payment
 from fedmerit.runs.registry import analyses
 from fedmerit.runs.study.settings import Study
 from fedmerit.valuation.measures import AUMANN_SHAPLEY
@@ -121,6 +121,9 @@ def make_plan(setup: Setup, study: Study, agreed: Agreement, schema_sha256: str)
         smallest_count=federation.rule.least,
         earlier=earlier.model_dump(mode="json")
         if (earlier := earlier_run(study.rewards.since))
+        else None,
+        revised=revised.model_dump()
+        if (revised := revised_payment(study.rewards.revises))
         else None,
         attested=tuple(sites) if (federation.approval or {}).get("plan", {}).get("attests") else (),
         variety=agreed.variety,

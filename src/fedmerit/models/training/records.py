@@ -144,6 +144,7 @@ class Plan(Record):
         basis: The inputs on which `aumann-shapley` values the rows.
         threshold: The fewest sites in a secure sum. None without masks.
         earlier: What `--since` needs of that run.
+        revised: The payment that `--revises` names.
         attested: The real sites that signed that their rows are real and their own.
         excluded: By site and reason, the rows of its file that it does not use. Empty under noise.
         elsewhere: The sites of a `--site-column` that take no part, and their rows.
@@ -189,6 +190,7 @@ class Plan(Record):
     smallest_count: int = 1
     small_sites: tuple[str, ...] = ()
     earlier: dict[str, Any] | None = None
+    revised: dict[str, Any] | None = None
     attested: tuple[str, ...] = ()
     excluded: dict[str, dict[str, int]] = Field(default_factory=dict)
     elsewhere: tuple[int, int] = (0, 0)

@@ -23,7 +23,7 @@ from fedmerit.runs.ledger.manifest import MANIFEST
 from fedmerit.runs.ledger.sealed import ModelFiles, open_sealed
 
 SUFFIXES = {"onnx": ".onnx", "xgboost": ".json", "csv": ".csv"}
-_INSTEAD = "Use `fedmerit predict`, which needs only schema.json and model.safetensors."
+INSTEAD = "Use `fedmerit predict`, which needs only schema.json and model.safetensors."
 _LONGEST_HEADER = 2**16
 
 
@@ -87,7 +87,7 @@ def _require_exportable(files: ModelFiles, site: str | None) -> None:
     if not isinstance(files.stored, StoredSchema):
         raise InputError(
             "A vertical model cannot be exported: it joins several parties' tables by their ids. "
-            + _INSTEAD
+            + INSTEAD
         )
     if ":" in (name := files.stored.model.name):
         raise InputError(
@@ -103,7 +103,7 @@ def _require_exportable(files: ModelFiles, site: str | None) -> None:
         if part is not None:
             raise InputError(
                 f"This run's mitigation {step}. No export format holds that step, and without it the "
-                f"model would not be the one that was audited. {_INSTEAD}"
+                f"model would not be the one that was audited. {INSTEAD}"
             )
     if site is None and files.has_own_models:
         names = f": {listed(files.usage.sites)}" if files.usage.sites else ""

@@ -14,9 +14,8 @@ from fedmerit.core.options import flag, validated
 from fedmerit.core.pages import fill
 from fedmerit.core.text import Data
 from fedmerit.data.settings import READING_OPTIONS
-from fedmerit.models.training.records import Record, of_kind
+from fedmerit.models.training.records import Record
 from fedmerit.payouts.analysis import (
-    Payment,
     claims_of,
     earlier_of,
     is_repeat,
@@ -26,6 +25,7 @@ from fedmerit.payouts.analysis import (
     with_payment,
 )
 from fedmerit.payouts.claims import Claims
+from fedmerit.payouts.revising import revised_by
 from fedmerit.payouts.settings import MODELS
 from fedmerit.payouts.settlement import settle
 from fedmerit.payouts.since import Holdings, value_new_rows
@@ -92,7 +92,7 @@ def _pay_run(folder: Path, dry_run: bool, reset: bool, given: Mapping[str, Any])
         payment = payment.covering(run.stored_results())
         _, entry = line_for(run.digest, payment)
         stored = with_payment(run.stored_results(), payment)
-        files = result_files(stored, entry, of_kind(run.records, Payment))
+        files = result_files(stored, entry, revised_by(run.plan, run.results().get("payment")))
         digest = reseal(run, payment, files)
     if run.manifest.approval:
         warnings.warn(

@@ -1,6 +1,6 @@
 """Applying a run's schema and model to new rows, with doubts about those."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +13,7 @@ from fedmerit.core.registry import load
 from fedmerit.data.changes import CHANGES, changes_in
 from fedmerit.data.design import SITE
 from fedmerit.data.encoding import Rows, encode, is_complete
-from fedmerit.data.evaluation import with_derived
+from fedmerit.data.evaluation import cells_among, with_derived
 from fedmerit.data.expressions.grammar import columns_of
 from fedmerit.data.harmonising import category_key, loose_places, name_key
 from fedmerit.data.reading.layout import WrongWidthError
@@ -173,7 +173,8 @@ class Predictor:
         for own in schema.inputs:
             if isinstance(own, NumberFeature) and own.is_derived:
                 table = with_derived(table, own.name)
-        _require_columns(table, schema)
+        renamed = {own.site for own in changes_in(dict(self.files.usage)) if own.option == "rename"}
+        _require_columns(table, schema, sorted(renamed - {"", self.site}))
         return table
 
     def apply(self, table: Table, labelled: bool = False) -> Applied:
@@ -275,6 +276,24 @@ class Predictor:
             rival = quoted(follow_up.competing.name)
             yield f"Risks are as if {rival} did not occur, and so overstate the real ones."
 
+    def _others_codes(self, table: Table) -> Iterator[str]:
+        """Values that stood for "unknown" at some site, and are taken as they are here."""
+        usage = self.files.usage
+        owners = {entry.partition(":")[0] for entry in usage.missing} & {*usage.sites}
+        dialects = {site: reading_dialect(usage, {}, site) for site in sorted(owners)}
+        for column in (table.columns[f.key] for f in self.schema.inputs if f.key in table.columns):
+            for site, dialect in dialects.items():
+                coded = (
+                    cells_among(column, dialect.of_column("missing", column.name)) & ~column.missing
+                )
+                if count := int(column.counts[coded].sum()):
+                    code = quoted(column.cells[int(coded.argmax())])
+                    yield (
+                        f"Column {quoted(column.name)}: {count:,} rows have {code}, which means unknown at "
+                        f"{quoted(site)}. It is used as it is. If it means that here, give it to --missing."
+                    )
+                    break
+
     def _doubts(self, table: Table, rows: Rows) -> Iterator[str]:
         yield from self.files.doubts
         yield from table_warnings(table, self.schema, rows)
@@ -283,6 +302,7 @@ class Predictor:
                 f"{count:,} rows have a missing input, and the model was fitted on complete rows only. It "
                 "takes the mean for a missing number, and learnt nothing about a missing category."
             )
+        yield from self._others_codes(table)
         yield from self.model_doubts(name_key(self.site_column or "") in table.columns)
         changes = changes_in(dict(self.files.usage))
         if not self.site and (sites := sorted({own.site for own in changes} - {""})):
@@ -345,7 +365,7 @@ def _whose_model(files: ModelFiles, site: str | None) -> str:
     return prefix
 
 
-def _require_columns(table: Table, schema: Schema) -> None:
+def _require_columns(table: Table, schema: Schema, renaming: Sequence[str]) -> None:
     if (table.examples and table.examples.shape) != schema.example_shape:
         wanted = f"examples of shape {schema.example_shape}" if schema.example_shape else "a table"
         raise InputError(f"{table.where}: the model takes {wanted}. Give that.")
@@ -356,7 +376,10 @@ def _require_columns(table: Table, schema: Schema) -> None:
         n for f in lacking for n in columns_of(f) if name_key(n) not in table.columns
     )
     if needed:
+        theirs = (
+            f" If it has the names of {listed(renaming)}, give that --site." if renaming else ""
+        )
         raise InputError(
             f"{table.where}: the model needs the columns {listed(needed)}. Add them, empty if "
-            "unknown. If the file has no header, give --columns."
+            f"unknown. If the file has no header, give --columns.{theirs}"
         )

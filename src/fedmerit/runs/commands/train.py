@@ -18,7 +18,7 @@ from fedmerit.runs.connect import Scope, already_read, approved, connect
 from fedmerit.runs.documents import Results
 from fedmerit.runs.horizontal import HorizontalRun
 from fedmerit.runs.inputs import Inputs, with_approval
-from fedmerit.runs.ledger.earlier import earlier_run
+from fedmerit.runs.ledger.earlier import earlier_run, revised_payment
 from fedmerit.runs.ledger.journal import FolderJournal, Journal, open_folder, require_usable
 from fedmerit.runs.ledger.manifest import MANIFEST, Manifest, read_manifest
 from fedmerit.runs.loop import ProgressListener
@@ -40,7 +40,9 @@ def run_study(inputs: Inputs, progress: ProgressListener) -> Results:
     elif study.engine.resume:
         raise InputError("--resume needs the run's folder. Give --out.")
     if not study.engine.resume:
-        earlier_run(study.rewards.since)  # A wrong folder should not wait for the sites.
+        # A wrong folder should not wait for the sites.
+        earlier_run(study.rewards.since)
+        revised_payment(study.rewards.revises)
     if inputs.candidates is None:
         return _run(inputs, progress)
     inputs = approved(inputs, progress.status, scope_of(inputs))

@@ -44,7 +44,12 @@ class Shares:
 
     def range(self, site: str) -> str:
         ends = [self.merit[site].get(end) for end in _ENDS]
-        return "" if None in ends else " to ".join(map(self.percent, ends))
+        shown = [] if None in ends else list(map(self.percent, ends))
+        return " to ".join(shown) if len(set(shown)) > 1 else ""
+
+    @property
+    def has_ranges(self) -> bool:
+        return any(map(self.range, self.merit))
 
     def rows_of(self, sites: Sequence[str]) -> str:
         return self.percent(sum(self.rows[site] for site in sites))
@@ -144,9 +149,11 @@ def evenness_sentence(results: Data) -> str:
     found = site_performance(results)
     if found["spread"] is None:
         return ""
+    among = " in the model" if "left_out" in results else ""
     return (
-        f"The worst-served site is {quoted(found['worst_site'])}, at {number(found['worst'])}; the best has "
-        f"{number(found['best'])}, and the standard deviation across sites is {number(found['spread'])}."
+        f"The worst-served site{among} is {quoted(found['worst_site'])}, at {number(found['worst'])}; the "
+        f"best has {number(found['best'])}, and the standard deviation across sites is "
+        f"{number(found['spread'])}."
     )
 
 

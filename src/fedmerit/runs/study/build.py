@@ -97,6 +97,10 @@ def _of_the_time(study: Study) -> None:
                 f"--time and {flag(name)} both name {quoted(time)}, but the time is part of the outcome, "
                 "beside the label that says whether the event happened. Change one of them."
             )
+    if study.privacy.epsilon is not None:
+        raise InputError(
+            "A study with --time has no private form, so it cannot have --epsilon. Remove one."
+        )
     if study.fairness.sensitive and study.data.entry:
         raise InputError(
             "--sensitive compares risks since the start, and rows with a late --entry do not show those. "

@@ -72,7 +72,8 @@ def worded(message: object, mark: Mark = _with_flag) -> Markup:
         if start >= done and (name in OPTIONS or name in _ARGUMENTS):
             value, after = _value(name, text, end)
             parts += [text[done:start], mark(name, f"“{title(name)}{value and f': {value}'}”")]
-            done = after
+            # Its title has the word already.
+            done = after + len(" file") * (name == "validation" and text.startswith(" file", after))
     return Markup().join(map(escape, [*parts, text[done:]]))
 
 

@@ -1,6 +1,5 @@
 """The books over the paid studies: each site's running total, and every payment."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import polars as pl
@@ -8,10 +7,8 @@ from flask import Blueprint, abort, render_template, request
 from werkzeug import Response
 
 from fedmerit.core.errors import FedmeritError, InputError, quoted
-from fedmerit.payouts.analysis import PAYOUTS
 from fedmerit.payouts.claims import as_amount, to_cents
-from fedmerit.runs.commands.account import account, account_files
-from fedmerit.runs.ledger.sealed import open_sealed
+from fedmerit.runs.commands.account import account_files, books_of, verified
 from fedmerit.web.analyst.context import go, workspace
 from fedmerit.web.analyst.drafts import Draft, one_line
 from fedmerit.web.analyst.editing import Edit
@@ -21,18 +18,13 @@ from fedmerit.web.serving import archive
 pages = Blueprint("accounts", __name__)
 
 
-@dataclass(frozen=True)
-class Paid:
-    """`revised_by` names a later copy that pays for the same period."""
-
-    study: StudyFolder
-    draft: Draft
-    revised_by: str
+# The paid studies of one period, of which the last counts. The first one's key names its fields.
+Period = list[tuple[StudyFolder, Draft]]
 
 
 @pages.get("/accounts")
 def books() -> str:
-    paid, found, problem = _paid(), None, None
+    paid, found, problem = workspace().paid(), None, None
     values = _values(paid)
     try:
         found = _account(paid, values)
@@ -60,66 +52,40 @@ def change() -> Response:
             given[key] = any(texts) if key.startswith("counts/") else one_line(texts[0])
     edit = Edit(given)
     with workspace().bookkeeping() as kept:
-        kept |= edit.changes(_values(_paid()))
+        kept |= edit.changes(_values(workspace().paid()))
     return edit.answer(lambda: go(".books"))
 
 
 @pages.get("/accounts.zip")
 def download() -> Response:
-    found = _account(paid := _paid(), _values(paid)) or abort(404)
+    found = _account(paid := workspace().paid(), _values(paid)) or abort(404)
     return archive(account_files(found), "account.zip")
 
 
-def _paid() -> list[Paid]:
-    """The oldest first."""
-    studies = [
-        (study, draft)
-        for study, draft in reversed(workspace().studies())
-        if draft and study.state() == "finished" and (study.run / PAYOUTS).exists()
-    ]
-    revising = {draft.copy_of: (study, draft) for study, draft in studies}
-    return [
-        Paid(study, draft, _reviser(study, draft, revising.get(study.key)))
-        for study, draft in studies
-    ]
-
-
-def _reviser(study: StudyFolder, draft: Draft, copy: tuple[StudyFolder, Draft] | None) -> str:
-    """A copy pays for the same period unless it has another name for that, other files or other rows."""
-    if copy is None or copy[1].period_name != draft.period_name:
-        return ""
-    files = [{own.stored for own in one.uploads} for one in (draft, copy[1])]
-    payments = (open_sealed(one.run).payment for one in (study, copy[0]))
-    is_same_rows = len({own and own.terms.since for own in payments}) == 1
-    return (
-        copy[1].name
-        if is_same_rows and (draft.kit or files[0] & files[1] or copy[1].corrects)
-        else ""
-    )
-
-
-def _values(paid: list[Paid]) -> dict[str, Any]:
+def _values(paid: list[Period]) -> dict[str, Any]:
     """By field: what the user set, over the defaults."""
-    names, usual = [own.draft.period_name or own.draft.name for own in paid], dict[str, Any]()
+    names, usual = [own[-1][1].period_name or own[-1][1].name for own in paid], dict[str, Any]()
     for place, (own, name) in enumerate(zip(paid, names, strict=True)):
-        repeats = names[:place].count(name)
-        usual[f"name/{own.study.key}"] = f"{name} ({repeats + 1})" if repeats else name
-        usual[f"counts/{own.study.key}"] = not own.revised_by
+        key, repeats = own[0][0].key, names[:place].count(name)
+        usual |= {
+            f"name/{key}": f"{name} ({repeats + 1})" if repeats else name,
+            f"counts/{key}": True,
+        }
     return usual | {key: own for key, own in workspace().books().items() if own != ""}
 
 
-def _account(paid: list[Paid], values: dict[str, Any]) -> dict[str, Any] | None:
+def _account(paid: list[Period], values: dict[str, Any]) -> dict[str, Any] | None:
     runs = {}
-    for study in (own.study for own in paid if values[f"counts/{own.study.key}"]):
-        if (name := values[f"name/{study.key}"]) in runs:
+    for own in (own for own in paid if values[f"counts/{own[0][0].key}"]):
+        if (name := values[f"name/{own[0][0].key}"]) in runs:
             raise InputError(f"Two periods are called {quoted(name)}. Give each a name of its own.")
-        runs[name] = study.run
+        runs[name] = [verified(study.run) for study, _ in own]
     sent = {
         key.removeprefix("sent/"): own for key, own in values.items() if key.startswith("sent/")
     }
     amounts = [_amount(site, text) for site, text in sent.items()]
     transfers = pl.DataFrame({"site": list(sent), "amount": amounts}) if sent else None
-    return dict(account(runs, transfers, None, {})) if runs else None
+    return books_of(runs, transfers, {}) if runs else None
 
 
 def _amount(site: str, text: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 from flask import Blueprint, abort, current_app, g, redirect, render_template, url_for
 from werkzeug import Response
 
-from fedmerit.web.analyst.studies import Workspace
+from fedmerit.web.analyst.studies import StudyFolder, Workspace
 
 
 def workspace() -> Workspace:
@@ -37,6 +37,11 @@ def finished_pages(name: str) -> Blueprint:
     pages = study_pages(name)
     pages.before_request(lambda: None if g.study.state() == "finished" else go("run.current"))
     return pages
+
+
+def revised_by() -> StudyFolder | None:
+    """The later study whose payment counts in the place of this one's."""
+    return None if (standing := workspace().standing(g.study)) == g.study else standing
 
 
 def page(template: str, **values: Any) -> str:

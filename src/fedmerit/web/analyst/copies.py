@@ -40,20 +40,23 @@ def since_of(run: SealedRun) -> str | None:
 
 
 def copy_of(workspace: Workspace, study: StudyFolder) -> StudyFolder:
-    """With the terms on which it was last paid."""
+    """With the terms on which it was last paid. It then revises that payment, so that none is paid twice."""
     copy = workspace.create(like=study)
     if study.state() == "finished":
         with copy.editing() as draft:
             terms = standing_terms(open_sealed(study.run), draft)
             draft.choose(dict.fromkeys((*TERMS, *NAMES)))
             draft.apply(terms)
+            if standing := workspace.standing(study):
+                draft.choose({"revises": standing.path_as_earlier})
     return copy
 
 
 def next_period(workspace: Workspace, study: StudyFolder) -> StudyFolder:
     copy = copy_of(workspace, study)
     with copy.editing() as draft:
-        draft.choose({"since": study.path_as_earlier, "period_name": None, "pay_anyway": None})
+        draft.choose(dict.fromkeys(("revises", "period_name", "pay_anyway")))
+        draft.choose({"since": study.path_as_earlier})
     return copy
 
 

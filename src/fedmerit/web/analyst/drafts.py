@@ -20,7 +20,8 @@ FILES, ELSEWHERE = "files", "elsewhere"
 KEY = re.compile(r"\d{8}-[0-9a-f]{6}")
 # Another study's run, from a study's own folder, or one that the command named.
 EARLIER = re.compile(rf"\.\./{KEY.pattern}/{jobs.RUN}|{ELSEWHERE}")
-TERMS = fields.of_topics("Rewards", but=NAMES)
+EARLIER_RUNS = ("since", "revises")
+TERMS = fields.of_topics("Rewards", but=(*NAMES, "revises"))
 _ROLES = ("label", "time", "person", "start", "entry")
 _LONGEST_NAME = 120
 
@@ -45,7 +46,6 @@ class Draft(BaseModel):
         options: Those of a TOML study. They are kept even while invalid or idle, to be corrected.
         reading: By real site, as an upload has it.
         period: What its last payment calls the period, if that was named after the run.
-        copy_of: The key of the study that it began as. It `corrects` that one if a site was the reason.
         terms: What was typed on the payment page, and is not yet recorded.
         scored, scoring: The file that the model is applied to, and the settings for that.
     """
@@ -56,8 +56,6 @@ class Draft(BaseModel):
     options: dict[str, Any] = Field(default_factory=dict)
     reading: dict[str, dict[str, Any]] = Field(default_factory=dict)
     period: str | None = None
-    copy_of: str = ""
-    corrects: bool = False
     terms: dict[str, Any] = Field(default_factory=dict)
     scored: Upload | None = None
     scoring: dict[str, Any] = Field(default_factory=dict)

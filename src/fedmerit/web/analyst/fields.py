@@ -37,7 +37,7 @@ def _kind(name: str, option: FieldInfo) -> Kind:
     types = {option.annotation, *get_args(option.annotation)}
     if bool in types:
         return "switch"
-    if labels(name):
+    if labels(name) or declared(option).metavar == "RUN":
         return "choice"
     if isinstance(option.default, tuple):
         return "text" if name in SITE_BY_SITE else "lines"
@@ -75,7 +75,6 @@ def of_topics(*topics: str, but: Iterable[str] = ()) -> list[str]:
 OF_A_SITE = of_topics("Harmonising", "Reading")
 ON_FILES = [*of_topics(*_OF_FILES), "site_column", *COLUMN_USES]
 BEFORE_THE_QUESTION = (*OF_A_SITE, *COLUMN_USES, "site_column", "person")
-SINCE = replace(FIELDS["since"], kind="choice")
 # Arguments of `predict`, which no study has.
 SCORING = {
     "site": Field(

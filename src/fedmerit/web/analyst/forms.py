@@ -10,7 +10,7 @@ from fedmerit.models.registry import AUTO
 from fedmerit.payouts.terms import BY_SITE
 from fedmerit.runs.study.titles import labels, title
 from fedmerit.web.analyst import fields
-from fedmerit.web.analyst.drafts import EARLIER, amount_key, nested
+from fedmerit.web.analyst.drafts import EARLIER, EARLIER_RUNS, amount_key, nested
 from fedmerit.web.analyst.fields import COLUMN_USES, Form, lines
 
 # fmt: off
@@ -77,7 +77,7 @@ def shown_sensitive(entries: Iterable[str], columns: Iterable[str]) -> dict[str,
 
 
 def read_terms(form: Form) -> dict[str, Any]:
-    if (since := form.get("since")) and not EARLIER.fullmatch(since):
+    if any(form.get(name) and not EARLIER.fullmatch(form[name]) for name in EARLIER_RUNS):
         abort(400)
     found = fields.read(form, fields.of_topics("Rewards", but=COMPOSED))
     if (rule := form.get("rule")) == OWN_MIX:

@@ -26,7 +26,7 @@ def field_address(name: str, message: str = "") -> str | None:
     """A message about one site leads to that site's own field."""
     if name not in FIELDS or "study" not in g:
         return None
-    if FIELDS[name].topic == "Rewards" and g.study.state() == "finished":
+    if FIELDS[name].topic == "Rewards" and name != "revises" and g.study.state() == "finished":
         return url_for("payment.terms", _anchor=name)
     if name not in ON_FILES:
         return url_for("setup.choices", _anchor=name)

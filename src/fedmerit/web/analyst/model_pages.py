@@ -13,7 +13,7 @@ from fedmerit.core.errors import InputError
 from fedmerit.core.files import csv_bytes
 from fedmerit.data.reading.table import read_table
 from fedmerit.models.stored import MODEL, SCHEMA
-from fedmerit.runs.commands.export import SUFFIXES, export_model
+from fedmerit.runs.commands.export import INSTEAD, SUFFIXES, export_model
 from fedmerit.runs.commands.predict import predict_table, reading_dialect
 from fedmerit.runs.harmful.results import FOLDER
 from fedmerit.runs.ledger.sealed import open_model, open_sealed
@@ -50,7 +50,7 @@ def use() -> str:
         try:
             exports[form] = title, _exported(draft, form)[1]
         except InputError as error:
-            refusals.append(str(error))
+            refusals.append(str(error).removesuffix(INSTEAD))
     # Every model that can be exported at all has the last format.
     refusal = "" if exports else refusals[-1]
     return page(

@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from decimal import Decimal
 from typing import Any
 
 from flask import flash, g, request
@@ -12,10 +11,11 @@ from werkzeug import Response
 from fedmerit import api
 from fedmerit.core.errors import InputError
 from fedmerit.payouts.analysis import is_repeat
+from fedmerit.payouts.revising import Revised
 from fedmerit.payouts.terms import NAMES
 from fedmerit.runs.ledger.sealed import SealedRun, open_sealed
 from fedmerit.web.analyst import forms
-from fedmerit.web.analyst.context import finished_pages, go, page
+from fedmerit.web.analyst.context import finished_pages, go, page, revised_by
 from fedmerit.web.analyst.copies import since_of, standing_terms
 from fedmerit.web.analyst.drafts import Draft, nested
 from fedmerit.web.analyst.editing import Edit
@@ -33,12 +33,11 @@ def terms() -> str:
             tried = _pay(run, given, dry_run=True)
         except InputError as error:
             problem = str(error)
-    standing, changes = results.get("payment"), {}
-    # Amounts in two currencies have no difference.
-    if tried and standing and len({standing["currency"], tried["currency"]} - {None}) < 2:
-        now, then = tried["sites"], standing["sites"]
+    changes = {}
+    if tried and "payment" in results:
+        last = Revised.of(results["payment"])
         changes = {
-            site: Decimal(now[site]["amount"]) - Decimal(then[site]["amount"]) for site in now
+            site: due for site in tried["sites"] if (due := last.due(tried, site)) is not None
         }
     return page(
         "payment.html",
@@ -48,6 +47,7 @@ def terms() -> str:
         problem=problem,
         changes=changes,
         is_new=_is_new(run, tried, given),
+        revised_by=revised_by(),
         previewed=_fingerprint(run, given),
     )
 
@@ -55,7 +55,7 @@ def terms() -> str:
 @pages.post("/payment")
 def change() -> Response:
     run, form = open_sealed(g.study.run), request.form
-    edit = Edit(forms.read_terms(form))
+    edit = Edit({name: own for name, own in forms.read_terms(form).items() if name != "revises"})
     with g.study.noting() as draft:
         draft.terms = {} if "discard" in form else draft.terms | edit.changes(_typed(run, draft))
     if "record" not in form:
@@ -66,7 +66,7 @@ def change() -> Response:
             "Nothing was recorded: the terms, or the last payment, changed after those amounts were "
             "shown. Here is what they pay now."
         )
-    elif _is_new(run, _pay(run, given, dry_run=True), given):
+    elif not revised_by() and _is_new(run, _pay(run, given, dry_run=True), given):
         paid = _pay(run, given, dry_run=False)
         with g.study.noting() as draft:
             draft.terms, draft.title = {}, paid.get("title", "")

@@ -1,13 +1,11 @@
 """A finished run: what it found, and its files."""
 
-from pathlib import PurePosixPath
-
 from flask import abort, flash, g, request
 from werkzeug import Response
 
 from fedmerit import api
 from fedmerit.core.errors import RunError
-from fedmerit.payouts.analysis import PAYOUTS, WORKBOOK, Payment, statement_files
+from fedmerit.payouts.analysis import PAYOUTS, STATEMENTS, WORKBOOK, Payment, statement_files
 from fedmerit.runs import migrations
 from fedmerit.runs.ledger.sealed import REPORT, SealedRun, open_sealed
 from fedmerit.runs.report import overview
@@ -15,7 +13,7 @@ from fedmerit.runs.report.decision import decide
 from fedmerit.runs.report.page import render
 from fedmerit.valuation.flag_wording import site_tags
 from fedmerit.web.analyst import jobs, real_sites
-from fedmerit.web.analyst.context import finished_pages, go, page
+from fedmerit.web.analyst.context import finished_pages, go, page, revised_by
 from fedmerit.web.serving import archive, document
 
 pages = finished_pages("results")
@@ -33,6 +31,7 @@ def summary() -> str:
         tags=site_tags(results),
         statements=_statements(run),
         references=run.hashes_of(Payment),
+        revised_by=revised_by(),
         decision=decide(results),
         signed=real_sites.signed(run),
         progress=jobs.progress(g.study.path),
@@ -60,7 +59,9 @@ def download(name: str) -> Response:
     run = open_sealed(g.study.run)
     if name not in run.seal.files:
         abort(404)
-    return document(run.read(name), PurePosixPath(name).name, download=True)
+    # Tables in different folders have the same name.
+    own = name.removeprefix(f"{STATEMENTS}/").replace("/", "-")
+    return document(run.read(name), own, download=True)
 
 
 @pages.get("/statements.zip")

@@ -2,23 +2,25 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from fedmerit.core.errors import InputError
+from fedmerit.core.errors import InputError, quoted
+from fedmerit.deploy.messages import every_query
+from fedmerit.deploy.site.plan_wording import LEAVES, Section
 from fedmerit.fairness.settings import MITIGATIONS
 from fedmerit.payouts.analysis import require_payable
 from fedmerit.payouts.terms import BY_SITE
 from fedmerit.runs.commands.check import check_study
 from fedmerit.runs.commands.train import plan_study
 from fedmerit.runs.inputs import Inputs, gather
-from fedmerit.runs.ledger.earlier import earlier_run
+from fedmerit.runs.ledger.earlier import earlier_run, revised_payment
 from fedmerit.runs.study.settings import OPTIONS, Study
 from fedmerit.runs.study.titles import shown
 from fedmerit.web.analyst import forms
-from fedmerit.web.analyst.drafts import Draft
+from fedmerit.web.analyst.drafts import EARLIER_RUNS, Draft
 from fedmerit.web.analyst.inspection import Check, or_problem
 from fedmerit.web.analyst.studies import NamedPath, StudyFolder, Workspace
 
@@ -34,9 +36,11 @@ _ALWAYS = (
     "min_count",
     "pool",
 )
+_IMPLIED = {"mitigation": "fair", "split": "pool", "favourable": "sensitive"}
 _UNSET = {
     "complete_cases": "No: rows with a missing input stay in",
     "sensitive": "None",
+    "favourable": "The one that is predicted; with a follow-up time, no event. Is that good for a person?",
     "epsilon": "None",
     "pool": "To be decided after the run",
 }
@@ -53,7 +57,7 @@ def fingerprint(draft: Draft) -> str:
 
 def keywords(study: StudyFolder, draft: Draft) -> dict[str, Any]:
     given = draft.keywords()
-    return given | ({"since": str(study.path / given["since"])} if "since" in given else {})
+    return given | {name: str(study.path / given[name]) for name in EARLIER_RUNS if name in given}
 
 
 def inputs_of(study: StudyFolder, draft: Draft) -> Inputs:
@@ -69,6 +73,8 @@ def _review(workspace: Workspace, study: StudyFolder, draft: Draft) -> Check:
     given = keywords(study, draft)
     if earlier := earlier_run(given.get("since")):
         _require_new_files(workspace.earlier(draft.options["since"]), draft)
+    if revised_payment(given.get("revises")):
+        _require_same_period(workspace.earlier(draft.options["revises"]), draft)
     if not draft.kit:
         return _checked(
             tuple(study.sources(draft).items()), json.dumps(given), earlier and earlier.digest
@@ -77,6 +83,15 @@ def _review(workspace: Workspace, study: StudyFolder, draft: Draft) -> Check:
     if (asked := inputs_of(study, draft).study).rewards.pays:
         require_payable(asked.money_terms, asked, draft.sites)
     return Check()
+
+
+def _require_same_period(revised: StudyFolder | None, draft: Draft) -> None:
+    name = revised.draft().period_name if revised else ""
+    if name and draft.period_name not in ("", name):
+        raise InputError(
+            f"This study is for {quoted(draft.period_name)}, but would take the place of the payment for "
+            f"{quoted(name)}. Set --revises to none, or keep the --period-name."
+        )
 
 
 def _require_new_files(earlier: StudyFolder | None, draft: Draft) -> None:
@@ -102,7 +117,7 @@ def _checked(files: tuple[tuple[str, NamedPath], ...], given: str, earlier: str 
 def choices(workspace: Workspace, study: StudyFolder, draft: Draft) -> Iterator[tuple[str, str]]:
     """Each option that was given, and each default that a reader should know, with its value in words."""
     given = draft.keywords()
-    implied = ("mitigation",) * ("fair" in given) + ("split",) * ("pool" in given)
+    implied = [name for name, owner in _IMPLIED.items() if owner in given]
     for name, option in OPTIONS.items():
         is_shown = name in (*given, *_ALWAYS, *implied) and name not in _APART
         if not is_shown or (name == "holdout" and "holdout_after" in given):
@@ -115,13 +130,20 @@ def choices(workspace: Workspace, study: StudyFolder, draft: Draft) -> Iterator[
             )
         elif name in BY_SITE:
             text = ", ".join(f"{site} {amount}" for site, amount in value.items())
-        elif name == "since":
+        elif name in EARLIER_RUNS:
             text = workspace.finished(study).get(value, "A study that is not here")
         elif name == "mitigation":
             text = or_problem(lambda: _methods(inputs_of(study, draft)), lambda _: "Not settled")
         else:
             text = shown(name, value) if name in given or name not in _UNSET else _UNSET[name]
         yield name, text
+
+
+def leaving(plan: Sequence[Section]) -> tuple[list[str], list[str]]:
+    """How a site is protected, and each kind of reply that it gives."""
+    lines = next(section.lines for section in plan if section.title == LEAVES)
+    replies = {query.sentence() for query in every_query().values()}
+    return [own for own in lines if own not in replies], [own for own in lines if own in replies]
 
 
 def _methods(inputs: Inputs) -> str:

@@ -17,7 +17,8 @@ home = Blueprint("home", __name__)
 
 @home.get("/")
 def index() -> str:
-    return render_template("analyst/home.html", studies=workspace().studies())
+    revised = [study for period in workspace().paid() for study, _ in period[:-1]]
+    return render_template("analyst/home.html", studies=workspace().studies(), revised=revised)
 
 
 @home.post("/studies")
@@ -112,7 +113,7 @@ def progress() -> str | Response:
 @pages.post("/copy")
 def copy() -> Response:
     study = copies.copy_of(workspace(), g.study)
-    flash("This is a copy, with the same files, choices and terms. The earlier study is unchanged.")
+    flash("This is a copy, with the same files, choices and terms.")
     return go("setup.choices" if "choices" in request.form else "setup.files", key=study.key)
 
 
@@ -132,13 +133,14 @@ def correct() -> Response:
     site, given = request.form["site"], request.files.get("file")
     study = copies.copy_of(workspace(), g.study)
     with study.editing() as draft:
-        draft.corrects = True
         if given and site in draft.sites and draft.uploads:
             study.replace(draft, draft.sites.index(site), given.stream, given.filename or "")
         else:
             copies.leave_out(draft, site)
     how = "with a new file for" if given else "without"
-    flash(f"This is a copy of the study {how} {quoted(site)}. The earlier one is unchanged.")
+    flash(
+        f"This is a copy of the study {how} {quoted(site)}. Any payment revises that of the earlier one."
+    )
     return _start(study)
 
 

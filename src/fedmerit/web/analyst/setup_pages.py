@@ -4,7 +4,6 @@ from flask import flash, g, request
 from werkzeug import Response
 
 from fedmerit.core.errors import flags_in, quoted
-from fedmerit.deploy.site.plan_wording import LEAVES
 from fedmerit.web.analyst import fields, forms, inspection, real_sites, review
 from fedmerit.web.analyst.context import go, page, study_pages, workspace
 from fedmerit.web.analyst.drafts import Draft
@@ -122,7 +121,7 @@ def last_look() -> str | Response:
         sites=sites,
         chosen=list(review.choices(workspace(), study, draft)),
         plan=() if check.problem else real_sites.plan_words(review.inputs_of(study, draft), sites),
-        leaves_title=LEAVES,
+        leaving=review.leaving,
         fingerprint=review.fingerprint(draft),
     )
 

@@ -18,6 +18,7 @@ from pydantic import ValidationError
 
 from fedmerit.core.errors import InputError, RunError, quoted
 from fedmerit.core.files import json_bytes, write_atomically
+from fedmerit.payouts.analysis import PAYOUTS
 from fedmerit.runs.ledger.journal import CHECKPOINT
 from fedmerit.runs.ledger.manifest import MANIFEST
 from fedmerit.runs.ledger.sealed import RESULTS
@@ -157,6 +158,8 @@ class StudyFolder:
         with _EDITING:
             state = self.state()
             if state != "running" and (state == "finished") == (job == "deliver"):
+                if not self.is_fixed():
+                    self.write_study(self.draft())
                 jobs.start(self.path, job)
 
     def delete(self) -> None:
@@ -181,7 +184,7 @@ class Workspace:
         draft = Draft(created=now)
         if like is not None:
             kept = like.draft().model_dump(include={"title", "uploads", "options", "reading"})
-            draft = Draft(created=now, copy_of=like.key, **kept)
+            draft = Draft(created=now, **kept)
             for upload in draft.uploads:
                 shutil.copyfile(like.source(upload), study.source(upload))
         study.write_study(draft)
@@ -208,6 +211,21 @@ class Workspace:
             for study, draft in self.studies()
             if draft and study != but and study.state() == "finished"
         }
+
+    def paid(self) -> list[list[tuple[StudyFolder, Draft]]]:
+        """By period, the paid studies that revise one another. The oldest come first."""
+        periods, first = dict[str, list[tuple[StudyFolder, Draft]]](), dict[str, str]()
+        for study, draft in reversed(self.studies()):
+            if draft is not None:
+                revised = Path(draft.options.get("revises", study.path_as_earlier)).parent.name
+                first[study.key] = first.get(revised, revised)
+                if study.state() == "finished" and (study.run / PAYOUTS).exists():
+                    periods.setdefault(first[study.key], []).append((study, draft))
+        return list(periods.values())
+
+    def standing(self, study: StudyFolder) -> StudyFolder | None:
+        """The study whose payment counts for this one's period, if this one was paid."""
+        return next((own[-1][0] for own in self.paid() if study in dict(own)), None)
 
     def earlier(self, path: str) -> StudyFolder | None:
         return self.find(Path(path).parent.name)

@@ -70,7 +70,7 @@ function save() {
 async function send(form) {
   const typed = [...new FormData(form)].filter(([, value]) => typeof value === "string");
   const body = new URLSearchParams([...typed, ["autosave", "1"]]);
-  let answer = { note: "The app does not answer, so this change is not saved. Keep this tab open." };
+  let answer = { note: "The app does not answer, so this change is not saved. Start it again, and retype the change there." };
   try {
     const headers = { Accept: "application/json" };
     answer = await (await fetch(form.getAttribute("action"), { method: "POST", body, headers })).json();
