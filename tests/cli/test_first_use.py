@@ -100,7 +100,7 @@ def test_a_later_payment_on_another_measure_leads_the_report(tmp_path):
     output = command("pay", tmp_path, "--measure", "loo")
     assert "on loo: 50,000.00 is paid" in output and "mostly noise" in output
     assert '#the-measures">Leave-one-out' in (tmp_path / "report.html").read_text()
-    assert "replaces the earlier" in (tmp_path / "statements" / "1-a.html").read_text()
+    assert "which this one revises" in (tmp_path / "statements" / "1-a.html").read_text()
     with pytest.raises(InputError, match="cut short"):
         fedmerit.verify(tmp_path, digest=fedmerit.verify(tmp_path)[:8])
 

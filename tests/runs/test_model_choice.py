@@ -21,7 +21,7 @@ def test_it_keeps_the_glm_for_a_linear_rule_and_gives_that_models_run(tmp_path):
     assert auto["model_choice"]["chosen"] == auto["model"]["name"] == "glm"
     assert list(auto["model_choice"]["scores"]) == ["glm", "trees", "mlp"]
     assert auto["coefficients"] == fedmerit.run(tables, **AUTO | {"model": "glm"})["coefficients"]
-    assert "auto chose glm" in (tmp_path / "run" / "report.html").read_text()
+    assert "automatic choice is glm" in (tmp_path / "run" / "report.html").read_text()
     fedmerit.verify(tmp_path / "run")
 
 

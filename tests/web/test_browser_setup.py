@@ -43,9 +43,9 @@ def test_every_field_has_a_place_that_a_link_can_reach(page):
     found = page.evaluate(ids)
     press(page, "Choices", "link")
     found += page.evaluate(ids)
-    # The columns' uses share a table, `since` needs an earlier study, and the rest real sites.
+    # The columns' uses share a table, two need an earlier study, and the rest real sites.
     missing = {name for name in FIELDS if name not in found and FIELDS[name].topic != "Real sites"}
-    assert missing == {"numeric", "categorical", "drop", "since"} and "uses" in found
+    assert missing == {"numeric", "categorical", "drop", "since", "revises"} and "uses" in found
 
 
 def test_the_review_shows_each_choice_and_the_files_forget_a_settled_id(page):

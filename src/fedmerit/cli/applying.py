@@ -143,7 +143,7 @@ def account(
     with shown_warnings():
         books = fedmerit.account(runs, transfers=transfers, out=out, **given(options))
     # A site may be in a revised payment alone.
-    latest = {
+    latest: dict[str, Any] = {
         site: {"period": "", "share": None, "share_change": None} for site in books["balances"]
     }
     latest |= {entry["site"]: entry for entry in books["entries"]}

@@ -99,7 +99,8 @@ def _of_the_time(study: Study) -> None:
             )
     if study.privacy.epsilon is not None:
         raise InputError(
-            "A study with --time has no private form, so it cannot have --epsilon. Remove one."
+            "--time needs exact sums for --model cox, but --epsilon lets nothing leave a site without "
+            "noise. A survival study cannot be private, so remove --epsilon."
         )
     if study.fairness.sensitive and study.data.entry:
         raise InputError(
