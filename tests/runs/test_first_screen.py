@@ -128,3 +128,24 @@ def test_each_planted_fault_is_described_in_its_own_words():
     plant = [f"a={kind}{':0.2' * kind.endswith('noise')}" for kind in kinds]
     said = list(wording.planted({"settings": {"plant": plant}}))
     assert len(set(said)) == len(kinds) and sum("Noise of" in line for line in said) == 1
+
+
+def test_an_interval_that_says_nothing_is_left_out(browser, faulty):
+    vague = faulty["sites"] | {"b": faulty["sites"]["b"] | {"gain_margin": 1.284}}
+    shown_rows = (
+        shown(browser, {**faulty, "sites": vague}).locator("#sites tbody tr").all_inner_texts()
+    )
+    assert ["too few rows to tell" in row for row in shown_rows] == [False, True, False]
+    assert "1.284" not in "".join(shown_rows)
+
+
+def test_a_site_has_one_verdict(browser, faulty):
+    assert faulty["valuation"]["sites"]["b"]["standing"] == "typical"
+    results = flagged(faulty, ("b", "harmful"))
+    assert (
+        "Within noise" not in shown(browser, results).locator("#worth tbody tr").nth(1).inner_text()
+    )
+    detail = "A model without 'b' was not clearly better."
+    tried = {"kind": "harmful-kept", "detail": detail, "caution": False, "site": None}
+    said = shown(browser, results | {"warnings": [tried]}).inner_text("main")
+    assert "'b' may harm the model" in said and "'b' harms" not in said

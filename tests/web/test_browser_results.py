@@ -180,6 +180,8 @@ def test_a_bad_site_is_named_first_and_dealt_with_in_one_step(page, workspace, w
         press(page, "Run again without b")
     results = fedmerit.load(latest(workspace))
     assert list(results["sites"]) == ([*"abc"] if way == "corrected" else [*"ac"])
+    press(page, "Review", "link")
+    assert "Revises the payment of" in page.inner_text("#chosen")
     assert results["flags"] == [] and results["payment"]["paid"] == "900.00"
     press(page, "Accounts", "link")
     assert "Over 1 period the sites earned 900.00" in page.inner_text("#account")

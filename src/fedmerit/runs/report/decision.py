@@ -41,7 +41,7 @@ def decide(results: Data) -> Decision:
         headline = "Do not pay by merit: this run cannot measure it."
     elif others:
         cautions = "the caution" if len(others) == 1 else f"the {len(others)} cautions"
-        headline = f"No site needs correcting. Read {cautions} below before {step}."
+        headline = f"No site's data is flagged. Read {cautions} below before {step}."
     else:
         headline, tone = f"No check speaks against {step}.", "good"
     doubts = [own for own in (_open_gap(results), _worse_off(results)) if own]
