@@ -3,6 +3,7 @@
 import runpy
 import shutil
 
+import numpy as np
 import polars as pl
 import pytest
 import test_docs as docs
@@ -15,6 +16,7 @@ import fedmerit
 from fedmerit.demo import adult
 from tests.deploy import test_slow_network as slow_network
 from tests.models import test_newton as newton
+from tests.valuation import test_aumann_shapley as valued
 from tests.vertical import test_vertical_trees as vertical_trees
 from tests.vertical.conftest import joined  # noqa: F401
 
@@ -57,6 +59,25 @@ def test_on_credit_the_defaults_are_level_with_pooled_xgboost(joined):  # noqa: 
     scores = model.predict_proba(vertical_trees.pooled(joined, "validation"))[:, 1]
     theirs = roc_auc_score(holder.rows["validation"].targets, scores)
     assert results["model"]["auroc"] > theirs - 0.005
+
+
+def test_errors_match_the_spread_over_fresh_samples_and_like_sites_get_their_rows():
+    runs = [
+        valued.run(valued.drawn([600, 300, 60], seed=s), model="linear", seed=s) for s in range(100)
+    ]
+    rows, (low, high) = (
+        np.array([600, 300, 60]) / 960,
+        (np.array([valued.column(r, end) for r in runs]) for end in ("share_low", "share_high")),
+    )
+    assert ((low <= rows + 1e-6) & (rows - 1e-6 <= high)).mean() > 0.93
+    assert np.mean([np.abs(valued.column(r) - rows).max() < 0.03 for r in runs]) >= 0.9
+    gains, highs = (np.array([r["valuation"][key] for r in runs]) for key in ("gain", "gain_high"))
+    assert (np.abs(gains - gains.mean()) < highs - gains).mean() > 0.9
+    assert (highs - gains).mean() < 1.6 * 2.09 * gains.std()
+
+
+def test_hundreds_of_tiny_sites_are_valued(monkeypatch):
+    valued.test_tiny_sites_and_many_categories_are_valued(monkeypatch, tiny=250)
 
 
 def test_the_digits_example_finds_the_noisy_site():

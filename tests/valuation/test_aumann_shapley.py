@@ -245,20 +245,6 @@ def test_without_signal_merit_cannot_be_measured():
         assert any("cannot be measured" in notice["detail"] for notice in results["warnings"])
 
 
-@pytest.mark.slow  # A coverage takes many fresh samples.
-def test_errors_match_the_spread_over_fresh_samples_and_like_sites_get_their_rows():
-    runs = [run(drawn([600, 300, 60], seed=s), model="linear", seed=s) for s in range(100)]
-    rows, (low, high) = (
-        np.array([600, 300, 60]) / 960,
-        (np.array([column(r, end) for r in runs]) for end in ("share_low", "share_high")),
-    )
-    assert ((low <= rows + 1e-6) & (rows - 1e-6 <= high)).mean() > 0.93
-    assert np.mean([np.abs(column(r) - rows).max() < 0.03 for r in runs]) >= 0.9
-    gains, highs = (np.array([r["valuation"][key] for r in runs]) for key in ("gain", "gain_high"))
-    assert (np.abs(gains - gains.mean()) < highs - gains).mean() > 0.9
-    assert (highs - gains).mean() < 1.6 * 2.09 * gains.std()
-
-
 @pytest.mark.parametrize("options", [{}, {"validation": numbers(300, 7, LABELS["number"])}])
 def test_masks_change_no_value(options):
     tables = drawn([300, 200, 100], LABELS["number"])
@@ -282,12 +268,12 @@ def test_an_owner_cannot_shed_its_worthless_rows_as_a_site_of_their_own():
     assert column(joined)[1:].sum() < column(apart)[1:].sum()
 
 
-@pytest.mark.slow  # It reads 251 sites.
-def test_hundreds_of_tiny_sites_and_many_categories_are_valued(monkeypatch):
+@pytest.mark.slow
+def test_tiny_sites_and_many_categories_are_valued(monkeypatch, tiny=50):
     monkeypatch.setattr(basis_size, "_MOST_INPUTS", 100)
     codes = np.random.default_rng(0).integers(700, size=7000)
     whole = numbers(7000, 0, logistic).with_columns(code=pl.Series([f"c{c}" for c in codes]))
-    tables = {"big": whole[:3500]} | {f"s{i}": whole[3500 + i :: 250] for i in range(250)}
+    tables = {"big": whole[:3500]} | {f"s{i}": whole[3500 + i :: tiny] for i in range(tiny)}
     results = run(tables, model="linear", min_count=2)
     values = column(results, "value")
     assert results["valuation"]["measurable"] and results["valuation"]["inputs"] == 100

@@ -47,6 +47,7 @@ def _environment() -> Environment:
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # Okabe and Ito's colour-blind-safe set, without its yellow.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
@@ -147,10 +148,14 @@ def chart(name: str, draw: Callable[["Axes"], None], x_label: str, y_label: str)
         figure = Figure(figsize=(5, 3))
         draw(axes := figure.add_subplot(xlabel=x_label, ylabel=y_label))
         _make_room(axes)
-        text = io.StringIO()
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
-        )
+        return _inline_svg(figure)
+
+
+def _inline_svg(figure: "Figure") -> Markup:
+    text = io.StringIO()
+    figure.savefig(
+        text, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
+    )
     svg = text.getvalue()
     svg = re.sub(r' xmlns(:\w+)?="[^"]*"|(?<=<g) id="[^"]*"', "", svg[svg.index("<svg") :])
     return Markup(
