@@ -22,7 +22,7 @@ from fedmerit.core.text import Data
 from fedmerit.models.family import Setup
 from fedmerit.models.training.records import Plan, Record, Round, first_of, of_kind
 from fedmerit.payouts.claims import Claims, require_sites
-from fedmerit.payouts.revising import Revised, revised_by
+from fedmerit.payouts.revising import Revised, revised_in
 from fedmerit.payouts.run_claims import (
     period_rounds,
     require_measurable,
@@ -84,7 +84,7 @@ def payment_for(
     )
     settled = settle(claims_of(results, records, terms, new_rows), terms)
     settled["payment"]["number"] = 1 + len(of_kind(records, Payment))
-    if revised := revised_by(of_kind(records, Plan)[0], None):
+    if revised := revised_in(of_kind(records, Plan)[0]):
         settled["payment"]["number"] += revised.number
         settled["payment"]["notes"][:0] = revised.notes(settled["payment"])
     if new_rows:

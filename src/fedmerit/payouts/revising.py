@@ -42,8 +42,6 @@ class Revised(Frozen):
                 )
 
 
-def revised_by(plan: Plan, last: Data | None) -> Revised | None:
-    """What a run's next payment revises: its `last` one, or else that of the run which it began from."""
-    if last is not None:
-        return Revised.of(last)
+def revised_in(plan: Plan) -> Revised | None:
+    """The other run's payment that this run's first one revises."""
     return Revised.model_validate(plan.revised) if plan.revised else None

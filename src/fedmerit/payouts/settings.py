@@ -13,12 +13,20 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Names, Need, Options, Several, by_site, needing, option
 from fedmerit.core.registry import Method, Registry, require_registered, setting, setting_name
 from fedmerit.payouts.claims import as_amount, to_cents
-from fedmerit.payouts.terms import BY_SITE, MONEY, OFFERS, Terms, read_split, subjects
+from fedmerit.payouts.terms import (
+    BY_SITE,
+    LONGEST_TITLE,
+    MONEY,
+    OFFERS,
+    Terms,
+    read_split,
+    subjects,
+)
 
 _CONTRIB = "fedmerit.contrib.model_rewards"
 Amount = Annotated[str, BeforeValidator(lambda amount: as_amount(to_cents(str(amount))))]
 Name = Annotated[
-    str, BeforeValidator(str), StringConstraints(strip_whitespace=True, max_length=120)
+    str, BeforeValidator(str), StringConstraints(strip_whitespace=True, max_length=LONGEST_TITLE)
 ]
 
 # Commas part the periods, so these could also be thousands or cents. 100,200,300 stays a list.

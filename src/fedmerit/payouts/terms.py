@@ -21,6 +21,7 @@ BY_SITE = ("cost", "floor", "cap")
 RULES = ("split", "costs_first", "floor", "cap")
 # What a statement calls the study and the period.
 NAMES = ("title", "period_name")
+LONGEST_TITLE = 120
 # These price future work, and so ignore the contributions.
 OFFERS = ("contract", "rate")
 _PARTS = ("base", "rows", "merit")

@@ -31,7 +31,7 @@ from fedmerit.models.training.records import (
 )
 from fedmerit.models.training.trainer import Trainer, TrainingContext
 from fedmerit.payouts.analysis import Payment, earlier_of, make_payment, payment_files, with_payment
-from fedmerit.payouts.revising import Revised, revised_by
+from fedmerit.payouts.revising import Revised, revised_in
 from fedmerit.payouts.terms import Terms
 from fedmerit.runs import migrations
 from fedmerit.runs.documents import Results
@@ -277,7 +277,7 @@ def close_run(
     parts = family_of(results), *analyses()
     tables = {name: content for part in parts for name, content in part.files(results).items()}
     # A payment is the last entry before the seal.
-    revised = revised_by(of_kind(journal.records, Plan)[0], None)
+    revised = revised_in(of_kind(journal.records, Plan)[0])
     journal.finish({**model_files, **tables, **result_files(results, journal.head, revised)})
     return Results(migrations.results(results), journal.folder, journal.head)
 

@@ -47,6 +47,11 @@ class Inputs:
     choice: ModelChoice | None = None
     approval: dict[str, Any] | None = None
 
+    @property
+    def studies(self) -> list[Study]:
+        """Each that may be run."""
+        return [*self.candidates.studies.values()] if self.candidates else [self.study]
+
 
 def gather(files: Any, options: Mapping[str, Any], trains: bool = True) -> Inputs:
     """`trains` is False for a command that only reads the files."""

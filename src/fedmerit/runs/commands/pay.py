@@ -25,7 +25,7 @@ from fedmerit.payouts.analysis import (
     with_payment,
 )
 from fedmerit.payouts.claims import Claims
-from fedmerit.payouts.revising import revised_by
+from fedmerit.payouts.revising import Revised, revised_in
 from fedmerit.payouts.settings import MODELS
 from fedmerit.payouts.settlement import settle
 from fedmerit.payouts.since import Holdings, value_new_rows
@@ -92,7 +92,8 @@ def _pay_run(folder: Path, dry_run: bool, reset: bool, given: Mapping[str, Any])
         payment = payment.covering(run.stored_results())
         _, entry = line_for(run.digest, payment)
         stored = with_payment(run.stored_results(), payment)
-        files = result_files(stored, entry, revised_by(run.plan, run.results().get("payment")))
+        before = run.results().get("payment")
+        files = result_files(stored, entry, Revised.of(before) if before else revised_in(run.plan))
         digest = reseal(run, payment, files)
     if run.manifest.approval:
         warnings.warn(

@@ -62,9 +62,8 @@ def run_study(inputs: Inputs, progress: ProgressListener) -> Results:
 def plan_study(inputs: Inputs) -> Plan:
     """Refuse whatever a run on these files would before it trains. Under `auto`, some model must suit."""
     refusals = dict(inputs.candidates.refusals) if inputs.candidates else {}
-    studies = [*inputs.candidates.studies.values()] if inputs.candidates else [inputs.study]
     # With no trials, only the last is taken.
-    for study in studies if inputs.study.privacy.epsilon is None else studies[-1:]:
+    for study in inputs.studies if inputs.study.privacy.epsilon is None else inputs.studies[-1:]:
         with connect(own := replace(inputs, study=study), ProgressListener().status) as federation:
             run = HorizontalRun(own, federation, ProgressListener())
             run.describe(None)
@@ -123,7 +122,7 @@ def _taken_up(
 def scope_of(inputs: Inputs) -> Scope:
     if inputs.candidates is None:
         return Scope()
-    return Scope(candidates=[*inputs.candidates.studies.values()], trial_seeds=MOST_SPLITS)
+    return Scope(candidates=inputs.studies, trial_seeds=MOST_SPLITS)
 
 
 class _Trials:

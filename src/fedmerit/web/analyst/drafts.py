@@ -12,7 +12,7 @@ from fedmerit.core.errors import InputError, quoted
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.settings import SITE_BY_SITE
 from fedmerit.models.registry import WITH_TIME
-from fedmerit.payouts.terms import BY_SITE, NAMES
+from fedmerit.payouts.terms import BY_SITE, LONGEST_TITLE, NAMES
 from fedmerit.web.analyst import fields, jobs
 from fedmerit.web.analyst.fields import COLUMN_USES, OF_A_SITE
 
@@ -23,7 +23,6 @@ EARLIER = re.compile(rf"\.\./{KEY.pattern}/{jobs.RUN}|{ELSEWHERE}")
 EARLIER_RUNS = ("since", "revises")
 TERMS = fields.of_topics("Rewards", but=(*NAMES, "revises"))
 _ROLES = ("label", "time", "person", "start", "entry")
-_LONGEST_NAME = 120
 
 
 class Upload(BaseModel):
@@ -204,4 +203,4 @@ def one_line(text: str) -> str:
     'St Mary'
     """
     printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    return " ".join(printable.split())[:_LONGEST_NAME].strip()
+    return " ".join(printable.split())[:LONGEST_TITLE].strip()

@@ -16,7 +16,7 @@ from fedmerit.models.stored import MODEL, SCHEMA
 from fedmerit.runs.commands.export import INSTEAD, SUFFIXES, export_model
 from fedmerit.runs.commands.predict import predict_table, reading_dialect
 from fedmerit.runs.harmful.results import FOLDER
-from fedmerit.runs.ledger.sealed import open_model, open_sealed
+from fedmerit.runs.ledger.sealed import ModelFiles, open_model, open_sealed
 from fedmerit.web.analyst import fields
 from fedmerit.web.analyst.context import finished_pages, go, page
 from fedmerit.web.analyst.drafts import Draft, nested
@@ -45,10 +45,10 @@ class Scored:
 @pages.get("/model")
 def use() -> str:
     draft, run = g.study.draft(), open_sealed(g.study.run)
-    exports, refusals = {}, []
+    model, exports, refusals = open_model(g.study.run), {}, []
     for form, title in _FORMATS.items():
         try:
-            exports[form] = title, _exported(draft, form)[1]
+            exports[form] = title, _exported(model, draft, form)[1]
         except InputError as error:
             refusals.append(str(error).removesuffix(INSTEAD))
     # Every model that can be exported at all has the last format.
@@ -96,13 +96,15 @@ def files() -> Response:
 
 @pages.get("/export/<form>")
 def export(form: str) -> Response:
-    content, _ = _exported(g.study.draft(), form if form in _FORMATS else abort(404))
+    if form not in _FORMATS:
+        abort(404)
+    content, _ = _exported(open_model(g.study.run), g.study.draft(), form)
     return document(content, f"model{SUFFIXES[form]}", download=True)
 
 
-def _exported(draft: Draft, form: str) -> tuple[bytes, list[str]]:
+def _exported(model: ModelFiles, draft: Draft, form: str) -> tuple[bytes, list[str]]:
     site, horizon = map(draft.scoring.get, ("site", "horizon"))
-    return export_model(open_model(g.study.run), form, site, horizon)
+    return export_model(model, form, site, horizon)
 
 
 def _scored(draft: Draft) -> Scored | None:

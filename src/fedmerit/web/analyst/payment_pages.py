@@ -1,6 +1,5 @@
 """Trying terms on a finished run, and recording them as its payment."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +11,8 @@ from fedmerit import api
 from fedmerit.core.errors import InputError
 from fedmerit.payouts.analysis import is_repeat
 from fedmerit.payouts.revising import Revised
-from fedmerit.payouts.terms import NAMES
+from fedmerit.payouts.terms import BY_SITE, NAMES
+from fedmerit.runs.ledger.journal import sha256
 from fedmerit.runs.ledger.sealed import SealedRun, open_sealed
 from fedmerit.web.analyst import forms
 from fedmerit.web.analyst.context import finished_pages, go, page, revised_by
@@ -81,9 +81,7 @@ def _typed(run: SealedRun, draft: Draft) -> dict[str, Any]:
 
 
 def _fingerprint(run: SealedRun, given: Mapping[str, Any]) -> str:
-    return hashlib.sha256(
-        json.dumps([run.digest, nested(given)], sort_keys=True).encode()
-    ).hexdigest()
+    return sha256(json.dumps([run.digest, nested(given)], sort_keys=True).encode())
 
 
 def _is_new(run: SealedRun, tried: Mapping[str, Any] | None, given: Mapping[str, Any]) -> bool:
@@ -100,7 +98,7 @@ def _pay(run: SealedRun, values: Mapping[str, Any], dry_run: bool) -> dict[str, 
     # The ledger has what it needs of the last payment's earlier run, which may be gone by now.
     is_kept = (since := given.pop("since", None)) == since_of(run)
     empty: dict[str, Any] = dict.fromkeys(("currency", *NAMES), "") | {"costs_first": False}
-    empty |= {name: [] for name in ("split", "cost", "floor", "cap")}
+    empty |= {name: [] for name in ("split", *BY_SITE)}
     given["since"] = g.study.path / since if since and not is_kept else None
     return dict(
         api.pay(g.study.run, dry_run=dry_run, reset=not is_kept, **empty | given)["payment"]

@@ -1,6 +1,5 @@
 """The last look at a study: whether it can start, every choice in it, and what will leave a site."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -17,7 +16,8 @@ from fedmerit.runs.commands.check import check_study
 from fedmerit.runs.commands.train import plan_study
 from fedmerit.runs.inputs import Inputs, gather
 from fedmerit.runs.ledger.earlier import earlier_run, revised_payment
-from fedmerit.runs.study.settings import OPTIONS, Study
+from fedmerit.runs.ledger.journal import sha256
+from fedmerit.runs.study.settings import OPTIONS
 from fedmerit.runs.study.titles import shown
 from fedmerit.web.analyst import forms
 from fedmerit.web.analyst.drafts import EARLIER_RUNS, Draft
@@ -52,7 +52,7 @@ def review(workspace: Workspace, study: StudyFolder, draft: Draft) -> Check:
 
 
 def fingerprint(draft: Draft) -> str:
-    return hashlib.sha256(json.dumps(draft.document(), sort_keys=True).encode()).hexdigest()
+    return sha256(json.dumps(draft.document(), sort_keys=True).encode())
 
 
 def keywords(study: StudyFolder, draft: Draft) -> dict[str, Any]:
@@ -148,11 +148,8 @@ def leaving(plan: Sequence[Section]) -> tuple[list[str], list[str]]:
 
 def _methods(inputs: Inputs) -> str:
     """Of closing a gap. Under `auto` it depends on the model that is chosen."""
-    studies: list[Study] = (
-        [*inputs.candidates.studies.values()] if inputs.candidates else [inputs.study]
-    )
     models: dict[str, list[str]] = {}
-    for study in studies:
+    for study in inputs.studies:
         models.setdefault(str(study.fairness.mitigation_name), []).append(study.model.name)
     return " ".join(
         f"{MITIGATIONS[name].title}, for {shown('model', own).lower()}. {MITIGATIONS[name].meaning}"
