@@ -63,7 +63,8 @@ def below_header(grid: Grid, dialect: Dialect, where: str) -> Grid:
         fitted = [_fitted(row, len(names)) for row in rows[place + 1 :]]
         cells = pl.DataFrame(fitted, dict.fromkeys(map(str, places), pl.String), orient="row")
         # A workbook stores its numbers with a point, whatever else is in the column.
-        grid = Grid(cells, grid.lines[place + 1 :], names, frozenset(places), grid.reading)
+        lines = grid.lines[place + 1 :]
+        grid = replace(grid, cells=cells, lines=lines, names=names, typed=frozenset(places))
     grid = grid.renamed(dialect.columns)
     if grid.cells.height:
         return grid

@@ -13,6 +13,7 @@ import polars as pl
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, quoted
 from fedmerit.data.harmonising import MAYBE_MISSING, MISSING, name_key, tidy
+from fedmerit.data.reading.declared import Declared
 from fedmerit.data.reading.values import read_numbers
 from fedmerit.data.settings import Dialect
 
@@ -33,6 +34,7 @@ class Grid:
         typed: Positions of columns stored as numbers, which need no guess at a decimal mark.
         reading: How the source was read, in a few words for each choice.
         doubts: Guesses that the user should confirm.
+        declared: By a column's position.
     """
 
     cells: pl.DataFrame
@@ -41,6 +43,7 @@ class Grid:
     typed: frozenset[int] = frozenset()
     reading: dict[str, str] = field(default_factory=dict)
     doubts: tuple[str, ...] = ()
+    declared: dict[int, Declared] = field(default_factory=dict)
 
     @property
     def is_empty(self) -> np.ndarray:

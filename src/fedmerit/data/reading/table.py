@@ -162,7 +162,7 @@ def read_table(
         content = _read_bytes(Path(source), where)
         plain = _unpacked(content, where)
         read_text = by_cell.read_lines if dialect.by_cell else read_delimited
-        grid = typed.read_typed(plain, dialect.sheet, where) or read_text(plain, dialect, where)
+        grid = typed.read_typed(plain, dialect, where) or read_text(plain, dialect, where)
     if dialect.by_cell:
         columns, grid = by_cell.interpret(by_cell.below_header(grid, dialect, where), dialect)
     elif (grid := find_table(grid, dialect, expected, where, every_row)).cells.height:

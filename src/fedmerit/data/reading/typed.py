@@ -18,6 +18,7 @@ from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted, suggestion
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.layout import Grid, require_size
+from fedmerit.data.settings import Dialect
 
 _FILLED_CELL = re.compile(rb'[<:]c r="([A-Z]{1,3})(\d{1,7})"[^>/]*>')
 _BROKEN_ARCHIVE = (CalamineError, zipfile.BadZipFile, zlib.error, ElementTree.ParseError, EOFError)
@@ -54,12 +55,12 @@ def frame_column(frame: Any, key: str) -> pl.Series:
     return _column(frame, [name_key(str(name)) for name in frame.columns].index(key))
 
 
-def read_typed(content: bytes, sheet: str | None, where: str) -> Grid | None:
+def read_typed(content: bytes, dialect: Dialect, where: str) -> Grid | None:
     """None if the content is in none of these formats."""
     if content.startswith(b"PAR1\x15") or (content[:4] == content[-4:] == b"PAR1"):
         return _read_parquet(content, where)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        return _read_workbook(content, sheet, where)
+        return _read_workbook(content, dialect.sheet, where)
     package = next((name for name, start in _PACKAGES.items() if re.match(start, content)), None)
     return _read_statistical(content, package, where) if package else None
 
