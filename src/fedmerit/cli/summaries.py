@@ -4,9 +4,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedmerit.core.errors import InputError, listed, quoted
+from fedmerit.core.errors import InputError, listed, quoted, shell_word
 from fedmerit.core.files import csv_bytes, write_files
 from fedmerit.core.text import money, number, say, show_table
+from fedmerit.data.agreeing.stops import entry_for
 from fedmerit.fairness.report import (
     criteria,
     ends,
@@ -299,7 +300,14 @@ def show_check(found: Mapping[str, Any]) -> None:
         say("Give --label to check the label too, and to look for columns that leak it.")
     for warning in found["warnings"]:
         prefix, style = ("Warning", "yellow") if warning["caution"] else ("Note", "")
-        say(f"{prefix}: {warning['detail']}", style)
+        if warning["stops"]:
+            entry = shell_word(entry_for(warning["kind"], warning["column"]))
+            say(
+                f"Stop: {warning['detail']} If the data are right, a run needs --accept {entry}.",
+                "red",
+            )
+        else:
+            say(f"{prefix}: {warning['detail']}", style)
     if not any(warning["caution"] for warning in found["warnings"]):
         say("No disagreement between the sites was found.", "green")
 

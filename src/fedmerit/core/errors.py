@@ -71,13 +71,17 @@ class ContentError(InputError):
 
 
 class Notice(Frozen):
-    """Something the user should know. A `caution` may change what they do with the result."""
+    """Something the user should know. A `caution` may change what they do with the result.
+
+    One that `stops` means that the result would probably be wrong, so a run does not train.
+    """
 
     kind: str
     detail: str
     site: str | None = None
     column: str | None = None
     caution: bool = True
+    stops: bool = False
 
 
 def quoted(text: str, limit: int = 60) -> str:
@@ -91,8 +95,11 @@ def typed(option: str, name: str, value: str) -> str:
     >>> print(typed("--missing", "age", "-99"), typed("--missing", "y", "not known"))
     --missing age=-99 --missing 'y=not known'
     """
-    entry = f"{name}={value}"
-    return f"{option} {entry if re.fullmatch(r'[-+.=0-9A-Za-z_]+', entry) else quoted(entry, 200)}"
+    return f"{option} {shell_word(f'{name}={value}')}"
+
+
+def shell_word(entry: str) -> str:
+    return entry if re.fullmatch(r"[-+.:=0-9A-Za-z_]+", entry) else quoted(entry, 200)
 
 
 def listed(names: Iterable[str], limit: int = 12) -> str:

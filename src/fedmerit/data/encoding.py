@@ -10,11 +10,12 @@ import numpy as np
 from fedmerit.core.errors import quoted
 from fedmerit.core.randomness import mixed
 from fedmerit.data.agreeing.summarising import label_keys, read_times
-from fedmerit.data.harmonising import FLAGS
 from fedmerit.data.products import fill_products
+from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.examples import Examples, join_examples
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import CategoryFeature, Grouping, Schema, Target
+from fedmerit.data.words import FLAGS
 
 OTHER_REMEDIES = "; or give the column to --categorical or --drop"
 FARTHEST = 1e6
@@ -118,6 +119,7 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
                 )
                 table.refuse(column, ~column.blank[column.codes], problem)
             values, cells = table.cell_values(column, feature.is_date, implied=True), column.codes
+            values = values * _percent_factor(column, feature.in_points)
         with np.errstate(over="ignore"):  # Cells that no row uses were not checked for size.
             standard = np.nan_to_num((values - feature.mean) / feature.scale)
         numbers[index] = standard.clip(-(limit := feature.limit or FARTHEST), limit).take(cells)
@@ -135,6 +137,10 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
         numbers, codes, targets, table.examples, groups, persons=table.persons, later=table.later
     )
     return _followed(rows, table, schema.target) if labelled else rows
+
+
+def _percent_factor(column: Column, in_points: bool) -> int:
+    return 100 if in_points and column.unit == "%" else 1
 
 
 def _followed(rows: Rows, table: Table, target: Target) -> Rows:
@@ -155,6 +161,8 @@ def _category_codes(table: Table, feature: CategoryFeature) -> np.ndarray | int:
         return missing
     table.require_sound(column)
     codes = column.places_among(feature.categories)
+    if aliased := feature.aliased:
+        codes = np.where(codes < 0, [aliased.get(key, -1) for key in column.keys], codes)
     return np.where(codes < 0, np.where(column.blank, missing, other), codes)[column.codes]
 
 
@@ -185,7 +193,8 @@ def encode_labels(table: Table, target: Target) -> np.ndarray:
     column = table.require(target.name, "--label")
     if target.task == "regression":
         limit = target.limit or np.inf
-        return ((table.values(column) - target.mean) / target.scale).clip(-limit, limit)
+        values = table.values(column) * _percent_factor(column, target.in_points)
+        return ((values - target.mean) / target.scale).clip(-limit, limit)
     known = {key: index for index, group in enumerate(target.classes) for key in group.keys}
     keys = label_keys(table, column, target.numeric)
     targets = np.array([known.get(key, -1) for key in keys])[column.codes]

@@ -11,9 +11,10 @@ from fedmerit.core import limits
 from fedmerit.core.errors import ContentError, InputError, quoted, suggestion
 from fedmerit.data.expressions import grammar
 from fedmerit.data.expressions.syntax import Node, Source, names_in
-from fedmerit.data.harmonising import FLAGS, category_key, name_key
+from fedmerit.data.harmonising import category_key, name_key
 from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.table import Table
+from fedmerit.data.words import FLAGS
 
 _OPERATORS: dict[str, np.ufunc] = {
     **{"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "^": np.power},
@@ -81,7 +82,7 @@ class Evaluation:
             either = np.where(np.isnan(column.numbers), column.days, column.numbers)
             return {True: column.days, False: column.numbers, None: either}[as_dates][column.codes]
         filled = column.counts * ~column.blank
-        numbers, dates = (filled @ np.isfinite(own) for own in (column.numbers, column.days))
+        numbers, dates = (filled @ np.isfinite(own) for own in (column.stored_numbers, column.days))
         is_dated = dates > max(numbers, filled.sum() / 2) or bool(as_dates and dates)
         if filled.any() and not numbers + dates:
             self._refuse(
@@ -98,7 +99,7 @@ class Evaluation:
 
     def _column(self, node: Node) -> Column:
         if column := self.table.columns.get(key := name_key(node.text)):
-            return column
+            return self.table.usable(column)
         if key in self.table.constants:
             return text_column(node.text, self.table.constants[key], len(self.table))
         hint = suggestion(node.text, (own.name for own in self.table.columns.values()))
@@ -113,6 +114,7 @@ class Evaluation:
 
 def cells_among(column: Column, texts: list[str]) -> np.ndarray:
     """Which distinct cells are one of these values, however each is spelt."""
+    texts = [*texts, *column.declared.labels_of(texts)]
     keys, numbers = set(map(category_key, texts)), []
     for text in texts:
         with suppress(ValueError):

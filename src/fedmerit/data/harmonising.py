@@ -1,31 +1,15 @@
-"""Which spellings of a name, a category, a code or a missing value mean the same thing."""
+"""Which spellings of a name, a category or a code mean the same thing."""
 
 import re
-import string
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 
-MISSING = frozenset(
-    {"", "?", "na", "n/a", "n.a.", "n.a", "nan", "-nan", "nat", "null", "(null)", "<na>", "\\n"}
-    | {"#n/a", "#na", "#value!", "#div/0!", "#ref!", "#num!", "#null!", "#name?"}
-)
-# Missing in a column of numbers, but possibly real categories in a column of words.
-MAYBE_MISSING = frozenset(
-    {"none", "nil", "missing", "unknown", "not available", "-", "--", ".", "\u2013", "\u2014"}
-    # As Stata and SAS export their kinds of missing value.
-    | {f".{letter}" for letter in string.ascii_lowercase + "_"}
-)
-YES = ("1", "1.0", "yes", "y", "true", "t", "positive", "pos", "ja", "wahr", "oui", "vrai")
-NO = ("0", "0.0", "no", "n", "false", "f", "negative", "neg", "nein", "falsch", "non", "faux")
-FLAGS = dict.fromkeys(YES, "1") | dict.fromkeys(NO, "0")
-DIGITS_AS_WORDS = {"1": "yes", "0": "no"}
+from fedmerit.data.words import IDENTIFIED, IDENTIFIER_ENDS, SAME_ANSWERS, any_of
 
 _INVISIBLE = re.compile("[\x00\u200b\ufeff]")
 _SHORT_NUMBER = re.compile(r"(-?)0*(\d+)(?:[.,](\d{1,2}))?")
-_YES_OR_NO = {"y": "yes", "true": "yes", "n": "no", "false": "no"}
-_ID_WORD = re.compile("id|uuid|mrn|ssn|no|nr|num|number|nummer|key|identifier|unnamed")
-_ID_ENDING = re.compile("(patient|customer|client|case|record|account|person|subject)id$|nummer$")
+_ID_ENDING = re.compile(f"{any_of(IDENTIFIED)}id$|nummer$")
 
 
 def tidy(text: str) -> str:
@@ -53,7 +37,7 @@ def category_key(value: str) -> str:
     folded = written_key(value)
     if number := _SHORT_NUMBER.fullmatch(folded):
         return f"{number[1]}{number[2]}.{number[3] or ''}".rstrip("0").rstrip(".")
-    return _YES_OR_NO.get(folded, folded)
+    return SAME_ANSWERS.get(folded, folded)
 
 
 def written_key(value: str) -> str:
@@ -93,5 +77,5 @@ def looks_like_identifier(name: str) -> bool:
     [True, True, False]
     """
     words = name_words(name) or [""]
-    has_word = words[0] == "id" or _ID_WORD.fullmatch(words[-1])
+    has_word = words[0] == "id" or words[-1] in IDENTIFIER_ENDS
     return bool(has_word or _ID_ENDING.search(name.lower()))

@@ -9,7 +9,7 @@ from fedmerit.core.errors import ContentError, InputError, quoted, suggestion
 from fedmerit.data.changes import Change
 from fedmerit.data.evaluation import cells_among
 from fedmerit.data.harmonising import name_key
-from fedmerit.data.reading import by_cell, columns
+from fedmerit.data.reading import by_cell, interpreting
 from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.layout import Grid
 from fedmerit.data.reading.table import Table
@@ -56,6 +56,17 @@ def harmonised(
     return _renamed(replace(table, columns=changed), renames), tuple(used)
 
 
+def coded_entries(table: Table, dialect: Dialect) -> tuple[str, ...]:
+    """Those of --missing that some cell has."""
+
+    def is_coded(entry: str) -> bool:
+        alone = dialect.model_copy(update={"missing": (entry,)})
+        matching = (own for own in table.columns.values() if own.matched)
+        return any(own.matched & interpreting.stated_missing(own.name, alone) for own in matching)
+
+    return tuple(filter(is_coded, dialect.missing))
+
+
 def _renamed(table: Table, renames: dict[str, Change]) -> Table:
     """All at once, so two columns can swap their names."""
     keys = {key: name_key(renames[key].name) if key in renames else key for key in table.columns}
@@ -84,12 +95,18 @@ def _recoded(
     found = {"decimal": table.reading.get("decimal mark"), "dates": table.reading.get("dates")}
     as_read = dialect.model_copy(update={name: own for name, own in found.items() if own})
     grid = Grid(pl.DataFrame([cells.gather(column.codes)]), table.lines, (column.name,))
-    interpret = by_cell.interpret if dialect.by_cell else columns.interpret
-    return interpret(grid, as_read)[0][0], used
+    interpret = by_cell.interpret if dialect.by_cell else interpreting.interpret
+    (read,), _ = interpret(grid, as_read)
+    # Labels that are recoded as numbers are meant as such.
+    declared = replace(
+        column.declared, is_category=column.declared.is_category and column.is_numeric
+    )
+    return replace(read, declared=declared, matched=column.matched | read.matched), used
 
 
 def _scaled(table: Table, column: Column, factor: float, dialect: Dialect) -> Column:
     """The cells stay as they are written, for messages to quote."""
     remedy = f". --scale needs numbers in {quoted(column.name)}"
     values = column.numbers if dialect.by_cell else table.cell_values(column, False, remedy, True)
-    return replace(column, numbers=values * factor, unit="")
+    declared = replace(column.declared, is_category=False)
+    return replace(column, numbers=values * factor, unit="", declared=declared)

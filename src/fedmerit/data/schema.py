@@ -17,6 +17,11 @@ WILD_LIMIT = 6.0
 Role = Literal["term", "part", "offset", "weight"]
 
 
+def is_in_points(mean: float, unit: str) -> bool:
+    """For plain numbers that are too large to be fractions. Beside them, 6.5% is surely 6.5."""
+    return not unit and abs(mean) > 2
+
+
 class Factor(Frozen):
     """One input within a product, in its own units.
 
@@ -36,7 +41,8 @@ class NumberFeature(Frozen):
     It is standardised. `in_words` says that some site writes it as yes and no. If it `has_wild` cells,
     the mean and scale are those of the others. With a `limit`, it is cut off at that many deviations.
     If it `is_derived`, its name is an expression of the table's columns. With `factors` it is their
-    product, and belongs to the formula's term `group`.
+    product, and belongs to the formula's term `group`. If it is `in_points`, a cell such as 49% is 49
+    and not 0.49.
     """
 
     key: str
@@ -47,6 +53,7 @@ class NumberFeature(Frozen):
     has_missing: bool
     unit: str = ""
     in_words: bool = False
+    in_points: bool = False
     has_wild: bool = False
     limit: PositiveFloat | None = None
     role: Role = "term"
@@ -54,11 +61,15 @@ class NumberFeature(Frozen):
     factors: tuple[Factor, ...] = ()
     group: str = ""
 
+    def in_unit(self, unit: str) -> "NumberFeature":
+        return self.model_copy(update={"unit": unit, "in_points": is_in_points(self.mean, unit)})
+
 
 class CategoryFeature(Frozen):
     """Coded in the order of `categories`, followed by one code for missing values and one for all else.
 
-    If it `merges`, a regression counts a code that has no column as the `commonest` category.
+    If it `merges`, a regression counts a code that has no column as the `commonest` category. `aliases`
+    pairs the value that some file stores for a labelled category with that category.
     """
 
     key: str
@@ -67,6 +78,7 @@ class CategoryFeature(Frozen):
     has_missing: bool
     has_rare: bool
     spellings: tuple[str, ...] = ()
+    aliases: tuple[tuple[str, str], ...] = ()
     commonest: NonNegativeInt = 0
     merges: bool = False
     role: Role = "term"
@@ -74,6 +86,12 @@ class CategoryFeature(Frozen):
     @property
     def codes(self) -> int:
         return len(self.categories) + 2
+
+    @property
+    def aliased(self) -> dict[str, int]:
+        """By alias, the category's code."""
+        places = {key: place for place, key in enumerate(self.categories)}
+        return {alias: places[key] for alias, key in self.aliases if key in places}
 
     @property
     def codes_seen(self) -> int:
@@ -117,7 +135,7 @@ class Target(Frozen):
     """The label. The second of two classes is the positive one or, with a `time`, the event.
 
     A binary task predicts it above a probability of `threshold`, or else of one half. A number with a
-    `limit` is cut off at that many deviations.
+    `limit` is cut off at that many deviations. `in_points` is as for a `NumberFeature`.
     """
 
     key: str
@@ -130,6 +148,7 @@ class Target(Frozen):
     time: FollowUp | None = None
     threshold: float | None = Field(default=None, gt=0, lt=1)
     limit: PositiveFloat | None = None
+    in_points: bool = False
 
     @property
     def cut(self) -> float:

@@ -5,11 +5,12 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from fedmerit.core.errors import quoted, suggestion
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Names, Need, Several, by_site, option
+from fedmerit.data.agreeing import stops
 from fedmerit.data.changes import CHANGES, Change, Entries, changes_in, parse_change
 from fedmerit.data.expressions.grammar import condition, later_than
 from fedmerit.data.harmonising import name_key
@@ -28,6 +29,7 @@ class Dialect(Frozen):
 
     Attributes:
         changes: Made once it is read: see `recoding`. Those for all sites come first.
+        learnt: How the training files were read, as in `Grid.reading`. It holds where this one shows nothing.
         point_is_usual: Take 1.234 as a decimal where nothing in the file suggests otherwise.
         keep_empty_rows: Keep rows of empty cells inside the table.
         by_cell: Take no convention from the rows, and refuse none of them: see `reading.by_cell`.
@@ -43,6 +45,7 @@ class Dialect(Frozen):
     separator: str | None = None
     sheet: str | None = None
     changes: tuple[Change, ...] = ()
+    learnt: dict[str, str] = Field(default_factory=dict)
     point_is_usual: bool = True
     keep_empty_rows: bool = False
     by_cell: bool = False
@@ -52,12 +55,22 @@ class Dialect(Frozen):
         """By the key of a new name, the column that would get it."""
         return {name_key(own.name): own.column for own in self.changes if own.option == "rename"}
 
+    def source_of(self, name: str) -> str:
+        """What the file would call a column, or the several of a --time."""
+        parts = (self.sources.get(name_key(own), own) for own in time_columns(name))
+        return self.sources.get(name_key(name), ",".join(parts))
+
     def of_column(self, option: str, column: str) -> list[str]:
         """An option's entries for every column, and then those written COLUMN=TEXT for this one."""
         entries = getattr(self, option)
         keys = {key := name_key(column), *(name_key(c.name) for c in self.changes if c.key == key)}
         own = (text for name, text in by_site(entries) if name and name_key(name) in keys)
         return [*entries, *own]
+
+
+def time_columns(time: str | None) -> list[str]:
+    """Those that --time names, unless a file has one column of that whole name."""
+    return [name.strip() for name in time.split(",")] if time else []
 
 
 def separator_name(mark: str) -> str:
@@ -70,7 +83,8 @@ class DataSettings(Frozen):
         hint="The outcome, such as a diagnosis or a default.")
     time: str | None = option(
         None, "Data", "COLUMN",
-        "The time to the event or to the last contact, for --model cox. The label is then the event.",
+        "The time to the event or to the last contact, for --model cox. The label is then the event. Of "
+        "several columns, as in A,B, the first that is filled.",
         title="Follow-up time",
         hint="For survival: the time to the event or the last contact. The label is then the event.")
     start: str | None = option(
@@ -94,7 +108,8 @@ class DataSettings(Frozen):
         "The id of the person whom a row is about, where one has several. Their rows stay together "
         "and count as one.", needs=(Need.HORIZONTAL,), title="Person column")
     positive: Names = option(
-        (), "Data", "A,B", "Label values that count as positive; all others are negative.",
+        (), "Data", "A,B",
+        "The label's values that are the outcome; all others are not. Needed unless its words show that.",
         title="Values that count as yes")
     task: TaskName | None = option(
         None, "Data", "NAME", "binary, multiclass or regression. Default: judged from the label.",
@@ -120,7 +135,25 @@ class DataSettings(Frozen):
     min_count: int = option(
         5, "Data", "N", "The fewest people behind any number that leaves a site. 1 turns the rule off.", ge=1,
         title="Smallest group")
+    accept: Several = option(
+        (), "Data", "KIND[:COLUMN]",
+        "Train despite a caution that stops the run, once you know that the data are right. The stop names "
+        "its entry, and all accepts every one.", title="Go on despite",
+        hint="Cautions that would stop the run, such as units:weight.")
     # fmt: on
+
+    @field_validator("time", mode="before")
+    @classmethod
+    def _joined_times(cls, given: Any) -> Any:
+        return ",".join(map(str, given)) if isinstance(given, list | tuple) else given
+
+    @field_validator("accept")
+    @classmethod
+    def _known_stops(cls, entries: tuple[str, ...]) -> tuple[str, ...]:
+        for kind in (entry.partition(":")[0] for entry in entries):
+            if kind not in (known := (stops.ALL, *stops.KINDS)):
+                raise ValueError(f"{quoted(kind)} is no kind of stop. {suggestion(kind, known)}")
+        return entries
 
     @field_validator("where")
     @classmethod

@@ -23,7 +23,7 @@ from fedmerit.core.errors import RunError, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.selection import Selection
-from fedmerit.data.settings import Dialect
+from fedmerit.data.settings import Dialect, time_columns
 from fedmerit.deploy import migrations
 from fedmerit.federation.messages import Request
 from fedmerit.federation.model import ModelSpec
@@ -65,7 +65,14 @@ class Columns(Frozen):
     prediction: str | None = None
 
     def is_input(self, site: str, key: str) -> bool:
-        others = (self.label, self.time, self.person, self.ids.get(site), *self.drop)
+        others = (
+            self.label,
+            self.time,
+            *time_columns(self.time),
+            self.person,
+            self.ids.get(site),
+            *self.drop,
+        )
         if key in (name_key(name) for name in others if name):
             return False
         return not self.keep or key in map(name_key, self.keep)

@@ -10,10 +10,11 @@ from pydantic import Field, NonNegativeInt
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.agreeing.summarising import labelled_rows
 from fedmerit.data.encoding import encode_labels, group_cells
-from fedmerit.data.harmonising import FLAGS, category_key, looks_like_identifier, name_key
+from fedmerit.data.harmonising import category_key, looks_like_identifier, name_key
 from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Grouping, Target, cell_count
+from fedmerit.data.words import FLAGS
 from fedmerit.fairness.queries import BY_GROUP, IN_TOTAL, consistency, outcomes
 from fedmerit.fairness.small_cells import Cover, SmallCells, TablePoll
 from fedmerit.federation.messages import Sums

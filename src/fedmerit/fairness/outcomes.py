@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedmerit.core.errors import InputError, quoted, suggestion
-from fedmerit.data.harmonising import FLAGS, category_key
+from fedmerit.data.agreeing.outcome import is_harm
+from fedmerit.data.harmonising import category_key
 from fedmerit.data.schema import Target
+from fedmerit.data.words import FLAGS
 
 # In standard deviations from the label's mean.
 _THRESHOLDS = np.linspace(-1, 1, 5)
@@ -47,9 +49,10 @@ def outcomes_compared(target: Target, asked: str | None) -> list[Outcome]:
 
 
 def favourable_class(target: Target, asked: str | None) -> int:
-    """Its place among the classes. The default is the positive one, or to be spared an event."""
+    """Its place among the classes. The default is the positive one, or to be spared an event or a harm."""
     if asked is None:
-        return int(target.time is None)
+        other, outcome = (own.name for own in target.classes)
+        return int(target.time is None and not is_harm(outcome, other))
     key = category_key(asked)
     for index, found in enumerate(target.classes):
         spellings = {*found.keys, *map(category_key, [found.name, *found.name.split("|")])}

@@ -126,7 +126,8 @@ class FairnessSettings(Frozen):
     favourable: Annotated[str | None, BeforeValidator(str)] = option(
         None, "Fairness", "CLASS",
         "The outcome that is good for a person: a class, or '>50' or '<50' for a number. Default: the "
-        "positive class; with --time, no event; with several classes or a number, each in turn.",
+        "positive class, unless its word is a harm such as died; with --time, no event; with several "
+        "classes or a number, each in turn.",
         only_with="sensitive", title="Favourable outcome")
     tolerance: float = option(
         0.02, "Fairness", "GAP", "The largest gap between groups that counts as fair.", ge=0, le=1,

@@ -100,6 +100,8 @@ def compute_results(records: Sequence[Record]) -> dict[str, Any]:
             },
         },
     }
+    if plan.labels:
+        results["labels"] = plan.labels
     if plan.attested:
         results["attested"] = list(plan.attested)
     if plan.choice is not None:
@@ -145,7 +147,7 @@ class Run(ABC):
         self._schema_file = b""
         self.model_files: ModelFiles | None = None
 
-    def describe(self, stored: Manifest | None) -> None:
+    def describe(self, stored: Manifest | None, has_begun: bool = True) -> None:
         self.profiles = self._read_profiles()
         # A data officer may run a study on their own file, to see what would leave.
         may_be_alone = self._study.engine.keep_replies and not self._study.vertical.enabled
@@ -158,7 +160,9 @@ class Run(ABC):
         if stored is None or self._inputs.out is None:
             return
         declined = (self._inputs.approval or {}).get("out", ())
-        require_same(stored, self._manifest(), {*self.federation.lost, *declined})
+        # Until it has begun, a run may still need an answer to what stopped it.
+        open_options = ("accept",) if has_begun else ("accept", "positive")
+        require_same(stored, self._manifest(), {*self.federation.lost, *declined}, open_options)
         if self.federation.budget:
             current = own_hashes(self._study, self._inputs.files)
             require_same_hashes(stored, self._inputs.out, current)
@@ -233,7 +237,7 @@ class Run(ABC):
         self, journal: Journal, tensors: Tensors, others: Mapping[str, Tensors] | None = None
     ) -> Results:
         terms = self._study.money_terms if self._study.rewards.pays else None
-        usage = Usage.of(self._study.settings, of_kind(journal.records, Plan)[0].sites)
+        usage = Usage.of(self._manifest(), of_kind(journal.records, Plan)[0].sites)
         self.model_files = ModelFiles(self._schema_file, tensors, usage)
         files = {MODEL: self.model_files.model_file()}
         for folder, own in (others or {}).items():

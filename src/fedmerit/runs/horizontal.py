@@ -9,6 +9,8 @@ from fedmerit.analysis import Session
 from fedmerit.core import limits
 from fedmerit.core.errors import ContentError, InputError, RunError, quoted
 from fedmerit.core.files import json_bytes
+from fedmerit.data.agreeing import stops
+from fedmerit.data.agreeing.outcome import OutcomeError
 from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.data.treatment import Treatment
 from fedmerit.fairness.mitigator import MITIGATED
@@ -40,9 +42,10 @@ class HorizontalRun(Run, Session):
     def planned(self) -> tuple[Setup, Plan, bytes]:
         """All that can refuse a study before it trains. Nothing is written."""
         agreed = schema.agree(self.federation, self._study, self.profiles)
+        stops.require_none(agreed.notices)
         try:
             return self._planned(agreed)
-        except (UnsuitedError, ContentError):
+        except (UnsuitedError, ContentError, stops.StoppedError, OutcomeError):
             raise
         except InputError as error:
             raise UnsuitedError(str(error)) from None
@@ -54,7 +57,8 @@ class HorizontalRun(Run, Session):
             setup.prepared, of_counts = private.counted(
                 federation, federation.budget, setup.prepared, study.data.person
             )
-            setup.notices += of_counts
+            setup.notices += stops.accepted(of_counts, study.data.accept)
+            stops.require_none(setup.notices)
         if federation.totals:
             setup.notices += score_notices(setup.prepared)
         schema_file = json_bytes(setup.stored.model_dump())

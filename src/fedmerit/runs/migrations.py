@@ -28,7 +28,8 @@ _EXACT_COUNTS = (
     "hashes, and where one row could change how the others were read. So epsilon is no guarantee "
     "for the run as a whole."
 )
-_NO_USAGE = (
+# For a model file without a header.
+NO_USAGE = (
     "This model's files do not say which --missing and --columns its run had, and study.json is "
     "absent. Copy that file too, or give those options again."
 )
@@ -64,6 +65,9 @@ def schema(content: bytes) -> dict[str, Any]:
     def renamed(fields: dict[str, Any]) -> dict[str, Any]:
         if isinstance(fields.get("has_gaps"), bool) and "key" in fields:
             fields["has_missing"] = fields.pop("has_gaps")
+        if isinstance(fields.get("mean"), float) and "key" in fields:
+            # A cell such as 49% was read as 49.
+            fields.setdefault("in_points", True)
         return fields
 
     return json.loads(content, object_hook=renamed)
@@ -72,13 +76,6 @@ def schema(content: bytes) -> dict[str, Any]:
 def tensors(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Those of model.safetensors. Checksums and signatures are of the stored names."""
     return {_TENSORS.get(name, name): tensor for name, tensor in stored.items()}
-
-
-def usage(beside: Data | None) -> tuple[Data, list[str], tuple[str, ...]]:
-    """The settings, sites and doubts of a model file without a header, from any study.json beside it."""
-    if beside is None:
-        return {}, [], (_NO_USAGE,)
-    return beside["settings"], sorted(beside["inputs"]), ()
 
 
 def results(stored: Data) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from fedmerit.core.errors import InputError, Notice, listed, quoted
 from fedmerit.core.options import Need, needing
 from fedmerit.core.registry import Choice, require_compatible
+from fedmerit.data.agreeing.features import column_labels
 from fedmerit.data.agreeing.summaries import LEFT_OUT
 from fedmerit.data.schema import Schema, TaskName
 from fedmerit.data.scoring.tasks import TASKS, Metric
@@ -88,7 +89,7 @@ def make_plan(setup: Setup, study: Study, agreed: Agreement, schema_sha256: str)
     weights = {site: r.rows_validation for site, r in prepared.items() if utility in r.chance}
     scored = {site: ready for site, ready in prepared.items() if ready.chance}
     people = {site: (prepared[site].people or [own.rows_train])[0] for site, own in sites.items()}
-    graph = None
+    used, graph = {own.name for own in (target, *schema.features, *schema.groupings)}, None
     if training.among_peers:
         graph = build_graph(training.topology, training.neighbours, list(sites), training.seed)
     plan = Plan(
@@ -98,6 +99,7 @@ def make_plan(setup: Setup, study: Study, agreed: Agreement, schema_sha256: str)
         task=target.task,
         classes=tuple(group.name for group in target.classes),
         columns=tuple(feature.name for feature in schema.inputs),
+        labels={name: own for name, own in column_labels(setup.profiles).items() if name in used},
         model=study.model.name,
         parameters=setup.model.size,
         epochs=None,

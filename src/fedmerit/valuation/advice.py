@@ -13,8 +13,8 @@ import numpy as np
 from scipy.special import chdtr
 
 from fedmerit.core.errors import listed, quoted
-from fedmerit.data.agreeing.disagreements import in_other_units
 from fedmerit.data.agreeing.summaries import Moments, Statistics, Summary
+from fedmerit.data.agreeing.units import in_other_units
 from fedmerit.data.schema import CategoryFeature, NumberFeature
 from fedmerit.models.training.records import Twins
 

@@ -14,7 +14,8 @@ from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.recoding import harmonised
 from fedmerit.models.stored import VerticalSchema
 from fedmerit.models.survival import predictions
-from fedmerit.runs.commands.predict import reading_dialect, table_warnings, with_ids
+from fedmerit.runs.commands.new_tables import table_warnings
+from fedmerit.runs.commands.predict import reading_dialect, with_ids
 from fedmerit.runs.connect import Scope, connect
 from fedmerit.runs.inputs import gather, name_sites
 from fedmerit.runs.ledger.sealed import ModelFiles

@@ -7,6 +7,7 @@ from functools import partial
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, quoted
 from fedmerit.core.files import json_bytes
+from fedmerit.data.agreeing import stops
 from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.fairness.analysis import require_enough_rows
 from fedmerit.federation.messages import COORDINATOR, Prepared
@@ -38,6 +39,7 @@ class VerticalRun(Run):
     def start(self, open_journal: Callable[[], Journal]) -> Results:
         parties, fairness = self._match(), self._study.fairness
         stored = parties.agree_schema()
+        stops.require_none(parties.notices)
         ready, schema_file = parties.join(stored), json_bytes(stored.model_dump())
         plan = self._plan(parties, stored, ready, sha256(schema_file))
         if fairness.fair:

@@ -9,6 +9,7 @@ import numpy as np
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
 from fedmerit.core.options import by_site
 from fedmerit.core.runtime import require_extra
+from fedmerit.data.agreeing import stops
 from fedmerit.data.agreeing.disagreements import missing_notices, oddity_notices
 from fedmerit.data.agreeing.features import agree_kinds, column_names
 from fedmerit.data.agreeing.summaries import Profile
@@ -121,7 +122,7 @@ class Parties:
 
     def agree_schema(self) -> VerticalSchema:
         study, holder, ids = self._study, self.roles.label_holder, self._request.ids
-        self.notices += missing_notices(study.reading, self._profiles)
+        self.notices += missing_notices(study.reading, self._profiles, are_seen=True)
         target = self._agree_label()
         schemas, groupings = self._agree_columns(target), self._agree_groups(target)
         groups = tuple(grouping for _, grouping in groupings)
@@ -131,6 +132,7 @@ class Parties:
                 f"The labels or sensitive groups at {listed(senders)} are sent to {quoted(holder)}."
             )
             self.notices.append(Notice(kind="sent-to-lead", detail=detail, caution=False))
+        self.notices = stops.accepted(self.notices, study.data.accept)
         return VerticalSchema(
             roles=self.roles,
             id=ids[holder],
@@ -249,11 +251,10 @@ class Parties:
             found = summarise(self._federation.among([party]), kinds[party], tames=True)
             names = column_names({party: profile})
             numbers, categories, unusable = found.features(kinds[party], names, self.people, "wild")
-            odd = oddity_notices((*numbers, *categories), found.named)
+            odd = oddity_notices((*numbers, *categories), found.named, found.distorted)
             self._note(party, *unusable, *odd, *extreme_notices(numbers, found))
-            numbers = tuple(
-                f.model_copy(update={"unit": profile.columns[f.key].unit}) for f in numbers
-            )
+            units = {own.key: profile.columns[own.key].unit for own in numbers}
+            numbers = tuple(own.in_unit(units[own.key]) for own in numbers)
             schemas[party] = Schema(numbers=numbers, categories=categories, target=target)
             is_used = numbers or categories or target.key in profile.columns
             if not (is_used or self._by_party("sensitive")[party]):

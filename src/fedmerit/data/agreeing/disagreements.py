@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
 
 from fedmerit.core.errors import Notice, listed, quoted, suggestion, typed
 from fedmerit.core.options import by_site
 from fedmerit.data.agreeing.features import about, column_names, matched_codes, only
+from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import (
     Categories,
+    ColumnProfile,
     Moments,
     Oddity,
     Profiles,
@@ -19,16 +21,19 @@ from fedmerit.data.agreeing.summaries import (
     holders,
     moments_of,
 )
-from fedmerit.data.harmonising import category_key, name_key
+from fedmerit.data.agreeing.units import ENOUGH_ROWS, unit_notices
+from fedmerit.data.harmonising import category_key, name_key, name_words
 from fedmerit.data.reading.delimited import ENCODINGS
 from fedmerit.data.schema import CategoryFeature, Input, NumberFeature
 from fedmerit.data.settings import ReadingSettings
+from fedmerit.data.words import LOCAL, UNKNOWN_CODES
 
-_ENOUGH_ROWS = 20
 _ORDINARY_DEVIATIONS, _MOST_SHOWN = 4, 3
 # With fewer values, a site that does not name a far cell is not taken at its word.
 _FEWEST_TO_JUDGE = 100
-Spreads = Mapping[str, tuple[float, float]]
+# So many rows with one odd value are no slip.
+_SYSTEMATIC = 5
+_FEW_LEVELS, _MANY_VALUES = 6, 10
 
 
 def file_notices(profiles: Profiles, one_file: bool) -> Iterator[Notice]:
@@ -42,10 +47,16 @@ def file_notices(profiles: Profiles, one_file: bool) -> Iterator[Notice]:
         yield Notice(kind="unlabelled-rows", site=only(unlabelled), detail=detail)
 
 
-def missing_notices(reading: ReadingSettings, profiles: Profiles) -> Iterator[Notice]:
-    """A mistyped column in --missing would leave its code in the data."""
-    names = column_names(profiles)
-    for column, text in by_site(reading.missing):
+def missing_notices(
+    reading: ReadingSettings, profiles: Profiles, are_seen: bool
+) -> Iterator[Notice]:
+    """A mistyped column or code in --missing would leave the real code in the data.
+
+    Only if the cells `are_seen` do the sites say which entries they have.
+    """
+    names, unmatched = column_names(profiles), []
+    coded = {entry for own in profiles.values() for entry in own.coded}
+    for entry, (column, text) in zip(reading.missing, by_site(reading.missing), strict=True):
         site, _, rest = (column or "").partition(":")
         column = rest if site in (*profiles, "validation") and rest else column
         if column and name_key(column) not in {*names, *(own.key for own in reading.changes)}:
@@ -55,7 +66,14 @@ def missing_notices(reading: ReadingSettings, profiles: Profiles) -> Iterator[No
                 f"--missing names no {'site' if is_site else 'column'} {quoted(wrong)}, so {quoted(text)} "
                 f"still counts as a value. {suggestion(wrong, known)}"
             )
-            yield Notice(kind="unused-option", detail=detail)
+            yield stopping(Notice(kind="unused-option", detail=detail))
+        elif are_seen and coded.isdisjoint((entry, entry.partition(":")[2])):
+            unmatched.append(entry)
+    if unmatched:
+        detail = (
+            f"In --missing, {listed(unmatched)} matches no cell at any site. Check the spelling."
+        )
+        yield Notice(kind="unused-option", detail=detail)
 
 
 def column_notices(
@@ -69,9 +87,9 @@ def column_notices(
             yield from _encoding_notices(feature.name, counts, profiles)
             yield from _category_notices(feature, matched_codes(counts))
             continue
-        yield from number_notices(feature, moments_of(feature.key, summaries))
-        held = holders(feature.key, profiles).values()
-        if feature.mean > 1e6 and all(c.whole and c.distinct == c.filled for c in held):
+        held = holders(feature.key, profiles)
+        yield from number_notices(feature, moments_of(feature.key, summaries), held)
+        if feature.mean > 1e6 and all(c.whole and c.distinct == c.filled for c in held.values()):
             remedy = "If it is an identifier, leave it out with --drop."
             yield about(
                 feature.name, "identifier", f"holds large whole numbers that never repeat. {remedy}"
@@ -93,18 +111,23 @@ def _twin_notices(summaries: Mapping[str, Summary]) -> Iterator[Notice]:
         counts = [found.counts for found in summary.categories.values() if len(found.counts) > 1]
         twin = first_with.setdefault(repr((moments, counts)), site)
         if twin != site and len(moments) + len(counts) > 1:
-            detail = f"{listed([twin, site])} seem to hold the same rows, which would count twice."
-            yield Notice(kind="identical-files", site=site, detail=detail)
+            detail = (
+                f"{listed([twin, site])} seem to hold the same rows, which the model would count twice. "
+                "Leave one out."
+            )
+            yield stopping(Notice(kind="identical-files", site=site, detail=detail))
 
 
-def number_notices(feature: NumberFeature, by_site: Mapping[str, Moments]) -> Iterator[Notice]:
+def number_notices(
+    feature: NumberFeature, by_site: Mapping[str, Moments], held: Mapping[str, ColumnProfile]
+) -> Iterator[Notice]:
     name = feature.name
     if empty := [site for site, moments in by_site.items() if not moments.count]:
         yield about(name, "empty-column", f"has no values at {listed(empty)}.", empty)
     known = {
         site: (moments.mean, math.sqrt(moments.variance or 0))
         for site, moments in by_site.items()
-        if moments.mean is not None and moments.count >= _ENOUGH_ROWS
+        if moments.mean is not None and moments.count >= ENOUGH_ROWS
     }
     varying = {site: found for site, found in known.items() if found[1] > 0}
     if varying and (constant := [site for site in known if site not in varying]):
@@ -113,10 +136,17 @@ def number_notices(feature: NumberFeature, by_site: Mapping[str, Moments]) -> It
             f"is constant{value} at {listed(constant)}, but varies elsewhere. If that value stands "
             "for 'not measured', empty those cells, or give --missing COLUMN=VALUE."
         )
-        yield about(name, "constant-column", text, constant)
+        # A measurement of zero, where no one else is near zero, was not taken.
+        is_measured = any(own.distinct > _MANY_VALUES for own in held.values())
+        is_stand_in = any(
+            code in (0, -1, *UNKNOWN_CODES)
+            and all(abs(code - mean) > 2 * sd for mean, sd in varying.values())
+            for code in {known[site][0] for site in constant}
+        )
+        yield stopping(about(name, "constant-column", text, constant), is_measured and is_stand_in)
     if feature.is_date:
         return
-    yield from unit_notices(name, varying)
+    yield from unit_notices(name, by_site, held)
     # Only a column of two neighbouring whole numbers has the variance p(1 - p).
     lower = {
         math.floor(mean): site
@@ -125,33 +155,8 @@ def number_notices(feature: NumberFeature, by_site: Mapping[str, Moments]) -> It
     }
     if len(lower) > 1:
         codes = " and ".join(f"{low}/{low + 1} at {quoted(site)}" for low, site in lower.items())
-        yield about(name, "coding", f"is coded {codes}. If these mean the same, give --recode.")
-
-
-def unit_notices(name: str, spreads: Spreads) -> Iterator[Notice]:
-    """Compare each site's mean and standard deviation with those of the middle site."""
-    if len(spreads) < 2:
-        return
-    typical = sorted(spreads, key=lambda site: spreads[site][0])[(len(spreads) - 1) // 2]
-    for site, own in spreads.items():
-        if in_other_units(own, usual := spreads[typical]):
-            text = (
-                f"may be in different units: its mean is {own[0]:.4g} at {quoted(site)} and "
-                f"{usual[0]:.4g} at {quoted(typical)} (standard deviations {own[1]:.3g} and "
-                f"{usual[1]:.3g}). If so, give --scale."
-            )
-            yield about(name, "units", text, [site])
-
-
-def in_other_units(one: tuple[float, float], other: tuple[float, float]) -> bool:
-    (small_mean, small), (large_mean, large) = sorted([one, other], key=lambda pair: pair[1])
-    shift, stretch = abs(large_mean - small_mean), large / small
-    # A rare yes/no column can differ this much, but no standard deviation of one exceeds a half.
-    if large <= 0.5 and stretch < 8 and 0 < small_mean < 1 and 0 < large_mean < 1:
-        return False
-    in_proportion = small_mean != 0 and 0.7 < large_mean / small_mean / stretch < 1.4
-    is_scaled = stretch > 1.7 and in_proportion and shift > 1.5 * small
-    return shift > 4 * large or stretch > 30 or is_scaled
+        notice = about(name, "coding", f"is coded {codes}. If these mean the same, give --recode.")
+        yield stopping(notice, all(own.distinct <= 2 for own in held.values()))
 
 
 def _category_notices(
@@ -170,17 +175,25 @@ def _category_notices(
     namers = Counter(category for counts in named.values() for category in counts)
     for site, counts in named.items() if len(named) > 1 else ():
         own = {category: rows for category, rows in counts.items() if namers[category] == 1}
-        if sum(own.values()) >= max(_ENOUGH_ROWS, sum(counts.values()) / 10):
+        if sum(own.values()) >= max(ENOUGH_ROWS, sum(counts.values()) / 10):
             text = (
                 f"has categories that are common only at {quoted(site)}: {listed(own, 6)}. "
                 "They are kept; if others spell them differently, give --recode."
             )
-            yield about(name, "own-categories", text, [site])
+            is_respelt = own == counts and _seems_respelt(feature, len(own), named)
+            yield stopping(about(name, "own-categories", text, [site]), is_respelt)
     uniform = (site for site in named if len(named[site]) == 1 and not by_site[site].rare)
-    constant = [site for site in uniform if sum(named[site].values()) >= _ENOUGH_ROWS]
+    constant = [site for site in uniform if sum(named[site].values()) >= ENOUGH_ROWS]
     if constant and len(feature.categories) > 1:
         text = f"is constant at {listed(constant)}, but not over all sites."
         yield about(name, "constant-column", text, constant)
+
+
+def _seems_respelt(feature: CategoryFeature, levels: int, named: Mapping[str, Sized]) -> bool:
+    """Whether a site's few levels, none of which another site has, are theirs in other words."""
+    is_few = 1 < levels <= _FEW_LEVELS and len(feature.categories) <= 3 * levels
+    has_match = sum(len(own) == levels for own in named.values()) > 1
+    return is_few and has_match and not LOCAL & {*name_words(feature.name)}
 
 
 def _encoding_notices(
@@ -204,12 +217,14 @@ def _encoding_notices(
                     f"has {listed(lone, 3)} at {quoted(site)}, which would match the other sites in "
                     f"another encoding. Give {typed('--encoding', site, encoding)}."
                 )
-                yield about(name, "encoding", text, [site])
+                yield stopping(about(name, "encoding", text, [site]))
                 break
 
 
-def oddity_notices(features: Iterable[Input], summaries: Mapping[str, Summary]) -> Iterator[Notice]:
-    """One for each column and kind of odd cell."""
+def oddity_notices(
+    features: Iterable[Input], summaries: Mapping[str, Summary], distorted: Collection[str]
+) -> Iterator[Notice]:
+    """One for each column and kind of odd cell. In the `distorted` columns, many outweigh the rest."""
     for feature in features:
         by_kind: dict[str, list[tuple[str, Oddity]]] = defaultdict(list)
         for site, summary in summaries.items():
@@ -217,7 +232,19 @@ def oddity_notices(features: Iterable[Input], summaries: Mapping[str, Summary]) 
                 if not _is_ordinary(own, feature, summary):
                     by_kind[own.kind].append((site, own))
         for kind, found in by_kind.items():
-            yield about(feature.name, kind, _sentence(kind, feature, found), dict(found))
+            notice = about(feature.name, kind, _sentence(kind, feature, found), dict(found))
+            is_grave = _is_grave(kind, [own for _, own in found], feature.key in distorted)
+            yield stopping(notice) if is_grave else notice
+
+
+def _is_grave(kind: str, found: Sequence[Oddity], distorts: bool) -> bool:
+    """A slip or two are cut off, and cost little. A code in many rows bends the fit."""
+    judged = [own for own in found if not own.is_sparse]
+    if kind == "stand-in" and len(judged) == len(found):
+        return distorts or sum(own.rows for own in judged) >= _SYSTEMATIC
+    return kind == "ticks" or (
+        kind == "wild" and any(own.far and own.rows >= _SYSTEMATIC for own in judged)
+    )
 
 
 def _is_ordinary(own: Oddity, feature: Input, summary: Summary) -> bool:

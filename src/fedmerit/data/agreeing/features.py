@@ -7,7 +7,14 @@ from typing import Literal
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
-from fedmerit.data.agreeing.summaries import Categories, ColumnProfile, Moments, Profiles, holders
+from fedmerit.data.agreeing.summaries import (
+    Categories,
+    ColumnProfile,
+    Levels,
+    Moments,
+    Profiles,
+    holders,
+)
 from fedmerit.data.harmonising import category_key, code_key, looks_like_identifier, name_key
 from fedmerit.data.schema import CategoryFeature, NumberFeature
 
@@ -24,6 +31,17 @@ def column_names(profiles: Profiles) -> dict[str, str]:
         for key, column in profile.columns.items():
             spellings.setdefault(key, Counter())[column.name] += 1
     return {key: spellings[key].most_common(1)[0][0] for key in sorted(spellings)}
+
+
+def column_labels(profiles: Profiles) -> dict[str, str]:
+    """By name, what the files' own labels call the columns. One that several share would confuse them."""
+    names, labels = column_names(profiles), dict[str, str]()
+    for profile in profiles.values():
+        labels = {
+            names[key]: own.label for key, own in profile.columns.items() if own.label
+        } | labels
+    uses = Counter([*labels.values(), *names.values()])
+    return {name: label for name, label in sorted(labels.items()) if uses[label] == 1}
 
 
 def agree_kinds(
@@ -65,6 +83,9 @@ def agree_kinds(
     notices = []
     for key, held in used.items():
         name = names[key]
+        for site, problem in ((site, own.problem) for site, own in held.items() if own.problem):
+            where = f"Site {quoted(site)}, file {quoted(profiles[site].file, 200)}"
+            raise InputError(f"{where}, column {quoted(name)}: {problem}")
         if key not in forced and (reason := _reason_to_leave_out(name, held, len(profiles))):
             notices.append(left_out(name, reason))
             continue
@@ -148,7 +169,7 @@ def _reason_to_leave_out(name: str, held: Mapping[str, ColumnProfile], sites: in
 def _kind(columns: Collection[ColumnProfile]) -> Kind:
     if any(column.dates > column.filled / 2 for column in columns):
         return "date"
-    if any(column.are_codes for column in columns):
+    if any(column.are_codes or column.is_category for column in columns):
         return "category"
     if all(column.numbers == column.filled for column in columns) or holds_measurements(columns):
         return "number"
@@ -156,6 +177,8 @@ def _kind(columns: Collection[ColumnProfile]) -> Kind:
 
 
 def _digit_notices(name: str, columns: Collection[ColumnProfile]) -> Iterator[Notice]:
+    if any(column.is_category for column in columns):
+        return
     if any(column.are_codes for column in columns):
         remedy = "If it is a quantity, give it to --numeric."
         yield about(name, "codes", f"is read as codes, for its letters or leading zeros. {remedy}")
@@ -206,7 +229,8 @@ def category_feature(
 ) -> CategoryFeature | str:
     """Or the reason to leave the column out."""
     parts = matched_codes(by_site).values()
-    named = sorted({category for part in parts for category in part.counts})
+    levels = Levels.of_all(part.levels for part in parts)
+    named = levels.in_order(sorted({category for part in parts for category in part.counts}))
     rare = sum(part.rare for part in parts)
     counts = [sum(part.counts.get(c, 0) for part in parts) for c in named[: limits.CATEGORIES]]
     if not named or rare > (1 - _LEAST_NAMED_SHARE) * (rare + sum(counts)):
@@ -222,6 +246,9 @@ def category_feature(
         name=name,
         categories=tuple(named),
         spellings=tuple(spellings.get(c, c) for c in named),
+        aliases=tuple(
+            sorted((code, key) for key, code in levels.codes.items() if code not in named)
+        ),
         commonest=counts.index(max(counts)),
         has_missing=sum(part.present for part in parts) < rows,
         has_rare=rare > 0,
@@ -231,6 +258,7 @@ def category_feature(
 
 def matched_codes(by_site: Mapping[str, Categories]) -> dict[str, Categories]:
     """One site's 042 is another's 42, unless some site has both."""
+    by_site = _by_their_labels(by_site)
     keys = {key for own in by_site.values() for key in own.counts}
     if all(key == category_key(key) for key in keys if key[:1].isdigit()):
         return dict(by_site)
@@ -248,3 +276,19 @@ def matched_codes(by_site: Mapping[str, Categories]) -> dict[str, Categories]:
         return own.model_copy(update={"counts": counts, "spellings": spellings})
 
     return {site: matched(own) for site, own in by_site.items()}
+
+
+def _by_their_labels(by_site: Mapping[str, Categories]) -> Mapping[str, Categories]:
+    """One site's bare 2 is what the other sites' files label 2."""
+    codes = Levels.of_all(own.levels for own in by_site.values()).codes
+    if not (labels := {code: key for key, code in codes.items() if code not in codes}):
+        return by_site
+
+    def labelled(own: Categories) -> Categories:
+        counts = Counter[str]()
+        for key, count in own.counts.items():
+            counts[labels.get(key, key)] += count
+        spellings = {key: text for key, text in own.spellings.items() if key not in labels}
+        return own.model_copy(update={"counts": dict(counts), "spellings": spellings})
+
+    return {site: labelled(own) for site, own in by_site.items()}

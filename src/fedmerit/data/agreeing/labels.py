@@ -9,26 +9,17 @@ from itertools import combinations
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion, typed
 from fedmerit.data.agreeing.features import holds_measurements, only
-from fedmerit.data.agreeing.summaries import Classes, ColumnProfile
-from fedmerit.data.harmonising import DIGITS_AS_WORDS, FLAGS, MAYBE_MISSING, category_key, code_key
+from fedmerit.data.agreeing.outcome import event_of, outcome_of
+from fedmerit.data.agreeing.stops import stopping
+from fedmerit.data.agreeing.summaries import Classes, ColumnProfile, Levels
+from fedmerit.data.harmonising import category_key, code_key
 from fedmerit.data.schema import LabelClass, Target, TaskName
+from fedmerit.data.words import DIGITS_AS_WORDS, FLAGS, UNKNOWN, UNKNOWN_CODES
 
 MOST_NUMERIC_CLASSES = 20
 _ROUND_NUMBERS, _MOST_STEPS, _EARLY_POINTS = (1, 2, 3, 5), 16, 5
 _CENSORED = LabelClass(name="(censored)", keys=(), rows=0)
 _ENOUGH_ROWS, _MANY_GRADES, _FEWEST_GRADES = 20, 10, 5
-# fmt: off
-_UNKNOWN = MAYBE_MISSING - {"none", "nil", "-"} | {
-    "unk", "unkn", "ukn", "not known", "nk", "n/k", "dk", "don't know", "dont know", "do not know",
-    "unsure", "not sure", "refused", "declined to answer", "prefer not to say", "no answer",
-    "no response", "no data", "not recorded", "not reported", "not stated", "not specified",
-    "not assessed", "not done", "not applicable", "unspecified", "undetermined", "indeterminate",
-    "unavailable", "pending", "tbd", "lost to follow up", "ltfu", "??", "unbekannt", "k.a",
-    "keine angabe", "inconnu", "desconocido", "desconhecido", "sconosciuto", "onbekend",
-}
-_CODES = {7, 8, 9, 77, 88, 97, 98, 99, 777, 888, 997, 998, 999, 9998, 9999}
-_CODES |= {-7, -8, -9, -77, -88, -98, -99, -999, -9999}
-# fmt: on
 
 
 def is_numeric(columns: Collection[ColumnProfile]) -> bool:
@@ -39,7 +30,8 @@ def is_numeric(columns: Collection[ColumnProfile]) -> bool:
 
 def is_regression(columns: Collection[ColumnProfile]) -> bool:
     """Whether one site's numbers already settle it; otherwise the pooled classes decide."""
-    return is_numeric(columns) and any(
+    is_measured = is_numeric(columns) and not any(column.is_category for column in columns)
+    return is_measured and any(
         column.distinct > MOST_NUMERIC_CLASSES
         or (not column.whole and column.distinct > 2)
         or column.distinct > max(10, column.filled / 2)
@@ -49,19 +41,28 @@ def is_regression(columns: Collection[ColumnProfile]) -> bool:
 
 @dataclass(frozen=True)
 class Label:
-    """A label column, with the classes that each site names and the `rows` of each over all sites."""
+    """A label column, with the classes that each site names and the `rows` of each over all sites.
+
+    `title` is what a file's own label calls it.
+    """
 
     key: str
     name: str
     numeric: bool
     by_site: Mapping[str, Classes]
     rows: Mapping[str, int]
+    title: str = ""
+
+    @property
+    def levels(self) -> Levels:
+        return Levels.of_all(own.levels for own in self.by_site.values())
 
     def as_classes(self, task: TaskName | None, positive: Sequence[str]) -> Target:
         # The fullest site names the classes, so that their spellings belong together.
         sites = sorted(self.by_site.values(), key=lambda s: (len(s.counts), sum(s.counts.values())))
         spellings = {key: own.spellings.get(key, key) for own in sites for key in own.counts}
-        shown = {v: spellings[v] for v in sorted(spellings, key=float if self.numeric else str)}
+        ordered = self.levels.in_order(sorted(spellings, key=float if self.numeric else str))
+        shown = {key: spellings[key] for key in ordered}
         name, found = quoted(self.name), listed(shown.values())
         if len(shown) < 2:
             raise InputError(
@@ -84,6 +85,9 @@ class Label:
                 f"multi-class one {limits.CLASSES}. Name the positive ones with --positive."
             )
         task = "binary" if len(groups) == 2 and task != "multiclass" else "multiclass"
+        if task == "binary" and not positive:
+            outcome = outcome_of(self.name, shown, self.levels.codes)
+            groups.sort(key=lambda group: outcome in group)
         return self._target(task, *(self._class(group, shown) for group in groups))
 
     def as_events(
@@ -98,10 +102,8 @@ class Label:
             for key in sorted(own.counts)
         }
         other = self._class([self._find(value, shown, "--competing") for value in competing], shown)
-        flags = {FLAGS.get(key, key): shown[key] for key in shown if key not in other.keys}
-        target = self.as_event(
-            positive or ([flags["1"]] if {"1"} <= flags.keys() <= {"0", "1"} else ())
-        )
+        rest = {key: text for key, text in shown.items() if key not in other.keys}
+        target = self.as_event(positive or [event_of(self.name, self.title, rest)])
         if set(other.keys) & set(target.classes[1].keys):
             raise InputError(
                 f"--competing names the event itself, {quoted(target.classes[1].name)}. Remove it."
@@ -114,20 +116,14 @@ class Label:
         return target, other
 
     def as_event(self, positive: Sequence[str]) -> Target:
-        """Its second class is the event. Only 1 and yes are taken for it without being named."""
+        """Its second class is the event."""
         sites = self.by_site.values()
         shown = {key: own.spellings.get(key, key) for own in sites for key in sorted(own.counts)}
-        flags = {FLAGS.get(value, value) for value in shown}
-        if not positive and not flags <= {"0", "1"}:
-            raise InputError(
-                f"With --time, the label {quoted(self.name)} must say whether the event happened, and "
-                f"it has {listed(shown.values(), 8)}. Name the event with --positive: every other value "
-                "then counts as censored, unless --competing names it."
-            )
+        positive = positive or [event_of(self.name, self.title, shown)]
         if len(shown) > 1:
             return self._target("survival", *self.as_classes("binary", positive).classes)
-        (spelling,) = shown.values()
-        if not flags <= {FLAGS.get(key, key) for key in map(category_key, positive or ["1"])}:
+        ((key, spelling),) = shown.items()
+        if FLAGS.get(key, key) not in {FLAGS.get(own, own) for own in map(category_key, positive)}:
             raise InputError(
                 f"No row has the event: the label {quoted(self.name)} is {quoted(spelling)} "
                 "everywhere. Check --label and --positive."
@@ -151,6 +147,10 @@ class Label:
         for known, spelling in shown.items():
             if key in (known, category_key(spelling)):
                 return known
+        if labelled := [
+            own for own, code in self.levels.codes.items() if code == category_key(value)
+        ]:
+            return labelled[0]
         raise InputError(
             f"No site has the class {quoted(value)} given to {option} in column "
             f"{quoted(self.name)}. {suggestion(value, shown.values())}"
@@ -209,14 +209,14 @@ def class_notices(
             f"The label {quoted(target.name)} holds {listed(unknown)}, which counts as an outcome like any "
             f"other. If it stands for 'unknown', leave those rows out with {options}."
         )
-        yield Notice(kind="stand-in", column=target.name, detail=detail)
+        yield stopping(Notice(kind="stand-in", column=target.name, detail=detail))
     odd = []
     if are_exact:
         held = {
             site: [group.name for group in target.classes if set(group.keys) & set(own.counts)]
             for site, own in by_site.items()
         }
-        yield from _site_notices(target, by_site, held, least)
+        yield from _site_notices(target, by_site, held, task_is_open, least)
         odd = list(_odd_classes(target, held, unknown, least))
     grades = len(target.classes) - len(unknown)
     seems_graded = grades > _MANY_GRADES or (grades >= _FEWEST_GRADES and len(odd) > 1)
@@ -237,9 +237,9 @@ def _stand_ins(target: Target) -> list[str]:
         rest = [key for key in keys if key not in FLAGS]
         if len(keys) == 3 and len(rest) == 1 and (len(rest[0]) < 4 or rest[0].isdigit()):
             return rest
-        return [key for key in keys if key in _UNKNOWN or key in map(str, _CODES)]
+        return [key for key in keys if key in UNKNOWN or key in map(str, UNKNOWN_CODES)]
     values = {key: float(key) for key in keys}
-    codes = _CODES | ({-1} if {0, 1} <= set(values.values()) and len(keys) == 3 else set())
+    codes = UNKNOWN_CODES | ({-1} if {0, 1} <= set(values.values()) and len(keys) == 3 else set())
     plain = [value for value in values.values() if value not in codes]
     # 7, 8 and 9 may go on from grades below them.
     reach = max(plain, default=float("inf"))
@@ -251,7 +251,11 @@ def _stand_ins(target: Target) -> list[str]:
 
 
 def _site_notices(
-    target: Target, by_site: Mapping[str, Classes], held: Mapping[str, list[str]], least: int
+    target: Target,
+    by_site: Mapping[str, Classes],
+    held: Mapping[str, list[str]],
+    task_is_open: bool,
+    least: int,
 ) -> Iterator[Notice]:
     if lone := [site for site, names in held.items() if len(names) == 1]:
         few = f", or under {least} people of any other" if least > 1 else ""
@@ -270,7 +274,8 @@ def _site_notices(
             f"{listed(coarse)}. If that means no and yes there, join the grades with --positive "
             f"{','.join(higher)}."
         )
-        yield Notice(kind="coarse-label", column=target.name, site=only(coarse), detail=detail)
+        notice = Notice(kind="coarse-label", column=target.name, site=only(coarse), detail=detail)
+        yield stopping(notice, task_is_open)
 
 
 def _odd_classes(
@@ -284,12 +289,26 @@ def _odd_classes(
         start, is_small = f"The label's class {quoted(group.name)}", group.rows < least
         rows = f"under {least} people" if is_small else f"{about}{group.rows:,} rows"
         if len(holders) == 1 < len(held):
-            remedy = "correct it" if is_small else "correct it: it makes a class of its own"
-            detail = f"{start} is named only by {listed(holders)} ({rows}). If it is a misspelling, {remedy}."
-            yield Notice(kind="own-class", column=target.name, site=holders[0], detail=detail)
+            remedy = "If it is a misspelling, give --recode."
+            detail = f"{start} is named only by {listed(holders)} ({rows}). {remedy}"
+            others = (own for own in target.classes if own is not group)
+            is_respelt = any(_is_respelt(group.keys[0], own.keys[0]) for own in others)
+            yield stopping(
+                Notice(kind="own-class", column=target.name, site=holders[0], detail=detail),
+                is_respelt,
+            )
         elif group.rows < max(10, sum(sizes) / (20 * len(sizes))):
             detail = f"{start} has only {rows}. If it stands for 'unknown', name it with --missing."
             yield Notice(kind="rare-class", column=target.name, detail=detail)
+
+
+def _is_respelt(one: str, other: str) -> bool:
+    """
+    >>> [_is_respelt(*own) for own in (("survivd", "survived"), ("dead", "died"), ("type a", "type b"))]
+    [True, True, False]
+    """
+    are_words = all(key.isalpha() and len(key) > 2 for key in (one, other))
+    return are_words and SequenceMatcher(None, one, other).ratio() >= 0.75
 
 
 def eventless_notices(
@@ -304,7 +323,12 @@ def eventless_notices(
             "concordance and earns no merit. If the event is written otherwise there, add that "
             "spelling to --positive."
         )
-        yield Notice(kind="no-events", column=target.name, site=only(sites), detail=detail)
+        usual = {key for site, own in by_site.items() if site not in sites for key in own.counts}
+        is_respelt = any(len(own := by_site[s].counts.keys()) > 1 and own - usual for s in sites)
+        yield stopping(
+            Notice(kind="no-events", column=target.name, site=only(sites), detail=detail),
+            is_respelt,
+        )
 
 
 def time_grid(mean: float, deviation: float, horizon: float | None) -> tuple[float, ...]:

@@ -1,6 +1,7 @@
 """All that a site reveals about its table: counts, moments and common categories."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -13,7 +14,10 @@ LEFT_OUT = ("unlabelled", "filtered", "withheld", "undecided", "untimed")
 
 
 class ColumnProfile(Frozen):
-    """How many of a column's cells can be read in each way. It holds no value."""
+    """How many of a column's cells can be read in each way. It holds no value.
+
+    The last three are as in `Declared`.
+    """
 
     name: str
     filled: NonNegativeInt
@@ -27,6 +31,9 @@ class ColumnProfile(Frozen):
     repeats_like_id: bool = False
     in_words: bool = False
     are_codes: bool = False
+    label: str = ""
+    is_category: bool = False
+    problem: str = ""
 
 
 class Profile(Frozen):
@@ -37,6 +44,8 @@ class Profile(Frozen):
             those `undecided`, which lack a cell that it needs.
         changed: The `Change.parts` that found something to change.
         matched: The places in `--where` of the text values that some cell has.
+        coded: The entries of `--missing` that some cell has.
+        are_untimed_alike: Whether the rows without a time are mostly of one class.
         elsewhere: As in `Table`.
     """
 
@@ -56,6 +65,8 @@ class Profile(Frozen):
     undecided: NonNegativeInt = 0
     changed: tuple[str, ...] = ()
     matched: tuple[NonNegativeInt, ...] = ()
+    coded: tuple[str, ...] = ()
+    are_untimed_alike: bool = False
     elsewhere: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
     lacks_person: bool = False
     min_count: PositiveInt = 1
@@ -75,6 +86,31 @@ class Moments(Frozen):
     variance: NonNegativeFloat | None
 
 
+class Levels(Frozen):
+    """What a file declares of the levels that are named: their order, and the code behind a label."""
+
+    places: dict[str, NonNegativeInt] = Field(default_factory=dict)
+    codes: dict[str, str] = Field(default_factory=dict)
+
+    @classmethod
+    def of_all(cls, parts: Iterable["Levels"]) -> "Levels":
+        """Without a code that stands for different levels in different files."""
+        places, meanings = dict[str, int](), dict[str, set[str]]()
+        for own in parts:
+            places = own.places | places
+            for key, code in own.codes.items():
+                meanings.setdefault(code, set()).add(key)
+        codes = {min(keys): code for code, keys in meanings.items() if len(keys) == 1}
+        return cls(places=places, codes=codes)
+
+    def among(self, keys: Collection[str]) -> "Levels":
+        return Levels(**{name: {k: v for k, v in own.items() if k in keys} for name, own in self})
+
+    def in_order(self, keys: Iterable[str]) -> list[str]:
+        """Those that are declared come first. The others keep their order."""
+        return sorted(keys, key=lambda key: self.places.get(key, math.inf))
+
+
 class Categories(Frozen):
     """Counts of the categories common enough to name; `rare` counts the other cells.
 
@@ -86,6 +122,7 @@ class Categories(Frozen):
     merges_case: bool
     spellings: dict[str, str] = Field(default_factory=dict)
     filled: NonNegativeInt | None = None
+    levels: Levels = Levels()
 
     @property
     def present(self) -> int:
@@ -95,12 +132,14 @@ class Categories(Frozen):
 class Classes(Frozen):
     counts: dict[str, NonNegativeInt]
     spellings: dict[str, str]
+    levels: Levels = Levels()
 
 
 class Oddity(Frozen):
     """One value that may not mean what it is read as, with its `rows` and its first `line`.
 
-    A site leaves out a `cell` that too few `people` share. A `far` one would flatten its column.
+    A site leaves out a `cell` that too few `people` share. A `far` one would flatten its column. In a
+    column that `is_sparse`, most cells have one value and the others any, so none can be judged by its size.
     """
 
     kind: Literal["stand-in", "wild", "bound", "ticks", "digits", "real-value"]
@@ -108,6 +147,7 @@ class Oddity(Frozen):
     rows: PositiveInt
     line: NonNegativeInt
     far: bool = False
+    is_sparse: bool = False
     people: PositiveInt | None = None
 
 

@@ -10,18 +10,16 @@ import numpy as np
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted
-from fedmerit.data.agreeing.summaries import Categories, Classes, ColumnProfile, Oddity
-from fedmerit.data.harmonising import DIGITS_AS_WORDS, tidy
+from fedmerit.data.agreeing.summaries import Categories, Classes, ColumnProfile, Levels, Oddity
+from fedmerit.data.harmonising import category_key, tidy
 from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.table import Table
+from fedmerit.data.words import DIGITS_AS_WORDS, FLAGS, NO_DATES
 
 _ENOUGH_TO_JUDGE = 20
 _FEWEST_VALUES, _MOST_ODD = 10, 3
 _NINES = re.compile(r"-?(9{2,}[6-9]?|9{3,}0|([678])\2{2,}|([78])\3|9[6-8])(\.9+)?|-?9+\.9{2,}")
-# The dates that databases and spreadsheets write for none, as days since 1970.
-_NO_YEARS = ("0001", "1753", "1800", "1900", "1901", "1904", "1960", "1970", "9999")
-_NO_ENDS = ("1899-12-31", "2099-12-31", "2999-12-31", "4712-12-31", "9999-12-31")
-_NO_DAYS = np.array([*_NO_YEARS, *_NO_ENDS, "1899-12-30", "9999-09-09"], "M8[D]").astype(float)
+_NO_DAYS = np.array(sorted(NO_DATES), "M8[D]").astype(float)
 # Without a telling name, an id has this many values, of at most so many rows each on average.
 MANY_IDS, MOST_VISITS, _SORTED_IDS = 20, 20, 100
 _LENGTH = (
@@ -97,6 +95,31 @@ def profile_column(column: Column) -> ColumnProfile:
         are_codes=column.coding == "codes",
         repeats_like_id=_repeats_like_id(column),
         in_words=len(numbers) <= 2 and any(words),
+        **declarations(column),
+    )
+
+
+def declarations(column: Column) -> dict[str, Any]:
+    """The fields of its profile that no row has a say in. Yes and no stay a number, however declared."""
+    own = column.declared
+    are_answers = own.levels and all(category_key(level) in FLAGS for level in own.levels)
+    return {
+        "label": own.label,
+        "is_category": own.is_category and not are_answers,
+        "problem": own.problem,
+    }
+
+
+def _levels(column: Column, keys: Sequence[str]) -> Levels:
+    """`keys` has that of each distinct cell."""
+    if not (own := column.declared).levels:
+        return Levels()
+    key_of = dict(zip(column.cells, keys, strict=True))
+    return Levels(
+        places={key_of[cell]: place for place, cell in enumerate(own.levels) if cell in key_of},
+        codes={
+            key_of[cell]: category_key(code) for cell, code in own.codes.items() if cell in key_of
+        },
     )
 
 
@@ -149,6 +172,7 @@ def categories(table: Table, column: Column, min_count: int) -> Categories:
         filled=counts.total(),
         spellings={column.keys[c]: tidy(cells[c]) for c in by_count if column.keys[c] in named},
         merges_case=len(set(map(str.casefold, common))) < len(common),
+        levels=_levels(column, column.keys).among(named),
     )
 
 
@@ -156,7 +180,7 @@ def class_keys(column: Column, numeric: bool) -> list[str]:
     """The class of each distinct cell; numbers and yes/no words are keyed by their value."""
     if not numeric:
         return [DIGITS_AS_WORDS.get(key, key) for key in column.keys]
-    return [f"{number + 0.0:.15g}" for number in column.numbers]
+    return [f"{number + 0.0:.15g}" for number in column.stored_numbers]
 
 
 def label_keys(table: Table, column: Column, numeric: bool) -> list[str]:
@@ -180,7 +204,8 @@ def classes(table: Table, column: Column, numeric: bool) -> Classes:
             f"values in {len(table):,} rows, too many to be classes (the limit is {limits.CLASSES}, "
             "and two rows a class). Check --label, or give --task regression for a number."
         )
-    return Classes(counts=dict(sorted(counts.items())), spellings=spellings)
+    levels = _levels(column, keys).among(counts)
+    return Classes(counts=dict(sorted(counts.items())), spellings=spellings, levels=levels)
 
 
 def _mostly_unique(counts: Counter[str]) -> bool:
@@ -256,11 +281,14 @@ def of_numbers(
 ) -> Iterator[Oddity]:
     by_cell = np.full(len(column.cells), np.nan)
     by_cell[column.codes] = values
-    for value, kind, far in outliers(by_cell, are_dates, column.counts):
-        yield _oddity(table, column, values == value, kind=kind, far=far)
+    if odd := list(outliers(by_cell, are_dates, column.counts)):
+        rest = values[np.isfinite(values) & ~np.isin(values, [own[0] for own in odd])]
+        is_sparse = bool(np.ptp(rest) > 10 and not np.ptp(np.quantile(rest, [0.25, 0.75])))
+        for value, kind, far in odd:
+            yield _oddity(table, column, values == value, kind=kind, far=far, is_sparse=is_sparse)
     if are_dates:
         return
-    if (implied := column.rows_with(np.isnan(column.numbers) & ~column.blank)).any():
+    if (implied := column.rows_with(np.isnan(column.stored_numbers) & ~column.blank)).any():
         bounds = implied & ~column.cells.str.contains(":").to_numpy()[column.codes]
         if bounds.any():
             yield _oddity(table, column, bounds, kind="bound")

@@ -11,10 +11,10 @@ import polars as pl
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError
 from fedmerit.data.harmonising import name_key
-from fedmerit.data.reading.columns import Candidates, Column
+from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.delimited import Records, decode, stated_separator
+from fedmerit.data.reading.interpreting import Candidates
 from fedmerit.data.reading.layout import HEADER_SEARCH_ROWS, Grid, named_cells
-from fedmerit.data.reading.values import missing_codes
 from fedmerit.data.settings import SEPARATORS, Dialect, separator_name
 
 READING = {"cells": "each read alone"}
@@ -75,20 +75,22 @@ def interpret(grid: Grid, dialect: Dialect) -> tuple[list[Column], Grid]:
     """A cell that could mean two things, and that no option settles, is neither a number nor a date."""
     point_is_usual = dialect.decimal is None and grid.reading.get("separator") != "semicolon"
     columns = []
-    for index, (name, written) in enumerate(zip(grid.names, grid.cells, strict=True)):
-        own = Candidates(written, name, dialect)
+    for index in range(len(grid.names)):
+        own = Candidates(grid, index, dialect)
         has_comma = own.lower.str.contains(",", literal=True).to_numpy()
         is_plain = ~has_comma & (point_is_usual or index in grid.typed)
         stated = own.numbers[dialect.decimal] if dialect.decimal else np.nan
         numbers = np.where(own.numbers.two_faced & ~is_plain, stated, own.numbers.either)
         numbers = np.where(np.isnan(numbers), own.flags, numbers)
-        coded = np.isin(numbers, missing_codes(own.stated))
-        numbers[np.abs(numbers) > limits.MAGNITUDE] = np.nan
         stated = own.dates[dialect.dates] if dialect.dates else np.nan
         days = np.where(own.dates.two_faced, stated, own.dates.either)
         days[own.short_years] = np.nan
-        columns.append(own.column(numbers, days, coded))
-    return columns, replace(grid, reading=grid.reading | READING, doubts=())
+        column = own.column(numbers, days, dialect.dates)
+        column.numbers[np.abs(column.numbers) > limits.MAGNITUDE] = np.nan
+        columns.append(column)
+    given = {"decimal mark": dialect.decimal, "dates": dialect.dates}
+    reading = grid.reading | READING | {name: own for name, own in given.items() if own}
+    return columns, replace(grid, reading=reading, doubts=())
 
 
 def _decoded(line: bytes) -> str:

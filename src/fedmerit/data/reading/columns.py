@@ -1,48 +1,23 @@
-"""Interpreting a table's columns, with the whole file as evidence for its conventions."""
+"""A column that has been read: its distinct cells, and what each of them means."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
-from typing import Any, Literal
+from functools import cached_property
+from typing import Literal
 
 import numpy as np
 import polars as pl
 
-from fedmerit.core.errors import listed
-from fedmerit.core.runtime import available_cores
 from fedmerit.data.harmonising import (
-    FLAGS,
-    MAYBE_MISSING,
-    MISSING,
     category_key,
     code_key,
     loose_places,
-    name_key,
-    name_words,
-    tidy,
 )
-from fedmerit.data.reading.layout import Grid
-from fedmerit.data.reading.values import (
-    Convention,
-    missing_codes,
-    read_dates,
-    read_each_number,
-    read_numbers,
-)
-from fedmerit.data.settings import DateOrder, Decimal, Dialect
+from fedmerit.data.reading.declared import NOTHING, Declared
 
-_MANY_CELLS = 1000
-_DAMAGED = "\N{SYMBOL FOR NULL}"
+MANY_CELLS = 1000
 # Codes are categories. In a clash, a few cells differ only by leading zeros. The last is a suspicion.
 Coding = Literal["codes", "clash", "suspected"] | None
-_CODE_WORD = re.compile("codes?|icd|diagnosis|diag|dx|cpt|drg|zip|zipcode|postcode|plz")
-_QUANTITY_WORD = re.compile(
-    "age|at|since|to|from|years?|months|days|time|date|n|num|number|count|score|of|weight"
-)
-_DIGITS, _LETTERED = r"^[0-9]+(\.[0-9]+)?$", r"^[a-z]{1,2}[0-9]+(\.[0-9]+)?[a-z]?$"
 
 
 @dataclass(frozen=True)
@@ -64,6 +39,7 @@ class Column:
         numbers: Its value as a number, with yes and no as 1 and 0; NaN if it is none.
         days: Its value as a date, in days since 1970; NaN if it is none.
         damaged: The distinct cells with a NUL inside.
+        matched: The texts of `--missing` that some cell has.
     """
 
     name: str
@@ -80,6 +56,8 @@ class Column:
     damaged: tuple[int, ...] = ()
     coding: Coding = None
     may_be_ticks: bool = False
+    declared: Declared = NOTHING
+    matched: frozenset[str] = frozenset()
 
     @cached_property
     def keys(self) -> list[str]:
@@ -99,10 +77,19 @@ class Column:
         readable = np.isfinite(self.numbers)
         return bool(readable.any() and (readable | self.blank).all())
 
+    @property
+    def stored_numbers(self) -> np.ndarray:
+        """As `numbers`, with the code behind each value label."""
+        if not self.declared.codes:
+            return self.numbers
+        codes = self.cells.replace_strict(self.declared.codes, default=None, return_dtype=pl.String)
+        unread = np.isnan(self.numbers) & ~self.blank
+        return np.where(unread, codes.cast(pl.Float64, strict=False).to_numpy(), self.numbers)
+
     def take(self, rows: np.ndarray | slice) -> "Column":
         codes = self.codes[rows]
         names_cells = self.number_doubt or self.date_doubt or self.damaged
-        if names_cells or len(self.cells) < max(_MANY_CELLS, 4 * len(codes)):
+        if names_cells or len(self.cells) < max(MANY_CELLS, 4 * len(codes)):
             return replace(self, codes=codes)
         # Each of many small sites would otherwise work through the cells of all.
         used, codes = np.unique(codes, return_inverse=True)
@@ -119,241 +106,3 @@ class Column:
         loose = loose_places(known)
         places = [exact.get(code_key(c), loose.get(category_key(c), -1)) for c in self.cells]
         return np.array(places, int)
-
-
-class Candidates:
-    """A column's distinct cells under every convention. `rows` counts those that hold each as a value."""
-
-    def __init__(self, written: pl.Series, name: str, dialect: Dialect) -> None:
-        self.name, self.stated = name, stated_missing(name, dialect)
-        self.codes, self.cells = _distinct_cells(written)
-        self.lower = lower = self.cells.str.to_lowercase()
-        real = {tidy(word).lower() for word in dialect.of_column("not_missing", name)} - {""}
-        self.missing = lower.is_in(sorted((MISSING | self.stated) - real)).to_numpy()
-        self.blank = self.missing | lower.is_in(sorted(MAYBE_MISSING - real)).to_numpy()
-        self.counts = np.bincount(self.codes, minlength=len(lower))
-        self.rows = self.counts * ~self.blank
-        values = lower.clone().scatter(np.flatnonzero(self.blank), "")
-        if dialect.by_cell:
-            self.numbers, self.unit = read_each_number(values)[0], ""
-        else:
-            self.numbers, self.unit = read_numbers(values)
-        years = [int(year) for year in dialect.of_column("century", name) if year.isdecimal()]
-        self.dates, self.short_years = read_dates(lower, years[-1] if years else None)
-
-    @property
-    def is_numeric(self) -> bool:
-        readable = np.isfinite(self.numbers.either)
-        return bool(readable.any() and (readable | self.blank).all())
-
-    @property
-    def flags(self) -> np.ndarray:
-        """Yes and no as 1 and 0, and NaN for any other cell."""
-        words = self.lower.str.strip_suffix(".")
-        flags = words.replace_strict(FLAGS, default=None, return_dtype=pl.String)
-        return flags.cast(pl.Float64).to_numpy()
-
-    @cached_property
-    def telling(self) -> np.ndarray:
-        """Cells such as 2,5, which only one decimal mark reads."""
-        return (np.isnan(self.numbers["point"]) != np.isnan(self.numbers["comma"])) & ~self.blank
-
-    @cached_property
-    def are_ticks(self) -> bool:
-        """Whether every comma could part the boxes that someone ticked, as in 1,3 and 2,5."""
-        if self.numbers.evident != "comma":
-            return False
-        lists = self.lower.filter(~self.blank)
-        if not lists.str.contains(r"^[1-9][0-9]?(,[1-9][0-9]?)?$").all():
-            return False
-        pairs = [list(map(int, cell.split(","))) for cell in lists if "," in cell]
-        return len(pairs) > 1 and all(first < second for first, second in pairs)
-
-    def mark_for_the_file(self, usual: Decimal) -> Decimal | None:
-        """The decimal mark for which this column speaks to the others."""
-        mark = self.numbers.evident
-        is_broad = 2 * self.rows[self.telling].sum() >= self.rows.sum()
-        is_expected = mark == usual and (mark == "point" or self.telling.sum() >= 3)
-        return mark if (is_broad or is_expected) and not self.are_ticks else None
-
-    def own_mark(self, elsewhere: Decimal | None) -> Decimal | None:
-        """None if its few telling cells would give the others another size, or go against the file."""
-        mark, open_ = self.numbers.evident, self.numbers.two_faced
-        telling, undecided = self.rows[self.telling].sum(), self.rows[open_].sum()
-        if mark is None or telling > undecided:
-            return mark
-        if 4 * telling < undecided and elsewhere not in (None, mark):
-            return None
-        own, other = self.numbers[mark], self.numbers["comma" if mark == "point" else "point"]
-        size, if_so, if_not = map(_size, (own[self.telling], own[open_], other[open_]))
-        return mark if abs(if_so - size) <= abs(if_not - size) else None
-
-    def settled_numbers(
-        self, mark: Decimal | None, elsewhere: Decimal | None, point_is_usual: bool
-    ) -> tuple[np.ndarray, Doubt | None]:
-        """By the `mark` if there is one, and else by what its cells and the rest of the file allow."""
-        values = self.lower.filter(~self.blank)
-        if _are_flags(values.str.strip_suffix(".")):
-            return self.flags, None
-        if mark:
-            return self.numbers[mark], None
-        if self.numbers.evident:
-            problem = (
-                "has another decimal mark than the cells around it seem to. Correct it; or, if their "
-                "mark separates thousands, set the site's --decimal."
-            )
-            return np.fmin(*self.numbers.values()), _doubt(self.telling, problem)
-        # As decimals, cells such as 1.234 would be an odd mix with 950.
-        may_group = all(values.str.contains(own).any() for own in (r"^-?[1-9]\d\d$", r"\.\d{3}$"))
-        if elsewhere == "comma" or (elsewhere and not may_group):
-            return self.numbers[elsewhere], None
-        doubtful = self.numbers.two_faced
-        if point_is_usual and not may_group:
-            doubtful &= self.lower.str.contains(",", literal=True).to_numpy()
-        problem = (
-            "is ambiguous: its mark may separate decimals or thousands. "
-            "Set --decimal to point or comma, for all sites or this one (SITE=comma)."
-        )
-        return self.numbers["point"], _doubt(doubtful, problem)
-
-    def settled_dates(self, elsewhere: DateOrder | None) -> tuple[np.ndarray, Doubt | None]:
-        order = self.dates.evident or elsewhere
-        short = _doubt(
-            self.short_years,
-            "has an ambiguous two-digit year. Give the first of its hundred years, such as --century "
-            "1900 or --century COLUMN=1930; or export four-digit years.",
-        )
-        unordered = _doubt(
-            self.dates.two_faced & (order is None),
-            "is ambiguous: the day or the month may come first. "
-            "Set --dates to day-first or month-first, for all sites or this one (SITE=day-first).",
-        )
-        return self.dates[order or "day-first"], short or unordered
-
-    def column(
-        self, numbers: np.ndarray, days: np.ndarray, coded: np.ndarray, **more: Any
-    ) -> Column:
-        """The `coded` cells are those whose value the user named as missing."""
-        missing, blank, no_word = self.missing | coded, self.blank | coded, np.zeros_like(coded)
-        numbers, days = np.where(blank, np.nan, numbers), np.where(blank, np.nan, days)
-        found = Column(self.name, self.codes, self.cells, missing, no_word, blank, numbers, days)
-        return replace(found, **more)
-
-
-def interpret(grid: Grid, dialect: Dialect) -> tuple[list[Column], Grid]:
-    """Every column, and the grid with the conventions that it was found to follow and any doubts."""
-    with ThreadPoolExecutor(available_cores() if len(grid.lines) > _MANY_CELLS else 1) as threads:
-        found = list(threads.map(partial(Candidates, dialect=dialect), grid.cells, grid.names))
-    usual: Decimal = "comma" if grid.reading.get("separator") == "semicolon" else "point"
-    point_is_usual = usual == "point" and dialect.point_is_usual
-    written = (own for index, own in enumerate(found) if own.is_numeric and index not in grid.typed)
-    decimal = dialect.decimal or _unanimous(own.mark_for_the_file(usual) for own in written)
-    order = dialect.dates or _unanimous(own.dates.evident for own in found)
-    missing_words, columns, doubted = _words_for_missing(found), [], []
-    for index, own in enumerate(found):
-        mark = "point" if index in grid.typed else own.own_mark(decimal) or dialect.decimal
-        numbers, number_doubt = own.settled_numbers(mark, decimal, point_is_usual)
-        days, date_doubt = own.settled_dates(order)
-        column = own.column(
-            numbers,
-            days,
-            np.isin(numbers, missing_codes(own.stated))
-            | np.isin(days, _no_days(own.stated, order)),
-            missing_word=own.lower.is_in(missing_words).to_numpy() & own.blank & ~own.missing,
-            unit=own.unit,
-            number_doubt=number_doubt,
-            date_doubt=date_doubt,
-            damaged=tuple(own.cells.str.contains(_DAMAGED, literal=True).arg_true()),
-            coding=_coding(own.name, own.lower, own.rows),
-            may_be_ticks=decimal != "comma" and own.are_ticks,
-        )
-        columns.append(column)
-        if column.missing_word.any() and np.isnan([column.numbers, column.days]).all():
-            doubted.append(own.name)
-        if not name_key(own.name) and not column.missing.all():
-            grid = grid.noting(f"Column {index + 1} has no name, so it is left out.")
-    if doubted:
-        grid = grid.noting(
-            f"It writes a missing number as {listed(missing_words)}, so that means missing in "
-            f"{listed(doubted)} too. If it is a category there, give --not-missing COLUMN=TEXT."
-        )
-    conventions = {name: own for name, own in (("decimal mark", decimal), ("dates", order)) if own}
-    return columns, replace(grid, reading=grid.reading | conventions)
-
-
-def stated_missing(name: str, dialect: Dialect) -> frozenset[str]:
-    return frozenset(tidy(word).lower() for word in dialect.of_column("missing", name))
-
-
-def _words_for_missing(columns: Sequence[Candidates]) -> list[str]:
-    """Such as None, in a file that has no other way to write one. A cell or two show nothing."""
-    counts: Counter[str] = Counter()
-    for column in (column for column in columns if column.is_numeric):
-        for cell in np.flatnonzero(column.blank).tolist():
-            counts["" if column.missing[cell] else column.lower[cell]] += column.counts[cell]
-    return [] if "" in counts else sorted(word for word, count in counts.items() if count >= 3)
-
-
-@lru_cache(maxsize=64)
-def _no_days(words: frozenset[str], order: DateOrder | None) -> np.ndarray:
-    """A placeholder date is missing however a file writes it."""
-    return read_dates(pl.Series(sorted(words), dtype=pl.String), None)[0][order or "day-first"]
-
-
-def _distinct_cells(column: pl.Series) -> tuple[np.ndarray, pl.Series]:
-    """Each row's place among the distinct cells, and those cells, tidied."""
-    distinct = column.unique().sort()
-    codes = column.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.int32)
-    untidy = distinct.str.contains(r"[^!-~ ]|  |^ | $").arg_true()
-    # NULs around a cell are padding. One inside it would join two values into a third.
-    tidied = [tidy(distinct[i].strip("\0 ").replace("\0", _DAMAGED)) for i in untidy]
-    return codes, distinct.scatter(untidy, tidied) if tidied else distinct
-
-
-def _coding(name: str, cells: pl.Series, rows: np.ndarray) -> Coding:
-    """Whether cells that look like numbers are codes, such as diagnoses, among which 042 is not 42.
-
-    >>> [_coding("x", pl.Series(own), np.ones(2)) for own in (["042", "42"], ["01", "12"], ["0.5", "1"])]
-    ['codes', None, None]
-    """
-    words = name_words(name)
-    is_quantity = any(map(_QUANTITY_WORD.fullmatch, words))
-    is_named = any(map(_CODE_WORD.fullmatch, words)) and not is_quantity
-    cells, rows = cells.filter(rows > 0), rows[rows > 0]
-    if not is_named and not cells.str.contains("^(0|[a-z]{1,2})[0-9]").any():
-        return None
-    digits, lettered = (cells.str.contains(pattern).to_numpy() for pattern in (_DIGITS, _LETTERED))
-    padded = digits & cells.str.contains("^0[0-9]").to_numpy()
-    widths = cells.str.extract("^([0-9]*)").str.len_chars().to_numpy()
-    bare = cells.filter(digits).str.replace("^0+([0-9])", "$1")
-    clashes, longest = bare.n_unique() < len(bare), widths[padded].max(initial=0)
-    if digits.any() and lettered.any() and (digits | lettered).all():
-        are_codes = is_named or (lettered.sum() > 1 and rows[lettered].sum() >= 5)
-    else:
-        is_uneven = longest > 2 and widths[digits].min() < longest
-        are_codes = (clashes or is_uneven) and (is_named or 10 * rows[padded].sum() >= rows.sum())
-    if are_codes or (is_named and longest > 2):
-        return "codes"
-    if clashes:
-        return "clash"
-    return "suspected" if longest > 3 or (is_named and digits.sum() > 10) else None
-
-
-def _unanimous(evidence: Iterable[Convention | None]) -> Convention | None:
-    seen = {convention for convention in evidence if convention is not None}
-    return seen.pop() if len(seen) == 1 else None
-
-
-def _are_flags(words: pl.Series) -> bool:
-    if not words.is_in(list(FLAGS)).all():
-        return False
-    # F beside N, or T beside Y, are codes for different things.
-    return not ({"f", "n"} <= set(words) or {"t", "y"} <= set(words))
-
-
-def _doubt(cells: np.ndarray, problem: str) -> Doubt | None:
-    return Doubt(int(np.argmax(cells)), problem) if cells.any() else None
-
-
-def _size(values: np.ndarray) -> float:
-    return float(np.median(np.log1p(np.abs(values[np.isfinite(values)]))))

@@ -1,6 +1,9 @@
 """What a file says of a column beside its cells."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+
+from fedmerit.data.harmonising import category_key
 
 
 @dataclass(frozen=True)
@@ -20,3 +23,11 @@ class Declared:
     levels: tuple[str, ...] = ()
     codes: dict[str, str] = field(default_factory=dict)
     problem: str = ""
+
+    def labels_of(self, texts: Iterable[str]) -> list[str]:
+        """An option may name a value by its code."""
+        keys = set(map(category_key, texts))
+        return [label for label, code in self.codes.items() if category_key(code) in keys]
+
+
+NOTHING = Declared()

@@ -31,6 +31,12 @@ _QUOTE, _NEWLINE = b'"\n'
 def read_delimited(content: bytes, dialect: Dialect, where: str) -> Grid:
     """A row's cells are null where its line ended early."""
     encoding = dialect.encoding or _detected(content, where)
+    if (
+        not dialect.encoding
+        and encoding not in _UNICODE
+        and dialect.learnt.get("encoding") in ENCODINGS
+    ):
+        encoding = dialect.learnt["encoding"]
     text = decode(content, encoding, "strict", where).rstrip("\0\x1a")
     text, separator = stated_separator(text, dialect)
     separator = separator or _likeliest_separator(text)

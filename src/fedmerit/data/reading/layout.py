@@ -12,13 +12,14 @@ import polars as pl
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, quoted
-from fedmerit.data.harmonising import MAYBE_MISSING, MISSING, name_key, tidy
+from fedmerit.data.harmonising import name_key, tidy
 from fedmerit.data.reading.declared import Declared
 from fedmerit.data.reading.values import read_numbers
 from fedmerit.data.settings import Dialect
+from fedmerit.data.words import MAYBE_MISSING, MISSING, TOTALS, any_of
 
 HEADER_SEARCH_ROWS = 60
-_TOTAL = re.compile(r"(totals?|grand total|sum|summe|gesamt)\s*($|[:(])")
+_TOTAL = re.compile(rf"{any_of(TOTALS)}\s*($|[:(])")
 _IS_EMPTY = pl.first().fill_null("").str.strip_chars() == ""
 _IS_RULED = pl.first().str.contains(r"^\s*[-=]{2,}\s*$").fill_null(True)
 

@@ -17,12 +17,19 @@ from fedmerit.core import limits
 from fedmerit.core.errors import ContentError, InputError, quoted, suggestion
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading import by_cell, typed
-from fedmerit.data.reading.columns import Column, interpret
+from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.delimited import read_delimited
 from fedmerit.data.reading.examples import LABEL, Examples, is_dataset, read_examples
+from fedmerit.data.reading.interpreting import interpret
 from fedmerit.data.reading.layout import Grid, find_table
 from fedmerit.data.reading.values import read_implied
 from fedmerit.data.settings import Dialect
+from fedmerit.data.words import FLAGS
+
+_REPEATED = (
+    "two columns have the same name. Rename one in the file, or leave both out with --drop. If the file "
+    "has no header, give --columns."
+)
 
 
 @dataclass(frozen=True)
@@ -77,14 +84,21 @@ class Table:
         return replace(self, doubts=(*self.doubts, doubt))
 
     def require(self, name: str, option: str) -> Column:
-        if name_key(name) in self.columns:
-            return self.columns[name_key(name)]
+        if column := self.columns.get(name_key(name)):
+            return self.usable(column)
         remedy = " If it has another name here, give --rename. If the file has no header, give --columns."
         if option == "--label":
             remedy += " If sites hold different columns about the same people, give --vertical."
         problem = f"{self.where}: there is no column {quoted(name)} for {option}. "
         hint = suggestion(name, (column.name for column in self.columns.values()))
         raise ContentError(problem, hint, remedy)
+
+    def usable(self, column: Column) -> Column:
+        if column.declared.problem:
+            raise InputError(
+                f"{self.where}, column {quoted(column.name)}: {column.declared.problem}"
+            )
+        return column
 
     def values(
         self, column: Column, as_dates: bool = False, remedy: str = "", implied: bool = False
@@ -100,7 +114,7 @@ class Table:
     ) -> np.ndarray:
         """As `values`, for each distinct cell."""
         self.require_sound(column)
-        values = column.days if as_dates else column.numbers
+        values = column.days if as_dates else column.stored_numbers
         if implied and not as_dates and (np.isnan(values) & ~column.blank).any():
             values = np.where(np.isnan(values) & ~column.blank, read_implied(column.cells), values)
         doubt = column.date_doubt if as_dates else column.number_doubt
@@ -117,7 +131,7 @@ class Table:
         return values
 
     def require_sound(self, column: Column) -> None:
-        if column.damaged and (rows := np.isin(column.codes, column.damaged)).any():
+        if self.usable(column).damaged and (rows := np.isin(column.codes, column.damaged)).any():
             self.refuse(column, rows, "holds a NUL or a broken character. Correct the cell.")
 
     def refuse(
@@ -171,7 +185,7 @@ def read_table(
         raise InputError(
             f"{where}: it has a header but no rows. Export it again, or leave this file out."
         )
-    digest, keyed = hashlib.sha256(content).hexdigest(), _by_key(columns, where)
+    digest, keyed = hashlib.sha256(content).hexdigest(), _by_key(columns, where, dialect)
     table = Table(where, file, digest, keyed, grid.lines, grid.reading, grid.doubts)
     if every_row:
         written = dict(zip(map(name_key, grid.names), grid.cells, strict=True))
@@ -193,8 +207,12 @@ def each_cell_alone(table: Table, dialect: Dialect) -> Table:
     cells = pl.DataFrame({key: own.cells.gather(own.codes) for key, own in table.columns.items()})
     names = tuple(column.name for column in table.columns.values())
     stored = frozenset(() if reading.get("format") == "text" else range(len(names)))
-    columns, grid = by_cell.interpret(Grid(cells, table.lines, names, stored, reading), dialect)
-    return replace(table, columns=_by_key(columns, table.where), reading=grid.reading, doubts=())
+    declared = dict(enumerate(column.declared for column in table.columns.values()))
+    columns, grid = by_cell.interpret(
+        Grid(cells, table.lines, names, stored, reading, (), declared), dialect
+    )
+    keyed = dict(zip(table.columns, columns, strict=True))
+    return replace(table, columns=keyed, reading=grid.reading, doubts=())
 
 
 def _ends_with_sums(columns: list[Column]) -> bool:
@@ -248,16 +266,19 @@ def _unpacked(content: bytes, where: str) -> bytes:
     return unpacked
 
 
-def _by_key(columns: list[Column], where: str) -> dict[str, Column]:
+def _by_key(columns: list[Column], where: str, dialect: Dialect) -> dict[str, Column]:
+    """A name that two different columns have is refused once it is used."""
     keyed: dict[str, Column] = {}
-    for column in columns:
-        key = name_key(column.name)
-        if key in keyed:
+    for column in (column for column in columns if name_key(column.name)):
+        if (first := keyed.setdefault(key := name_key(column.name), column)) is column:
+            continue
+        if key in FLAGS or not any(map(str.isalpha, key)):
             raise ContentError(
                 f"{where}: two columns have the same name, ",
-                f"{quoted(keyed[key].name)} and {quoted(column.name)}",
+                f"{quoted(first.name)} and {quoted(column.name)}",
                 ". Rename one. If the file has no header, give --columns.",
             )
-        if key:
-            keyed[key] = column
+        is_copy = first.cells.equals(column.cells) and np.array_equal(first.codes, column.codes)
+        if dialect.by_cell or not is_copy:
+            keyed[key] = replace(first, declared=replace(first.declared, problem=_REPEATED))
     return keyed

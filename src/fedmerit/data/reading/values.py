@@ -5,11 +5,16 @@ from typing import TypeVar
 
 import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike
 
 from fedmerit.data.settings import DateOrder, Decimal
+from fedmerit.data.words import CURRENCIES, CURRENCY_SIGNS, any_of
 
-_CURRENCY = r"^[-+(]?([$€£¥₹] ?|(?:eur|usd|gbp|chf|jpy|cny|inr|cad|aud) )[-(\d.,]"
-_UNIT = r"^[-+(]?[\d.,' ]*\d\)?( ?[%$€£¥₹]| ?°[a-z]?| [\p{L}/]{1,8}\d?|[a-z/]{2,6})$"
+_MONEY = rf"(?:[{CURRENCY_SIGNS}]|{any_of(CURRENCIES)})"
+_CURRENCY = rf"^[-+(]?([{CURRENCY_SIGNS}] ?|{any_of(CURRENCIES)} )[-(\d.,]"
+_UNIT = (
+    rf"^[-+(]?[\d.,' ]*\d\)?( ?[%{CURRENCY_SIGNS}]| ?°[a-z]?| [\p{{L}}/]{{1,8}}\d?|[a-z/]{{2,6}})$"
+)
 # English, and the months of other languages that begin as the English ones do.
 _MONTH = (
     "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:r?uar[yi]?|vier|eiro|rero|braio|ch|s|zo|ile?"
@@ -23,7 +28,7 @@ _TIME = r"(?:,?[ t:](\d\d?:\d\d)(:\d\d(?:\.\d+)?)? ?([ap]m)? ?(?:z|utc|([-+]\d\d
 _PATTERN = f"^({_DAY}){_TIME}$"
 _FORMATS = ("%Y %m %d", "%d %b %Y", "%b %d %Y")
 Convention = TypeVar("Convention")
-_PLAIN_MARKS = {"\u2212": "-", "\u2019": "'"}
+_PLAIN_MARKS = {"\u2212": "-", "\u2013": "-", "\u2014": "-", "\u2019": "'"}
 _CLOCKS = ("%H:%M:%S%.f", "%I:%M:%S%.f%p")
 
 
@@ -51,19 +56,23 @@ class Readings(dict[Convention, np.ndarray]):
 def read_numbers(cells: pl.Series) -> tuple[Readings[Decimal], str]:
     """Read tidy, lower-case cells, and the unit or currency if every number carries the same one.
 
+    A percentage is a fraction, as in a spreadsheet.
+
+    >>> read_numbers(pl.Series(["49%"]))[0].either, read_numbers(pl.Series(["$ -"]))[0].either
+    (array([0.49]), array([0.]))
     >>> read_numbers(pl.Series(["1.234,5", "(2)", "1 000"]))[0]["comma"].tolist()
     [1234.5, -2.0, 1000.0]
     """
     if cells.str.contains(r"^-?[0-9.,]*$").all():
         return _under_both(cells), ""
-    cells = cells.str.replace_many(_PLAIN_MARKS)
+    cells = _plain(cells)
     for pattern in (_CURRENCY, _UNIT):
         found = cells.str.extract(pattern)
         units = found.drop_nulls().str.strip_chars().unique()
         # Beside "12 k", a bare 2400 may be on another scale.
         if len(units) == 1 and not cells.filter(found.is_null()).str.contains("^[^#]*[1-9]").any():
             bare = _closed_up(cells.str.replace(units[0], "", literal=True))
-            return _under_both(_signed(bare)), units[0]
+            return _under_both(_signed(bare), units[0] == "%"), units[0]
     return _under_both(_signed(cells)), ""
 
 
@@ -74,11 +83,18 @@ def read_each_number(cells: pl.Series) -> tuple[Readings[Decimal], list[str]]:
     >>> numbers["point"].tolist(), units
     ([2.0, 3.0, 4.0], ['kg', '$', ''])
     """
-    cells = cells.str.replace_many(_PLAIN_MARKS)
+    cells = _plain(cells)
     found = cells.str.extract(_CURRENCY).fill_null(cells.str.extract(_UNIT))
     units = found.fill_null("").str.strip_chars().to_list()
     bare = [cell.replace(unit, "", 1) for cell, unit in zip(cells, units, strict=True)]
-    return _under_both(_signed(_closed_up(pl.Series(bare, dtype=pl.String)))), units
+    signed = _signed(_closed_up(pl.Series(bare, dtype=pl.String)))
+    return _under_both(signed, np.array(units, str) == "%"), units
+
+
+def _plain(cells: pl.Series) -> pl.Series:
+    """In a spreadsheet's accounting format, a dash beside the currency is zero."""
+    cells = cells.str.replace_many(_PLAIN_MARKS)
+    return cells.str.replace(f"^({_MONEY}) ?-$|^- ?({_MONEY})$", "${1} 0 ${2}").str.strip_chars()
 
 
 def _closed_up(cells: pl.Series) -> pl.Series:
@@ -89,8 +105,11 @@ def _signed(cells: pl.Series) -> pl.Series:
     return cells.str.replace(r"^\((.+)\)$", "-$1").str.replace(r"^([\d.,' ]*\d)-$", "-$1")
 
 
-def _under_both(cells: pl.Series) -> Readings[Decimal]:
-    return Readings({"point": _parse(cells, ".", ","), "comma": _parse(cells, ",", ".")})
+def _under_both(cells: pl.Series, are_percents: ArrayLike = False) -> Readings[Decimal]:
+    whole = np.where(are_percents, 100, 1)
+    return Readings(
+        {"point": _parse(cells, ".", ",") / whole, "comma": _parse(cells, ",", ".") / whole}
+    )
 
 
 def _parse(cells: pl.Series, decimal: str, thousands: str) -> np.ndarray:

@@ -76,7 +76,7 @@ class Dues:
     """What each real site is due from a sealed run. It holds nothing that is another site's own."""
 
     def __init__(self, run: SealedRun) -> None:
-        self._run, usage = run, Usage.of(run.manifest.settings, run.plan.sites)
+        self._run, usage = run, Usage.of(run.manifest, run.plan.sites)
         self._model = ModelFiles(run.read(SCHEMA), safetensors.numpy.load(run.read(MODEL)), usage)
 
     def files(self, site: str) -> dict[Any, bytes]:

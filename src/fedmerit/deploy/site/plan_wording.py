@@ -326,10 +326,8 @@ def _conflicts(plan: StudyPlan, policy: Policy, site: str) -> Iterator[str]:
     refused = [f"{kind} requests" for kind in plan.requests if kind not in allowed]
     refused += [f"the model {_q(name)}" for name in plan.models if name not in policy.models]
     labels = filter(None, (plan.columns.label, plan.columns.time))
-    sources = plan.reading.get(site, Dialect()).sources
-    barred = (
-        own for own in labels if not policy.allows_label(own, sources.get(name_key(own), own))
-    )
+    dialect = plan.reading.get(site, Dialect())
+    barred = (own for own in labels if not policy.allows_label(own, dialect.source_of(own)))
     refused += [f"predicting {_q(label)}" for label in barred]
     if plan.vertical and plan.vertical not in policy.vertical:
         refused.append(f"the vertical protocol {plan.vertical}")

@@ -14,6 +14,7 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.data.agreeing.summaries import Classes, Profile
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.schema import Target
+from fedmerit.data.settings import time_columns
 from fedmerit.deploy import migrations
 from fedmerit.deploy.messages import AMONG_PEERS, OPT_IN, PERMISSIONS
 from fedmerit.fairness.audit_queries import Auditing
@@ -145,8 +146,10 @@ class Policy(release.Policy):
         return self.approval == "ask"
 
     def allows_label(self, *names: str) -> bool:
-        """Under any of these names."""
-        return not self.labels or bool({*map(name_key, names)} & {*map(name_key, self.labels)})
+        """Under any of these names. A time in several columns needs each."""
+        allowed = set(map(name_key, self.labels))
+        forms = (form for name in names for form in ([name], time_columns(name)))
+        return not allowed or any(form and allowed >= {*map(name_key, form)} for form in forms)
 
     def admit(self, data: SiteData, request: Query) -> Query:
         for what, setting in self._to_request(data, request):
@@ -195,9 +198,8 @@ class Policy(release.Policy):
                 )
                 if self.person and name_key(self.person) in own_keys:
                     yield f"changes to {quoted(self.person)}", "person"
-                sources = request.dialect.sources
                 for label in filter(None, (request.label, request.time)):
-                    if not self.allows_label(label, sources.get(name_key(label), label)):
+                    if not self.allows_label(label, request.dialect.source_of(label)):
                         yield f"predicting {quoted(label)}", "labels"
             case Prepare():
                 yield from self._target(data, request.agreed.target)

@@ -11,7 +11,7 @@ import numpy as np
 from fedmerit.core.errors import RunError, SitesLostError, listed, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.agreeing.features import common_spellings
-from fedmerit.data.agreeing.summaries import Categories, Summary
+from fedmerit.data.agreeing.summaries import Categories, Levels, Summary
 from fedmerit.data.scoring.tasks import Metric
 from fedmerit.federation import masks
 from fedmerit.federation.averaging import Normalisation, coefficients, path_gradient
@@ -132,11 +132,12 @@ class Totals:
         """Sites name their common categories openly, and the counts are summed."""
         sites, naming = self.connection.sites, query.model_copy(update={"names_only": True})
         self.named = self.connection.ask(dict.fromkeys(sites, naming), Summary)
-        names, spellings, categories = {}, {}, {}
+        names, spellings, levels, categories = {}, {}, {}, {}
         for key in (key for key, kind in query.kinds.items() if kind == "category"):
             held = {s: o.categories[key] for s, o in self.named.items() if key in o.categories}
             names[key] = tuple(sorted({name for own in held.values() for name in own.counts}))
             spellings[key] = common_spellings(held.values())
+            levels[key] = Levels.of_all(own.levels for own in held.values())
             self.lone[key] = named_once({site: own.counts for site, own in held.items()})
         if size := sum(1 + len(own) for own in names.values()):
             counting = CategoryCounts(names=names, shape=(size,))
@@ -144,7 +145,11 @@ class Totals:
             for key, own in names.items():
                 rare, found = next(counts), {name: next(counts) for name in own}
                 categories[key] = Categories(
-                    rare=rare, counts=found, merges_case=False, spellings=spellings[key]
+                    rare=rare,
+                    counts=found,
+                    merges_case=False,
+                    spellings=spellings[key],
+                    levels=levels[key],
                 )
         return {ALL_SITES: Summary(moments={}, categories=categories, classes=None)}
 

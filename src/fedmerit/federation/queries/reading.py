@@ -15,19 +15,21 @@ from fedmerit.data.agreeing.summaries import LEFT_OUT, ColumnProfile, Profile
 from fedmerit.data.encoding import Rows, encode, missing_inputs
 from fedmerit.data.evaluation import with_derived
 from fedmerit.data.harmonising import name_key
+from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.identities import each_row_a_person, with_known_persons, with_persons
 from fedmerit.data.reading.table import Table, each_cell_alone
-from fedmerit.data.recoding import harmonised
+from fedmerit.data.recoding import coded_entries, harmonised
 from fedmerit.data.selection import (
     Selection,
     are_later,
-    days_since_start,
     eligible,
+    lacks_by_class,
     matched_values,
     timed_rows,
     truth_of,
+    with_times,
 )
-from fedmerit.data.settings import Dialect
+from fedmerit.data.settings import Dialect, time_columns
 from fedmerit.federation.disclosure import Rule, people_in
 from fedmerit.federation.messages import COORDINATOR, Preparation, Prepared
 from fedmerit.federation.model import Model
@@ -52,8 +54,9 @@ class Describe(Query):
     reply = Profile
     hides_own_part: ClassVar[bool] = True
     leaves = (
-        "The file's name, fingerprint and numbers of rows and people. The name of every column that the "
-        "policy shows, used or not, with how many of its cells are numbers, dates, distinct or empty."
+        "The file's name, fingerprint and numbers of rows and people. The name and any label of every "
+        "column that the policy shows, used or not, with how many of its cells are numbers, dates, distinct "
+        "or empty. Which values that the study names occur, and whether missing times go with the label."
     )
     behind = (
         "A small count of empty, filled or left-out cells is raised until it is enough. Where a filter "
@@ -75,11 +78,14 @@ class Describe(Query):
             own for own in self.dialect.changes if own.option == "rename" and own.entry in changed
         )
         site.sources = {name_key(own.name): own.column for own in renames}
+        if self.time and name_key(self.time) not in whole.columns:
+            parts = (site.sources.get(name_key(own), own) for own in time_columns(self.time))
+            site.sources[name_key(self.time)] = ",".join(parts)
         lacks_person = bool(self.person) and name_key(self.person or "") not in whole.columns
         found: dict[str, Any] = {"changed": changed, "lacks_person": lacks_person}
         if site.is_private:
             table = self._private_rows(self._with_people(whole, site, lacks_person))
-            columns = {key: _unread(own.name) for key, own in table.columns.items()}
+            columns = {key: _unread(own) for key, own in table.columns.items()}
             found |= {"columns": columns, "sha256": "", "doubts": (), "rows": 0, "unlabelled": 0}
         else:
             table, counts = self._rows(whole, site, lacks_person)
@@ -88,6 +94,7 @@ class Describe(Query):
                 "sha256": table.sha256,
                 "doubts": table.doubts,
                 "matched": matched_values(whole, self.selection.where),
+                "coded": coded_entries(whole, self.dialect),
                 "elsewhere": whole.elsewhere,
                 "rows": len(table),
                 "people": None if table.persons is None else len(np.unique(table.persons)),
@@ -132,8 +139,12 @@ class Describe(Query):
         for expression in asked.derived:
             table = with_derived(table, expression)
         if self.time:
-            table = days_since_start(table, asked.start, self.time, asked.entry)
+            table = with_times(table, self.time, asked.start, asked.entry)
             timed = timed_rows(table, self.time, asked.entry)
+            if self.label is not None and len(timed) < len(table):
+                counts["are_untimed_alike"] = lacks_by_class(
+                    table, timed, self.label, site.rule.least
+                )
             table, counts["untimed"] = timed, len(table) - len(timed)
         table = self._with_people(table, site, lacks_person)
         if table.later is not None:
@@ -186,9 +197,16 @@ def _whole_people(later: np.ndarray, persons: np.ndarray | None) -> np.ndarray:
     return later if persons is None else ~np.isin(persons, persons[~later])
 
 
-def _unread(name: str) -> ColumnProfile:
+def _unread(column: Column) -> ColumnProfile:
     nothing = dict.fromkeys(("filled", *_COUNTS), 0)
-    return ColumnProfile(name=name, whole=False, counts_rows=False, unit="", **nothing)
+    return ColumnProfile(
+        name=column.name,
+        whole=False,
+        counts_rows=False,
+        unit="",
+        **nothing,
+        **summarising.declarations(column),
+    )
 
 
 def _with_filled(column: ColumnProfile, filled: int) -> ColumnProfile:

@@ -39,8 +39,8 @@ class Summarise(OfNumbers):
     name = "summarise"
     reply = Summary
     leaves = (
-        "Each number's mean and variance. The names and rounded counts of categories. The line of any "
-        "cell that looks like a slip or a stand-in."
+        "Each number's mean and variance. The names, declared codes and rounded counts of categories. The "
+        "line of any cell that looks like a slip or a stand-in."
     )
     behind = (
         "A category, or such a cell, is named only if enough people have it. A mean is withheld if too "
@@ -143,7 +143,9 @@ class Summarise(OfNumbers):
 
 def _names(own: Categories, rule: Rule) -> Categories:
     counts = dict.fromkeys(own.counts, rule.least)
-    return Categories(counts=counts, rare=0, merges_case=False, spellings=own.spellings)
+    return Categories(
+        counts=counts, rare=0, merges_case=False, spellings=own.spellings, levels=own.levels
+    )
 
 
 def _unnamed(own: Oddity, rule: Rule) -> Oddity:
@@ -179,7 +181,7 @@ class NameClasses(_OfClasses):
 
     name = "classes"
     reply = Classes
-    leaves = "The names and rounded counts of the label's classes."
+    leaves = "The names, declared codes and rounded counts of the label's classes."
     behind = (
         "A class that too few people have here goes without its count, and is not named at all if another "
         "site has enough people to name it."
@@ -197,6 +199,7 @@ class NameClasses(_OfClasses):
         return Classes(
             counts={name: least if self.names_only else found.counts[name] for name in names},
             spellings={name: found.spellings[name] for name in names},
+            levels=found.levels.among(names),
         )
 
     def suppress(self, reply: Classes, site: SiteData) -> Classes:
@@ -327,7 +330,9 @@ class NoisedSummary(Query):
             if kind == "category":
                 words[key] = summarising.category_counts(column)
             else:
-                numbers[key] = (column.days if kind == "date" else column.numbers)[column.codes]
+                numbers[key] = (column.days if kind == "date" else column.stored_numbers)[
+                    column.codes
+                ]
         classes = None
         if self.classes and site.label:
             column = table.columns[name_key(site.label)]

@@ -250,10 +250,12 @@ def _values(table: Table, feature: NumberFeature) -> np.ndarray:
     column = table.columns[feature.key]
     if feature.is_date:
         return column.days
+    are_points = column.cells.str.ends_with("%").to_numpy() & feature.in_points
+    values = column.stored_numbers * np.where(are_points, 100, 1)
     if not feature.unit:
-        return column.numbers
+        return values
     units = read_each_number(column.cells.str.to_lowercase())[1]
-    return np.where(np.isin(units, ["", feature.unit]), column.numbers, np.nan)
+    return np.where(np.isin(units, ["", feature.unit]), values, np.nan)
 
 
 def _labels(table: Table, target: Target) -> tuple[np.ndarray, np.ndarray]:

@@ -21,15 +21,9 @@ from fedmerit.core.version import __version__
 from fedmerit.data.encoding import FARTHEST
 from fedmerit.data.expressions.grammar import columns_of
 from fedmerit.data.expressions.syntax import Source
-from fedmerit.data.harmonising import (
-    FLAGS,
-    MAYBE_MISSING,
-    MISSING,
-    category_key,
-    loose_places,
-    name_key,
-)
+from fedmerit.data.harmonising import category_key, loose_places, name_key
 from fedmerit.data.schema import CategoryFeature, Input, NumberFeature
+from fedmerit.data.words import FLAGS, MAYBE_MISSING, MISSING
 from fedmerit.models.export.onnx_terms import derived, product
 from fedmerit.models.export.portable import Forest, Layers, Node, Portable, level_names
 
@@ -91,6 +85,9 @@ def number_input(graph: Graph, portable: Portable, feature: NumberFeature) -> st
         values = graph("Gather", np.array([[np.nan], [0], [1], [np.inf]]), codes)
     else:
         unit = "Days since 1970-01-01" if feature.is_date else f"A number {feature.unit}".strip()
+        unit = (
+            "A fraction, as 0.49 for 49%" if feature.unit == "%" and not feature.in_points else unit
+        )
         values = graph.input(feature.name, DOUBLE, f"{unit}. NaN if missing.")
         for code in portable.missing_numbers(feature) if not feature.is_date else ():
             values = graph("Where", graph("Equal", values, code), np.nan, values)
@@ -121,7 +118,9 @@ def category_input(graph: Graph, portable: Portable, feature: CategoryFeature) -
         for place, name in enumerate(level_names(feature))
     ]
     options.append(_missing_pattern(portable, feature))
-    return _first_match(graph, cells, options, range(len(options)), len(options))
+    aliases, places = feature.aliased, range(len(options))
+    options += [_category_pattern(alias, alias) for alias in aliases]
+    return _first_match(graph, cells, options, [*places, *aliases.values()], len(places))
 
 
 def site_input(graph: Graph, name: str, sites: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 from fedmerit.core.files import csv_bytes
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.products import spline_parts
-from fedmerit.data.reading.columns import stated_missing
+from fedmerit.data.reading.interpreting import stated_missing
 from fedmerit.data.reading.values import missing_codes
 from fedmerit.data.schema import CategoryFeature, Factor, NumberFeature, Schema
 from fedmerit.data.settings import Dialect
@@ -188,6 +188,8 @@ def _terms(portable: Portable, first: Affine) -> Iterator[_Line]:
     for category, table in zip(schema.categories, first.categories, strict=True):
         for name, own in zip(level_names(category), unit * table, strict=False):
             yield "level", category.name, name, own
+        for alias, code in category.aliased.items():
+            yield "level", category.name, alias, unit * table[code]
         for word in ("", *sorted(portable.missing_words(category))):
             yield "missing", category.name, word, unit * table[-2]
         yield "other", category.name, "", unit * table[-1]

@@ -150,6 +150,7 @@ class Plan(Record):
         elsewhere: The sites of a `--site-column` that take no part, and their rows.
         folds: Of the cross-validation that takes the place of held-out rows.
         left_out: In a further training, the sites that only score.
+        labels: By name, what the files' own labels call the columns that are used.
         model: Its name. Empty where another framework did the training.
     """
 
@@ -195,6 +196,7 @@ class Plan(Record):
     excluded: dict[str, dict[str, int]] = Field(default_factory=dict)
     elsewhere: tuple[int, int] = (0, 0)
     folds: int = 0
+    labels: dict[str, str] = Field(default_factory=dict)
     left_out: tuple[str, ...] = Field(default=(), exclude=True)
 
     @property

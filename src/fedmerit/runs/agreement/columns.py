@@ -46,6 +46,11 @@ class Summaries:
     extreme: set[str] = field(default_factory=set)
     wild: set[str] = field(default_factory=set)
 
+    @property
+    def distorted(self) -> set[str]:
+        """The wild columns in which such cells are no few people's, and so are not cut off in every model."""
+        return self.wild - self.extreme
+
     def features(
         self,
         kinds: Mapping[str, Kind],

@@ -7,9 +7,11 @@ from itertools import pairwise
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
 from fedmerit.data.agreeing.features import column_names, require_column
+from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import Profiles, Summary, categories_of, holders
-from fedmerit.data.harmonising import FLAGS, category_key, name_key
+from fedmerit.data.harmonising import category_key, name_key
 from fedmerit.data.schema import Grouping, cell_count
+from fedmerit.data.words import FLAGS
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.federation.queries.summaries import Summarise
@@ -116,9 +118,10 @@ def _named_groups(
         detail = (
             f"The sensitive column {quoted(name)} has {listed(sorted(held[several[0]]), 4)} at "
             f"{quoted(several[0])} and {listed(sorted(held[site]), 4)} at {quoted(site)}. If those are "
-            "the same groups, the gaps are wrong: recode one file."
+            "the same groups, the gaps are wrong: give --recode."
         )
-        notices.append(Notice(kind="group-spelling", column=name, site=site, detail=detail))
+        notice = Notice(kind="group-spelling", column=name, site=site, detail=detail)
+        notices.append(stopping(notice, len(held[site]) == len(held[several[0]])))
     return tuple(sorted(values))
 
 

@@ -9,20 +9,23 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted
 from fedmerit.data.agreeing.features import Kind, about, column_names, left_out
+from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import ColumnProfile, Profile, Profiles, holders
 from fedmerit.data.agreeing.summarising import MANY_IDS, MOST_VISITS
 from fedmerit.data.copies.exact import NOTABLE_COPIES
 from fedmerit.data.harmonising import name_key, name_words
 from fedmerit.data.schema import Input, Schema
+from fedmerit.data.words import PEOPLE, any_of
 from fedmerit.federation.messages import Prepared
 from fedmerit.runs.study.columns import uses_of
 from fedmerit.runs.study.settings import Study
 
 _LEAKING = 0.95
 _FEWEST_PEOPLE, _MANY_ROWS = 5, 50
-_WHO = "patient|pat|person|subject|subj|participant|customer|client|member|user|student|employee"
+# The evidence of a name that says whose id a column is.
+_NAMED = 4
 _PERSON_NAME = re.compile(
-    rf"u?({_WHO})(id|no|nr|num|number|code|key|name)?|[ps]?id|mrn|ssn|nhs(no|number)"
+    rf"u?{any_of(PEOPLE)}(id|no|nr|num|number|code|key|name)?|[ps]?id|mrn|ssn|nhs(no|number)"
 )
 _KIND, _VALIDATION = "lone-total", "the validation file"
 
@@ -145,7 +148,8 @@ def _repeating_id_notices(study: Study, profiles: Profiles) -> Iterator[Notice]:
     )
     if study.privacy.epsilon is not None:
         text += " Without it, --epsilon protects single rows."
-    yield about(next(iter(held.values())).name, "repeating-id", text)
+    notice = about(next(iter(held.values())).name, "repeating-id", text)
+    yield stopping(notice, max(map(_evidence, held.values())) >= _NAMED)
 
 
 def _evidence(column: ColumnProfile) -> int:
@@ -155,7 +159,7 @@ def _evidence(column: ColumnProfile) -> int:
         return 0
     words = name_words(column.name)
     if _PERSON_NAME.fullmatch("".join(words)):
-        return 4 + column.repeats_like_id
+        return _NAMED + column.repeats_like_id
     could_be_people = column.distinct >= max(MANY_IDS, column.filled / MOST_VISITS)
     named = could_be_people and bool({"id", "uuid", "identifier", "pseudonym"} & set(words))
     return 2 * named + column.repeats_like_id

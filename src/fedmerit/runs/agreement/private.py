@@ -7,8 +7,10 @@ import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, quoted
 from fedmerit.data.agreeing.features import column_names
+from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import ColumnProfile, Profile, Profiles
 from fedmerit.data.harmonising import name_key, name_words
+from fedmerit.data.words import IDENTIFIERS
 from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import Prepared, Sums
@@ -17,7 +19,6 @@ from fedmerit.runs.study.settings import Study
 
 LESS_NOISE = "Give a --validation file, from which the schema then comes, or raise --epsilon."
 _MOST_UNKNOWN = 0.1
-_IDENTIFIERS = {"id", "uuid", "mrn", "ssn", "identifier", "unnamed"}
 _CLEAR = 5
 _CHECK = "The site can find them with fedmerit check."
 
@@ -39,7 +40,7 @@ def surveyed(
     budget.labelled_rows = rows
 
     def filled(key: str, column: ColumnProfile, rows: int) -> ColumnProfile:
-        is_id = bool(_IDENTIFIERS & set(name_words(column.name)))
+        is_id = bool(IDENTIFIERS & set(name_words(column.name)))
         counts = {"filled": rows, "numbers": 0, "dates": 0, "distinct": rows if is_id else 0}
         if kind := kinds.get(key):
             counts[kind] = rows
@@ -95,5 +96,7 @@ def counted(
         ):  # fmt: skip
             if count > clear:
                 detail = f"{where} {count:,} {problem} {_CHECK}"
-                notices.append(Notice(kind=kind, site=site, detail=detail))
+                notice = Notice(kind=kind, site=site, detail=detail)
+                is_misread = kind == "reading" and count > _MOST_UNKNOWN * (training + validation)
+                notices.append(stopping(notice) if is_misread else notice)
     return found, notices

@@ -10,10 +10,11 @@ from itertools import pairwise
 
 from fedmerit.core.errors import Notice, quoted
 from fedmerit.core.frozen import Frozen
-from fedmerit.data.agreeing.disagreements import in_other_units
 from fedmerit.data.agreeing.features import Kind, column_names
 from fedmerit.data.agreeing.summaries import Profiles, Summary, holders
-from fedmerit.data.harmonising import FLAGS, looks_like_identifier, name_key, name_words
+from fedmerit.data.agreeing.units import in_other_units
+from fedmerit.data.harmonising import looks_like_identifier, name_key, name_words
+from fedmerit.data.words import FLAGS, SYNONYMS
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.queries.summaries import Summarise
 from fedmerit.runs.agreement.columns import own_summaries
@@ -24,16 +25,6 @@ _LIKE_NAMES, _NEAR_NAMES = 0.45, 0.8
 # The shares of two codes are in a clear order if they lie this far apart.
 _CLEAR_SHARES, _LIKE_SHARES = 0.06, 0.15
 _LIKE_SPREADS, _NEAR_FACTOR = 1.35, 1.12
-_SYNONYMS = (
-    {"sex", "gender"},
-    {"sbp", "systolic", "sysbp", "rsbp"},
-    {"dbp", "diastolic", "diabp"},
-    {"died", "dead", "death", "deceased"},
-    {"weight", "wt", "mass"},
-    {"height", "ht", "stature"},
-    {"glucose", "gluc", "sugar"},
-    {"income", "salary", "earnings"},
-)
 # Each with what it converts, and the words of a column's name that speak for it.
 _FACTORS = {
     **{10.0**power: ("a decimal prefix", "") for power in (1, 2, 3, 6)},
@@ -106,6 +97,8 @@ def _values(
     kinds: dict[str, Kind] = {}
     for key, name in column_names(profiles).items():
         columns = holders(key, profiles).values()
+        if any(own.problem for own in columns):
+            continue
         if max(own.distinct for own in columns) <= _FEW_CODES:
             kinds[key] = "category"
         elif not looks_like_identifier(name) and all(
@@ -168,7 +161,7 @@ def _matches(own: Mapping[str, _Values], usual: Mapping[str, _Values]) -> dict[s
 
 def _likeness(one: str, other: str) -> float:
     words = [{*name_words(name), name_key(name)} for name in (one, other)]
-    if any(words[0] & alike and words[1] & alike for alike in _SYNONYMS):
+    if any(words[0] & alike and words[1] & alike for alike in SYNONYMS):
         return 1
     shared = _NEAR_NAMES * any(len(word) > 2 for word in words[0] & words[1])
     return max(shared, SequenceMatcher(None, name_key(one), name_key(other)).ratio())

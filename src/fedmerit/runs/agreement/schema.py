@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
-from fedmerit.data.agreeing import disagreements
+from fedmerit.data.agreeing import disagreements, stops
 from fedmerit.data.agreeing.features import agree_kinds, column_names
 from fedmerit.data.agreeing.summaries import (
     Profile,
@@ -15,9 +15,17 @@ from fedmerit.data.agreeing.summaries import (
     holders,
     shared_statistics,
 )
+from fedmerit.data.agreeing.units import unseen_unit_notices
 from fedmerit.data.design import SITE, SITE_IF_TAKEN
 from fedmerit.data.harmonising import name_key
-from fedmerit.data.schema import CategoryFeature, Grouping, Input, NumberFeature, Schema, Target
+from fedmerit.data.schema import (
+    CategoryFeature,
+    Grouping,
+    Input,
+    NumberFeature,
+    Schema,
+    Target,
+)
 from fedmerit.fairness.outcomes import outcomes_compared
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR, Prepared, Trial
@@ -102,11 +110,12 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
     notices += disagreements.file_notices(profiles, one_file=data.site_column is not None)
     notices += selecting.filter_notices(profiles)
     notices += selecting.unmatched_notices(study, profiles)
-    notices += selecting.untimed_notices(study, described)
-    notices += disagreements.missing_notices(study.reading, profiles)
+    are_seen = study.privacy.epsilon is None
+    notices += disagreements.missing_notices(study.reading, {**described, **profiles}, are_seen)
     target, of_label = None, dict[str, Summary]()
     if data.label is not None:
         target, of_label = agree_target(federation, study, profiles, notices)
+    notices += selecting.untimed_notices(study, described, target)
     if federation.totals:
         kinds = shared_columns(study, kinds, profiles, left_out)
     found = summarise(federation, kinds, tames=True)
@@ -122,11 +131,18 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
         raise InputError(
             f"No column is left to learn from. {reasons or 'Add one, or give fewer to --drop.'}{remedy}"
         )
-    notices += [*left_out, *unusable, *disagreements.oddity_notices(features, found.named)]
+    notices += [
+        *left_out,
+        *unusable,
+        *disagreements.oddity_notices(features, found.named, found.distorted),
+    ]
     notices += extreme_notices(numbers, found)
     agreed = Agreement(features, target, notices, examples)
     if _protection(federation):
         notices.append(_NOT_COMPARED)
+        notices += (
+            n for own in numbers for n in unseen_unit_notices(own.name, holders(own.key, profiles))
+        )
     else:
         summaries = dict(found.own)
         if federation.has_validator:
@@ -152,6 +168,7 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
             s: shared_statistics(profiles[s], found.own[s], of_label[s], schema, data.min_count)
             for s in _opted_in(study, profiles, notices)
         }
+    agreed.notices = stops.accepted(notices, data.accept)
     return agreed
 
 
@@ -160,8 +177,8 @@ def _as_written(number: NumberFeature, profiles: Profiles, is_derived: bool) -> 
     units = ["", *(column.unit for column in columns if column.unit)]
     # One site's yes and no beside another's measurements must still take numbers.
     in_words = any(c.in_words for c in columns) and all(c.distinct_numbers <= 2 for c in columns)
-    return number.model_copy(
-        update={"unit": units[-1], "in_words": in_words, "is_derived": is_derived}
+    return number.in_unit(units[-1]).model_copy(
+        update={"in_words": in_words, "is_derived": is_derived}
     )
 
 

@@ -4,24 +4,36 @@ from collections.abc import Iterator
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
 from fedmerit.data.agreeing.features import column_names, require_column
+from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import Profiles, at_most
 from fedmerit.data.expressions.grammar import condition, text_values
 from fedmerit.data.harmonising import name_key
+from fedmerit.data.schema import Target
 from fedmerit.runs.study.settings import Study
 
 _MANY_UNDECIDED = 0.05
 
 
-def untimed_notices(study: Study, profiles: Profiles) -> Iterator[Notice]:
+def untimed_notices(study: Study, profiles: Profiles, target: Target | None) -> Iterator[Notice]:
     name, columns = study.data.time, (study.data.time, study.data.start, study.data.entry)
-    if counts := {site: own.untimed for site, own in profiles.items() if own.untimed}:
-        detail = (
-            f"Rows without a time in {' or '.join(quoted(own) for own in columns if own)} are left out: "
-            f"{at_most(counts, profiles)}, at "
-            f"{listed((site or 'the validation file' for site in counts), 6)}. Someone who had no event "
-            "still needs one: that of the last contact."
-        )
-        yield Notice(kind="untimed-rows", column=name, detail=detail)
+    if not (counts := {site: own.untimed for site, own in profiles.items() if own.untimed}):
+        return
+    # Sites that are too small to say so still show it together, if no one is left without the event.
+    is_grave = any(own.are_untimed_alike for own in profiles.values())
+    is_grave |= bool(target and not target.classes[0].keys)
+    why = (
+        "Whether a row has a time depends on its outcome, so every hazard ratio would be biased. If "
+        "another column has the time of the last contact, name both in --time, with a comma between them: "
+        "the first that is filled is taken."
+        if is_grave
+        else "Someone who had no event still needs one: that of the last contact."
+    )
+    detail = (
+        f"Rows without a time in {' or '.join(quoted(own) for own in columns if own)} are left out: "
+        f"{at_most(counts, profiles)}, at "
+        f"{listed((site or 'the validation file' for site in counts), 6)}. {why}"
+    )
+    yield stopping(Notice(kind="untimed-rows", column=name, detail=detail), is_grave)
 
 
 def filter_notices(profiles: Profiles) -> Iterator[Notice]:

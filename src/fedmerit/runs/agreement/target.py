@@ -1,6 +1,7 @@
 """Agreeing what is predicted: classes, a number, or an event with its time."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import compress
 from typing import Any
 
@@ -9,13 +10,19 @@ import polars as pl
 
 from fedmerit.core.errors import InputError, Notice, quoted
 from fedmerit.data.agreeing import disagreements, labels
-from fedmerit.data.agreeing.features import column_names, pool_moments, require_one_unit
+from fedmerit.data.agreeing.features import (
+    column_labels,
+    column_names,
+    pool_moments,
+    require_one_unit,
+)
 from fedmerit.data.agreeing.labels import Label
-from fedmerit.data.agreeing.summaries import Classes, Profiles, Summary, holders, moments_of
+from fedmerit.data.agreeing.summaries import Classes, Levels, Profiles, Summary, holders, moments_of
 from fedmerit.data.agreeing.summarising import class_keys
+from fedmerit.data.agreeing.units import unit_notices, unseen_unit_notices
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import read_table
-from fedmerit.data.schema import WILD_LIMIT, FollowUp, NumberFeature, Target
+from fedmerit.data.schema import WILD_LIMIT, FollowUp, NumberFeature, Target, is_in_points
 from fedmerit.data.settings import Dialect
 from fedmerit.federation.coordinator.secure_aggregation import named_once
 from fedmerit.federation.coordinator.server import Federation
@@ -43,7 +50,9 @@ def agree_target(
                 f"The label {quoted(name)} holds many different numbers, but with --time it must say "
                 "whether the event happened, as 1 and 0 do. Check that --label and --time are not swapped."
             )
-        label = _counted(federation, key, name, numeric)
+        label = replace(
+            _counted(federation, key, name, numeric), title=column_labels(profiles).get(name, "")
+        )
         target, competing = label.as_events(data.positive, data.competing, least)
         notices += labels.eventless_notices(target, label.by_site, least)
         time = _agree_time(federation, study, profiles, notices).model_copy(
@@ -72,7 +81,11 @@ def _counted(federation: Federation, key: str, name: str, numeric: bool) -> Labe
     known = tuple(sorted({value for own in common.values() for value in own.counts}))
     rare = federation.ask(federation.to_all(query.model_copy(update={"known": known})), Classes)
     by_site = {
-        s: Classes(counts=own.counts | rare[s].counts, spellings=own.spellings | rare[s].spellings)
+        s: Classes(
+            counts=own.counts | rare[s].counts,
+            spellings=own.spellings | rare[s].spellings,
+            levels=Levels.of_all((own.levels, rare[s].levels)),
+        )
         for s, own in common.items()
     }
     if federation.totals:
@@ -97,7 +110,9 @@ def _agree_number(
     federation: Federation, key: str, profiles: Profiles, notices: list[Notice]
 ) -> tuple[Target, dict[str, Summary]]:
     name, held = column_names(profiles)[key], holders(key, profiles)
-    is_readable = any(column.numbers or column.dates for column in held.values())
+    is_readable = any(
+        column.numbers or column.dates or column.is_category for column in held.values()
+    )
     if any(column.filled for column in held.values()) and not is_readable:
         raise InputError(
             f"The label {quoted(name)} is not a number in any row, so it allows no regression. Check "
@@ -118,11 +133,14 @@ def _agree_number(
         "mean": mean,
         "scale": scale,
         "limit": limit,
+        "in_points": is_in_points(mean, max(own.unit for own in held.values())),
     }
     feature = NumberFeature(**shared, is_date=False, has_missing=False, has_wild=bool(limit))
-    if not federation.totals:
-        notices += disagreements.number_notices(feature, moments_of(key, found.own))
-    notices += disagreements.oddity_notices([feature], found.named)
+    if federation.totals:
+        notices += unseen_unit_notices(name, held)
+    else:
+        notices += disagreements.number_notices(feature, moments_of(key, found.own), held)
+    notices += disagreements.oddity_notices([feature], found.named, found.distorted)
     notices += extreme_notices([feature], found)
     return Target(**shared, task="regression", numeric=True), found.own
 
@@ -140,9 +158,7 @@ def _agree_time(
             f"Column {quoted(name)} has one time for all but a few people (--min-count), so events "
             "cannot be put in order. Check --time, or leave it out and use --model glm."
         )
-    moments = moments_of(key, found.own).items()
-    spreads = {site: (m.mean, m.variance**0.5) for site, m in moments if m.mean and m.variance}
-    notices += disagreements.unit_notices(name, spreads)
+    notices += unit_notices(name, moments_of(key, found.own), holders(key, profiles))
     return FollowUp(
         key=key,
         name=name,

@@ -11,8 +11,8 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Names, flag
 from fedmerit.data.agreeing.disagreements import file_notices
 from fedmerit.data.agreeing.summaries import Profile
-from fedmerit.data.harmonising import FLAGS
 from fedmerit.data.schema import LabelClass, Target, cell_count
+from fedmerit.data.words import FLAGS
 from fedmerit.fairness.audit_queries import Audit, AuditCensus, Audited, Auditing, AuditTotal
 from fedmerit.fairness.findings import findings
 from fedmerit.fairness.outcomes import favourable_class

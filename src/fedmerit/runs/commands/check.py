@@ -6,6 +6,7 @@ from typing import Any
 
 from fedmerit.core.errors import InputError
 from fedmerit.core.registry import load
+from fedmerit.data.agreeing.features import column_labels
 from fedmerit.data.schema import CategoryFeature, NumberFeature
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.runs.agreement import schema
@@ -70,6 +71,8 @@ def check_study(
             }
     notices = [*federation.absences, *notices]
     described = {f.name: feature_summary(f) for f in agreed.features}
+    if labels := column_labels(profiles):
+        found["labels"] = labels
     return found | {"columns": described, "warnings": [notice.model_dump() for notice in notices]}
 
 

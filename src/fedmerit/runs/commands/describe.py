@@ -15,7 +15,8 @@ from fedmerit.data.agreeing.features import (
     left_out,
 )
 from fedmerit.data.agreeing.summaries import Moments, Profiles, Summary, categories_of, holders
-from fedmerit.data.harmonising import DIGITS_AS_WORDS, name_key
+from fedmerit.data.harmonising import name_key
+from fedmerit.data.words import DIGITS_AS_WORDS
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import ALL_SITES
 from fedmerit.federation.queries.summaries import Summarise

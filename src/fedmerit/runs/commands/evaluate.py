@@ -17,7 +17,8 @@ from fedmerit.data.reading.identities import with_persons
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Target
 from fedmerit.data.scoring.tasks import TASKS
-from fedmerit.data.selection import days_since_start, timed_rows
+from fedmerit.data.selection import timed_rows, with_times
+from fedmerit.data.settings import time_columns
 from fedmerit.data.treatment import Treatment
 from fedmerit.models.family import Factory
 from fedmerit.models.stored import StoredSchema
@@ -145,16 +146,18 @@ def _vertical(files: ModelFiles, sources: Any, options: Mapping[str, Any]) -> _J
 
 
 def _labelled(table: Table, target: Target, files: ModelFiles) -> Table:
-    outcome = [part.name for part in (target, target.time) if part]
+    outcome = [target.name]
+    if (time := target.time) is not None:
+        outcome += [time.name] if time.key in table.columns else time_columns(time.name)
     if absent := [name for name in outcome if name_key(name) not in table.columns]:
         raise InputError(
             f"{table.where}: a model is judged against known outcomes, and there is no column "
             f"{listed(absent)}. Add it, or use `fedmerit predict`."
         )
     table = labelled_rows(table, target.name)
-    if time := target.time:
+    if time is not None:
         table = timed_rows(
-            days_since_start(table, time.start, time.name, time.entry), time.name, time.entry
+            with_times(table, time.name, time.start, time.entry), time.name, time.entry
         )
     person = files.usage.person
     return with_persons(table, person) if person and name_key(person) in table.columns else table

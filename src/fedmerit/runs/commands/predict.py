@@ -1,6 +1,6 @@
 """Applying a run's schema and model to new rows, with doubts about those."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,15 +14,14 @@ from fedmerit.data.changes import CHANGES, changes_in
 from fedmerit.data.design import SITE
 from fedmerit.data.encoding import Rows, encode, is_complete
 from fedmerit.data.evaluation import cells_among, with_derived
-from fedmerit.data.expressions.grammar import columns_of
 from fedmerit.data.harmonising import category_key, loose_places, name_key
 from fedmerit.data.reading.layout import WrongWidthError
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.reading.typed import frame_column, is_frame
 from fedmerit.data.recoding import harmonised
-from fedmerit.data.schema import NumberFeature, Schema
+from fedmerit.data.schema import NumberFeature
 from fedmerit.data.selection import eligible
-from fedmerit.data.settings import READING_OPTIONS, Dialect
+from fedmerit.data.settings import READING_OPTIONS, Dialect, time_columns
 from fedmerit.data.treatment import Treatment
 from fedmerit.models.family import Factory
 from fedmerit.models.registry import build_model, load_factory, require_own_module
@@ -34,11 +33,10 @@ from fedmerit.models.stored import (
     peer_prefix_among,
 )
 from fedmerit.models.survival import baseline_hazard, predictions, require_survival
+from fedmerit.runs.commands.new_tables import require_answers, require_columns, table_warnings
 from fedmerit.runs.ledger.sealed import ModelFiles, Usage
 from fedmerit.runs.registry import VERTICAL_PREDICTION
 from fedmerit.runs.study.build import make_study
-
-_OUTLANDISH = 20
 
 
 def reading_dialect(usage: Usage, options: Mapping[str, Any], site: str | None = None) -> Dialect:
@@ -46,7 +44,9 @@ def reading_dialect(usage: Usage, options: Mapping[str, Any], site: str | None =
     given = {name: value for name, value in options.items() if value is not None}
     # A run that needed --decimal has files in which 1.234 is not to be taken for granted.
     cautious = {"keep_empty_rows": True, "point_is_usual": not usage.decimal}
-    return make_study(kept | given).reading.dialect(site, usage.sites).model_copy(update=cautious)
+    learnt = usage.conventions.get("", {}) | usage.conventions.get(site or "", {})
+    dialect = make_study(kept | given).reading.dialect(site, usage.sites)
+    return dialect.model_copy(update=cautious | {"learnt": learnt})
 
 
 def with_ids(found: pl.DataFrame, table: Table, name: str | None, source: Any) -> pl.DataFrame:
@@ -59,44 +59,6 @@ def with_ids(found: pl.DataFrame, table: Table, name: str | None, source: Any) -
     key = name_key(name)
     ids = frame_column(source, key) if is_frame(source) else table.written[key]
     return found.select(ids.alias(name), pl.all())
-
-
-def table_warnings(table: Table, schema: Schema, rows: Rows) -> Iterator[str]:
-    yield from table.doubts
-    if len(table.columns) == 1 and (np.diff(table.lines) > 1).any():
-        yield "Blank lines are no rows. In a file of one column, write a missing value as NA."
-    if absent := [feature.name for feature in schema.inputs if feature.key not in table.columns]:
-        yield f"The columns {listed(absent)} are absent, and count as missing."
-    used = {feature.key for feature in schema.inputs}
-    for index, category in enumerate(schema.categories):
-        if category.key in used and (
-            unseen := int((rows.codes[:, index] == category.codes - 1).sum())
-        ):
-            yield f"Column {quoted(category.name)}: {unseen:,} rows have a rare or unseen category."
-    codes = np.unravel_index(rows.cells, [len(g.names) for g in schema.groupings] or [1])
-    for grouping, own in zip(schema.groupings, codes, strict=False):
-        if unknown := int((own >= len(grouping.values)).sum()):
-            yield (
-                f"Column {quoted(grouping.name)}: {unknown:,} rows have a rare, unseen or missing group, "
-                "and may get no mitigation."
-            )
-    for index, number in enumerate(schema.numbers):
-        if number.factors or number.role == "weight":
-            continue
-        if abs(np.median(rows.numbers[:, index])) > 5:
-            yield f"Column {quoted(number.name)} is far from its training values. Check its units."
-        elif (far := np.abs(rows.numbers[:, index]) > _OUTLANDISH).any():
-            yield (
-                f"Column {quoted(number.name)}: {far.sum():,} rows are over {_OUTLANDISH} standard "
-                f"deviations from the training mean, the first on line {table.lines[far.argmax()]}."
-            )
-    present = (table.columns[f.key] for f in schema.features if f.key in table.columns)
-    empty = np.all([column.missing[column.codes] for column in present] or False, axis=0)
-    if empty.any():
-        yield (
-            f"{empty.sum():,} rows have no value in any column of the model, the first on line "
-            f"{table.lines[empty.argmax()]}. Their predictions say nothing about them."
-        )
 
 
 @dataclass(frozen=True)
@@ -163,7 +125,8 @@ class Predictor:
             table = read_table(source, dialect, None, expected, every_row)
         except WrongWidthError:
             # New rows usually lack the label that the training files had.
-            outcome = {part.key for part in (schema.target, schema.target.time) if part}
+            time = schema.target.time.name if schema.target.time else ""
+            outcome = {schema.target.key, *map(name_key, (time, *time_columns(time)))}
             names = tuple(name for name in dialect.columns if name_key(name) not in outcome)
             dialect = dialect.model_copy(update={"columns": names})
             table = read_table(source, dialect, None, expected, every_row)
@@ -173,8 +136,10 @@ class Predictor:
         for own in schema.inputs:
             if isinstance(own, NumberFeature) and own.is_derived:
                 table = with_derived(table, own.name)
+            elif isinstance(own, NumberFeature) and own.in_words and own.key in table.columns:
+                require_answers(table, table.columns[own.key])
         renamed = {own.site for own in changes_in(dict(self.files.usage)) if own.option == "rename"}
-        _require_columns(table, schema, sorted(renamed - {"", self.site}))
+        require_columns(table, schema, sorted(renamed - {"", self.site}))
         return table
 
     def apply(self, table: Table, labelled: bool = False) -> Applied:
@@ -363,23 +328,3 @@ def _whose_model(files: ModelFiles, site: str | None) -> str:
             f"Site {quoted(site)} left before the run ended, so its model is not stored."
         )
     return prefix
-
-
-def _require_columns(table: Table, schema: Schema, renaming: Sequence[str]) -> None:
-    if (table.examples and table.examples.shape) != schema.example_shape:
-        wanted = f"examples of shape {schema.example_shape}" if schema.example_shape else "a table"
-        raise InputError(f"{table.where}: the model takes {wanted}. Give that.")
-    inputs = schema.inputs
-    absent = [feature for feature in inputs if feature.key not in table.columns]
-    lacking = (f for f in absent if not f.has_missing or len(absent) > len(inputs) / 2)
-    needed = dict.fromkeys(
-        n for f in lacking for n in columns_of(f) if name_key(n) not in table.columns
-    )
-    if needed:
-        theirs = (
-            f" If it has the names of {listed(renaming)}, give that --site." if renaming else ""
-        )
-        raise InputError(
-            f"{table.where}: the model needs the columns {listed(needed)}. Add them, empty if "
-            f"unknown. If the file has no header, give --columns.{theirs}"
-        )

@@ -8,6 +8,8 @@ from statistics import fmean
 
 from fedmerit.core.errors import DivergedError, InputError
 from fedmerit.core.registry import load
+from fedmerit.data.agreeing.outcome import OutcomeError
+from fedmerit.data.agreeing.stops import StoppedError
 from fedmerit.federation.messages import Trial
 from fedmerit.models.family import TooFewCasesError, UnsuitedError
 from fedmerit.models.training.records import ModelChoice, Plan
@@ -96,7 +98,7 @@ def _run(inputs: Inputs, progress: ProgressListener) -> Results:
             results = run.resume(journal, stored)
         else:
             # Nothing is written until the input is accepted, so bad input leaves nothing behind.
-            run.describe(stored)
+            run.describe(stored, has_begun=False)
             results = run.start(lambda: journal or new_journal())
         if study.engine.name == "flare":
             load(FINISH_AT_REAL_SITES)(federation.engine, inputs, progress.status)
@@ -158,6 +160,8 @@ class _Trials:
                     study = trial_of(self._studies[name], self._splits)
                     results = _run(replace(base, study=study), ProgressListener())
                     _require_converged(results)
+                except (StoppedError, OutcomeError):
+                    raise
                 except TooFewCasesError:
                     self._found, self._are_too_few = {name: [] for name in self._found}, True
                     return

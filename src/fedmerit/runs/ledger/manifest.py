@@ -95,14 +95,19 @@ def stored_options(manifest: Manifest, folder: Path) -> dict[str, Any]:
     return manifest.settings | remote | {"validation": files.pop(COORDINATOR, None), "files": files}
 
 
-def require_same(stored: Manifest, current: Manifest, left_out: Collection[str]) -> None:
+def require_same(
+    stored: Manifest,
+    current: Manifest,
+    left_out: Collection[str],
+    open_options: Collection[str] = (),
+) -> None:
     """Refuse to resume with anything that could change the result."""
     # Only real sites are invited by name, and a run does not store its engine.
     engine = "flare" if stored.settings.get("sites") else None
     before = make_study(stored.settings | {"engine": engine}).settings
     # The algorithm comes last, since another option's change can change its default.
     for name, now in sorted(current.settings.items(), key=lambda item: item[0] == "algorithm"):
-        if now != before[name]:
+        if now != before[name] and name not in open_options:
             raise InputError(
                 f"Cannot resume: {flag(name)} was {before[name]!r} and is now {now!r}. {_REMEDY}"
             )

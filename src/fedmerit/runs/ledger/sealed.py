@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
+from pydantic import Field
 from safetensors import SafetensorError
 
 from fedmerit.core.errors import InputError, RunError, quoted
@@ -38,6 +39,7 @@ from fedmerit.runs.ledger.manifest import MANIFEST, Manifest, read_manifest
 
 REPORT, RESULTS = "report.html", "results.json"
 _HEADER_KEY = "fedmerit"
+_CONVENTIONS = ("dates", "decimal mark", "separator", "encoding")
 _PEER = re.compile(r"peer\.\d+\.")
 
 
@@ -125,7 +127,10 @@ def finish_staged(run: SealedRun) -> None:
 
 
 class Usage(Frozen):
-    """What applying a model needs of its study. The model file's header carries it."""
+    """What applying a model needs of its study. The model file's header carries it.
+
+    `conventions` says how the files were read: under "" where all that showed one agree, and else by site.
+    """
 
     sites: tuple[str, ...] = ()
     columns: tuple[str, ...] = ()
@@ -141,11 +146,24 @@ class Usage(Frozen):
     person: str | None = None
     complete_cases: bool = False
     id_match: str | None = None
+    conventions: dict[str, dict[str, str]] = Field(default_factory=dict)
 
     @classmethod
-    def of(cls, settings: Mapping[str, Any], sites: Iterable[str]) -> "Usage":
+    def of(cls, manifest: Manifest, sites: Iterable[str]) -> "Usage":
+        settings = manifest.settings
         own = {name: settings[name] for name in cls.model_fields if settings.get(name)}
-        return cls(**own | {"sites": tuple(site for site in sites if site != COORDINATOR)})
+        names = tuple(site for site in sites if site != COORDINATOR)
+        conventions: dict[str, dict[str, str]] = {}
+        for what in _CONVENTIONS:
+            readings = (
+                (site, manifest.inputs[site].reading) for site in names if site in manifest.inputs
+            )
+            shown = {site: reading[what] for site, reading in readings if what in reading}
+            for site, how in (
+                {"": min(shown.values())} if len({*shown.values()}) == 1 else shown
+            ).items():
+                conventions.setdefault(site, {})[what] = how
+        return cls(**own | {"sites": names, "conventions": conventions})
 
 
 @dataclass(frozen=True)
@@ -200,7 +218,7 @@ def _of_run(folder: Path) -> ModelFiles:
     run = open_sealed(folder)
     if SCHEMA not in run.seal.files:
         raise InputError("Another framework trained this run's model. Predict with that framework.")
-    usage = Usage.of(run.manifest.settings, run.plan.sites)
+    usage = Usage.of(run.manifest, run.plan.sites)
     return ModelFiles(run.read(SCHEMA), safetensors.numpy.load(run.read(MODEL)), usage)
 
 
@@ -212,9 +230,10 @@ def _of_pair(folder: Path) -> ModelFiles:
         length = int.from_bytes(content[:8], "little")
         metadata = json.loads(content[8 : 8 + length]).get("__metadata__") or {}
         if _HEADER_KEY not in metadata:
-            beside = dict(read_manifest(folder)) if (folder / MANIFEST).exists() else None
-            settings, sites, doubts = migrations.usage(beside)
-            return ModelFiles(schema_file, tensors, Usage.of(settings, sites), doubts)
+            if not (folder / MANIFEST).exists():
+                return ModelFiles(schema_file, tensors, Usage(), (migrations.NO_USAGE,))
+            beside = read_manifest(folder)
+            return ModelFiles(schema_file, tensors, Usage.of(beside, sorted(beside.inputs)))
         header = json.loads(metadata[_HEADER_KEY])
         files = ModelFiles(schema_file, tensors, Usage.model_validate(header["usage"]))
         if files.checksum() == header["sha256"]:

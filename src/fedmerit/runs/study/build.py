@@ -8,7 +8,7 @@ from fedmerit.core.errors import InputError, either, quoted
 from fedmerit.core.options import Need, declared, flag, validated
 from fedmerit.core.registry import fits, require_compatible
 from fedmerit.data.harmonising import name_key
-from fedmerit.data.settings import DataSettings
+from fedmerit.data.settings import DataSettings, time_columns
 from fedmerit.fairness import gaps
 from fedmerit.fairness.settings import MITIGATIONS, WITHOUT_SGD, FairnessSettings
 from fedmerit.models.family import Family
@@ -84,7 +84,7 @@ def _of_the_time(study: Study) -> None:
         if study.data.task == "survival":
             raise InputError("--task survival needs each row's time to the event. Give --time.")
         return
-    if not name_key(time):
+    if not all(map(name_key, time_columns(time) or [""])):
         raise InputError("--time names no column. Give the column of times, or leave it out.")
     if study.data.task not in (None, "survival"):
         raise InputError(f"--time makes a survival task. Remove it, or --task {study.data.task}.")
@@ -92,9 +92,11 @@ def _of_the_time(study: Study) -> None:
     named |= {name: study.option(name) for name in ("keep", "categorical")}
     named["sensitive"] = [entry.partition(":")[0] for entry in study.fairness.sensitive]
     for name, columns in (named | {"reference": list(study.model.references)}).items():
-        if name_key(time) in map(name_key, columns):
+        for own in (
+            own for own in (time, *time_columns(time)) if name_key(own) in map(name_key, columns)
+        ):
             raise InputError(
-                f"--time and {flag(name)} both name {quoted(time)}, but the time is part of the outcome, "
+                f"--time and {flag(name)} both name {quoted(own)}, but the time is part of the outcome, "
                 "beside the label that says whether the event happened. Change one of them."
             )
     if study.privacy.epsilon is not None:

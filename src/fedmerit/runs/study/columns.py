@@ -8,6 +8,7 @@ from fedmerit.data.expressions.grammar import later_than
 from fedmerit.data.expressions.syntax import names_in
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.selection import Selection
+from fedmerit.data.settings import time_columns
 from fedmerit.runs.study.settings import Study
 
 # Each pair asks for two accounts of the same thing.
@@ -47,8 +48,11 @@ def uses_of(study: Study) -> Uses:
         others += [name.text for offset in formula.offsets for name in names_in(offset.node)]
     asked = set(map(name_key, (*keep, *named, data.label or "", data.time or "")))
     apart = (name for name in others if name and name_key(name) not in asked and not keep)
-    # No site shows the --person column, so --drop need not find it.
-    drop = (name for name in (*data.drop, *apart) if name_key(name) != name_key(data.person or ""))
+    # No site shows these, so --drop need not find them.
+    unseen = set(map(name_key, (data.person or "", *time_columns(data.time)))) - {
+        name_key(data.time or "")
+    }
+    drop = (name for name in (*data.drop, *apart) if name_key(name) not in unseen)
     categorical = (
         *data.categorical,
         *(formula.categories if formula else ()),

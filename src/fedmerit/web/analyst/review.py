@@ -40,7 +40,8 @@ _IMPLIED = {"mitigation": "fair", "split": "pool", "favourable": "sensitive"}
 _UNSET = {
     "complete_cases": "No: rows with a missing input stay in",
     "sensitive": "None",
-    "favourable": "The one that is predicted; with a follow-up time, no event. Is that good for a person?",
+    "favourable": "The one that is predicted, unless that is an event in time or its word is a harm. Is "
+    "it good for a person?",
     "epsilon": "None",
     "pool": "To be decided after the run",
 }
