@@ -285,8 +285,14 @@ def show_files(files: Mapping[str, Any]) -> None:
 
 
 def show_check(found: Mapping[str, Any]) -> None:
+    labels = found.get("labels", {})
     rows = [
-        [name, column["kind"], "yes" if column["gaps"] else "no", _contents(column)]
+        [
+            f"{name} ({labels[name]})" if name in labels else name,
+            column["kind"],
+            "yes" if column["gaps"] else "no",
+            _contents(column),
+        ]
         for name, column in found["columns"].items()
     ]
     show_table(["Column", "Kind", "Missing", "Over all sites"], rows, text_columns=4)

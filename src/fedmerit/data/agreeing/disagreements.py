@@ -233,18 +233,18 @@ def oddity_notices(
                     by_kind[own.kind].append((site, own))
         for kind, found in by_kind.items():
             notice = about(feature.name, kind, _sentence(kind, feature, found), dict(found))
-            is_grave = _is_grave(kind, [own for _, own in found], feature.key in distorted)
+            is_grave = _is_grave(kind, feature, [own for _, own in found], feature.key in distorted)
             yield stopping(notice) if is_grave else notice
 
 
-def _is_grave(kind: str, found: Sequence[Oddity], distorts: bool) -> bool:
+def _is_grave(kind: str, feature: Input, found: Sequence[Oddity], distorts: bool) -> bool:
     """A slip or two are cut off, and cost little. A code in many rows bends the fit."""
     judged = [own for own in found if not own.is_sparse]
     if kind == "stand-in" and len(judged) == len(found):
         return distorts or sum(own.rows for own in judged) >= _SYSTEMATIC
-    return kind == "ticks" or (
-        kind == "wild" and any(own.far and own.rows >= _SYSTEMATIC for own in judged)
-    )
+    if kind == "wild" and isinstance(feature, NumberFeature) and feature.has_wild:
+        return any(own.far and own.rows >= _SYSTEMATIC for own in judged)
+    return kind == "ticks"
 
 
 def _is_ordinary(own: Oddity, feature: Input, summary: Summary) -> bool:

@@ -280,8 +280,7 @@ def matched_codes(by_site: Mapping[str, Categories]) -> dict[str, Categories]:
 
 def _by_their_labels(by_site: Mapping[str, Categories]) -> Mapping[str, Categories]:
     """One site's bare 2 is what the other sites' files label 2."""
-    codes = Levels.of_all(own.levels for own in by_site.values()).codes
-    if not (labels := {code: key for key, code in codes.items() if code not in codes}):
+    if not (labels := Levels.of_all(own.levels for own in by_site.values()).meanings):
         return by_site
 
     def labelled(own: Categories) -> Categories:

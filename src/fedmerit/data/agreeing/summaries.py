@@ -103,6 +103,11 @@ class Levels(Frozen):
         codes = {min(keys): code for code, keys in meanings.items() if len(keys) == 1}
         return cls(places=places, codes=codes)
 
+    @property
+    def meanings(self) -> dict[str, str]:
+        """By code, its level. A code that is itself some level's label stays that."""
+        return {code: key for key, code in self.codes.items() if code not in self.codes}
+
     def among(self, keys: Collection[str]) -> "Levels":
         return Levels(**{name: {k: v for k, v in own.items() if k in keys} for name, own in self})
 

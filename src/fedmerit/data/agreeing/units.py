@@ -32,11 +32,12 @@ def unit_notices(
         if not in_other_units(own, usual):
             continue
         error = math.hypot(*(spreads[s][1] / by_site[s].count ** 0.5 for s in (site, typical)))
-        is_clear = abs(own[0] - usual[0]) > 4 * error
-        stretch = max(own[1] / usual[1], usual[1] / own[1])
-        is_grave = (is_clear and _is_converted(own, usual)) or (
-            stretch > 30 and varied >= {site, typical}
-        )
+        stretch, shift = max(own[1] / usual[1], usual[1] / own[1]), abs(own[0] - usual[0])
+        is_centred = all(abs(mean) < deviation for mean, deviation in (own, usual))
+        is_grave = shift > 4 * error and _is_converted(own, usual)
+        is_grave |= is_centred and stretch > 30 and varied >= {site, typical}
+        # Sites whose people differ lie all along the way. A unit leaves a gap.
+        is_grave = is_grave and not any(_is_between(spreads[s][1], own[1], usual[1]) for s in large)
         if site in large or (is_grave and stretch > 8):
             text = (
                 f"may be in different units: its mean is {own[0]:.4g} at {quoted(site)} and "
@@ -71,13 +72,18 @@ def _is_converted(one: Spread, other: Spread) -> bool:
     [True, True, False, False]
     """
     (small_mean, small), (large_mean, large) = sorted([one, other], key=lambda pair: pair[1])
-    shift, is_fahrenheit = (
-        abs(large_mean - small_mean),
-        abs(1.8 * small_mean + 32 - large_mean) < large,
-    )
-    if _in_proportion(one, other):
-        return large > 5 * small or shift > 1.5 * large
-    return large > 5 * small or (is_fahrenheit and shift > 10 * large)
+    shift, stretch = abs(large_mean - small_mean), large / small
+    times = large_mean / small_mean if small_mean else 0
+    if min(times, stretch) > 6 and 1 / 3 < times / stretch < 3:
+        return True
+    is_fahrenheit = abs(1.8 * small_mean + 32 - large_mean) < large < shift / 10
+    return is_fahrenheit or (_in_proportion(one, other) and shift > 1.5 * large)
+
+
+def _is_between(deviation: float, one: float, other: float) -> bool:
+    """In the middle third of a logarithmic scale that is long enough to tell."""
+    span = math.log(other / one)
+    return abs(span) > math.log(4) and 1 / 3 < math.log(deviation / one) / span < 2 / 3
 
 
 def _in_proportion(one: Spread, other: Spread) -> bool:

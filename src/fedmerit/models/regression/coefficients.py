@@ -96,6 +96,7 @@ class Line:
     """`marks` are the estimate and its interval's ends, in percent of the plot's width."""
 
     term: str
+    title: str
     reference: str
     problem: str
     estimate: str
@@ -106,14 +107,47 @@ class Line:
     marks: tuple[float, ...]
 
 
+def of_outcome(results: Data) -> str:
+    """Completes "Logistic regression"."""
+    label, classes = quoted(labelled(results, results["label"])), results["classes"]
+    event = (
+        f"{label} being {quoted(classes[1])}"
+        if results["task"] in ("binary", "survival")
+        else label
+    )
+    return f"of the time to {event}" if results["task"] == "survival" else f"of {event}"
+
+
+def labelled(results: Data, column: str) -> str:
+    """As its file's own label calls it."""
+    return str(results.get("labels", {}).get(column, column))
+
+
+def term_title(name: str, term: Data, labels: Data) -> str:
+    """
+    >>> term_title("q1[old]", {"column": "q1", "level": "old"}, {"q1": "Age group"})
+    'Age group[old]'
+    """
+    start = len(outcome) + 1 if (outcome := term.get("outcome")) else 0
+    # A product names its columns one after another.
+    parts = (re.fullmatch(r"([^\[]*)(.*)", own, re.DOTALL) for own in name[start:].split(":"))
+    return name[:start] + ":".join(labels.get(own[1], own[1]) + own[2] for own in parts if own)
+
+
 def is_of_a_spline(term: str) -> bool:
     """Such a coefficient means nothing by itself."""
     return bool(re.search(r"(^|:)(cr|ns|rcs)\(.*\)\[\d+\]", term))
 
 
-def coefficient_table(results: Data, problems: Mapping[str, str]) -> dict[str, Any]:
+def coefficient_table(
+    results: Data, problems: Mapping[str, str], labels: Data | None = None
+) -> dict[str, Any]:
     """`problems` has the words for each status. The plot is drawn in the table's own rows."""
-    fit, found = results["fit"], results["coefficients"]
+    fit, found, titles = (
+        results["fit"],
+        results["coefficients"],
+        labels or results.get("labels", {}),
+    )
     # The intercept is no effect, and would squeeze the others together.
     plotted = [
         name
@@ -136,7 +170,16 @@ def coefficient_table(results: Data, problems: Mapping[str, str]) -> dict[str, A
         interval = "" if own["se"] is None else f"{low} to {high}"
         marks = tuple(map(place, ends)) if name in plotted else ()
         numbers = figure(own["estimate"]), figure(own["se"]), p_value(own["p"])
-        return Line(name, reference, problems[term["status"]], *numbers, effect, interval, marks)
+        return Line(
+            name,
+            term_title(name, term, titles),
+            reference,
+            problems[term["status"]],
+            *numbers,
+            effect,
+            interval,
+            marks,
+        )
 
     axis = [math.exp(min(v, _LARGEST_EXPONENT)) if fit["ratio"] else v for v in (least, 0, most)]
     return {
@@ -150,14 +193,14 @@ def coefficient_table(results: Data, problems: Mapping[str, str]) -> dict[str, A
 def show_coefficients(table: Data) -> None:
     lines = [
         [
-            own.term,
+            own.title,
             own.reference,
             own.effect,
             own.problem or own.interval,
             "" if own.problem else own.p,
         ]
         if not is_of_a_spline(own.term) or own.problem
-        else [own.term, "", "", "part of a spline", ""]
+        else [own.title, "", "", "part of a spline", ""]
         for own in table["lines"]
     ]
     header = ["Term", "Against", table["effect"], "95% confidence interval", "p"]

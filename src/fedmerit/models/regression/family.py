@@ -256,11 +256,13 @@ class RegressionFamily(SummedFamily):
         """What the paper's methods say beside the `notes`."""
         yield from ()
 
-    def table(self, results: Data) -> dict[str, Any]:
-        return coefficients.coefficient_table(results, self.problems)
+    def table(self, results: Data, labels: Data | None = None) -> dict[str, Any]:
+        return coefficients.coefficient_table(results, self.problems, labels)
 
     def show(self, results: Data) -> None:
-        say(f"{self.heading(results)} on {results['fit']['rows']:,} rows:")
+        say(
+            f"{self.heading(results)} {coefficients.of_outcome(results)}, on {results['fit']['rows']:,} rows:"
+        )
         coefficients.show_coefficients(self.table(results))
         if notes := " ".join(self.notes(results)):
             say(notes)
@@ -276,7 +278,7 @@ class RegressionFamily(SummedFamily):
 
     def words(self, results: Data) -> Words:
         about = "about " * ("noise" in results["fit"])
-        lead = f"{self.heading(results)} on {about}{results['fit']['rows']:,} rows"
+        lead = f"{self.heading(results)} {coefficients.of_outcome(results)} on {about}{results['fit']['rows']:,} rows"
         return Words(lead, list(self.notes(results)), list(self.methods(results)))
 
     def portable(

@@ -8,7 +8,12 @@ import numpy as np
 from fedmerit.core.errors import quoted
 from fedmerit.core.pages import GUIDE, chart, pen
 from fedmerit.core.text import Data
-from fedmerit.models.regression.coefficients import coefficient_table, is_of_a_spline, p_value
+from fedmerit.models.regression.coefficients import (
+    coefficient_table,
+    is_of_a_spline,
+    p_value,
+    term_title,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -82,7 +87,7 @@ def subgroup_forest(results: Data, problems: Data) -> dict[str, Any]:
                 is_other = reference != results["fit"]["references"].get(term["column"])
                 heads.append(
                     (
-                        name if is_first else "",
+                        term_title(name, term, results.get("labels", {})) if is_first else "",
                         f"{level}, against {reference}" if is_other else level,
                         p,
                     )

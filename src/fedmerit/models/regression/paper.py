@@ -39,13 +39,15 @@ class Words:
 def baseline_table(results: Data) -> Table:
     everyone, *lines = results["baseline"]
     totals, rows, last = everyone["counts"], [], None
-    names = ["All", *(f"{results['label']}: {name}" for name in results["classes"])]
+    label = coefficients.labelled(results, results["label"])
+    names = ["All", *(f"{label}: {name}" for name in results["classes"])]
     for line in lines:
         title = {"missing": "Missing, n (%)", "level": f"{line['level']}, n (%)"}.get(
             line["kind"], "Mean (SD)"
         )
         cells = [_cell(line, place, total) for place, total in enumerate(totals)]
-        rows.append(["" if line["column"] == last else line["column"], title, *cells])
+        column = "" if line["column"] == last else coefficients.labelled(results, line["column"])
+        rows.append([column, title, *cells])
         last = line["column"]
     caption = (
         "Baseline characteristics of the rows fitted, before any imputation or weighting. "
@@ -95,7 +97,7 @@ def coefficient_table(name: str, results: Data, caption: str, problems: Data) ->
         )
         if not is_spline:
             lines.append(
-                [line.term, line.reference, _effect(line), "" if line.problem else line.p, joint]
+                [line.title, line.reference, _effect(line), "" if line.problem else line.p, joint]
             )
         elif group not in seen:
             bend = tests.get(f"{group}, non-linear part")
@@ -147,7 +149,7 @@ def _of_the_study(results: Data, lead: str) -> Iterator[str]:
     if later := flow.later_rows(results):
         yield f"For validation in time, a fit on all other rows was scored on those{later}."
     groups = dict.fromkeys(own["group"] for own in results["fit"]["terms"].values() if own["group"])
-    yield f"{lead} had the terms {listed(groups, 100)}."
+    yield f"{lead} had the terms {listed((coefficients.labelled(results, own) for own in groups), 100)}."
     if settings.get("site_effects") == "fixed":
         yield "Each site had an intercept of its own."
     if penalty := results["fit"]["penalty"]:
@@ -203,7 +205,8 @@ def paper_files(results: Data, words: Words, problems: Mapping[str, str]) -> dic
     if "competing" in results:
         events = listed(results["settings"]["competing"])
         caption = f"Cause-specific hazard ratios for the competing events, {events}."
-        tables.append(coefficient_table("competing", results["competing"], caption, problems))
+        rival = results["competing"] | {"labels": results.get("labels", {})}
+        tables.append(coefficient_table("competing", rival, caption, problems))
     if results.get("subgroups", {}).get("levels"):
         tables.append(subgroup_table(results, problems))
     if steps := flow.steps(results):

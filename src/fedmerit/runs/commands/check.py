@@ -7,11 +7,12 @@ from typing import Any
 from fedmerit.core.errors import InputError
 from fedmerit.core.registry import load
 from fedmerit.data.agreeing.features import column_labels
-from fedmerit.data.schema import CategoryFeature, NumberFeature
+from fedmerit.data.schema import CategoryFeature, NumberFeature, Target
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.runs.agreement import schema
 from fedmerit.runs.agreement.notices import copy_notices, leak_notices
 from fedmerit.runs.agreement.proposals import proposals
+from fedmerit.runs.agreement.target import agree_target
 from fedmerit.runs.connect import Scope, connect, to_stderr
 from fedmerit.runs.inputs import Inputs, with_approval
 from fedmerit.runs.registry import VERTICAL_CHECK
@@ -64,16 +65,24 @@ def check_study(
                 found["copies"] = {
                     s: [*map(list, p.copies)] for s, p in prepared.items() if p.copies
                 }
-            found |= {
-                "label": agreed.target.name,
-                "task": agreed.target.task,
-                "classes": {group.name: group.rows for group in agreed.target.classes},
-            }
+            found |= _target_summary(agreed.target)
     notices = [*federation.absences, *notices]
     described = {f.name: feature_summary(f) for f in agreed.features}
     if labels := column_labels(profiles):
         found["labels"] = labels
     return found | {"columns": described, "warnings": [notice.model_dump() for notice in notices]}
+
+
+def check_outcome(inputs: Inputs) -> dict[str, Any]:
+    """Only what is predicted."""
+    with connect(inputs, to_stderr, Scope("check")) as federation:
+        profiles = schema.describe(federation, inputs.study)
+        return _target_summary(agree_target(federation, inputs.study, profiles, [])[0])
+
+
+def _target_summary(target: Target) -> dict[str, Any]:
+    classes = {group.name: group.rows for group in target.classes}
+    return {"label": target.name, "task": target.task, "classes": classes}
 
 
 @contextmanager

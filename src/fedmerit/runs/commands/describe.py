@@ -10,11 +10,19 @@ from fedmerit.data.agreeing.disagreements import file_notices
 from fedmerit.data.agreeing.features import (
     Kind,
     agree_kinds,
+    column_labels,
     column_names,
     common_spellings,
     left_out,
 )
-from fedmerit.data.agreeing.summaries import Moments, Profiles, Summary, categories_of, holders
+from fedmerit.data.agreeing.summaries import (
+    Levels,
+    Moments,
+    Profiles,
+    Summary,
+    categories_of,
+    holders,
+)
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.words import DIGITS_AS_WORDS
 from fedmerit.federation.coordinator.server import Federation
@@ -31,7 +39,13 @@ from fedmerit.runs.describe.queries import (
     Spreads,
     number_cells,
 )
-from fedmerit.runs.describe.table import BASELINE, Tabulation, baseline_csv, render_description
+from fedmerit.runs.describe.table import (
+    BASELINE,
+    Tabulation,
+    baseline_csv,
+    in_order,
+    render_description,
+)
 from fedmerit.runs.documents import Description
 from fedmerit.runs.inputs import gather, with_study_file
 from fedmerit.runs.ledger.sealed import REPORT, RESULTS
@@ -112,6 +126,7 @@ def _tabulate(federation: Federation, study: Study) -> dict[str, Any]:
         "label": study.data.label,
         "sites": list(profiles),
         "table": table.lines,
+        "labels": column_labels(profiles),
         # That one quotes a count of rows, however small.
         "warnings": [n.model_dump() for n in notices if n.kind != "unlabelled-rows"],
     }
@@ -120,13 +135,21 @@ def _tabulate(federation: Federation, study: Study) -> dict[str, Any]:
 def _levels(
     keys: Iterable[str], named: Mapping[str, Summary]
 ) -> tuple[dict[str, dict[str, str]], dict[str, dict[str, str]]]:
-    """Each category's levels with their spellings, and the level of any 1 and 0 beside yes and no."""
+    """Each category's levels with their spellings, and the level of a bare code, such as 1 beside yes."""
     levels, merged, words = {}, {}, set(DIGITS_AS_WORDS.values())
     for key in keys:
-        spellings = common_spellings(categories_of(key, named).values())
+        parts = categories_of(key, named).values()
+        spellings, declared = common_spellings(parts), Levels.of_all(own.levels for own in parts)
         are_answers = spellings.keys() & words and spellings.keys() <= {*words, *DIGITS_AS_WORDS}
         merged[key] = DIGITS_AS_WORDS if are_answers else {}
-        levels[key] = {merged[key].get(own, own): spellings[own] for own in sorted(spellings)}
+        merged[key] = merged[key] or declared.meanings
+        ordered = declared.in_order(
+            sorted(spellings, key=lambda own: in_order(merged[key].get(own, own)))
+        )
+        levels[key] = {}
+        for own in ordered:
+            level = merged[key].get(own, own)
+            levels[key][level] = spellings.get(level, spellings[own])
     return levels, merged
 
 

@@ -63,7 +63,7 @@ class Tabulation:
         self, name: str, levels: Mapping[str, str], counts: Counts, has_other: bool
     ) -> None:
         """`levels` has the spelling of each."""
-        for place, level in sorted(enumerate(levels), key=lambda pair: _in_order(pair[1])):
+        for place, level in enumerate(levels):
             text = level if _is_number(level) else levels[level]
             lines = self._lines(name, "level", counts, place)
             self.lines += [line | {"level": text} for line in lines]
@@ -117,6 +117,7 @@ def rows(found: Data, sites: list[str]) -> Iterator[Row]:
     for by_site in grouped:
         lines = [by_site[site] for site in (None, *sites)]
         column, kind = lines[0]["column"] or "", lines[0]["kind"]
+        column = found.get("labels", {}).get(column, column)
         if kind in ("number", "date"):
             digits = _digits(lines[0])
             title = "Mean (SD in days)" if kind == "date" else "Mean (SD)"
@@ -168,7 +169,7 @@ def _add_figures(
     line.update(zip(VALUES[1:], quartiles or (), strict=False), mean=mean, sd=sd)
 
 
-def _in_order(level: str) -> tuple[float, str]:
+def in_order(level: str) -> tuple[float, str]:
     """Numbers by their value, and then words."""
     return float(level) if _is_number(level) else math.inf, level
 

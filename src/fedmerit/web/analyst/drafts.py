@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from fedmerit.core.errors import InputError, quoted
 from fedmerit.data.harmonising import name_key
-from fedmerit.data.settings import SITE_BY_SITE
+from fedmerit.data.settings import SITE_BY_SITE, time_columns
 from fedmerit.models.registry import WITH_TIME
 from fedmerit.payouts.terms import BY_SITE, LONGEST_TITLE, NAMES
 from fedmerit.web.analyst import fields, jobs
@@ -157,6 +157,7 @@ class Draft(BaseModel):
         options = {name: own for name, own in options.items() if only is None or name in only}
         # Columns are settled before the label is chosen, and a column with a role is no input.
         roles = {name_key(options.get(role, "")) for role in _ROLES}
+        roles |= set(map(name_key, time_columns(options.get("time"))))
         for use in COLUMN_USES:
             options[use] = [name for name in options.get(use, ()) if name_key(name) not in roles]
         options["files"] = {upload.site: f"{FILES}/{upload.stored}" for upload in self.uploads}

@@ -74,7 +74,9 @@ def of_topics(*topics: str, but: Iterable[str] = ()) -> list[str]:
 
 OF_A_SITE = of_topics("Harmonising", "Reading")
 ON_FILES = [*of_topics(*_OF_FILES), "site_column", *COLUMN_USES]
-BEFORE_THE_QUESTION = (*OF_A_SITE, *COLUMN_USES, "site_column", "person")
+BEFORE_THE_QUESTION = (*OF_A_SITE, *COLUMN_USES, "site_column", "person", "accept")
+# The first step asks for these, and the second shows them again.
+THE_QUESTION = ("label", "positive", "time")
 # Arguments of `predict`, which no study has.
 SCORING = {
     "site": Field(
@@ -101,6 +103,8 @@ def _value(text: str, kind: Kind) -> Any:
         return bool(text)
     if kind == "lines":
         return lines(text)
+    if kind == "column":
+        return ",".join(lines(text))
     if kind == "number" and re.fullmatch(r"\d{1,15}(\.\d+)?", text, re.ASCII):
         return float(text) if "." in text else int(text)
     return text

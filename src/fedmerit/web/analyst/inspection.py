@@ -7,17 +7,19 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from fedmerit.core.errors import FedmeritError
+from fedmerit.core.errors import FedmeritError, Notice
 from fedmerit.core.options import validated
+from fedmerit.data.agreeing.outcome import OutcomeError
+from fedmerit.data.agreeing.stops import StoppedError, entry_for
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.recoding import harmonised
 from fedmerit.data.settings import ReadingSettings
-from fedmerit.runs.commands.check import check_study
-from fedmerit.runs.inputs import gather
+from fedmerit.runs.commands.check import check_outcome, check_study
+from fedmerit.runs.inputs import Inputs, gather
 from fedmerit.web.analyst import jobs, real_sites
 from fedmerit.web.analyst.drafts import Draft, Upload
-from fedmerit.web.analyst.fields import BEFORE_THE_QUESTION, COLUMN_USES
+from fedmerit.web.analyst.fields import BEFORE_THE_QUESTION, COLUMN_USES, THE_QUESTION
 from fedmerit.web.analyst.studies import NamedPath, StudyFolder
 
 _FEW_CODES = 12
@@ -41,21 +43,48 @@ Readings = list[tuple[Upload, Reading]]
 
 @dataclass(frozen=True)
 class Check:
+    """A `problem` may be that of some `stopping` cautions, or that the outcome is one of these `classes`."""
+
     found: dict[str, Any] | None = None
     problem: str | None = None
+    stopping: tuple[Notice, ...] = ()
+    classes: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, work: Callable[[], dict[str, Any] | None]) -> "Check":
+        def attempt() -> Check:
+            try:
+                return cls(work())
+            except StoppedError as error:
+                return cls(problem=str(error), stopping=error.notices)
+            except OutcomeError as error:
+                return cls(problem=str(error), classes=error.classes)
+
+        return or_problem(attempt, lambda problem: cls(problem=problem))
 
     def warnings(self, caution: bool, but: str = "") -> list[str]:
-        found = self.found["warnings"] if self.found else []
-        return [own["detail"] for own in found if own["caution"] == caution and own["kind"] != but]
+        shown = (own for own in self._notices if not own.stops and own.kind != but)
+        return [own.detail for own in shown if own.caution == caution]
+
+    @property
+    def stops(self) -> list[tuple[str, str]]:
+        """Each one's words, and the entry that accepts it."""
+        found = (own for own in (*self.stopping, *self._notices) if own.stops)
+        return [(own.detail, entry_for(own.kind, own.column)) for own in found]
+
+    @property
+    def _notices(self) -> list[Notice]:
+        return [Notice(**own) for own in (self.found or {}).get("warnings", ())]
 
 
 @dataclass(frozen=True)
 class Column:
-    """`found` is what the check says of it, if it is used."""
+    """`found` is what the check says of it, if it is used, and `label` what its file calls it."""
 
     name: str
     use: str
     found: dict[str, Any] | None
+    label: str
 
 
 @dataclass(frozen=True)
@@ -81,9 +110,23 @@ def inspect(study: StudyFolder, draft: Draft) -> Inspection:
         names.setdefault(name_key(name), name)
     use_of = {name_key(name): use for name, use in uses.items()}
     used = {name_key(name): own for name, own in described.items()}
-    columns = [Column(name, use_of.get(key, ""), used.get(key)) for key, name in names.items()]
+    labels = {name_key(name): own for name, own in (check.found or {}).get("labels", {}).items()}
+    columns = [
+        Column(name, use_of.get(key, ""), used.get(key), labels.get(key, ""))
+        for key, name in names.items()
+    ]
     sites = list(check.found["sites"]) if check.found and not draft.kit else draft.sites
     return Inspection(readings, check, columns, sites)
+
+
+def outcome(study: StudyFolder, draft: Draft) -> Check:
+    """What the label that was chosen would predict. Real sites are asked only under a plan."""
+    if draft.kit or "label" not in draft.options:
+        return Check()
+    asked = draft.keywords(
+        (*BEFORE_THE_QUESTION, *THE_QUESTION, "task", "start", "entry", "competing")
+    )
+    return _check(check_outcome, tuple(study.sources(draft).items()), json.dumps(asked))
 
 
 def _of_real_sites(study: StudyFolder, draft: Draft) -> tuple[Readings, Check]:
@@ -99,7 +142,9 @@ def _of_uploads(study: StudyFolder, draft: Draft) -> tuple[Readings, Check]:
     ]
     check = Check()
     if readings and not any(reading.problem for _, reading in readings):
-        check = _check(tuple(sources.items()), json.dumps(draft.keywords(BEFORE_THE_QUESTION)))
+        check = _check(
+            check_study, tuple(sources.items()), json.dumps(draft.keywords(BEFORE_THE_QUESTION))
+        )
     return readings, check
 
 
@@ -123,11 +168,10 @@ def _read(path: NamedPath, options: str, site: str, sites: tuple[str, ...]) -> R
 
 
 @lru_cache(maxsize=32)
-def _check(files: tuple[tuple[str, NamedPath], ...], options: str) -> Check:
-    return or_problem(
-        lambda: Check(check_study(gather(dict(files), json.loads(options), trains=False))),
-        lambda problem: Check(problem=problem),
-    )
+def _check(
+    work: Callable[[Inputs], dict[str, Any]], files: tuple[tuple[str, NamedPath], ...], options: str
+) -> Check:
+    return Check.of(lambda: work(gather(dict(files), json.loads(options), trains=False)))
 
 
 def or_problem(work: Callable[[], Found], failed: Callable[[str], Found]) -> Found:

@@ -106,13 +106,13 @@ def _require_new_files(earlier: StudyFolder | None, draft: Draft) -> None:
 
 @lru_cache(maxsize=32)
 def _checked(files: tuple[tuple[str, NamedPath], ...], given: str, earlier: str | None) -> Check:
-    def check() -> Check:
+    def check() -> dict[str, Any]:
         inputs = gather(dict(files), json.loads(given))
         found = check_study(inputs)
         plan_study(inputs)
-        return Check(found)
+        return found
 
-    return or_problem(check, lambda why: Check(problem=why))
+    return Check.of(check)
 
 
 def choices(workspace: Workspace, study: StudyFolder, draft: Draft) -> Iterator[tuple[str, str]]:

@@ -8,7 +8,7 @@ from fedmerit.web.analyst import fields, forms, inspection, real_sites, review
 from fedmerit.web.analyst.context import go, page, study_pages, workspace
 from fedmerit.web.analyst.drafts import Draft
 from fedmerit.web.analyst.editing import save
-from fedmerit.web.analyst.fields import COLUMN_USES, FIELDS, OF_A_SITE, ON_FILES
+from fedmerit.web.analyst.fields import COLUMN_USES, FIELDS, OF_A_SITE, ON_FILES, THE_QUESTION
 from fedmerit.web.analyst.matching import matches
 from fedmerit.web.analyst.studies import StudyFolder
 from fedmerit.web.serving import document
@@ -22,7 +22,9 @@ def files() -> str:
     seen = inspection.inspect(g.study, draft)
     if draft.kit is None:
         everyone = [reading for _, reading in seen.readings]
-        return page("files.html", seen=seen, matches=[matches(own, everyone) for own in everyone])
+        unmatched = [matches(own, everyone) for own in everyone]
+        outcome = inspection.outcome(g.study, draft) if seen.check.found else inspection.Check()
+        return page("files.html", seen=seen, matches=unmatched, outcome=outcome)
     members = sorted({*real_sites.members(draft.kit), *draft.sites})
     checked = real_sites.checked(g.study.path, draft)
     return page("sites.html", seen=seen, members=members, checked=checked)
@@ -32,8 +34,14 @@ def files() -> str:
 def change_files() -> Response:
     """The whole page is one form, so that no button of it loses what was typed elsewhere."""
     form, draft = request.form, g.study.draft()
-    names = [name for name in (*ON_FILES, "title", "person") if name not in (*COLUMN_USES, "sites")]
+    names = [
+        name
+        for name in (*ON_FILES, *THE_QUESTION, "title", "person")
+        if name not in (*COLUMN_USES, "sites")
+    ]
     given = fields.read(form, names) | forms.read_uses(form)
+    if given.get("label", "") != draft.options.get("label", "") and "positive" in form:
+        given["positive"] = []  # It was a class of the other label.
     for prefix, _, _ in draft.readings():
         given |= fields.read(form, (*OF_A_SITE, "site"), prefix)
     if draft.kit:
@@ -51,10 +59,15 @@ def _act_on_files(draft: Draft) -> None:
                 )
     draft.uploads = [own for own in draft.uploads if own.stored != request.form.get("remove")]
     add_uploads(g.study, draft)
+    _apply_entry(draft)
+
+
+def _apply_entry(draft: Draft) -> None:
+    """That of the button beside a proposal or a stop."""
     option, _, entry = request.form.get("apply", "").partition(" ")
-    if option in OF_A_SITE:
+    if option in (*OF_A_SITE, "accept"):
         key = option
-        for prefix, site, _ in draft.readings():
+        for prefix, site, _ in draft.readings() if option in OF_A_SITE else ():
             if entry.startswith(f"{site}:"):
                 key, entry = prefix + option, entry.removeprefix(f"{site}:")
                 break
@@ -74,9 +87,13 @@ def _after_files() -> Response:
     if draft.kit and "check" in form:
         g.study.start("check")
         return go("run.progress")
+    if "ask" in form:
+        return go(".files", _anchor="question")
     if "next" not in form:
         return go(".files", _anchor="agreement" if "apply" in form or "again" in form else None)
     seen = inspection.inspect(g.study, draft)
+    if seen.check.found and inspection.outcome(g.study, draft).classes:
+        return go(".files", _anchor="question")
     if draft.kit or seen.check.found:
         return go(".choices")
     return go(".files", _anchor=None if seen.unreadable else "agreement")
@@ -84,13 +101,11 @@ def _after_files() -> Response:
 
 @pages.get("/choices")
 def choices() -> str:
-    draft, problem = g.study.draft(), None
+    draft, check = g.study.draft(), inspection.Check()
     if "refused" in request.args and not g.study.is_fixed():
-        problem = review.review(workspace(), g.study, draft).problem
-    named = {name for name, _, _ in flags_in(problem or "")}
-    return page(
-        "choices.html", seen=inspection.inspect(g.study, draft), problem=problem, named=named
-    )
+        check = review.review(workspace(), g.study, draft)
+    named = {name for name, _, _ in flags_in(check.problem or "")}
+    return page("choices.html", seen=inspection.inspect(g.study, draft), check=check, named=named)
 
 
 @pages.post("/choices")
@@ -105,7 +120,7 @@ def choose() -> Response:
         is_refused = review.review(workspace(), g.study, g.study.draft()).problem
         return go(".choices", refused=1) if is_refused else go(".last_look")
 
-    return save(given).answer(next_page)
+    return save(given, _apply_entry).answer(next_page)
 
 
 @pages.get("/review")

@@ -49,6 +49,9 @@ addEventListener("DOMContentLoaded", () => {
   for (const input of document.querySelectorAll("input[type=file]")) {
     input.addEventListener("change", () => upload(input));
   }
+  for (const part of document.querySelectorAll("[data-submits]")) {
+    part.addEventListener("change", ({ target }) => target.form.requestSubmit(target.form.elements[part.dataset.submits]));
+  }
   document.querySelectorAll(".drop").forEach(acceptDrops);
   document.querySelectorAll("#live").forEach((live) => setTimeout(follow, 500, live));
 });
