@@ -13,11 +13,17 @@ from fedmerit.data.scoring.tasks import TASKS, log_probabilities
 # In model.safetensors: cumulative hazards on the grid where the output is zero, NaN where not reported.
 POOLED_BASELINE, SITE_BASELINES = "baseline.pooled", "baseline.sites"
 PROBABILITY = "probability_"
+_UNCERTAIN = np.finfo(float).tiny, np.nextafter(1, 0)
 
 
 def require_survival(target: Target, horizon: float | None) -> None:
     if horizon is not None and target.time is None:
         raise InputError("--horizon applies to a run with --time only. Remove it.")
+
+
+def checked_time(follow_up: FollowUp) -> float:
+    """That of calibration: the horizon, or else the middle of the grid. No request can move it."""
+    return follow_up.horizon or follow_up.grid[(len(follow_up.grid) - 1) // 2]
 
 
 def stored_hazards(
@@ -69,6 +75,11 @@ def predictions(outputs: np.ndarray, target: Target) -> pl.DataFrame:
     if target.task == "multiclass":
         names = (PROBABILITY + group.name for group in target.classes)
         columns |= dict(zip(names, np.exp(log_probabilities(outputs)).T, strict=True))
+    if target.classes and outputs.dtype == np.float64:
+        # A finite output is never certain, though its probability can round to that.
+        is_finite = np.isfinite(outputs).all(axis=1)
+        for name in columns.keys() - {"prediction"}:
+            columns[name] = np.where(is_finite, columns[name].clip(*_UNCERTAIN), columns[name])
     return pl.DataFrame(columns)
 
 

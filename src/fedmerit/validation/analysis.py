@@ -14,7 +14,7 @@ from fedmerit.federation.messages import COORDINATOR
 from fedmerit.federation.query import Statistic
 from fedmerit.models.family import Setup
 from fedmerit.models.stored import model_vector, peer_prefix
-from fedmerit.models.survival import POOLED_BASELINE
+from fedmerit.models.survival import POOLED_BASELINE, checked_time
 from fedmerit.models.training.records import Design, Plan, Record, as_text, first_of
 from fedmerit.validation import statistics
 from fedmerit.validation.further import finished, train_again
@@ -22,7 +22,7 @@ from fedmerit.validation.queries import CalibrationBins, CalibrationSums, SiteVa
 from fedmerit.validation.records import Calibration, External, Figures, FurtherRound
 from fedmerit.validation.results import add_validation, last_refit
 from fedmerit.validation.settings import ValidationSettings
-from fedmerit.validation.statistics import BIN_WIDTH, ESTIMATE, WIDTH, checked_time, edges
+from fedmerit.validation.statistics import BIN_WIDTH, ESTIMATE, WIDTH, edges
 
 _MOST_LEFT_OUT = 200
 

@@ -15,9 +15,10 @@ import numpy as np
 from scipy.special import expit, logit, ndtri
 
 from fedmerit.data.encoding import Rows
-from fedmerit.data.schema import FollowUp, Target
+from fedmerit.data.schema import Target
 from fedmerit.data.scoring.risk_sets import PartialLikelihood, RiskSets
 from fedmerit.data.scoring.tasks import log_probabilities
+from fedmerit.models.survival import checked_time
 from fedmerit.validation.records import Calibration, Figures
 
 # The columns of `Pairs.sums`. The first five are the same on every line.
@@ -145,11 +146,6 @@ def edges(target: Target) -> np.ndarray:
     if not target.classes:
         return np.arange(-12, 13) / 4
     return np.array(sorted({*_RISKS, target.threshold or 0.5}))
-
-
-def checked_time(follow_up: FollowUp) -> float:
-    """The horizon, or else the middle of the grid. No request can move it."""
-    return follow_up.horizon or follow_up.grid[(len(follow_up.grid) - 1) // 2]
 
 
 def pairs(

@@ -138,6 +138,19 @@ class PartialLikelihood:
         rows, events = inputs * np.sqrt(expected)[:, None], means * np.sqrt(counts)[:, None]
         return rows.T @ rows - events.T @ events
 
+    def information_slopes(self, inputs: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+        """The gradient of tr(`inverse` · information): third central moments among those at risk."""
+        sets, means, turned = self._sets, self.means(inputs), inputs @ inverse
+        forms = (turned * inputs).sum(axis=1)
+        # For each row, the means at the events that it met, times its chance of being each.
+        met = sets.met(np.log(self.counts) - self.log_totals, means)
+        met *= np.exp(self._logs + self.log_exposures)[:, None]
+        missed = sets.over_ties((self.counts * sets.fractions / self._remaining)[:, None] * means)
+        met[sets.events] -= self._shares[:, None] * missed
+        by_row = self.expected * forms - 2 * (turned * met).sum(axis=1)
+        by_event = 2 * (means @ inverse * means).sum(axis=1) - self.means(forms[:, None])[:, 0]
+        return np.asarray(by_row @ inputs + (self.counts * by_event) @ means)
+
     def score_residuals(self, inputs: np.ndarray) -> np.ndarray:
         """`[rows, width]`: each row's part in the score (Lin and Wei 1989)."""
         sets, means = self._sets, self.means(inputs)

@@ -19,6 +19,8 @@ from fedmerit.models.regression.model import Regression
 _LEAST_COVERED = 2 / 3
 # A step of the baseline hazard leaves this range, in logarithms, only under a monotone likelihood.
 _LOG_STEPS = -30, 20
+# The standard deviation of the log hazard among those at risk, up to which the steps stay in that range.
+_STEEPEST = 4
 FIELDS = 6
 # In steps of a sum over as many rows: sorting, running sums and the concordance.
 _RELATIVE_COST = 3
@@ -176,6 +178,17 @@ class Cox(Regression):
                 sums.hessian[index] = found.information(inputs, found.means(inputs))
                 sums.hessian[index, 0] = totals
         return sums.packed()
+
+    def information_slopes(self, rows: Rows, fit: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+        _, inputs, _, at = self._stratum(rows)
+        return at(inputs @ fit).information_slopes(inputs, inverse)
+
+    def are_too_steep(self, fits: np.ndarray, null: Likelihood) -> np.ndarray:
+        """As where a number puts every event in order: the baseline would leave `_LOG_STEPS`."""
+        sizes = [group.rows for group in self.target.classes]
+        events, slopes = null.rows * sizes[1] / sum(sizes), fits[:, 1:]
+        squares = np.einsum("ka,kab,kb->k", slopes, null.hessian[:, 1:, 1:], slopes)
+        return np.asarray(squares > _STEEPEST**2 * events)
 
     def person_scores(self, rows: Rows, fit: np.ndarray) -> PersonScores:
         assert rows.persons is not None

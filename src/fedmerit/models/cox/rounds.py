@@ -28,7 +28,7 @@ from fedmerit.models.regression.queries import AtFit
 from fedmerit.models.regression.records import Fit
 from fedmerit.models.regression.rounds import NewtonRounds
 from fedmerit.models.regression.solver import independent_columns
-from fedmerit.models.survival import POOLED_BASELINE, SITE_BASELINES
+from fedmerit.models.survival import POOLED_BASELINE, SITE_BASELINES, checked_time
 from fedmerit.models.training.records import State
 from fedmerit.models.training.trainer import TrainingContext
 
@@ -131,7 +131,24 @@ class CoxRounds(NewtonRounds[Cox]):
         fits, baselines, *_ = with_baselines(
             context, self.model, fits, state["newton.hessian"][0], every_row
         )
+        for fold in fits[1 : self.model.fits] if fit.firth else ():
+            fold[0] += self._shift_to(baselines[POOLED_BASELINE], fold, every_row)
         return state | baselines | {"models": fits.reshape(state["models"].shape)}, fit
+
+    def _shift_to(self, baseline: np.ndarray, fit: np.ndarray, every_row: bool) -> float:
+        """What a fold's fit must add to its intercept for its risks to hold under the whole fit's baseline.
+
+        Under separation the two can be far apart, most of all if the fold's lacks the separating column.
+        """
+        follow_up, left_out = self.model.follow_up, self.context.plan.left_out
+        if not len(known := np.flatnonzero(baseline > 0)):
+            return 0
+        place = known[np.abs(known - follow_up.grid.index(checked_time(follow_up))).argmin()]
+        pooled, _ = _curve_sums(self.federation, self.model, fit, every_row, left_out)
+        hazards = pooled.cumulative_hazard()
+        # A site may have left in between, and the round is then done again.
+        is_known = place < len(hazards) and hazards[place] > 0
+        return float(np.log(hazards[place] / baseline[place])) if is_known else 0
 
     def tensors(self, state: State) -> dict[str, np.ndarray]:
         return super().tensors(state) | {n: state[n] for n in (POOLED_BASELINE, SITE_BASELINES)}

@@ -80,6 +80,27 @@ class Glm(Regression):
                 )
         return total
 
+    def information_slopes(self, rows: Rows, fit: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+        total, (equations, width) = np.zeros(self.shape), self.shape
+        blocks = inverse.reshape(*self.shape, *self.shape).swapaxes(0, 1).reshape(width, -1)
+        for part in in_parts(rows, equations * self.parameters):
+            inputs = self.design.of(part)
+            predictor = inputs @ fit.reshape(self.shape).T + self.offsets(part)
+            halves = (inputs @ blocks).reshape(len(part), equations, equations, width)
+            slopes = self.trace_slopes(
+                predictor,
+                self.derivatives(predictor, part.targets)[2],
+                np.einsum("rabw,rw->rab", halves, inputs),
+            )
+            total += (slopes * self.weights(part)[:, None]).T @ inputs
+        return total.ravel()
+
+    def trace_slopes(
+        self, predictor: np.ndarray, curvature: np.ndarray, forms: np.ndarray
+    ) -> np.ndarray:
+        """By row, the gradient of tr(`forms` · `curvature`) by the predictor. Both are `[rows, E, E]`."""
+        return self.curvature_slopes(predictor, curvature[:, 0])[0] * forms[:, 0]
+
     def person_scores(self, rows: Rows, fit: np.ndarray) -> PersonScores:
         assert rows.persons is not None
         order = np.argsort(rows.persons, stable=True)
@@ -141,6 +162,13 @@ class Multinomial(Glm):
         curvature[:, each, each] += chances
         losses = -logs[np.arange(len(targets)), targets.astype(int)]
         return losses, chances - (targets[:, None] == 1 + each), curvature
+
+    def trace_slopes(
+        self, predictor: np.ndarray, curvature: np.ndarray, forms: np.ndarray
+    ) -> np.ndarray:
+        chances = np.exp(log_probabilities(self.outputs(predictor))[:, 1:])
+        by_chance = np.einsum("raa->ra", forms) - 2 * np.einsum("rab,rb->ra", forms, chances)
+        return np.asarray(np.einsum("rab,rb->ra", curvature, by_chance))
 
     def outputs(self, predictor: np.ndarray) -> np.ndarray:
         return np.concatenate([np.zeros_like(predictor[..., :1]), predictor], axis=-1)

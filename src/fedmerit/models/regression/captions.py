@@ -1,4 +1,4 @@
-"""What a table of coefficients must say of its rows, its missing values and its standard errors."""
+"""What a table of coefficients must say of its rows, missing values, standard errors and saved model."""
 
 from collections.abc import Iterator
 
@@ -100,3 +100,21 @@ def of_the_errors(results: Data) -> Iterator[str]:
             f"Each site has a random intercept, fitted by {how}. Their standard deviation is "
             f"{figure(round(random['sd'], 6))}{' on the logarithmic scale' * bool(fit['ratio'])}."
         )
+
+
+def of_the_saved_model(results: Data) -> Iterator[str]:
+    fit = results["fit"]
+    if not fit.get("firth"):
+        return
+    how = ["Firth's penalty"]
+    if fit["ridge"]:
+        how.append(f"a ridge penalty of {fit['ridge']:g} on the standardised coefficients")
+    if (fit.get("imputation") or {}).get("imputed"):
+        how.append("indicators in place of imputation")
+    refitted = ""
+    if "survival" not in results:
+        refitted = ", and its intercept was then refitted so that the mean prediction is as observed (FLIC)"
+    yield (
+        f"Because of separation, the model that predicts was fitted with {' and '.join(how)}{refitted}. "
+        "The table's estimates have no penalty."
+    )

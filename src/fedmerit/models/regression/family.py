@@ -60,7 +60,7 @@ _PROBLEMS = {
     "merged": "too rare for this fit",
 }
 SEPARATION_REMEDY = (
-    "Merge that level with another in the files, {leave_out}, or give --set penalty=1 for finite "
+    "{saved}Merge that level with another in the files, {leave_out}, or give --set penalty=1 for finite "
     "estimates. If it is the reference level, choose another --reference."
 )
 # A key is a caution's kind and, after a colon, which case of it.
@@ -69,6 +69,9 @@ _CAUTIONS = {
     "Raise --rounds, or give --set penalty=1.",
     "separation": "Separation: {names} cannot be estimated, since the columns predict some rows' "
     "outcome perfectly, as when all rows of a level share it. " + SEPARATION_REMEDY,
+    "unscored": "The cross-validated scores are of fits without {names}, since some fold has too few "
+    "people (--min-count) behind its sums. The saved model has every term, and can score quite otherwise. "
+    "A --validation file can score it.",
     "aliased": "Aliased: {names} has no estimate, since it follows exactly from {partners}, whose "
     "coefficients now include its effect. Either {leave_out}, or give --set penalty=1.",
     "aliased:missing": "Aliased: {names} has no estimate, since it follows exactly from {partners}, "
@@ -110,7 +113,14 @@ class RegressionFamily(SummedFamily):
     traits: ClassVar[tuple[str, ...]] = ("regression",)
     queries: ClassVar[tuple[str, ...]] = tuple(
         f"fedmerit.models.regression.{name}"
-        for name in ("terms", "queries", "final.queries", "final.baseline", "final.subgroups")
+        for name in (
+            "terms",
+            "queries",
+            "final.queries",
+            "final.baseline",
+            "final.subgroups",
+            "firth",
+        )
     )
     method = "be fitted by Newton's method, until convergence"
     sections: ClassVar = {
@@ -176,7 +186,8 @@ class RegressionFamily(SummedFamily):
     def add_results(
         self, results: dict[str, Any], delivered: Data, judged: Data, rounds: int
     ) -> None:
-        fit = coefficients.with_shown_terms(Fit.model_validate(delivered))
+        own = {**delivered, "unscored": judged.get("unscored", ())}
+        fit = coefficients.with_shown_terms(Fit.model_validate(own))
         results |= coefficients.results_of(fit)
         results["settings"]["rounds"] = rounds
         if fit.imputation and fit.imputation.imputed and "missing" in results:
@@ -186,7 +197,11 @@ class RegressionFamily(SummedFamily):
 
     def findings(self, fit: Fit, settings: Data) -> Iterator[Finding]:
         yield from with_status(fit, "not-converged", "not-converged")
-        yield from with_status(fit, "separated", "separation")
+        saved = "The saved model is kept finite by Firth's penalty. " if fit.firth else ""
+        for key, values in with_status(fit, "separated", "separation"):
+            yield key, values | {"saved": saved}
+        if fit.unscored:
+            yield "unscored", {"names": listed(fit.unscored, 6)}
         yield from _aliased(fit)
         yield from with_status(fit, "no-rows", "empty-level")
         yield from with_status(fit, "merged", "merged-inputs")
@@ -251,6 +266,7 @@ class RegressionFamily(SummedFamily):
         yield from captions.of_the_rows(results)
         yield from captions.of_missing_values(results)
         yield from captions.of_the_errors(results)
+        yield from captions.of_the_saved_model(results)
 
     def methods(self, results: Data) -> Iterator[str]:
         """What the paper's methods say beside the `notes`."""

@@ -247,6 +247,19 @@ def describe_fit(
     return named_fit(model, found.fit, gram, found.bases, asked, judge, **figures)
 
 
+def is_separated(
+    model: Regression, found: Estimate, asked: References, merged: Collection[int] = ()
+) -> bool:
+    """Whether the fit runs to infinity, as no penalty holds it. The rounds may have ended on the way."""
+    if found.penalty or model.is_linear:
+        return False
+    if found.has_converged:
+        return any(t.status == "separated" for t in describe_fit(model, found, asked, merged).terms)
+    free = np.tile(found.free, model.equations)
+    spread, usual = found.covariance.diagonal()[free], inverse_of(found.null, free).diagonal()[free]
+    return not ((spread > 0) & (spread < _VARIANCE_LOST * usual)).all()
+
+
 def _partners(
     design: DesignMatrix, gram: np.ndarray, free: np.ndarray, column: int, asked: References
 ) -> tuple[str, ...]:

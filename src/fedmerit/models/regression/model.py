@@ -66,6 +66,14 @@ class Regression(DesignedModel):
         return np.column_stack([found.rows, found.gradient])
 
     @abstractmethod
+    def information_slopes(self, rows: Rows, fit: np.ndarray, inverse: np.ndarray) -> np.ndarray:
+        """The gradient of tr(`inverse` · Hessian) by the fit, for a fixed symmetric `inverse`."""
+
+    def are_too_steep(self, fits: np.ndarray, null: Likelihood) -> np.ndarray:
+        """For each fit, whether the saved model could not hold it. `null` is at the fit without inputs."""
+        return np.zeros(len(fits), bool)
+
+    @abstractmethod
     def person_scores(self, rows: Rows, fit: np.ndarray) -> PersonScores: ...
 
     @abstractmethod

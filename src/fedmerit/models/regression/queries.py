@@ -153,7 +153,7 @@ class FitAlone(AtFit):
 
 @registered
 class ScoreAlone(Query):
-    """Fit your own model, and score it and then the `shared` one."""
+    """Fit your own model without the `withheld` columns, and score it and then the `shared` one."""
 
     name = "score-alone"
     permission = "score"
@@ -165,6 +165,7 @@ class ScoreAlone(Query):
     shared: np.ndarray
     metric: Metric
     groups: NonNegativeInt
+    withheld: tuple[PositiveInt, ...] = ()
 
     def compute(self, site: SiteData) -> Scores:
         learner = site.learner
@@ -172,9 +173,9 @@ class ScoreAlone(Query):
         if self.penalties.ndim != 1:
             raise learner.mismatch()
         model = _model(site, self.penalties)
-        own, every = model.initial(), np.ones(model.design.width, bool)
+        own, kept = model.initial(), ~np.isin(np.arange(model.design.width), self.withheld)
         if learner.uses_rows:
-            own = model.fitted_alone(learner.rows("training"), self.penalties, every, self.shared)
+            own = model.fitted_alone(learner.rows("training"), self.penalties, kept, self.shared)
         stack = np.stack([own, self.shared])
         return learner.score(stack, (self.metric,), self.metric if self.groups else None)
 

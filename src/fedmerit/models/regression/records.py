@@ -109,6 +109,8 @@ class Fit(Frozen):
         people, sites: The clusters behind the standard errors, if those are such.
         held_out: The rows of its sites that it is not fitted on.
         competing: The same fit for the competing events.
+        firth: Whether the model that predicts is not the table's, but has Firth's penalty.
+        ridge, unscored: Any further penalty of that model, and the columns that its folds' fits lack.
         survival, noise: Records that a family adds, and that only it reads.
     """
 
@@ -135,6 +137,9 @@ class Fit(Frozen):
     subgroups: "Subgroups | None" = None
     baseline: tuple[Characteristic, ...] = ()
     competing: "Fit | None" = None
+    firth: bool = False
+    ridge: float = 0
+    unscored: tuple[str, ...] = ()
     survival: Any = None
     noise: Any = None
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from fedmerit.core.errors import InputError
 from fedmerit.federation.messages import Scores
-from fedmerit.models.regression.inference import asked_references, describe_fit
+from fedmerit.models.regression import firth
+from fedmerit.models.regression.inference import asked_references, describe_fit, is_separated
 from fedmerit.models.regression.model import Regression
 from fedmerit.models.regression.narrowing import (
     NO_OWN_SUMS,
@@ -26,6 +27,8 @@ from fedmerit.models.training.records import Alone, Round, State
 from fedmerit.models.training.trainer import TrainingContext
 
 Fitted = TypeVar("Fitted", bound=Regression)
+# In the state: the columns that a site's own model must lack, to be compared with the shared one.
+_LACKING = "newton.lacking"
 
 
 class NewtonRounds(SummedRounds[Fitted]):
@@ -75,15 +78,32 @@ class NewtonRounds(SummedRounds[Fitted]):
     def conclude(self, state: State) -> tuple[State, Fit]:
         """The final state, and what the fit found."""
         merged, design = self.solver.withheld.merged, self.model.design
-        fit = describe_fit(self.model, self.solver.estimate(state), self.references, merged)
+        found = self.solver.estimate(state)
+        fit = describe_fit(self.model, found, self.references, merged)
+        if is_separated(self.model, found, self.references, merged):
+            state, fit = self._by_firth(state, fit)
         return state | {"models": design.unmerged(state["models"], merged)}, fit
+
+    def _by_firth(self, state: State, fit: Fit) -> tuple[State, Fit]:
+        """The other coalitions keep their small ridge, so the earlier fit stays to be compared with them."""
+        models, count = state["models"], len(self.coalitions)
+        vector, ridge = firth.judged_fits(self.solver, state)
+        whole = models[count:] if len(models) > count else models[:1]
+        lacking = self.solver.withheld.from_folds
+        how = {"firth": True, "ridge": ridge, "unscored": self.model.design.left_out(lacking)}
+        own = {
+            "models": np.vstack([vector, models[1:count], whole]),
+            _LACKING: np.array(lacking, int),
+        }
+        return state | own, fit.model_copy(update=how)
 
     def alone(self, state: State) -> Alone:
         model, plan, scoring = self.model, self.context.plan, self.observer.scoring
         penalties, shared = model.penalties(self.penalty, LEAST_PENALTY), state["models"][0]
         if not self.federation.has_validator:
             ask = partial(ScoreAlone, penalties=penalties, shared=shared, metric=plan.utility)
-            asked = {site: ask(groups=plan.groups[site]) for site in self.scored_sites()}
+            lacking = np.asarray(state.get(_LACKING, ())).tolist()
+            asked = {s: ask(groups=plan.groups[s], withheld=lacking) for s in self.scored_sites()}
             return scoring.compared(self.federation.ask(asked, Scores), {s: [s] for s in asked})
         query = FitAlone(
             penalties=penalties, free_parameters=model.free_parameters, shape=(1 + model.size,)

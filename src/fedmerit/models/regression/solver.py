@@ -43,6 +43,11 @@ class Withheld:
     merged: tuple[int, ...] = ()
 
     @property
+    def from_folds(self) -> tuple[int, ...]:
+        """Where the sites give whole sums of their own, the folds' fits lack nothing."""
+        return () if self.own == () else self.folds
+
+    @property
     def signature(self) -> np.ndarray:
         return np.array(
             [*self.folds, -1, *(self.own or ()), *(-column - 1 for column in self.merged)]
@@ -90,7 +95,7 @@ class NewtonSolver:
             own |= self._afresh() | {"newton.lost": np.array([lost])}
         running = np.flatnonzero(own["newton.stage"] != DONE)[: 1 if only_reported else None]
         for part in chunks(len(running), 32 * self.model.parameters**2):
-            found = self._likelihoods(fits, running[part], idle)
+            found = self.likelihoods(fits, running[part], idle)
             if len(self.federation.lost) != lost:
                 # A secure sum went on without a site, so this loss cannot be held against the last.
                 own["newton.losses"][:] = np.inf
@@ -124,7 +129,8 @@ class NewtonSolver:
         stages[int(self.reports) :, 0] = DONE if self.model.fits > 1 else _RUNNING
         return {"newton.stage": stages.ravel(), "newton.losses": np.full(stages.size, np.inf)}
 
-    def _likelihoods(self, fits: np.ndarray, chosen: np.ndarray, idle: set[str]) -> Likelihood:
+    def likelihoods(self, fits: np.ndarray, chosen: np.ndarray, idle: set[str]) -> Likelihood:
+        """At the `chosen` among all the fits. A site whose sums covered no row joins the `idle`."""
         total = np.zeros((len(chosen), Likelihood.length(self.model.parameters)))
         # Where the sites give whole sums of their own anyway, masks on the total would hide nothing.
         is_masked = (chosen < self.model.fits) & self.reports & (self.withheld.own != ())

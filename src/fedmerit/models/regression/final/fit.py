@@ -4,13 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedmerit.models.regression import firth
 from fedmerit.models.regression.coefficients import reach_of
 from fedmerit.models.regression.estimate import Estimate, pooled
 from fedmerit.models.regression.final import effects, imputing
 from fedmerit.models.regression.final.baseline import baseline_of
 from fedmerit.models.regression.final.fitter import Fitter
 from fedmerit.models.regression.final.subgroups import subgroup_levels, subgroups_of
-from fedmerit.models.regression.inference import asked_references, describe_fit, unit_of
+from fedmerit.models.regression.inference import (
+    asked_references,
+    describe_fit,
+    is_separated,
+    unit_of,
+)
 from fedmerit.models.regression.model import Regression
 from fedmerit.models.regression.narrowing import fits_every_row, withheld_apart
 from fedmerit.models.regression.records import Errors, Fit, Imputation, Interval, RandomEffects
@@ -41,7 +47,7 @@ def final_fit(
     asked, fitter = context.options.topic(ModelSettings), _fitter(context, model, kind)
     baseline, missing = baseline_of(fitter)
     has_competing = bool(model.target.time and model.target.time.competing)
-    columns, start = _to_impute(context, fitter, missing), judged
+    columns, start, first = _to_impute(context, fitter, missing), judged, []
     if columns:
         first = [fitter.estimates(judged)[0]]
         first += fitter.on(is_competing=True).estimates(model.null) if has_competing else []
@@ -76,8 +82,14 @@ def final_fit(
         more["competing"] = further(fitter.on(is_competing=True))[1]
     if not fitter.sample["every_row"] and model.fits == 1:
         more["held_out"] = sum(context.plan.sites[site].rows_validation for site in fitter.sites)
-    delivered = imputing.with_indicators(fitter, found, columns) if columns else found.fit
-    delivered = model.design.unmerged(delivered, fitter.sample["merged"])
+    merged = fitter.sample["merged"]
+    # Imputation can hide a separation that new rows meet again, as that of the missing values.
+    if any(is_separated(model, own, fitter.references, merged) for own in (found, *first[:1])):
+        delivered, ridge = firth.delivered_fit(fitter.for_new_rows(found), (first or each)[0].free)
+        more |= {"firth": True, "ridge": ridge}
+    else:
+        delivered = imputing.with_indicators(fitter, found, columns) if columns else found.fit
+    delivered = model.design.unmerged(delivered, merged)
     return Final(
         fitter, each[0], found, delivered, _described(fitter, found).model_copy(update=more)
     )

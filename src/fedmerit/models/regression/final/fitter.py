@@ -15,7 +15,7 @@ from fedmerit.models.regression.estimate import (
     inverse_of,
     is_misdispersed,
 )
-from fedmerit.models.regression.final.queries import FinalSums, OnSample, PersonSums
+from fedmerit.models.regression.final.queries import FinalSums, InTotal, PersonSums
 from fedmerit.models.regression.inference import References
 from fedmerit.models.regression.model import Regression, has_risen
 from fedmerit.models.regression.records import Errors
@@ -92,11 +92,17 @@ class Fitter:
     def on(self, **sample: Any) -> Self:
         return replace(self, sample={**self.sample, **sample})
 
-    def query(self, kind: type[OnSample], fits: np.ndarray, length: int, **own: Any) -> OnSample:
+    def for_new_rows(self, found: Estimate) -> Self:
+        """On the rows without imputation, and with any random intercepts held as they were found."""
+        sample = {name: own for name, own in self.sample.items() if name != "draw"}
+        shifts = {site: own for site, (own, _) in found.intercepts.items()}
+        return replace(self, sample=sample, shifts=shifts, spread=0)
+
+    def query(self, kind: type[InTotal], fits: np.ndarray, length: int, **own: Any) -> InTotal:
         common = {"free_parameters": self.model.free_parameters, "shape": (len(fits), length)}
         return kind(fits=fits, **common, **self.sample, **own)
 
-    def total(self, kind: type[OnSample], fits: np.ndarray, length: int, **own: Any) -> np.ndarray:
+    def total(self, kind: type[InTotal], fits: np.ndarray, length: int, **own: Any) -> np.ndarray:
         queries = dict.fromkeys(self.sites, self.query(kind, fits, length, **own))
         for site, shift in self.shifts.items():
             queries[site] = self.query(kind, fits + shift * np.eye(1, fits.shape[1]), length, **own)

@@ -219,8 +219,7 @@ def with_indicators(fitter: Fitter, found: Estimate, columns: tuple[str, ...]) -
     """The fit for new rows: its coefficients stay, and a missing value gets the effect that fits best."""
     model, free = fitter.model, np.zeros(fitter.model.shape, bool)
     free[:, [model.design.missing_columns[key] for key in columns]] = True
-    shifts = {site: own for site, (own, _) in found.intercepts.items()}
-    plain = replace(fitter.on(draw=None), shifts=shifts, spread=0)
+    plain = fitter.for_new_rows(found)
     penalties = np.full(model.parameters, LEAST_PENALTY)
     return minimise(plain.likelihood, found.fit[None], free.ravel(), plain.steps, penalties).points[
         0

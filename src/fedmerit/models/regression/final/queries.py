@@ -20,17 +20,29 @@ from fedmerit.models.regression.model import NO_FOLD, Regression
 from fedmerit.models.regression.queries import IN_TOTALS, AtFit
 
 
-class OnSample(AtFit):
-    """A line of sums for each of `[K, parameters]` fits. With a `draw`, they take the imputations in turn.
+class InTotal(AtFit):
+    """A line of sums for each of `[K, parameters]` fits, which starts with the number of rows."""
+
+    is_total = True
+    behind = IN_TOTALS
+    fits: np.ndarray
+
+    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
+        """They are only ever asked for in a total, so alone they count as one person's."""
+        return [1]
+
+    def is_plausible(self, sums: np.ndarray) -> bool:
+        return are_counts(sums[:, 0])
+
+
+class OnSample(InTotal):
+    """With a `draw`, the fits take the imputations in turn.
 
     Attributes:
         subgroup: The place of a category, and one of its codes.
         is_competing: Whether the competing events are the outcome.
     """
 
-    is_total = True
-    behind = IN_TOTALS
-    fits: np.ndarray
     subgroup: tuple[NonNegativeInt, NonNegativeInt] | None = None
     is_competing: bool = False
     draw: Draw | None = None
@@ -43,13 +55,6 @@ class OnSample(AtFit):
         for line, fit, rows in zip(found, self.fits, self._samples(model, site), strict=True):
             line[:] = self.of(model, rows, fit, site) if len(rows) else 0
         return found
-
-    def people(self, reply: Sums, site: SiteData) -> ArrayLike:
-        """They are only ever asked for in a total, so alone they count as one person's."""
-        return [1]
-
-    def is_plausible(self, sums: np.ndarray) -> bool:
-        return are_counts(sums[:, 0])
 
     def is_few(self, rows: Rows, site: SiteData) -> bool:
         return bool(site.learner.guard.is_few(rows.people or len(rows)))

@@ -1,0 +1,162 @@
+"""A finite fit where the likelihood has no maximum: Firth's (1993) penalty, half of log det I(β).
+
+Heinze and Schemper (2001, 2002) apply it to Cox and logistic regression. It draws predictions toward one
+half, so the intercepts are then fitted again without it (FLIC; Puhr et al. 2017).
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from fedmerit.core.limits import chunks
+from fedmerit.federation.query import registered
+from fedmerit.federation.site.site_data import SiteData
+from fedmerit.models.likelihood import Likelihood
+from fedmerit.models.regression.estimate import inverse_of
+from fedmerit.models.regression.final.fitter import Fitter, minimise
+from fedmerit.models.regression.final.queries import InTotal
+from fedmerit.models.regression.model import NO_FOLD, Regression
+from fedmerit.models.regression.solver import NewtonSolver, independent_columns
+from fedmerit.models.training.records import State
+
+# The steps leave out the penalty's own curvature, so they take more than Newton's.
+_MOST_STEPS = 100
+# Tried in turn beside it, while a fit does not settle or is too steep for its model.
+_RIDGES = (0, *(4**power for power in range(12)))
+
+
+@registered
+class FirthSums(InTotal):
+    """The rows outside a fold, and the gradient of tr(inverse · Hessian) for each fit.
+
+    That is the limit of a difference between the Hessians at two fits, so it tells nothing that those
+    could not. A column that an inverse leaves out counts as zero.
+    """
+
+    name = "firth-sums"
+    leaves = (
+        "Only if a term has no finite estimate, for each step of Firth's penalty: each input's sum, with "
+        "the rows weighted by their leverage."
+    )
+    behind = f"{InTotal.behind} It follows from how the Hessian changes with the fit."
+    inverses: np.ndarray
+    left_out: tuple[int, ...]
+
+    def sums(self, site: SiteData) -> np.ndarray:
+        model, rows, (count, size) = self.model(site, self.fits), self.rows(site), self.fits.shape
+        if self.inverses.shape != (count, size, size) or len(self.left_out) != count:
+            raise site.learner.mismatch()
+        found = np.zeros(self.shape)
+        for line, fit, inverse, fold in zip(
+            found, self.fits, self.inverses, self.left_out, strict=True
+        ):
+            if len(part := rows if rows.folds is None else rows.take(rows.folds != fold)):
+                slopes = model.information_slopes(part, fit, inverse)
+                line[:] = len(part), *(slopes * (inverse.diagonal() > 0))
+        return found
+
+
+@dataclass(frozen=True)
+class Firth:
+    """
+    Attributes:
+        likelihood: The totals at `[K, parameters]` fits.
+        slopes: Those of `FirthSums`, at such fits and their inverses.
+    """
+
+    model: Regression
+    likelihood: Callable[[np.ndarray], Likelihood]
+    slopes: Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+    def fitted(self, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A fit on each of `[K, width]` sets of columns, and the ridge that each needed."""
+        model, width = self.model, self.model.design.width
+        fits, ridges = np.tile(model.null, (len(candidates), 1)), np.zeros(len(candidates))
+        null = self.likelihood(fits)
+        columns = [
+            independent_columns(gram, own & (gram.diagonal() > 0))
+            for gram, own in zip(null.hessian[:, :width, :width], candidates, strict=True)
+        ]
+        free, pending = np.tile(columns, model.equations), np.ones(len(fits), bool)
+        for ridge in _RIDGES:
+            ridges[pending], fits[pending] = ridge, model.null
+            sums_at = partial(self._penalised, free=free, ridges=ridges, null=null)
+            fits, _, have_converged = minimise(sums_at, fits, free.any(axis=0), _MOST_STEPS)
+            if not (pending := ~have_converged | model.are_too_steep(fits, null)).any():
+                break
+        if model.has_intercept:
+            intercepts = np.arange(model.parameters) % width == 0
+            fits = minimise(self.likelihood, fits, intercepts, _MOST_STEPS).points
+        return fits, ridges
+
+    def _penalised(
+        self, fits: np.ndarray, free: np.ndarray, ridges: np.ndarray, null: Likelihood
+    ) -> Likelihood:
+        """Newton's method passes over a parameter that is not free, as it has no curvature here."""
+        found, inverses = self.likelihood(fits), np.zeros((*fits.shape, fits.shape[1]))
+        losses, gradients, hessians = np.zeros(len(fits)), np.zeros_like(fits), inverses.copy()
+        for place, (fit, own) in enumerate(zip(fits, free, strict=True)):
+            penalties, kept = self.model.penalties(ridges[place]), np.ix_(own, own)
+            loss, gradient, hessian = found.penalised(place, penalties, fit - self.model.null)
+            try:
+                root = np.linalg.cholesky(found.hessian[place][kept])
+            except np.linalg.LinAlgError:
+                # The step went so far that no information is left, and must be halved.
+                losses[place] = np.inf
+                continue
+            losses[place] = loss - np.log(root.diagonal()).sum()
+            gradients[place], hessians[place][kept] = gradient * own, hessian[kept]
+            inverses[place] = inverse_of(found.hessian[place], own)
+        gradients -= self.slopes(fits, inverses)[:, 1:] / 2
+        # Such a fit starts again with a larger ridge, so it need go no further.
+        gradients[self.model.are_too_steep(fits, null)] = 0
+        return replace(found, loss=losses, gradient=gradients, hessian=hessians)
+
+
+def delivered_fit(fitter: Fitter, columns: np.ndarray) -> tuple[np.ndarray, float]:
+    """With its ridge. Any random intercepts stay as the fitter's `shifts` have them."""
+
+    def slopes(fits: np.ndarray, inverses: np.ndarray) -> np.ndarray:
+        own = {"inverses": inverses, "left_out": (NO_FOLD,)}
+        return fitter.total(FirthSums, fits, 1 + fits.shape[1], **own)
+
+    firth = Firth(fitter.model, partial(Fitter.likelihood, fitter), slopes)
+    (fit,), (ridge,) = firth.fitted(columns[None])
+    return fit, float(ridge)
+
+
+def judged_fits(solver: NewtonSolver, state: State) -> tuple[np.ndarray, float]:
+    """The vector of all sites together, with the ridge of its first fit."""
+    model = solver.model
+    # A fold may lack the reference level, so it finds its own.
+    candidates = np.ones((model.fits, model.design.width), bool)
+    candidates[:, 0], candidates[0] = model.has_intercept, state["newton.free"]
+    found = [
+        _on_training_rows(solver, np.arange(model.fits)[part]).fitted(candidates[part])
+        for part in chunks(model.fits, 32 * model.parameters**2)
+    ]
+    return np.concatenate([fits.ravel() for fits, _ in found]), float(found[0][1][0])
+
+
+def _on_training_rows(solver: NewtonSolver, chosen: np.ndarray) -> Firth:
+    model = solver.model
+
+    def likelihood(fits: np.ndarray) -> Likelihood:
+        every = np.zeros((model.fits, model.parameters))
+        every[chosen] = fits
+        return solver.likelihoods(every, chosen, set())
+
+    def slopes(fits: np.ndarray, inverses: np.ndarray) -> np.ndarray:
+        query = FirthSums(
+            fits=fits,
+            inverses=inverses,
+            left_out=tuple((chosen + NO_FOLD).tolist()),
+            free_parameters=model.free_parameters,
+            merged=solver.withheld.merged,
+            shape=(len(fits), 1 + model.parameters),
+        )
+        return solver.federation.total(dict.fromkeys(solver.coalitions[0], query))
+
+    return Firth(model, likelihood, slopes)
