@@ -43,6 +43,10 @@ STUDIES = {
         | {"formula": ". + cr(skill)", "site_effects": "random", "rounds": 20, "measure": "none"},
         "knot-counts mixed-sums site-intercept",
     ),
+    "separated": (
+        BRIEF | {"model": "glm", "rounds": 50, "measure": "none", "separates": True},
+        "firth-sums",
+    ),
     "curves by group": (
         BRIEF | {"time": "time", "by": "town", "rounds": 20, "measure": "none"},
         "log-rank-sums",
@@ -100,6 +104,8 @@ def planted(options, sites=3, seed=0):
     named = {name: column for name, column in further.items() if name in options.values()}
     if options.pop("gaps", False):
         named["skill"] = pl.when(place % 5 > 0).then("skill")
+    if options.pop("separates", False):
+        named["spared"] = (pl.col("y") == 0) & (place % 3 == 0)
     # Each site has someone who dominates it, and yet the study has enough such people.
     if "debt" in options.get("keep", ""):
         named["debt"] = pl.when(place < 3).then(1000).otherwise(place % 7)

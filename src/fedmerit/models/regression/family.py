@@ -60,8 +60,8 @@ _PROBLEMS = {
     "merged": "too rare for this fit",
 }
 SEPARATION_REMEDY = (
-    "{saved}Merge that level with another in the files, {leave_out}, or give --set penalty=1 for finite "
-    "estimates. If it is the reference level, choose another --reference."
+    "Merge that level with another in the files, {leave_out}, or give --set penalty=1 for finite "
+    "estimates. If it is the reference level, choose another --reference.{saved}"
 )
 # A key is a caution's kind and, after a colon, which case of it.
 _CAUTIONS = {
@@ -197,7 +197,7 @@ class RegressionFamily(SummedFamily):
 
     def findings(self, fit: Fit, settings: Data) -> Iterator[Finding]:
         yield from with_status(fit, "not-converged", "not-converged")
-        saved = "The saved model is kept finite by Firth's penalty. " if fit.firth else ""
+        saved = " Firth's penalty keeps the saved model finite." if fit.firth else ""
         for key, values in with_status(fit, "separated", "separation"):
             yield key, values | {"saved": saved}
         if fit.unscored:

@@ -55,7 +55,10 @@ def final_fit(
         count = asked.impute or imputing.usual_count(sum(shares))
         fitter = imputing.imputed(fitter, first, columns, count, max(shares), context.training.seed)
         start = first[0].fit
-    each = fitter.estimates(start)
+    each, merged = fitter.estimates(start), fitter.sample["merged"]
+    if not each[0].has_converged and is_separated(model, each[0], fitter.references, merged):
+        # The judged fit was Firth's, and so no start on the long way to infinity.
+        each = fitter.estimates(each[0].fit)
     found = pooled(each)
 
     def further(own: Fitter) -> tuple[Estimate, Fit]:
@@ -82,7 +85,6 @@ def final_fit(
         more["competing"] = further(fitter.on(is_competing=True))[1]
     if not fitter.sample["every_row"] and model.fits == 1:
         more["held_out"] = sum(context.plan.sites[site].rows_validation for site in fitter.sites)
-    merged = fitter.sample["merged"]
     # Imputation can hide a separation that new rows meet again, as that of the missing values.
     if any(is_separated(model, own, fitter.references, merged) for own in (found, *first[:1])):
         delivered, ridge = firth.delivered_fit(fitter.for_new_rows(found), (first or each)[0].free)
