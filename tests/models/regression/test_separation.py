@@ -12,7 +12,7 @@ from scipy.optimize import minimize
 from scipy.special import logit, softmax
 
 import fedmerit
-from fedmerit.models.regression.firth import FirthSums
+from fedmerit.models.regression.final.firth import FirthSums
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 MONOTONE = sorted((Path(__file__).parents[2] / "cases/monotone").glob("*.csv"))

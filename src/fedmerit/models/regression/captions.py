@@ -114,7 +114,10 @@ def of_the_saved_model(results: Data) -> Iterator[str]:
     refitted = ""
     if "survival" not in results:
         refitted = ", and its intercept was then refitted so that the mean prediction is as observed (FLIC)"
+    which = (
+        "the model before --fair" if results["settings"].get("fair") else "the model that predicts"
+    )
     yield (
-        f"Because of separation, the model that predicts was fitted with {' and '.join(how)}{refitted}. "
+        f"Because of separation, {which} was fitted with {' and '.join(how)}{refitted}. "
         "The table's estimates have no penalty."
     )

@@ -119,7 +119,7 @@ class RegressionFamily(SummedFamily):
             "final.queries",
             "final.baseline",
             "final.subgroups",
-            "firth",
+            "final.firth",
         )
     )
     method = "be fitted by Newton's method, until convergence"

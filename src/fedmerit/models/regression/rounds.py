@@ -9,7 +9,7 @@ import numpy as np
 
 from fedmerit.core.errors import InputError
 from fedmerit.federation.messages import Scores
-from fedmerit.models.regression import firth
+from fedmerit.models.regression.final import firth
 from fedmerit.models.regression.inference import asked_references, describe_fit, is_separated
 from fedmerit.models.regression.model import Regression
 from fedmerit.models.regression.narrowing import (

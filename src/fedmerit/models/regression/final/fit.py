@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedmerit.models.regression import firth
 from fedmerit.models.regression.coefficients import reach_of
 from fedmerit.models.regression.estimate import Estimate, pooled
-from fedmerit.models.regression.final import effects, imputing
+from fedmerit.models.regression.final import effects, firth, imputing
 from fedmerit.models.regression.final.baseline import baseline_of
 from fedmerit.models.regression.final.fitter import Fitter
 from fedmerit.models.regression.final.subgroups import subgroup_levels, subgroups_of

@@ -83,7 +83,9 @@ class Firth:
         for ridge in _RIDGES:
             ridges[pending], fits[pending] = ridge, model.null
             sums_at = partial(self._penalised, free=free, ridges=ridges, null=null)
-            fits, _, have_converged = minimise(sums_at, fits, free.any(axis=0), _MOST_STEPS)
+            fits, _, have_converged = minimise(
+                sums_at, fits, np.asarray(free.any(axis=0)), _MOST_STEPS
+            )
             if not (pending := ~have_converged | model.are_too_steep(fits, null)).any():
                 break
         if model.has_intercept:
