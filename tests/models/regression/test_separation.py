@@ -21,6 +21,12 @@ PLACE = pl.int_range(pl.len())
 TABLES = cohorts((100, 70, 50), spread=0.5)
 
 
+@pytest.fixture(autouse=True)
+def without_the_page(monkeypatch):
+    """Nothing here reads it, and drawing it takes longer than the fit."""
+    monkeypatch.setattr("fedmerit.runs.report.page.render", lambda results: b"")
+
+
 def changed(**columns):
     return {site: own.with_columns(**columns) for site, own in TABLES.items()}
 
