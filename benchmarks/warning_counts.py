@@ -1,4 +1,4 @@
-"""How many cautions `check` gives on clean real data, and what it read. Any release can be on the path."""
+"""How many cautions and stops `check` gives on clean real data, and what it read. Any release can be on the path."""
 
 import hashlib
 import json
@@ -40,5 +40,9 @@ if __name__ == "__main__":
     for name, files, options in studies():
         found = fedmerit.check(files, **options)
         cautions = Counter(own["kind"] for own in found["warnings"] if own["caution"])
+        stops = sum(own.get("stops", False) for own in found["warnings"])
         read = hashlib.sha256(json.dumps(found["columns"], sort_keys=True).encode()).hexdigest()[:8]
-        print(f"{name}: {cautions.total()} cautions {dict(cautions)}; columns {read}", flush=True)
+        print(
+            f"{name}: {cautions.total()} cautions {dict(cautions)}, {stops} stops; columns {read}",
+            flush=True,
+        )

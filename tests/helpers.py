@@ -24,6 +24,8 @@ HEART = {
     "columns": "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num",
     "label": "num",
     "positive": "1,2,3,4",
+    # Switzerland writes a cholesterol of 0 for everyone.
+    "accept": "constant-column:chol",
 }
 
 

@@ -53,7 +53,7 @@ def test_a_missing_code_for_a_mistyped_column_draws_a_caution():
     across = fedmerit.check(sites(), label="outcome", missing=["agee=0", "dose=0"])
     along = fedmerit.check(parties(100), label="outcome", missing="agee=0", vertical=True, id="id")
     for found in (across, along):
-        (caution,) = warnings_of(found, "unused-option")
+        (caution,) = (own for own in warnings_of(found, "unused-option") if own["stops"])
         assert "'0' still counts as a value. Did you mean 'age'?" in caution["detail"]
 
 

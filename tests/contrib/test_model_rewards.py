@@ -53,7 +53,11 @@ def test_identical_sites_keep_equal_reputations_and_get_the_whole_update(reward,
         table(60, 0),
         {"epochs": 1, "batch_size": 64, "rounds": 1, "utility": "loss", "model": "linear"},
     )
-    options |= {"files": dict.fromkeys("abc", rows), "validation": rows}
+    options |= {
+        "files": dict.fromkeys("abc", rows),
+        "validation": rows,
+        "accept": "identical-files",
+    }
     results = run_network(**QUICK | options, reward=reward, set=setting, learning_rate=0.1)
     # A site keeps its own update, and adds the joint one; under CFFL, less its own third.
     expected = run_network(**QUICK | options, learning_rate={"rffl": 0.2, "cffl": 0.5 / 3}[reward])

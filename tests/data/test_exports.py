@@ -15,6 +15,7 @@ from fedmerit import InputError
 CASES = ROOT / "tests" / "cases"
 QUICK = {"holdout": 0, "measure": "none", "skip_pooled": True}
 ODDS, HAZARDS = {"age": 1.066, "smoker": 2.98}, {"age": 1.055, "smoker": 2.27}
+AUTOMATIC = 'approval = "automatic"\nmodels = ["cox"]\n'
 GLM = {"label": "outcome", "model": "glm"}
 
 
@@ -167,7 +168,9 @@ def test_every_kind_of_censoring_and_events_in_words():
 
 def test_times_in_two_columns(tmp_path):
     paths, names = files("two-time-columns"), ["days_to_death", "days_to_last_followup"]
-    with pytest.raises(InputError, match="99, at 'north', 'south'.*depends on its outcome.*--time"):
+    with pytest.raises(
+        InputError, match=r"99, at 'north', 'south'.*depends on its outcome.*--time"
+    ):
         fedmerit.run(paths, label="event", time=names[0], drop=names[1], out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
     results = fedmerit.run(
@@ -188,11 +191,17 @@ def test_dates_in_two_columns():
 
 
 def test_a_real_site_must_allow_each_column_of_the_time(link):
-    link.save(frames("two-time-columns"), labels=["event", "days_to_death"])
+    link.save(frames("two-time-columns"))
+    link.set_policy("north", AUTOMATIC + 'labels = ["event", "days_to_death"]')
     with pytest.raises(
         InputError, match="does not allow predicting 'days_to_death,days_to_last_followup'"
     ):
         fedmerit.check(engine="flare", label="event", time="days_to_death,days_to_last_followup")
+    link.set_policy(
+        "north", AUTOMATIC + 'labels = ["event", "days_to_death", "days_to_last_followup"]'
+    )
+    options = {"label": "event", "time": "days_to_death,days_to_last_followup"}
+    assert ratios(fedmerit.run(engine="flare", **options, **QUICK)) == HAZARDS
 
 
 @pytest.mark.parametrize(
@@ -217,24 +226,24 @@ def test_bracketed_words_are_missing_values():
 @pytest.mark.parametrize(
     "cells",
     [
-        ("-   €", "1.200,50 €", "(0,50) €"),
-        ("£-", "£1,200.50", "(£0.50)"),
-        ("CHF -", "CHF 1'200.50", "CHF -0.50"),
+        ("-   €", "1.200,50 €", "(600,50) €"),
+        ("£-", "£1,200.50", "(£600.50)"),
+        ("CHF -", "CHF 1'200.50", "CHF -600.50"),
     ],
 )
 def test_other_accounting_formats(cells):
     found = fedmerit.check(changed("clean", owed=pl.Series(cells * 50)))["columns"]["owed"]
-    assert (found["mean"], found["gaps"]) == (pytest.approx(400), False)
+    assert (found["mean"], found["gaps"]) == (pytest.approx(200), False)
 
 
 def test_a_bare_dash_among_bracketed_amounts_is_not_guessed():
-    tables = changed("clean", owed=pl.Series([" -   ", "1,200.50", "(0.50)"] * 50))
+    tables = changed("clean", owed=pl.Series([" -   ", "1,200.50", "(600.50)"] * 50))
     with pytest.raises(InputError, match="'owed': '-' may be an accountant's zero"):
         fedmerit.check(tables)
     assert fedmerit.check(tables, recode="owed:-=0")["columns"]["owed"]["mean"] == pytest.approx(
-        400
+        200
     )
-    assert fedmerit.check(tables, missing="owed=-")["columns"]["owed"]["mean"] == pytest.approx(600)
+    assert fedmerit.check(tables, missing="owed=-")["columns"]["owed"]["mean"] == pytest.approx(300)
 
 
 def test_a_repeated_name_is_refused_only_where_it_is_used(tmp_path):
@@ -248,7 +257,7 @@ def test_a_repeated_name_is_refused_only_where_it_is_used(tmp_path):
         {"keep": "age", "label": "Complete?"},
     ):
         with pytest.raises(
-            InputError, match="'north.csv', column 'Complete\\?': two columns have the same"
+            InputError, match=r"'north.csv', column 'Complete\?': two columns have the same"
         ):
             fedmerit.check(paths, **options)
     assert list(fedmerit.check(paths, drop="Complete?")["columns"]) == ["age", "outcome", "smoker"]

@@ -68,7 +68,7 @@ def test_one_file_that_is_split_by_site():
     parts = CLEAN | {"s2": CLEAN["s2"].with_columns(pl.col("glucose") * 10)}
     whole = pl.concat(own.with_columns(ward=pl.lit(site)) for site, own in parts.items())
     assert_as_clean(fit(whole, site_column="ward", scale="s2:glucose=0.1"))
-    assert fit(whole, site_column="ward", where="ward != 's1'")["sites"].keys() == {"s0", "s2"}
+    assert fit(whole, site_column="ward", where="ward != 's2'")["sites"].keys() == {"s0", "s1"}
 
 
 @pytest.mark.parametrize("missing", ["s1:age=60", "s1:60"])

@@ -109,7 +109,7 @@ def test_intervals_are_as_wide_as_with_one_row_a_person():
     repeated = {site: pl.concat([rows] * 9) for site, rows in once.items()}
 
     def margin(tables, **options):
-        results = run_network(tables, **QUICK | options, holdout=0)
+        results = run_network(tables, **QUICK | options, holdout=0, accept="repeating-id")
         return np.mean([site["gain_margin"] for site in results["sites"].values()])
 
     assert margin(repeated) == pytest.approx(margin(once), rel=0.05)
@@ -313,7 +313,7 @@ def test_a_repeating_id_is_noticed_by_its_name_or_its_counts(name, each, ordered
 
 
 def test_a_run_warns_of_a_repeating_id_even_if_it_is_dropped_but_not_of_a_unique_one():
-    options = QUICK | {"person": None, "drop": "patient"}
+    options = QUICK | {"person": None, "drop": "patient", "accept": "repeating-id"}
     assert warnings_of(run_network(clinics(), **options), "repeating-id")
     assert not warnings_of(run_network(clinics(each=1), **options), "repeating-id")
 

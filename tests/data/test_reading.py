@@ -190,7 +190,7 @@ def test_other_scripts_are_guessed_and_reported(read, word, encoding):
         ("x,z,y\n1,2,a\n1,2,a\n3,4\n", "line 4: it has 2 cells"),
         ("x,y\n1,a\n1,a\n2,5,b\n", "line 4: it has 3 cells"),
         ('x,y\n1,a\n2,"b\n3,c\n', "line 3: a quotation mark"),
-        ("x,X,y\n1,2,a\n", "same name"),
+        ("1,1,y\n1,2,a\n", "same name"),
         (gzip.compress(b"x,y\n1,a\n" * 99, mtime=0)[:-9], "gzip file is damaged"),
         (gzip.compress(bytes(2**27), mtime=0), "unpacks to more than"),
         (b"PK\x03\x04 not a workbook", "not a readable workbook"),

@@ -263,7 +263,7 @@ def test_parquet_from_arrow():
 def test_categories_of_polars():
     own = {"x": pl.Series(["7", "3"], dtype=pl.Enum(["7", "5", "3"])), "y": ["b", "a"]}
     frame = pl.DataFrame(own).cast({"y": pl.Categorical})
-    for grid in (read_frame(frame, "Frame"), grid_of(parquet(**frame.to_dict()))):
+    for grid in (read_frame(frame, "Frame", Dialect()), grid_of(parquet(**frame.to_dict()))):
         assert grid.declared == {0: Declared("", True, ("7", "5", "3")), 1: Declared("", True)}
 
 
@@ -308,7 +308,7 @@ def test_bytes_are_text_and_lists_are_a_problem():
     ],
 )
 def test_types_of_pandas(values, expected, levels):
-    grid = read_frame(pd.DataFrame({"x": values}), "Frame")
+    grid = read_frame(pd.DataFrame({"x": values}), "Frame", Dialect())
     assert cells(grid) == expected
     assert declared(grid) == Declared(is_category=bool(levels), levels=levels or ())
 

@@ -99,7 +99,7 @@ def test_limits_that_coincide(ways):
 def test_fairfed_without_beta_is_local_reweighing_and_beta_moves_the_weights():
     twins = {"a": SMALL["a"], "b": SMALL["a"]}
     local, pooled = (
-        run_network(twins, **OPTIONS, **way)["model"]
+        run_network(twins, **OPTIONS, **way, accept="identical-files")["model"]
         for way in ({"mitigation": "fairfed", "set": "beta=0"}, {"mitigation": "reweighing"})
     )
     assert local == pytest.approx(pooled, abs=1e-6)

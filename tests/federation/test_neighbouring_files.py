@@ -276,7 +276,10 @@ def test_each_cell_is_read_alone(tmp_path):
 
 def test_many_rows_that_cannot_be_used_are_reported_from_noised_counts():
     frames, options = sites((600, 600)), STUDY | {"validation": table(200, 7)}
-    results = run_network(frames | {"b": frames["b"].with_columns(dose=pl.lit("1,234"))}, **options)
+    unread = frames | {"b": frames["b"].with_columns(dose=pl.lit("1,234"))}
+    with pytest.raises(fedmerit.InputError, match=r"Nothing was trained.*--decimal"):
+        run_network(unread, **options)
+    results = run_network(unread, **options, accept="reading")
     assert [w["site"] for w in results["warnings"] if "ambiguous" in w["detail"]] == ["b"]
     assert results["sites"]["a"]["rows_train"] == pytest.approx(600, abs=30)
     with pytest.raises(fedmerit.InputError, match=r"'b' has about \d+ rows whose label"):

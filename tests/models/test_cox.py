@@ -110,7 +110,9 @@ def test_errors_are_cluster_robust_by_person():
     }
     results = fedmerit.run(tables, **COX, person="id")
     assert_equal(results, reference_fit(pooled(tables, more=["id"]), cluster_col="id"))
-    plain = fedmerit.run(tables, **COX, drop="id")["coefficients"]["age"]["se"]
+    plain = fedmerit.run(tables, **COX, drop="id", accept="repeating-id")["coefficients"]["age"][
+        "se"
+    ]
     assert results["coefficients"]["age"]["se"] > 1.2 * plain and results["fit"]["people"] == 180
 
 

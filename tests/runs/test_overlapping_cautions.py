@@ -28,7 +28,7 @@ def test_a_site_with_a_negative_value_gets_one_caution():
 
 def test_a_file_entered_twice_gets_one_caution():
     tables = sites((600, 600))
-    results = run_network({**tables, "twin": tables["b"]}, **STUDY)
+    results = run_network({**tables, "twin": tables["b"]}, **STUDY, accept="identical-files")
     assert warnings_of(results, "identical-files")
     (caution,) = mentioning(results, "'twin'")
     assert caution.startswith("'b' and 'twin' may duplicate each other.")

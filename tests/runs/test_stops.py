@@ -48,7 +48,7 @@ def stops(tables, **options):
         (three(age=sometimes(-9, AGE)), "stand-in", "age"),
         (three(age=sometimes(300, AGE)), "wild", "age"),
         (three(age=0), "constant-column", "age"),
-        (three(hired=sometimes("unknown", "hired")), "stand-in", "hired"),
+        (three(hired=sometimes("pending", "hired")), "stand-in", "hired"),
         (three(hired=sometimes("yess", "hired")), "own-class", "hired"),
         (three({"patient_id": pl.int_range(pl.len()) // 3}), "repeating-id", "patient_id"),
         (three() | {"b": people(150, 0).reverse()}, "identical-files", None),

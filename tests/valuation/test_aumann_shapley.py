@@ -139,7 +139,7 @@ def test_splitting_and_copying_do_not_pay():
         "twice, in part": ({"c2": own[:1000]}, "near-duplicate"),
     }
     for name, (changed, flag) in cheats.items():
-        results = run(tables | changed)
+        results = run(tables | changed, accept="identical-files")
         assert column(results)[2:].sum() == pytest.approx(honest, abs=0.02), name
         assert {kind for _, kind in flags(results)} == {flag} - {None}, name
 

@@ -97,7 +97,7 @@ def test_a_coalitions_model_is_the_one_that_it_would_train_by_itself():
     # Identical marginals give every subset of sites the same schema.
     base, random = table(120, 0), np.random.default_rng(0)
     tables = {s: base.with_columns(dose=pl.Series(random.permutation(base["dose"]))) for s in "abc"}
-    options = {"validation": table(400, 9), "utility": "loss"}
+    options = {"validation": table(400, 9), "utility": "loss", "accept": "identical-files"}
     whole, pair = run(tables, **options), run({s: tables[s] for s in "ac"}, **options)
     loss = whole["model"]["utility"] - pair["model"]["utility"]
     assert values(whole, "loo")["b"] == pytest.approx(loss, abs=1e-6)

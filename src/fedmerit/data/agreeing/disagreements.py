@@ -66,7 +66,8 @@ def missing_notices(
                 f"--missing names no {'site' if is_site else 'column'} {quoted(wrong)}, so {quoted(text)} "
                 f"still counts as a value. {suggestion(wrong, known)}"
             )
-            yield stopping(Notice(kind="unused-option", detail=detail))
+            # A site that is named may only be absent from this run.
+            yield stopping(Notice(kind="unused-option", detail=detail), not is_site)
         elif are_seen and coded.isdisjoint((entry, entry.partition(":")[2])):
             unmatched.append(entry)
     if unmatched:
@@ -80,7 +81,7 @@ def column_notices(
     features: Sequence[Input], summaries: Mapping[str, Summary], profiles: Profiles, min_count: int
 ) -> Iterator[Notice]:
     """All that comparing each site's own, exact summaries can show."""
-    yield from _twin_notices(summaries)
+    yield from _twin_notices(summaries, profiles)
     for feature in features:
         if isinstance(feature, CategoryFeature):
             counts = categories_of(feature.key, summaries)
@@ -102,7 +103,7 @@ def column_notices(
         yield Notice(kind="rare-categories", detail=detail, caution=False)
 
 
-def _twin_notices(summaries: Mapping[str, Summary]) -> Iterator[Notice]:
+def _twin_notices(summaries: Mapping[str, Summary], profiles: Profiles) -> Iterator[Notice]:
     """Equal summaries reveal a copy even in another format or row order."""
     first_with: dict[str, str] = {}
     for site, summary in summaries.items():
@@ -115,7 +116,11 @@ def _twin_notices(summaries: Mapping[str, Summary]) -> Iterator[Notice]:
                 f"{listed([twin, site])} seem to hold the same rows, which the model would count twice. "
                 "Leave one out."
             )
-            yield stopping(Notice(kind="identical-files", site=site, detail=detail))
+            # Balanced designs have equal counts of arms and doses, but not equal measurements.
+            own = profiles[site].columns if site in profiles else {}
+            known = (key for key, found in summary.moments.items() if found.variance and key in own)
+            is_measured = any(own[key].distinct > _MANY_VALUES for key in known)
+            yield stopping(Notice(kind="identical-files", site=site, detail=detail), is_measured)
 
 
 def number_notices(

@@ -19,7 +19,7 @@ from fedmerit.data.harmonising import category_key, code_key, looks_like_identif
 from fedmerit.data.schema import CategoryFeature, NumberFeature
 
 Kind = Literal["number", "date", "category"]
-_MANY_NUMBERS = 10
+_MANY_NUMBERS, _MANY_LEVELS = 10, 20
 _LEAST_NAMED_SHARE = 0.1
 _CONSTANT = "it has the same value in every row"
 
@@ -169,7 +169,9 @@ def _reason_to_leave_out(name: str, held: Mapping[str, ColumnProfile], sites: in
 def _kind(columns: Collection[ColumnProfile]) -> Kind:
     if any(column.dates > column.filled / 2 for column in columns):
         return "date"
-    if any(column.are_codes or column.is_category for column in columns):
+    # SPSS calls any column nominal by default, and only a large site shows that it is a quantity.
+    is_quantity = any(c.distinct_numbers > _MANY_LEVELS and not c.is_category for c in columns)
+    if any(c.are_codes or (c.is_category and not is_quantity) for c in columns):
         return "category"
     if all(column.numbers == column.filled for column in columns) or holds_measurements(columns):
         return "number"
@@ -246,9 +248,7 @@ def category_feature(
         name=name,
         categories=tuple(named),
         spellings=tuple(spellings.get(c, c) for c in named),
-        aliases=tuple(
-            sorted((code, key) for key, code in levels.codes.items() if code not in named)
-        ),
+        aliases=tuple(sorted(levels.meanings.items())),
         commonest=counts.index(max(counts)),
         has_missing=sum(part.present for part in parts) < rows,
         has_rare=rare > 0,

@@ -14,15 +14,13 @@ from fedmerit.data.reading.layout import Grid, require_size
 from fedmerit.data.reading.stored import Stored, as_grid, as_text, codec
 from fedmerit.data.settings import Dialect
 
-_USUAL = Dialect()
-
 
 def is_frame(source: object) -> bool:
     is_pandas = hasattr(source, "iloc") and hasattr(source, "columns")
     return is_pandas or isinstance(source, pl.DataFrame | pl.LazyFrame)
 
 
-def read_frame(frame: Any, where: str, dialect: Dialect = _USUAL) -> Grid:
+def read_frame(frame: Any, where: str, dialect: Dialect) -> Grid:
     frame = frame.collect() if isinstance(frame, pl.LazyFrame) else frame
     names = tuple(_sound(str(name)) for name in frame.columns)
     require_size(len(frame), len(names), where)

@@ -170,7 +170,7 @@ def read_table(
     where = "data frame" if is_frame else f"file {quoted(file, 200)}"
     where = f"Site {quoted(site)}, {where}" if site else where[0].upper() + where[1:]
     if is_frame:
-        grid = typed.read_frame(source, where)
+        grid = typed.read_frame(source, where, dialect)
         content = repr(grid.names).encode() + grid.cells.write_csv().encode()
     else:
         content = _read_bytes(Path(source), where)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import polars as pl
 
-from fedmerit.data.harmonising import MISSING, category_key, tidy
+from fedmerit.data.harmonising import category_key, tidy
 from fedmerit.data.reading.declared import Declared
 from fedmerit.data.reading.stored import Stored, as_text
 from fedmerit.data.settings import Dialect
-from fedmerit.data.words import UNKNOWN
+from fedmerit.data.words import MISSING, UNKNOWN
 
 _MANY_LEVELS, _MOST_ANCHORS = 20, 3
 _WHOLE, _NUMBER = re.compile(r"-?\d+"), re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?")

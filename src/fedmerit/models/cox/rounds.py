@@ -131,14 +131,14 @@ class CoxRounds(NewtonRounds[Cox]):
         fits, baselines, *_ = with_baselines(
             context, self.model, fits, state["newton.hessian"][0], every_row
         )
-        for fold in fits[1 : self.model.fits] if fit.firth else ():
+        for fold in fits[1 : self.model.fits] if fit.firth or fit.unscored else ():
             fold[0] += self._shift_to(baselines[POOLED_BASELINE], fold, every_row)
         return state | baselines | {"models": fits.reshape(state["models"].shape)}, fit
 
     def _shift_to(self, baseline: np.ndarray, fit: np.ndarray, every_row: bool) -> float:
         """What a fold's fit must add to its intercept for its risks to hold under the whole fit's baseline.
 
-        Under separation the two can be far apart, most of all if the fold's lacks the separating column.
+        The two can be far apart under separation, or if the fold's lacks a column of great effect.
         """
         follow_up, left_out = self.model.follow_up, self.context.plan.left_out
         if not len(known := np.flatnonzero(baseline > 0)):

@@ -201,7 +201,7 @@ class RegressionFamily(SummedFamily):
         for key, values in with_status(fit, "separated", "separation"):
             yield key, values | {"saved": saved}
         if fit.unscored:
-            yield "unscored", {"names": listed(fit.unscored, 6)}
+            yield "unscored", {"names": listed(fit.unscored, 6), "caution": fit.firth}
         yield from _aliased(fit)
         yield from with_status(fit, "no-rows", "empty-level")
         yield from with_status(fit, "merged", "merged-inputs")
@@ -247,7 +247,8 @@ class RegressionFamily(SummedFamily):
         way = "take a term out of --formula" if settings.get("formula") else way
         detail = self.cautions[key].format_map({**settings, **values, "leave_out": way})
         kind, column = key.split(":")[0], values.get("column")
-        return Notice(kind=kind, detail=detail, column=column).model_dump()
+        caution = values.get("caution", True)
+        return Notice(kind=kind, detail=detail, column=column, caution=caution).model_dump()
 
     @abstractmethod
     def heading(self, results: Data) -> str:
@@ -294,7 +295,8 @@ class RegressionFamily(SummedFamily):
 
     def words(self, results: Data) -> Words:
         about = "about " * ("noise" in results["fit"])
-        lead = f"{self.heading(results)} {coefficients.of_outcome(results)} on {about}{results['fit']['rows']:,} rows"
+        title = f"{self.heading(results)} {coefficients.of_outcome(results)}"
+        lead = f"{title} on {about}{results['fit']['rows']:,} rows"
         return Words(lead, list(self.notes(results)), list(self.methods(results)))
 
     def portable(

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted
 from fedmerit.core.options import Options
+from fedmerit.data.agreeing.outcome import outcome_of
 from fedmerit.data.design import DesignMatrix, level_codes
 from fedmerit.data.schema import MISSING, RARE, WILD_LIMIT, CategoryFeature, NumberFeature, Target
 from fedmerit.federation.coordinator.server import Federation
@@ -179,6 +180,9 @@ def _merged_classes(target: Target, rare: np.ndarray, task_is_open: bool) -> Tar
     classes[into] = large.model_copy(update=joined)
     del classes[place]
     task = "binary" if len(classes) == 2 and task_is_open else target.task
+    if task == "binary":
+        outcome = outcome_of(target.name, {own.keys[0]: own.name for own in classes}, {})
+        classes.sort(key=lambda own: own.keys[0] == outcome)
     return target.model_copy(update={"classes": tuple(classes), "task": task})
 
 

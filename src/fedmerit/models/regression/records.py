@@ -110,7 +110,8 @@ class Fit(Frozen):
         held_out: The rows of its sites that it is not fitted on.
         competing: The same fit for the competing events.
         firth: Whether the model that predicts is not the table's, but has Firth's penalty.
-        ridge, unscored: Any further penalty of that model, and the columns that its folds' fits lack.
+        ridge: Any further penalty of that model.
+        unscored: The columns that the folds' fits lack.
         survival, noise: Records that a family adds, and that only it reads.
     """
 

@@ -82,20 +82,17 @@ class NewtonRounds(SummedRounds[Fitted]):
         fit = describe_fit(self.model, found, self.references, merged)
         if is_separated(self.model, found, self.references, merged):
             state, fit = self._by_firth(state, fit)
-        return state | {"models": design.unmerged(state["models"], merged)}, fit
+        lacking = self.solver.withheld.from_folds
+        own = {"models": design.unmerged(state["models"], merged), _LACKING: np.array(lacking, int)}
+        return state | own, fit.model_copy(update={"unscored": design.left_out(lacking)})
 
     def _by_firth(self, state: State, fit: Fit) -> tuple[State, Fit]:
         """The other coalitions keep their small ridge, so the earlier fit stays to be compared with them."""
         models, count = state["models"], len(self.coalitions)
         vector, ridge = firth.judged_fits(self.solver, state)
         whole = models[count:] if len(models) > count else models[:1]
-        lacking = self.solver.withheld.from_folds
-        how = {"firth": True, "ridge": ridge, "unscored": self.model.design.left_out(lacking)}
-        own = {
-            "models": np.vstack([vector, models[1:count], whole]),
-            _LACKING: np.array(lacking, int),
-        }
-        return state | own, fit.model_copy(update=how)
+        models = np.vstack([vector, models[1:count], whole])
+        return state | {"models": models}, fit.model_copy(update={"firth": True, "ridge": ridge})
 
     def alone(self, state: State) -> Alone:
         model, plan, scoring = self.model, self.context.plan, self.observer.scoring

@@ -136,20 +136,15 @@ def _levels(
     keys: Iterable[str], named: Mapping[str, Summary]
 ) -> tuple[dict[str, dict[str, str]], dict[str, dict[str, str]]]:
     """Each category's levels with their spellings, and the level of a bare code, such as 1 beside yes."""
-    levels, merged, words = {}, {}, set(DIGITS_AS_WORDS.values())
+    levels, merged, words = dict[str, dict[str, str]](), {}, set(DIGITS_AS_WORDS.values())
     for key in keys:
         parts = categories_of(key, named).values()
         spellings, declared = common_spellings(parts), Levels.of_all(own.levels for own in parts)
         are_answers = spellings.keys() & words and spellings.keys() <= {*words, *DIGITS_AS_WORDS}
-        merged[key] = DIGITS_AS_WORDS if are_answers else {}
-        merged[key] = merged[key] or declared.meanings
-        ordered = declared.in_order(
-            sorted(spellings, key=lambda own: in_order(merged[key].get(own, own)))
-        )
-        levels[key] = {}
-        for own in ordered:
-            level = merged[key].get(own, own)
-            levels[key][level] = spellings.get(level, spellings[own])
+        merged[key] = declared.meanings or (DIGITS_AS_WORDS if are_answers else {})
+        shown = {merged[key].get(own, own): text for own, text in spellings.items()}
+        ordered = declared.in_order(sorted(shown, key=in_order))
+        levels[key] = {level: spellings.get(level, shown[level]) for level in ordered}
     return levels, merged
 
 
