@@ -1,4 +1,4 @@
-"""How many cautions and stops `check` gives on clean real data, and what it read. Any release can be on the path."""
+"""The cautions and stops of `check` on clean real data, and what it read. Any release can be on the path."""
 
 import hashlib
 import json

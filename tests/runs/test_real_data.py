@@ -36,8 +36,11 @@ def test_raw_adult_files_need_only_columns_and_label():
     assert results["classes"] == ["<=50K", ">50K"]
 
 
-def test_the_heart_hospitals_run_as_they_are():
+def test_the_heart_hospitals_run_once_their_zeros_are_settled():
     files = list(real_data("heart").iterdir())
+    for missing, stops in (((), ["chol"]), ("chol=0", [])):
+        found = fedmerit.check(files, **HEART | {"accept": (), "missing": missing})["warnings"]
+        assert [own["column"] for own in found if own["stops"]] == stops
     runs = [run_network(files, **HEART)]
     runs += [run_network(files, seed=seed, **HEART, **MODEL_ONLY) for seed in range(1, 5)]
     assert np.mean([results["model"]["utility"] for results in runs]) > 0.80

@@ -120,7 +120,10 @@ def test_rows_made_to_match_the_other_sites_are_flagged_as_too_alike():
 def test_no_real_country_or_hospital_is_flagged_for_its_rows():
     stroke = real_data("stroke") / "twelve_countries.csv"
     real_data("heart")
-    for tables, options in ((stroke, STROKE_OPTIONS), (heart(), {})):
+    for tables, options in (
+        (stroke, STROKE_OPTIONS),
+        (heart(), {"accept": "constant-column:chol"}),
+    ):
         results = run_network(tables, **QUICK | options)
         assert not {own["kind"] for own in results["flags"]} & {"copied-rows", "row-count"}
         assert {own["near_copies"] for own in results["valuation"]["sites"].values()} == {0}

@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import suppress
+from statistics import median
 
 from fedmerit.core.errors import Notice, listed, quoted, suggestion, typed
 from fedmerit.core.options import by_site
@@ -141,13 +142,11 @@ def number_notices(
             f"is constant{value} at {listed(constant)}, but varies elsewhere. If that value stands "
             "for 'not measured', empty those cells, or give --missing COLUMN=VALUE."
         )
-        # A measurement of zero, where no one else is near zero, was not taken.
+        # A measurement of zero, where most sites have no one near zero, was not taken.
         is_measured = any(own.distinct > _MANY_VALUES for own in held.values())
-        is_stand_in = any(
-            code in (0, -1, *UNKNOWN_CODES)
-            and all(abs(code - mean) > 2 * sd for mean, sd in varying.values())
-            for code in {known[site][0] for site in constant}
-        )
+        codes = {known[site][0] for site in constant} & {0, -1, *UNKNOWN_CODES}
+        distances = ([abs(code - mean) / sd for mean, sd in varying.values()] for code in codes)
+        is_stand_in = any(median(own) > 2 for own in distances)
         yield stopping(about(name, "constant-column", text, constant), is_measured and is_stand_in)
     if feature.is_date:
         return
