@@ -1,5 +1,6 @@
 """Clinical and bank exports of the same people as two clean files, which must give the same results."""
 
+import json
 import math
 
 import numpy as np
@@ -8,6 +9,7 @@ import polars as pl
 import pyreadstat
 import pytest
 from helpers import ROOT, command, warnings_of
+from safetensors.numpy import load_file, save_file
 
 import fedmerit
 from fedmerit import InputError
@@ -365,3 +367,23 @@ def test_predict_reads_with_what_the_run_learnt(tmp_path):
     assert score("60;yes;04/03/2020;2,125%") == pytest.approx(march)
     with pytest.raises(InputError, match="column 'smoker': '2' is neither yes nor no"):
         score("60;2;04/03/2020;2,125")
+
+
+@pytest.mark.filterwarnings("ignore:This model")
+def test_a_stored_model_reads_percentages_as_it_was_trained_to(tmp_path):
+    run = fedmerit.run(files("percent"), **GLM, **QUICK, out=tmp_path / "run").folder
+    # As an earlier release wrote it: in points, and with no header.
+    stored = json.loads((run / "schema.json").read_text())
+    for number in stored["table"]["numbers"]:
+        del number["in_points"]
+        if number["unit"] == "%":
+            number |= {"mean": 100 * number["mean"], "scale": 100 * number["scale"]}
+    (tmp_path / "schema.json").write_text(json.dumps(stored))
+    save_file(load_file(run / "model.safetensors"), tmp_path / "model.safetensors")
+
+    def score(folder, rate):
+        new = pl.DataFrame({"age": [60], "smoker": 1, "rate": rate})
+        return fedmerit.predict(folder, new)["score"][0]
+
+    expected = pytest.approx(score(run, "0.8"))
+    assert [score(run, "80%"), score(tmp_path, "80%"), score(tmp_path, "80")] == [expected] * 3

@@ -37,7 +37,7 @@ def test_missing_times_stop_the_study_until_the_second_column_is_chosen(page):
     press(page, "Continue")
     press(page, "Continue")
     assert "depends on its outcome" in page.inner_text("#stops")
-    page.get_by_label("Where that is empty").select_option("days_to_last_followup")
+    page.get_by_label("Where that time is empty").select_option("days_to_last_followup")
     press(page, "Continue")
     press(page, "Start the run")
     report = page.request.get(page.get_by_role("link", name="report").first.evaluate("a => a.href"))

@@ -192,3 +192,15 @@ def test_a_finite_fit_neither_asks_for_it_nor_claims_it(formula, options, monkey
     monkeypatch.setattr(FirthSums, "sums", None)
     results = fitted(SPARED, "logistic", formula, **options, out=tmp_path)
     assert not results["fit"]["firth"] and "Firth" not in methods(results)
+
+
+def test_a_finite_effect_that_the_folds_lack_leaves_the_reported_risk_right():
+    tables = {path.stem: pl.read_csv(path) for path in MONOTONE}
+    # One person with it outlives the early deaths, so the hazard ratio is large but finite.
+    late = (pl.col("early") == 0) & (pl.col("event") == 1)
+    next_death = pl.col("days") == pl.col("days").filter(late).sort().get(3)
+    tables["north"] = tables["north"].with_columns(early=pl.col("early") + next_death.cast(int))
+    results = fedmerit.run(tables, label="event", time="days", holdout=0, **QUICK)
+    assert (results["fit"]["firth"], results["fit"]["unscored"]) == (False, ["early"])
+    found = results["calibration"]
+    assert found["mean_predicted"] == pytest.approx(found["mean_observed"], abs=0.02)

@@ -144,8 +144,8 @@ def number_notices(
         )
         # A measurement of zero, where most sites have no one near zero, was not taken.
         is_measured = any(own.distinct > _MANY_VALUES for own in held.values())
-        codes = {known[site][0] for site in constant} & {0, -1, *UNKNOWN_CODES}
-        distances = ([abs(code - mean) / sd for mean, sd in varying.values()] for code in codes)
+        values = {known[site][0] for site in constant} & {0, -1, *UNKNOWN_CODES}
+        distances = ([abs(code - mean) / sd for mean, sd in varying.values()] for code in values)
         is_stand_in = any(median(own) > 2 for own in distances)
         yield stopping(about(name, "constant-column", text, constant), is_measured and is_stand_in)
     if feature.is_date:
