@@ -30,8 +30,8 @@ def study(name, seed):
     if name == "stroke":
         return STROKE, {**STROKE_OPTIONS, "seed": seed}
     options = {"columns": HEART_COLUMNS, "label": "num", "positive": "1,2,3,4", "seed": seed}
-    # Switzerland writes a cholesterol of 0 for everyone. The rivals get the files as they are, too.
-    options["accept"] = "constant-column:chol"
+    # Two hospitals write an unknown cholesterol as 0. The rivals get the files as they are, too.
+    options["accept"] = ["constant-column:chol", "stand-in:chol"]
     return sorted((DATA / "heart").iterdir()), options
 
 

@@ -24,8 +24,8 @@ HEART = {
     "columns": "age,sex,cp,trestbps,chol,fbs,restecg,thalach,exang,oldpeak,slope,ca,thal,num",
     "label": "num",
     "positive": "1,2,3,4",
-    # Switzerland writes a cholesterol of 0 for everyone.
-    "accept": "constant-column:chol",
+    # Two hospitals write an unknown cholesterol as 0.
+    "accept": ["constant-column:chol", "stand-in:chol"],
 }
 
 

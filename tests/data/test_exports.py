@@ -92,6 +92,7 @@ def test_the_tables_heading_names_the_outcome(tmp_path):
             ("high risk", "low risk"),
             (">50K", "<=50K"),
             ("recurrence", "disease-free"),
+            ("not disease free", "disease free"),
             ("mild", "none"),
         ),
         *(
@@ -150,7 +151,9 @@ def test_a_rare_third_class_does_not_hand_the_outcome_to_the_alphabet():
         fedmerit.run(with_third("east", "west"), label="outcome", model="glm")
 
 
-@pytest.mark.parametrize("name", ["censored", "Censorship", "os_censor", "isAlive", "event_free"])
+@pytest.mark.parametrize(
+    "name", ["censored", "Censorship", "OSCENS", "survival", "isAlive", "event_free"]
+)
 def test_a_label_that_may_mark_censoring_is_asked_about(name):
     tables = {site: own.rename({"CNSR": name}) for site, own in frames("censoring-flag").items()}
     with pytest.raises(InputError, match="give --positive 0"):
@@ -387,3 +390,51 @@ def test_a_stored_model_reads_percentages_as_it_was_trained_to(tmp_path):
 
     expected = pytest.approx(score(run, "0.8"))
     assert [score(run, "80%"), score(tmp_path, "80%"), score(tmp_path, "80")] == [expected] * 3
+
+
+def coded(folder, column, yes, no, labels, bare=("south",)):
+    """The clean files with that column in other codes: as SPSS files, or `bare` as CSV."""
+    tables = changed("clean", **{column: pl.col(column).replace_strict({1: yes, 0: no})})
+    for site, own in tables.items():
+        if site in bare:
+            own.write_csv(folder / f"{site}.csv")
+        else:
+            frame = pd.DataFrame(own.to_dict(as_series=False))
+            pyreadstat.write_sav(
+                frame, folder / f"{site}.sav", variable_value_labels={column: labels}
+            )
+    return sorted(folder.iterdir())
+
+
+def test_a_code_means_its_label_and_not_yes_or_no(tmp_path):
+    paths = coded(tmp_path, "smoker", 2, 1, {1: "No", 2: "Yes"})
+    results = fedmerit.run(paths, **GLM, **QUICK)
+    assert math.exp(results["coefficients"]["smoker[Yes]"]["estimate"]) == pytest.approx(
+        2.98, abs=0.01
+    )
+    smokers = frames("clean")["north"]["smoker"].sum()
+    found = fedmerit.check(paths, keep="age", where="smoker == 1")
+    assert found["sites"]["north"]["rows"] == 150 - smokers
+    found = fedmerit.check(paths, missing="smoker=1", label="outcome")
+    assert found["columns"]["smoker"]["categories"] == ["yes"]
+
+
+@pytest.mark.parametrize(
+    ("column", "refusal"), [("smoker", "own-categories"), ("outcome", "0 for yes")]
+)
+def test_a_bare_zero_beside_a_zero_labelled_yes_is_not_guessed(column, refusal, tmp_path):
+    with pytest.raises(InputError, match=refusal):
+        fedmerit.run(coded(tmp_path, column, 0, 1, {0: "Yes", 1: "No"}), **GLM)
+
+
+@pytest.mark.parametrize("labels", [{0: "Dead", 1: "Alive"}, {0: "Died"}, {1: "Survived"}])
+def test_the_labels_of_the_outcome_count_for_bare_codes_too(labels, tmp_path):
+    assert ratios(fedmerit.run(coded(tmp_path, "outcome", 0, 1, labels), **GLM, **QUICK)) == ODDS
+
+
+def test_further_header_rows_of_a_registry(tmp_path):
+    header, *rows = files("bracketed-missing")[0].read_text().splitlines()
+    further = ["age_at_diagnosis,tobacco,weight_kg,status", ",".join(["CDE_ID:2006657"] * 4)]
+    (tmp_path / "north.csv").write_text("\n".join([header, *further, *rows]))
+    found = fedmerit.check([tmp_path / "north.csv", files("bracketed-missing")[1]], label="outcome")
+    assert found["sites"]["north"]["rows"] == 150

@@ -9,7 +9,7 @@ from helpers import run_network, sites, warnings_of
 
 import fedmerit
 from fedmerit import InputError
-from fedmerit.data.agreeing.summarising import outliers
+from fedmerit.data.agreeing.oddities import outliers
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import Dialect
 

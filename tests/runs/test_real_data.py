@@ -38,7 +38,7 @@ def test_raw_adult_files_need_only_columns_and_label():
 
 def test_the_heart_hospitals_run_once_their_zeros_are_settled():
     files = list(real_data("heart").iterdir())
-    for missing, stops in (((), ["chol"]), ("chol=0", [])):
+    for missing, stops in (((), ["chol", "chol"]), ("chol=0", [])):
         found = fedmerit.check(files, **HEART | {"accept": (), "missing": missing})["warnings"]
         assert [own["column"] for own in found if own["stops"]] == stops
     runs = [run_network(files, **HEART)]

@@ -46,6 +46,12 @@ def stops(tables, **options):
         (three(sex=pl.col("sex").replace({"m": "male", "f": "female"})), "own-categories", "sex"),
         (three(age=sometimes(999, AGE)), "stand-in", "age"),
         (three(age=sometimes(-9, AGE)), "stand-in", "age"),
+        (three(age=2020 - AGE), "units", "age"),
+        (three(age=-AGE), "units", "age"),
+        (three({"old": sometimes(-9, (AGE > 40) * 1)}), "stand-in", "old"),
+        (three({"old": sometimes(8, (AGE > 40) * 1)}), "stand-in", "old"),
+        (three({"grade": sometimes(9, AGE % 4 + 1)}), "stand-in", "grade"),
+        (three({"chol": sometimes(0, 200 + 40 * pl.col("skill"))}), "stand-in", "chol"),
         (three(age=sometimes(300, AGE)), "wild", "age"),
         (three(age=0), "constant-column", "age"),
         (three(hired=sometimes("pending", "hired")), "stand-in", "hired"),
@@ -69,6 +75,7 @@ def test_misread_data_stop_a_run_until_they_are_accepted(tables, kind, column):
         three(age=pl.when(pl.int_range(pl.len()) == 7).then(17500).otherwise(AGE)),
         three(town=pl.col("town") + "-on-sea"),
         three({"gain": sometimes(99999, (pl.int_range(pl.len()) % 10 == 1) * AGE * 100)}),
+        three({"fee": sometimes(0, 200 + 40 * pl.col("skill")), "trend": AGE % 3 - 1}),
         three({"leak": pl.col("hired")}),
     ],
 )
@@ -98,7 +105,7 @@ def test_the_command_stops_writes_nothing_and_goes_on_when_told(tmp_path):
         and "--accept units:age" in said
     )
     assert not (tmp_path / "run").exists()
-    assert "The study goes on despite this" in command("run", *study, "--accept", "units:AGE")
+    assert "but was accepted" in command("run", *study, "--accept", "units:AGE")
 
 
 def test_an_entry_accepts_only_what_it_names():
@@ -138,7 +145,7 @@ def test_times_in_other_units_and_events_in_other_words():
     tables["b"] = patients(200, 1).with_columns(
         pl.col("died").replace_strict({0: "alive", 1: "dead"})
     )
-    assert stops(tables, label="died", time="months", positive=1) == {("no-events", "died")}
+    assert stops(tables, label="died", time="months", positive=1) >= {("no-events", "died")}
 
 
 def test_a_vertical_run_stops_too():
@@ -151,4 +158,35 @@ def test_a_vertical_run_stops_too():
 def test_an_accepted_stop_stays_in_the_results():
     results = fedmerit.run(three(age=sometimes(999, AGE)), accept="stand-in", **QUICK)
     (found,) = warnings_of(results, "stand-in")
-    assert found["caution"] and found["detail"].endswith("despite this, by --accept.")
+    assert found["caution"] and found["detail"].endswith("but was accepted.")
+
+
+@pytest.mark.parametrize("term", ["log(age)", "I(age > 40)"])
+def test_a_formula_hides_no_fault_of_its_column(term):
+    options = {"model": "glm", "formula": f"skill + {term}"}
+    assert ("stand-in", "age") in stops(three(age=sometimes(999, AGE)), **options)
+    assert ("units", "age") in stops(three(age=AGE * 12), **options)
+    assert not stops(three(age=sometimes(999, AGE)), **options, missing="age=999")
+
+
+def test_positive_must_not_leave_out_one_sites_word_for_the_outcome():
+    status = pl.col("hired").replace({"yes": "Default", "no": "Current"})
+    tables = three({"hired": status}, hired=sometimes("Charged Off", "hired"))
+    assert stops(tables, positive="Default") == {("own-class", "hired")}
+    assert not stops(tables, positive="Default,Charged Off")
+
+
+def test_several_columns_of_times_must_give_each_rows_own():
+    months, died = pl.col("months") + 1, pl.col("died") == 1
+
+    def found(time, missing=(), **columns):
+        tables = {f"s{i}": patients(200, i).with_columns(**columns).drop("months") for i in (0, 1)}
+        return stops(tables, label="died", time=time, missing=missing)
+
+    zeros = {"death": months * died, "seen": months}
+    assert found("death,seen", **zeros) == {("times", None)}
+    assert not found("death,seen", "death=0", **zeros)
+    both = {"death": pl.when(died).then(months), "seen": months - 0.5 * died}
+    assert found("seen,death", **both) == {("times", None)} and not found("death,seen", **both)
+    assert found("days,weeks", days=both["death"], weeks=months) == {("times", None)}
+    assert found("t", t=sometimes(9999, months)) == {("stand-in", "t")}

@@ -122,7 +122,7 @@ def test_no_real_country_or_hospital_is_flagged_for_its_rows():
     real_data("heart")
     for tables, options in (
         (stroke, STROKE_OPTIONS),
-        (heart(), {"accept": "constant-column:chol"}),
+        (heart(), {"accept": ["constant-column:chol", "stand-in:chol"]}),
     ):
         results = run_network(tables, **QUICK | options)
         assert not {own["kind"] for own in results["flags"]} & {"copied-rows", "row-count"}

@@ -34,10 +34,9 @@ def test_missing_times_stop_the_study_until_the_second_column_is_chosen(page):
     choose_files(page, "Choose files", tables("two-time-columns"))
     choose(page, "Column to predict", "event")
     choose(page, "Follow-up time", "days_to_death")
+    assert "depends on its outcome" in page.inner_text("#question")
+    choose(page, "Where that time is empty", "days_to_last_followup")
     press(page, "Continue")
-    press(page, "Continue")
-    assert "depends on its outcome" in page.inner_text("#stops")
-    page.get_by_label("Where that time is empty").select_option("days_to_last_followup")
     press(page, "Continue")
     press(page, "Start the run")
     report = page.request.get(page.get_by_role("link", name="report").first.evaluate("a => a.href"))
@@ -54,4 +53,11 @@ def test_a_stop_is_accepted_by_its_button(visitor):
     assert 'value="accept units:age"' in refused.text
     assert "Start the run" not in text(visitor.get(f"{study}/review"))
     said = text(visitor.post(f"{study}/choices", model="glm", apply="accept units:age"))
-    assert "Start the run" in said and "goes on despite this" in said
+    assert "Start the run" in said and "but was accepted" in said
+
+
+def test_a_stand_in_is_made_missing_by_its_button(visitor):
+    age = pl.when(pl.int_range(pl.len()) % 9 == 0).then(999).otherwise("age")
+    study = visitor.begin({f"{site}.csv": own for site, own in tables("clean", age=age).items()})
+    assert 'value="missing age=999"' in visitor.get(f"{study}/files").text
+    assert "No disagreement" in text(visitor.post(f"{study}/files", apply="missing age=999"))

@@ -7,7 +7,7 @@ from typing import Any
 from fedmerit.core.errors import InputError, listed, quoted, shell_word
 from fedmerit.core.files import csv_bytes, write_files
 from fedmerit.core.text import money, number, say, show_table
-from fedmerit.data.agreeing.stops import entry_for
+from fedmerit.data.stops import entry_for
 from fedmerit.fairness.report import (
     criteria,
     ends,

@@ -5,6 +5,7 @@ title in its place.
 """
 
 import re
+from ast import literal_eval
 from collections.abc import Iterable, Iterator, Sequence
 from difflib import get_close_matches
 
@@ -13,6 +14,7 @@ from fedmerit.core.frozen import Frozen
 # Users' text is quoted, so what looks like a flag in it is none.
 QUOTATION = r"""(?<!\w)(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _FLAG = re.compile(rf"{QUOTATION}|(?<![\w-])--(?P<name>[a-z][a-z-]*)")
+_ENTRY = re.compile(rf"{QUOTATION}|([-+.:=\w]*\w)")
 
 
 def flags_in(message: str) -> Iterator[tuple[str, int, int]]:
@@ -96,6 +98,18 @@ def typed(option: str, name: str, value: str) -> str:
     --missing age=-99 --missing 'y=not known'
     """
     return f"{option} {shell_word(f'{name}={value}')}"
+
+
+def typed_entries(option: str, message: str) -> list[str]:
+    """Those that `typed` put into a message, without placeholders.
+
+    >>> typed_entries("--missing", "Give --missing age=-99 --missing 'y=not known' or --missing x=VALUE.")
+    ['age=-99', 'y=not known']
+    """
+    starts = (end + 1 for _, start, end in flags_in(message) if message[start:end] == option)
+    found = (_ENTRY.match(message, start) for start in starts)
+    entries = (own[0] if own[1] else literal_eval(own[0]) for own in found if own)
+    return [own for own in entries if "=" in own and not own.endswith("=VALUE")]
 
 
 def shell_word(entry: str) -> str:

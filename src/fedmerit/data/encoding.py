@@ -20,8 +20,8 @@ from fedmerit.data.words import FLAGS
 OTHER_REMEDIES = "; or give the column to --categorical or --drop"
 FARTHEST = 1e6
 _UNKNOWN_CLASS = (
-    "is a class that no site has or, with --epsilon, one that is too rare to name or not in the "
-    "--validation file. Correct or remove the row, or give a validation file that has the class."
+    "is none of the model's classes: no training site had it, or too few people to name it. Correct or "
+    "remove the row, or give --recode."
 )
 # Bins of a standardised number: fine near the mean, and coarser out to 74 deviations.
 VALUE_BINS, _REACH = 1001, 5.0
@@ -197,7 +197,9 @@ def encode_labels(table: Table, target: Target) -> np.ndarray:
         return ((values - target.mean) / target.scale).clip(-limit, limit)
     known = {key: index for index, group in enumerate(target.classes) for key in group.keys}
     keys = label_keys(table, column, target.numeric)
-    targets = np.array([known.get(key, -1) for key in keys])[column.codes]
+    # Where 0 is the event, any other number is a kind of censoring.
+    otherwise = 0 if target.time and target.numeric and target.classes[1].keys == ("0",) else -1
+    targets = np.array([known.get(key, otherwise) for key in keys])[column.codes]
     if (targets < 0).any():
         table.refuse(column, targets < 0, _UNKNOWN_CLASS)
     return targets

@@ -114,7 +114,7 @@ class Evaluation:
 
 def cells_among(column: Column, texts: list[str]) -> np.ndarray:
     """Which distinct cells are one of these values, however each is spelt."""
-    texts = [*texts, *column.declared.labels_of(texts)]
+    texts = list(map(column.declared.spelt, texts))
     keys, numbers = set(map(category_key, texts)), []
     for text in texts:
         with suppress(ValueError):

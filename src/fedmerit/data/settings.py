@@ -10,7 +10,7 @@ from pydantic import Field, field_validator
 from fedmerit.core.errors import quoted, suggestion
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import Names, Need, Several, by_site, option
-from fedmerit.data.agreeing import stops
+from fedmerit.data import stops
 from fedmerit.data.changes import CHANGES, Change, Entries, changes_in, parse_change
 from fedmerit.data.expressions.grammar import condition, later_than
 from fedmerit.data.harmonising import name_key

@@ -24,6 +24,7 @@ MAYBE_MISSING = _words("""
 UNKNOWN = MAYBE_MISSING - _words("none, nil, -") | _words("""
     unk, unkn, ukn, not known, nk, n/k, dk, don't know, dont know, do not know, unsure, not sure, refused,
     declined to answer, prefer not to say, no answer, no response, no data, not stated, not specified,
+    not evaluable, nask, asku,
     unspecified, undetermined, indeterminate, unavailable, pending, tbd, lost to follow up, ltfu, ??,
     unbekannt, k.a, keine angabe, inconnu, desconocido, desconhecido, sconosciuto, onbekend""")  # fmt: skip
 # Registries and spreadsheets bracket such a word to say that it is no value.
@@ -80,9 +81,10 @@ OPPOSITES = frozenset(
     | {("<", ">"), ("≤", ">"), ("<", "≥"), ("gut", "schlecht")}
 )
 # In the name of a survival study's label. CDISC fixes the first: 0 is the event.
-CENSORING_FLAGS = _words("cnsr")
-# These are coded either way in practice.
-CENSORING = SPARED | _words("cens, censor, censored, censoring, censorship, zensiert")
+CENSORING_FLAG = "cnsr"
+# These are coded either way in practice. A stem is a pattern, as it may lie within a name such as OSCENS.
+CENSORING = SPARED | _words("censored, survival, active, ongoing, lost")
+CENSORING_STEMS = "(?<!li)cens(?!us)|cnsr|zensi"
 
 # Names of columns.
 
@@ -101,6 +103,12 @@ LOCAL = _words("""
     site, centre, center, hospital, clinic, ward, unit, department, branch, office, team, doctor, physician,
     surgeon, provider, agent, country, state, province, region, county, district, city, town, zip, postcode,
     location, area, device, scanner, batch, year, month""")
+# Never zero in a living person.
+MEASUREMENTS = _words("""
+    chol, cholesterol, glucose, bp, sbp, dbp, systolic, diastolic, pressure, pulse, bmi, weight, height,
+    temperature, creatinine, haemoglobin, hemoglobin, albumin, sodium""")
+COORDINATES = _words("latitude, longitude, lat, lon, lng")
+TIME_UNITS = _words("hour, day, week, month, year")
 SYNONYMS = tuple(
     map(
         _words,

@@ -9,7 +9,7 @@ from fedmerit.analysis import Session
 from fedmerit.core import limits
 from fedmerit.core.errors import ContentError, InputError, RunError, quoted
 from fedmerit.core.files import json_bytes
-from fedmerit.data.agreeing import stops
+from fedmerit.data import stops
 from fedmerit.data.agreeing.outcome import OutcomeError
 from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.data.treatment import Treatment

@@ -7,7 +7,7 @@ from functools import partial
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, quoted
 from fedmerit.core.files import json_bytes
-from fedmerit.data.agreeing import stops
+from fedmerit.data import stops
 from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.fairness.analysis import require_enough_rows
 from fedmerit.federation.messages import COORDINATOR, Prepared

@@ -9,7 +9,7 @@ import numpy as np
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
 from fedmerit.core.options import by_site
 from fedmerit.core.runtime import require_extra
-from fedmerit.data.agreeing import stops
+from fedmerit.data import stops
 from fedmerit.data.agreeing.disagreements import missing_notices, oddity_notices
 from fedmerit.data.agreeing.features import agree_kinds, column_names
 from fedmerit.data.agreeing.summaries import Profile

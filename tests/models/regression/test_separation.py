@@ -196,10 +196,12 @@ def test_a_finite_fit_neither_asks_for_it_nor_claims_it(formula, options, monkey
 
 def test_a_finite_effect_that_the_folds_lack_leaves_the_reported_risk_right():
     tables = {path.stem: pl.read_csv(path) for path in MONOTONE}
-    # One person with it outlives the early deaths, so the hazard ratio is large but finite.
-    late = (pl.col("early") == 0) & (pl.col("event") == 1)
-    next_death = pl.col("days") == pl.col("days").filter(late).sort().get(3)
-    tables["north"] = tables["north"].with_columns(early=pl.col("early") + next_death.cast(int))
+    # Two neighbours in time swap it, so the hazard ratio is large but finite.
+    own = tables["north"]
+    last = own.filter(early=1)["days"].max()
+    first = own.filter(pl.col("days") > last, event=1)["days"].min()
+    days = pl.col("days").replace({last: first, first: last})
+    tables["north"] = own.with_columns(days)
     results = fedmerit.run(tables, label="event", time="days", holdout=0, **QUICK)
     assert (results["fit"]["firth"], results["fit"]["unscored"]) == (False, ["early"])
     found = results["calibration"]

@@ -9,7 +9,6 @@ from statistics import median
 from fedmerit.core.errors import Notice, listed, quoted, suggestion, typed
 from fedmerit.core.options import by_site
 from fedmerit.data.agreeing.features import about, column_names, matched_codes, only
-from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import (
     Categories,
     ColumnProfile,
@@ -27,6 +26,7 @@ from fedmerit.data.harmonising import category_key, name_key, name_words
 from fedmerit.data.reading.delimited import ENCODINGS
 from fedmerit.data.schema import CategoryFeature, Input, NumberFeature
 from fedmerit.data.settings import ReadingSettings
+from fedmerit.data.stops import stopping
 from fedmerit.data.words import LOCAL, UNKNOWN_CODES
 
 _ORDINARY_DEVIATIONS, _MOST_SHOWN = 4, 3
@@ -49,13 +49,14 @@ def file_notices(profiles: Profiles, one_file: bool) -> Iterator[Notice]:
 
 
 def missing_notices(
-    reading: ReadingSettings, profiles: Profiles, are_seen: bool
+    reading: ReadingSettings, profiles: Profiles, are_seen: bool, unseen: Iterable[str] = ()
 ) -> Iterator[Notice]:
     """A mistyped column or code in --missing would leave the real code in the data.
 
-    Only if the cells `are_seen` do the sites say which entries they have.
+    Only if the cells `are_seen` do the sites say which entries they have. The `unseen` columns are read,
+    but in no profile.
     """
-    names, unmatched = column_names(profiles), []
+    names, unmatched = {name_key(own): own for own in unseen} | column_names(profiles), []
     coded = {entry for own in profiles.values() for entry in own.coded}
     for entry, (column, text) in zip(reading.missing, by_site(reading.missing), strict=True):
         site, _, rest = (column or "").partition(":")
@@ -236,7 +237,12 @@ def oddity_notices(
                 if not _is_ordinary(own, feature, summary):
                     by_kind[own.kind].append((site, own))
         for kind, found in by_kind.items():
-            notice = about(feature.name, kind, _sentence(kind, feature, found), dict(found))
+            notice = about(
+                feature.name,
+                kind,
+                _sentence(kind, feature, found, feature.key in distorted),
+                dict(found),
+            )
             is_grave = _is_grave(kind, feature, [own for _, own in found], feature.key in distorted)
             yield stopping(notice) if is_grave else notice
 
@@ -263,7 +269,7 @@ def _is_ordinary(own: Oddity, feature: Input, summary: Summary) -> bool:
     return False
 
 
-def _sentence(kind: str, feature: Input, found: list[tuple[str, Oddity]]) -> str:
+def _sentence(kind: str, feature: Input, found: list[tuple[str, Oddity]], distorts: bool) -> str:
     cells = sorted({own.cell for _, own in found} - {""})
     places = [f"{quoted(site)}, line {own.line}" for site, own in found]
     more = f"; {len(places) - _MOST_SHOWN:,} more" if len(places) > _MOST_SHOWN else ""
@@ -271,7 +277,8 @@ def _sentence(kind: str, feature: Input, found: list[tuple[str, Oddity]]) -> str
     missing = " ".join(typed("--missing", feature.name, cell) for cell in cells[:4] or ["VALUE"])
     effect = "It is used as it is."
     if isinstance(feature, NumberFeature) and feature.limit:
-        effect = f"Until then it is cut off at {feature.limit:g} standard deviations of the others."
+        effect = f"Until then it is cut off at {feature.limit:g} standard deviations of the others"
+        effect += ", except in a regression." if distorts else "."
     return {
         "stand-in": f"{held}, apart from the rest. If that stands for 'unknown', give {missing}. {effect}",
         "wild": f"{held}, far from the rest. Correct or recode the cell, or give {missing}. {effect}",

@@ -89,7 +89,7 @@ def agree_kinds(
         if key not in forced and (reason := _reason_to_leave_out(name, held, len(profiles))):
             notices.append(left_out(name, reason))
             continue
-        kinds[key] = forced.get(key) or _kind(held.values())
+        kinds[key] = forced.get(key) or kind_of(held.values())
         if kinds[key] == "number":
             require_one_unit(name, held)
         if absent := [site for site in profiles if site not in held]:
@@ -166,7 +166,7 @@ def _reason_to_leave_out(name: str, held: Mapping[str, ColumnProfile], sites: in
     return None
 
 
-def _kind(columns: Collection[ColumnProfile]) -> Kind:
+def kind_of(columns: Collection[ColumnProfile]) -> Kind:
     if any(column.dates > column.filled / 2 for column in columns):
         return "date"
     # SPSS calls any column nominal by default, and only a large site shows that it is a quantity.
@@ -283,7 +283,12 @@ def _by_their_labels(by_site: Mapping[str, Categories]) -> Mapping[str, Categori
     if not (labels := Levels.of_all(own.levels for own in by_site.values()).meanings):
         return by_site
 
+    bare = {key for own in by_site.values() if own.levels.places for key in own.counts}
+
     def labelled(own: Categories) -> Categories:
+        # A site with a code that no labelled file has follows another codebook.
+        if not own.levels.places and own.counts.keys() - labels.keys() - {*labels.values()} - bare:
+            return own
         counts = Counter[str]()
         for key, count in own.counts.items():
             counts[labels.get(key, key)] += count

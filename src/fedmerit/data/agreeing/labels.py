@@ -1,25 +1,24 @@
-"""Agreeing the label: its task, its classes or its event, and where they may not be what they seem."""
+"""Agreeing the label: its task, and its classes or its event."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from itertools import combinations
 
 from fedmerit.core import limits
-from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion, typed
-from fedmerit.data.agreeing.features import holds_measurements, only
+from fedmerit.core.errors import InputError, listed, quoted, suggestion
+from fedmerit.data.agreeing.features import holds_measurements
 from fedmerit.data.agreeing.outcome import event_of, outcome_of
-from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import Classes, ColumnProfile, Levels
 from fedmerit.data.harmonising import category_key, code_key
 from fedmerit.data.schema import LabelClass, Target, TaskName
-from fedmerit.data.words import DIGITS_AS_WORDS, FLAGS, UNKNOWN, UNKNOWN_CODES
+from fedmerit.data.words import DIGITS_AS_WORDS, FLAGS
 
 MOST_NUMERIC_CLASSES = 20
 _ROUND_NUMBERS, _MOST_STEPS, _EARLY_POINTS = (1, 2, 3, 5), 16, 5
 _CENSORED = LabelClass(name="(censored)", keys=(), rows=0)
-_ENOUGH_ROWS, _MANY_GRADES, _FEWEST_GRADES = 20, 10, 5
 
 
 def is_numeric(columns: Collection[ColumnProfile]) -> bool:
@@ -43,7 +42,7 @@ def is_regression(columns: Collection[ColumnProfile]) -> bool:
 class Label:
     """A label column, with the classes that each site names and the `rows` of each over all sites.
 
-    `title` is what a file's own label calls it.
+    `title` is what a file's own label calls it, and `aliases` has the class of each bare code.
     """
 
     key: str
@@ -52,12 +51,53 @@ class Label:
     by_site: Mapping[str, Classes]
     rows: Mapping[str, int]
     title: str = ""
+    aliases: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def levels(self) -> Levels:
         return Levels.of_all(own.levels for own in self.by_site.values())
 
-    def as_classes(self, task: TaskName | None, positive: Sequence[str]) -> Target:
+    def with_bare_codes_labelled(self) -> "Label":
+        """One site's bare 2 is what the other sites' files label 2."""
+        codes, sites = self.levels.codes, self.by_site
+        bare = {
+            site for site, own in sites.items() if all(map(str.isdecimal, own.spellings.values()))
+        }
+        if any(key in FLAGS for key in codes):
+            # Yes and no already match 1 and 0, which these files would turn around.
+            if any(FLAGS.get(key) == "1" and code == "0" for key, code in codes.items()) and bare:
+                raise InputError(
+                    f"The label {quoted(self.name)} has 0 for yes in some files, and bare codes at "
+                    f"{listed(sorted(bare))}. Say what they mean there with --recode."
+                )
+            return self
+        aliases = {
+            DIGITS_AS_WORDS.get(code, code): key for code, key in self.levels.meanings.items()
+        }
+        aliases = {alias: key for alias, key in aliases.items() if not self.numeric}
+        known = {*aliases, *(key for site in sites.keys() - bare for key in sites[site].counts)}
+        if not aliases or any(sites[site].counts.keys() - known for site in bare):
+            return self
+
+        def merged(counts: Mapping[str, int]) -> dict[str, int]:
+            found = Counter[str]()
+            for key, count in counts.items():
+                found[aliases.get(key, key)] += count
+            return dict(found)
+
+        words = {key: text for own in sites.values() for key, text in own.spellings.items()}
+        by_site = {}
+        for site, own in sites.items():
+            counts = merged(own.counts)
+            by_site[site] = Classes(
+                counts=counts, spellings={key: words[key] for key in counts}, levels=own.levels
+            )
+        return replace(self, by_site=by_site, rows=merged(self.rows), aliases=aliases)
+
+    def as_classes(
+        self, task: TaskName | None, positive: Sequence[str], event: str | None = None
+    ) -> Target:
+        """`event` is the key of the outcome, if that is known without `positive`."""
         # The fullest site names the classes, so that their spellings belong together.
         sites = sorted(self.by_site.values(), key=lambda s: (len(s.counts), sum(s.counts.values())))
         spellings = {key: own.spellings.get(key, key) for own in sites for key in own.counts}
@@ -70,8 +110,8 @@ class Label:
                 "learn. Check --label and any --missing, or add rows of another class."
             )
         groups = [[value] for value in shown]
-        if positive:
-            chosen = {self._find(value, shown) for value in positive}
+        if positive or event:
+            chosen = {self._find(value, shown) for value in positive} or {event or ""}
             groups = [[v for v in shown if v not in chosen], [v for v in shown if v in chosen]]
             if not groups[0]:
                 raise InputError(f"--positive names every class of {name}. Leave one out.")
@@ -85,7 +125,7 @@ class Label:
                 f"multi-class one {limits.CLASSES}. Name the positive ones with --positive."
             )
         task = "binary" if len(groups) == 2 and task != "multiclass" else "multiclass"
-        if task == "binary" and not positive:
+        if task == "binary" and not (positive or event):
             outcome = outcome_of(self.name, shown, self.levels.codes)
             groups.sort(key=lambda group: outcome in group)
         return self._target(task, *(self._class(group, shown) for group in groups))
@@ -103,7 +143,7 @@ class Label:
         }
         other = self._class([self._find(value, shown, "--competing") for value in competing], shown)
         rest = {key: text for key, text in shown.items() if key not in other.keys}
-        target = self.as_event(positive or [event_of(self.name, self.title, rest)])
+        target = self.as_event(positive, rest)
         if set(other.keys) & set(target.classes[1].keys):
             raise InputError(
                 f"--competing names the event itself, {quoted(target.classes[1].name)}. Remove it."
@@ -115,18 +155,20 @@ class Label:
             )
         return target, other
 
-    def as_event(self, positive: Sequence[str]) -> Target:
-        """Its second class is the event."""
+    def as_event(self, positive: Sequence[str], among: Mapping[str, str] | None = None) -> Target:
+        """Its second class is the event: the `positive` ones, or what shows itself `among` these."""
         sites = self.by_site.values()
         shown = {key: own.spellings.get(key, key) for own in sites for key in sorted(own.counts)}
-        positive = positive or [event_of(self.name, self.title, shown)]
-        if len(shown) > 1:
-            return self._target("survival", *self.as_classes("binary", positive).classes)
-        ((key, spelling),) = shown.items()
-        if FLAGS.get(key, key) not in {FLAGS.get(own, own) for own in map(category_key, positive)}:
+        event = None if positive else event_of(self.name, self.title, among or shown)
+        named = {FLAGS.get(own, own) for own in map(category_key, positive or [event or ""])}
+        if len(shown) > 1 and (positive or event in shown):
+            return self._target("survival", *self.as_classes("binary", positive, event).classes)
+        key = next(iter(shown))
+        if FLAGS.get(key, key) not in named:
             raise InputError(
-                f"No row has the event: the label {quoted(self.name)} is {quoted(spelling)} "
-                "everywhere. Check --label and --positive."
+                f"No row has the event: the label {quoted(self.name)} is {listed(shown.values())} "
+                "in every row that has a time. Check --label and --positive. If the event's time is in "
+                "another column, name that first in --time."
             )
         return self._target("survival", _CENSORED, self._class([*shown], shown))
 
@@ -137,9 +179,14 @@ class Label:
 
     def _class(self, keys: list[str], shown: Mapping[str, str]) -> LabelClass:
         rows = sum(self.rows.get(key, 0) for key in keys)
-        return LabelClass(name="|".join(shown[key] for key in keys), keys=tuple(keys), rows=rows)
+        bare = (alias for alias, key in self.aliases.items() if key in keys)
+        return LabelClass(name="|".join(shown[key] for key in keys), keys=(*keys, *bare), rows=rows)
 
     def _find(self, value: str, shown: Mapping[str, str], option: str = "--positive") -> str:
+        if labelled := [
+            own for own, code in self.levels.codes.items() if code == category_key(value)
+        ]:
+            return labelled[0]
         if not self.numeric and code_key(value) in shown:
             return code_key(value)
         key = category_key(value)
@@ -147,10 +194,6 @@ class Label:
         for known, spelling in shown.items():
             if key in (known, category_key(spelling)):
                 return known
-        if labelled := [
-            own for own, code in self.levels.codes.items() if code == category_key(value)
-        ]:
-            return labelled[0]
         raise InputError(
             f"No site has the class {quoted(value)} given to {option} in column "
             f"{quoted(self.name)}. {suggestion(value, shown.values())}"
@@ -196,139 +239,6 @@ def _may_be_one_pair(one: frozenset[str], other: frozenset[str]) -> bool:
         return True
     first, second = sorted(one ^ other, key=len)
     return second.startswith(first) or SequenceMatcher(None, first, second).ratio() > 0.6
-
-
-def class_notices(
-    target: Target, by_site: Mapping[str, Classes], are_exact: bool, task_is_open: bool, least: int
-) -> Iterator[Notice]:
-    """Only if the counts `are_exact` are they each site's own."""
-    spellings = {key: text for own in by_site.values() for key, text in own.spellings.items()}
-    if unknown := [spellings.get(key, key) for key in _stand_ins(target)]:
-        options = " ".join(typed("--missing", target.name, text) for text in unknown)
-        detail = (
-            f"The label {quoted(target.name)} holds {listed(unknown)}, which counts as an outcome like any "
-            f"other. If it stands for 'unknown', leave those rows out with {options}."
-        )
-        yield stopping(Notice(kind="stand-in", column=target.name, detail=detail))
-    odd = []
-    if are_exact:
-        held = {
-            site: [group.name for group in target.classes if set(group.keys) & set(own.counts)]
-            for site, own in by_site.items()
-        }
-        yield from _site_notices(target, by_site, held, task_is_open, least)
-        odd = list(_odd_classes(target, held, unknown, least))
-    grades = len(target.classes) - len(unknown)
-    seems_graded = grades > _MANY_GRADES or (grades >= _FEWEST_GRADES and len(odd) > 1)
-    if target.numeric and task_is_open and seems_graded:
-        detail = (
-            f"The label {quoted(target.name)} is read as {len(target.classes)} classes without an order. "
-            "If it is a grade or a count, give --task regression; if not, --task multiclass."
-        )
-        odd = [Notice(kind="graded-label", column=target.name, detail=detail)]
-    yield from odd
-
-
-def _stand_ins(target: Target) -> list[str]:
-    keys = [key for group in target.classes for key in group.keys]
-    if len(keys) < 3:
-        return []
-    if not target.numeric:
-        rest = [key for key in keys if key not in FLAGS]
-        if len(keys) == 3 and len(rest) == 1 and (len(rest[0]) < 4 or rest[0].isdigit()):
-            return rest
-        return [key for key in keys if key in UNKNOWN or key in map(str, UNKNOWN_CODES)]
-    values = {key: float(key) for key in keys}
-    codes = UNKNOWN_CODES | ({-1} if {0, 1} <= set(values.values()) and len(keys) == 3 else set())
-    plain = [value for value in values.values() if value not in codes]
-    # 7, 8 and 9 may go on from grades below them.
-    reach = max(plain, default=float("inf"))
-    while reach + 1 in values.values():
-        reach += 1
-    are_positive = min(plain, default=-1) >= 0
-    coded = {key: value for key, value in values.items() if value in codes}
-    return [key for key, code in coded.items() if (code < 0 and are_positive) or code > reach + 1]
-
-
-def _site_notices(
-    target: Target,
-    by_site: Mapping[str, Classes],
-    held: Mapping[str, list[str]],
-    task_is_open: bool,
-    least: int,
-) -> Iterator[Notice]:
-    if lone := [site for site, names in held.items() if len(names) == 1]:
-        few = f", or under {least} people of any other" if least > 1 else ""
-        chance = ", and with a few of another its AUROC is mostly chance" if few else ""
-        detail = (
-            f"The label has one class only at {listed(lone)}{few}. Such a site trains and is valued. With "
-            f"one class among its held-out rows it has no AUROC of its own and no say in that score{chance}."
-        )
-        yield Notice(kind="one-class", column=target.name, site=only(lone), detail=detail)
-    lowest, *higher = (group.name for group in target.classes)
-    two = (site for site, names in held.items() if names == [lowest, higher[0]])
-    coarse = [site for site in two if min(by_site[site].counts.values()) >= _ENOUGH_ROWS]
-    if coarse and target.numeric and len(target.classes) > 3:
-        detail = (
-            f"The label has {len(target.classes)} classes, but only {lowest} and {higher[0]} at "
-            f"{listed(coarse)}. If that means no and yes there, join the grades with --positive "
-            f"{','.join(higher)}."
-        )
-        notice = Notice(kind="coarse-label", column=target.name, site=only(coarse), detail=detail)
-        yield stopping(notice, task_is_open)
-
-
-def _odd_classes(
-    target: Target, held: Mapping[str, list[str]], unknown: Collection[str], least: int
-) -> Iterator[Notice]:
-    sizes = [group.rows for group in target.classes]
-    # Beside a class that is too small, the next smallest has only the sites' rounded counts.
-    about = "about " if min(sizes) < least else ""
-    for group in (own for own in target.classes if len(sizes) > 2 and own.name not in unknown):
-        holders = [site for site, names in held.items() if group.name in names]
-        start, is_small = f"The label's class {quoted(group.name)}", group.rows < least
-        rows = f"under {least} people" if is_small else f"{about}{group.rows:,} rows"
-        if len(holders) == 1 < len(held):
-            remedy = "If it is a misspelling, give --recode."
-            detail = f"{start} is named only by {listed(holders)} ({rows}). {remedy}"
-            others = (own for own in target.classes if own is not group)
-            is_respelt = any(_is_respelt(group.keys[0], own.keys[0]) for own in others)
-            yield stopping(
-                Notice(kind="own-class", column=target.name, site=holders[0], detail=detail),
-                is_respelt,
-            )
-        elif group.rows < max(10, sum(sizes) / (20 * len(sizes))):
-            detail = f"{start} has only {rows}. If it stands for 'unknown', name it with --missing."
-            yield Notice(kind="rare-class", column=target.name, detail=detail)
-
-
-def _is_respelt(one: str, other: str) -> bool:
-    """
-    >>> [_is_respelt(*own) for own in (("survivd", "survived"), ("dead", "died"), ("type a", "type b"))]
-    [True, True, False]
-    """
-    are_words = all(key.isalpha() and len(key) > 2 for key in (one, other))
-    return are_words and SequenceMatcher(None, one, other).ratio() >= 0.75
-
-
-def eventless_notices(
-    target: Target, by_site: Mapping[str, Classes], least: int
-) -> Iterator[Notice]:
-    event = target.classes[1]
-    if sites := [site for site, own in by_site.items() if own.counts.keys().isdisjoint(event.keys)]:
-        detail = (
-            f"{f'Under {least} people have' if least > 1 else 'No row has'} the event "
-            f"({quoted(event.name)} in {quoted(target.name)}) at {listed(sites)}. Rows are compared "
-            "only within their site, so one without events adds nothing to the hazard ratios, has no "
-            "concordance and earns no merit. If the event is written otherwise there, add that "
-            "spelling to --positive."
-        )
-        usual = {key for site, own in by_site.items() if site not in sites for key in own.counts}
-        is_respelt = any(len(own := by_site[s].counts.keys()) > 1 and own - usual for s in sites)
-        yield stopping(
-            Notice(kind="no-events", column=target.name, site=only(sites), detail=detail),
-            is_respelt,
-        )
 
 
 def time_grid(mean: float, deviation: float, horizon: float | None) -> tuple[float, ...]:

@@ -35,27 +35,34 @@ def outcome_of(label: str, shown: Mapping[str, str], codes: Mapping[str, str]) -
 
 def event_of(label: str, title: str, shown: Mapping[str, str]) -> str:
     """The key of the class that ends a follow-up time, even if no row has it."""
-    flags, named = {FLAGS.get(key, key): key for key in shown}, {*_split(label), *_split(title)}
+    flags = {FLAGS.get(key, key): key for key in shown}
     are_coded = all(key.isdecimal() for key in flags)
-    if are_coded and named & words.CENSORING_FLAGS:
+    if are_coded and words.CENSORING_FLAG in label.lower():
         return flags.get("0", "0")
     if are_coded and "0" in flags and _says_censored(label, title):
         raise OutcomeError(
-            f"By its name, the label {quoted(label)} may mark those without the event. If so, give "
+            f"By its name{title and f', {quoted(title)}'}, the label {quoted(label)} may mark those "
+            "without the event. If so, give "
             f"--positive {shell_word(shown[flags['0']])}. If it marks the event, give --positive "
             f"{shell_word(shown[flags['1']] if '1' in flags else '1')}.",
             shown.values(),
         )
     if flags.keys() <= {"0", "1"}:
         return flags.get("1", "1")
-    if len(shown) == 2 and not are_coded and (found := _by_words(label, shown)):
-        return found
+    # The time may be to a remission or to its end, so a mere negation does not show the event.
+    sides = sorted((_side(_split(text), _FOR, _AGAINST), key) for key, text in shown.items())
+    if len(sides) == 2 and sides[0][0] < sides[1][0] and words.UNKNOWN.isdisjoint(shown):
+        return sides[1][1]
     raise OutcomeError(
         f"With --time, the label {quoted(label)} must say whether the event happened, and it has "
         f"{listed(shown.values(), 8)}. Name the event with --positive: every other value then counts as "
         "censored, unless --competing names it.",
         shown.values(),
     )
+
+
+def is_event(text: str) -> bool:
+    return _side(_split(text), _FOR, _AGAINST) > 0
 
 
 def is_harm(outcome: str, other: str) -> bool:
@@ -69,8 +76,11 @@ def is_harm(outcome: str, other: str) -> bool:
 
 def _says_censored(label: str, title: str) -> bool:
     """A name such as dead_or_alive says nothing either way, and event_free says so."""
-    sides = (_side(_split(text), words.EVENTS, words.CENSORING) for text in (label, title))
-    return any(side < 0 for side in sides)
+    texts = (
+        re.sub(words.CENSORING_STEMS, " censored ", own, flags=re.IGNORECASE)
+        for own in (label, title)
+    )
+    return any(_side(_split(text), words.EVENTS, words.CENSORING) < 0 for text in texts)
 
 
 def _by_words(label: str, shown: Mapping[str, str]) -> str | None:
@@ -115,7 +125,7 @@ def _by_number(codes: Mapping[str, str], shown: Mapping[str, str]) -> str | None
 def _side(own: Sequence[str], events: frozenset[str], others: frozenset[str]) -> int:
     """1 for an event, -1 for its absence, and 0 where the words say neither or both."""
     side = bool(events & {*own}) - bool(others & {*own})
-    return -side if words.NEGATIONS & {*own} else side
+    return -side if sum(word in words.NEGATIONS for word in own) % 2 else side
 
 
 def _split(text: str) -> list[str]:

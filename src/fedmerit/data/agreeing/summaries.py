@@ -8,9 +8,12 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.schema import Schema
+from fedmerit.data.words import YES
 
 # The counts of rows that a site does not use.
 LEFT_OUT = ("unlabelled", "filtered", "withheld", "undecided", "untimed")
+
+TimeFault = Literal["by-class", "zeros", "order"]
 
 
 class ColumnProfile(Frozen):
@@ -45,7 +48,7 @@ class Profile(Frozen):
         changed: The `Change.parts` that found something to change.
         matched: The places in `--where` of the text values that some cell has.
         coded: The entries of `--missing` that some cell has.
-        are_untimed_alike: Whether the rows without a time are mostly of one class.
+        time_faults: As `follow_up.time_faults` finds them.
         elsewhere: As in `Table`.
     """
 
@@ -66,7 +69,7 @@ class Profile(Frozen):
     changed: tuple[str, ...] = ()
     matched: tuple[NonNegativeInt, ...] = ()
     coded: tuple[str, ...] = ()
-    are_untimed_alike: bool = False
+    time_faults: tuple[TimeFault, ...] = ()
     elsewhere: tuple[NonNegativeInt, NonNegativeInt] = (0, 0)
     lacks_person: bool = False
     min_count: PositiveInt = 1
@@ -105,7 +108,12 @@ class Levels(Frozen):
 
     @property
     def meanings(self) -> dict[str, str]:
-        """By code, its level. A code that is itself some level's label stays that."""
+        """By code, its level. A code that is itself some level's label stays that.
+
+        Where 0 is labelled yes, a bare 0 elsewhere could mean either.
+        """
+        if any(code == "0" and key in YES for key, code in self.codes.items()):
+            return {}
         return {code: key for key, code in self.codes.items() if code not in self.codes}
 
     def among(self, keys: Collection[str]) -> "Levels":

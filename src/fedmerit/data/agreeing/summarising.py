@@ -1,8 +1,7 @@
-"""What a site works out from its own table: profiles, counts of categories and classes, and odd cells."""
+"""What a site works out from its own table: profiles, and counts of categories and classes."""
 
-import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from typing import Any
 
@@ -10,16 +9,13 @@ import numpy as np
 
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted
-from fedmerit.data.agreeing.summaries import Categories, Classes, ColumnProfile, Levels, Oddity
+from fedmerit.data.agreeing.summaries import Categories, Classes, ColumnProfile, Levels
 from fedmerit.data.harmonising import category_key, tidy
 from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.table import Table
-from fedmerit.data.words import DIGITS_AS_WORDS, FLAGS, NO_DATES
+from fedmerit.data.words import DIGITS_AS_WORDS, FLAGS
 
 _ENOUGH_TO_JUDGE = 20
-_FEWEST_VALUES, _MOST_ODD = 10, 3
-_NINES = re.compile(r"-?(9{2,}[6-9]?|9{3,}0|([678])\2{2,}|([78])\3|9[6-8])(\.9+)?|-?9+\.9{2,}")
-_NO_DAYS = np.array(sorted(NO_DATES), "M8[D]").astype(float)
 # Without a telling name, an id has this many values, of at most so many rows each on average.
 MANY_IDS, MOST_VISITS, _SORTED_IDS = 20, 20, 100
 _LENGTH = (
@@ -100,9 +96,12 @@ def profile_column(column: Column) -> ColumnProfile:
 
 
 def declarations(column: Column) -> dict[str, Any]:
-    """The fields of its profile that no row has a say in. Yes and no stay a number, however declared."""
+    """The fields of its profile that no row has a say in. Yes and no, coded 1 and 0, are a number."""
     own = column.declared
-    are_answers = own.levels and all(category_key(level) in FLAGS for level in own.levels)
+    answers = {level: FLAGS.get(category_key(level)) for level in own.levels}
+    are_answers = answers and all(
+        flag and own.codes.get(level, flag) == flag for level, flag in answers.items()
+    )
     return {
         "label": own.label,
         "is_category": own.is_category and not are_answers,
@@ -210,112 +209,3 @@ def classes(table: Table, column: Column, numeric: bool) -> Classes:
 
 def _mostly_unique(counts: Counter[str]) -> bool:
     return counts.total() >= _ENOUGH_TO_JUDGE and len(counts) > counts.total() / 2
-
-
-def outliers(
-    values: np.ndarray, are_dates: bool = False, repeats: np.ndarray | None = None
-) -> Iterator[tuple[float, str, bool]]:
-    """Each value that stands apart from all the rest, its kind, and whether it would flatten them.
-
-    `repeats` says how many rows hold each value, if not one.
-
-    >>> list(outliers(np.array([*range(150, 190), 999, 17500.0])))
-    [(17500.0, 'wild', True), (999.0, 'stand-in', True)]
-    """
-    repeats = np.ones(len(values), int) if repeats is None else repeats
-    used = np.isfinite(values) & (repeats > 0)
-    if repeats[used].sum() < _FEWEST_VALUES:
-        return
-    distinct, which = np.unique(values[used], return_inverse=True)
-    counts = np.bincount(which, repeats[used])
-    # Odd values can shield each other, so the ordinary ones are sought first.
-    low, high = 0, len(distinct)
-    for _ in range(2):
-        for side in (1, -1):
-            own, rows = (side * distinct[low:high])[::side], counts[low:high][::side]
-            tops = range(min(_MOST_ODD, len(own) - 2), 0, -1)
-            taken = next((top for top in tops if _stands_apart(own, rows, top, side, are_dates)), 0)
-            low, high = (low, high - taken) if side > 0 else (low + taken, high)
-        if high - low == len(distinct):
-            return
-    span = distinct[high - 1] - distinct[low]
-    for value in (*distinct[high:][::-1].tolist(), *distinct[:low].tolist()):
-        beyond = max(value - distinct[high - 1], distinct[low] - value)
-        kind = "stand-in" if _is_stand_in(value, are_dates) else "wild"
-        yield value, kind, bool(beyond > 2 * span)
-
-
-def _is_stand_in(value: float, is_date: bool) -> bool:
-    if is_date:
-        return np.floor(value) in _NO_DAYS
-    return value in (-1, -7, -8, -9, 9) or bool(_NINES.fullmatch(f"{value:.15g}"))
-
-
-def _stands_apart(own: np.ndarray, rows: np.ndarray, top: int, side: int, are_dates: bool) -> bool:
-    """Whether the `top` largest of these sorted values do. Skewed columns have honest extremes."""
-    rest, value, repeats = own[:-top], own[-top], rows[-top]
-    beyond, span = value - rest[-1], rest[-1] - rest[0]
-    if (beyond <= span / 2 and rest[-1] > 0) or 2 * rows[-top:].sum() > rows.sum():
-        return False
-    if all(_is_stand_in(side * one, are_dates) for one in own[-top:]):
-        if not are_dates and side < 0 and rest[-1] <= 0 < value:
-            return bool(value > 9 or (repeats > 1 and len(rest) > 10 and beyond > 1))
-        spans = 0.5 if abs(value) > 99 or are_dates else 2
-        return bool(beyond > spans * span and (repeats > 1 or abs(value) > 9))
-    if beyond <= 2 * span:
-        return False
-    shares = np.cumsum(rows[:-top]) / rows[:-top].sum()
-    lower, middle, upper = rest[np.searchsorted(shares, [0.25, 0.5, 0.75])]
-    is_even = span <= 7 * (upper - lower) and rest[-1] - middle <= 2 * (middle - rest[0])
-    if is_even and len(rest) >= 10 and (repeats > 1 or rows.sum() >= 30):
-        return True
-    return bool(beyond > (10 if upper > lower else 100) * span)
-
-
-def are_wild(values: np.ndarray, are_dates: bool) -> np.ndarray:
-    return np.isin(values, [value for value, _, far in outliers(values, are_dates) if far])
-
-
-def of_numbers(
-    table: Table, column: Column, values: np.ndarray, are_dates: bool
-) -> Iterator[Oddity]:
-    by_cell = np.full(len(column.cells), np.nan)
-    by_cell[column.codes] = values
-    if odd := list(outliers(by_cell, are_dates, column.counts)):
-        rest = values[np.isfinite(values) & ~np.isin(values, [own[0] for own in odd])]
-        is_sparse = bool(np.ptp(rest) > 10 and not np.ptp(np.quantile(rest, [0.25, 0.75])))
-        for value, kind, far in odd:
-            yield _oddity(table, column, values == value, kind=kind, far=far, is_sparse=is_sparse)
-    if are_dates:
-        return
-    if (implied := column.rows_with(np.isnan(column.stored_numbers) & ~column.blank)).any():
-        bounds = implied & ~column.cells.str.contains(":").to_numpy()[column.codes]
-        if bounds.any():
-            yield _oddity(table, column, bounds, kind="bound")
-    for value in np.unique(values[values % 1 > 0])[:_MOST_ODD] if column.may_be_ticks else ():
-        yield _oddity(table, column, values == value, kind="ticks")
-    if column.coding and np.isfinite(values).any():
-        first = _oddity(table, column, np.isfinite(values), kind="digits")
-        yield first.model_copy(update={"cell": ""})
-
-
-def of_categories(table: Table, column: Column) -> Iterator[Oddity]:
-    """NA is Namibia among two-letter codes, and sodium among elements."""
-    used = column.counts > 0
-    if not column.missing[used].any():
-        return
-    named = column.cells.filter(used & ~column.blank)
-    are_short = len(named) > 1 and named.str.contains("^[A-Z][A-Za-z]?$").all()
-    are_answers = named.str.to_lowercase().is_in(["no", "ja", "si", "y", "n"]).all()
-    if are_short and (named.str.len_chars() == 2).any() and not are_answers:
-        rows = column.rows_with(column.cells.is_in(["NA", "Na"]).to_numpy() & column.missing)
-        if rows.any():
-            yield _oddity(table, column, rows, kind="real-value")
-
-
-def _oddity(table: Table, column: Column, rows: np.ndarray, **found: Any) -> Oddity:
-    first = int(np.argmax(rows))
-    same = rows & (column.codes == column.codes[first])
-    cell, line = column.cells[int(column.codes[first])][:100], int(table.lines[first])
-    people = None if table.persons is None else len(np.unique(table.persons[same]))
-    return Oddity(cell=cell, rows=int(same.sum()), people=people, line=line, **found)

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping
 
 from fedmerit.core.errors import Notice, listed, quoted
 from fedmerit.data.agreeing.features import about
-from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import ColumnProfile, Moments
+from fedmerit.data.harmonising import name_words
+from fedmerit.data.stops import stopping
+from fedmerit.data.words import COORDINATES
 
 ENOUGH_ROWS = 20
 # A mean and a standard deviation.
@@ -34,7 +36,11 @@ def unit_notices(
         error = math.hypot(*(spreads[s][1] / by_site[s].count ** 0.5 for s in (site, typical)))
         stretch, shift = max(own[1] / usual[1], usual[1] / own[1]), abs(own[0] - usual[0])
         is_centred = all(abs(mean) < deviation for mean, deviation in (own, usual))
-        is_grave = shift > 4 * error and _is_converted(own, usual)
+        is_grave = (
+            shift > 4 * error
+            and _is_converted(own, usual)
+            and COORDINATES.isdisjoint(name_words(name))
+        )
         is_grave |= is_centred and stretch > 30 and varied >= {site, typical}
         # Sites whose people differ lie all along the way. A unit leaves a gap.
         is_grave = is_grave and not any(_is_between(spreads[s][1], own[1], usual[1]) for s in large)
@@ -75,6 +81,10 @@ def _is_converted(one: Spread, other: Spread) -> bool:
     shift, stretch = abs(large_mean - small_mean), large / small
     times = large_mean / small_mean if small_mean else 0
     if min(times, stretch) > 6 and 1 / 3 < times / stretch < 3:
+        return True
+    # A ledger with the other sign, or a year of birth for an age.
+    is_turned = 0.5 < -times / stretch < 2 and abs(large_mean) > large
+    if is_turned or (shift > 10 * large and not 1 / 5 < times < 5):
         return True
     is_fahrenheit = abs(1.8 * small_mean + 32 - large_mean) < large < shift / 10
     return is_fahrenheit or (_in_proportion(one, other) and shift > 1.5 * large)

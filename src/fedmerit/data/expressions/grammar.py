@@ -1,5 +1,6 @@
 """Which trees are a number or a condition. Nothing else is ever computed on a site's rows."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
@@ -139,5 +140,10 @@ def later_than(entry: str) -> tuple[Source, Node]:
 def columns_of(feature: Input) -> list[str]:
     """The table's columns that an input is read or derived from."""
     if isinstance(feature, NumberFeature) and feature.is_derived:
-        return [node.text for node in names_in(Source("--formula", feature.name).parse())]
+        return list(sources_of([feature.name]))
     return [feature.name]
+
+
+def sources_of(expressions: Iterable[str]) -> tuple[str, ...]:
+    trees = (Source("--formula", own).parse() for own in expressions)
+    return tuple(dict.fromkeys(node.text for tree in trees for node in names_in(tree)))

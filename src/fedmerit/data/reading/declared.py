@@ -1,6 +1,5 @@
 """What a file says of a column beside its cells."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from fedmerit.data.harmonising import category_key
@@ -24,10 +23,12 @@ class Declared:
     codes: dict[str, str] = field(default_factory=dict)
     problem: str = ""
 
-    def labels_of(self, texts: Iterable[str]) -> list[str]:
-        """An option may name a value by its code."""
-        keys = set(map(category_key, texts))
-        return [label for label, code in self.codes.items() if category_key(code) in keys]
+    def spelt(self, text: str) -> str:
+        """An option may name a value by its code. Where 1 is labelled No, it then means no."""
+        labels = (
+            label for label, code in self.codes.items() if category_key(code) == category_key(text)
+        )
+        return text if text in self.codes else next(labels, text)
 
 
 NOTHING = Declared()

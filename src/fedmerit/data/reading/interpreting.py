@@ -39,13 +39,14 @@ class Candidates:
 
     def __init__(self, grid: Grid, place: int, dialect: Dialect) -> None:
         written, name = grid.cells.to_series(place), grid.names[place]
-        self.name, self.stated = name, stated_missing(name, dialect)
-        self.declared = grid.declared.get(place, NOTHING)
+        self.name, self.declared = name, grid.declared.get(place, NOTHING)
+        self.stated = {
+            own: self.declared.spelt(own).lower() for own in stated_missing(name, dialect)
+        }
         self.codes, self.cells = _distinct_cells(written)
         self.lower = lower = self.cells.str.to_lowercase()
         real = {tidy(word).lower() for word in dialect.of_column("not_missing", name)} - {""}
-        labels = {label.lower() for label in self.declared.labels_of(self.stated)}
-        self.missing = lower.is_in(sorted((MISSING | self.stated | labels) - real)).to_numpy()
+        self.missing = lower.is_in(sorted((MISSING | {*self.stated.values()}) - real)).to_numpy()
         self.blank = self.missing | lower.is_in(sorted(MAYBE_MISSING - real)).to_numpy()
         self.counts = np.bincount(self.codes, minlength=len(lower))
         self.rows = self.counts * ~self.blank
@@ -135,12 +136,13 @@ class Candidates:
     @property
     def dash_doubt(self) -> Doubt | None:
         """An accounting format without a currency writes (63.12), and a bare dash for zero."""
-        dashes = self.lower.is_in(["-", "\u2013"]).to_numpy() & self.blank & ~self.missing
+        dashes = self.lower.is_in(["-", "\u2013", "nil"]).to_numpy() & self.blank & ~self.missing
         if not (dashes.any() and self.lower.str.contains(r"^\(.*\d\)$").any()):
             return None
+        dash = self.cells[int(dashes.argmax())]
         problem = (
-            "may be an accountant's zero, or a missing value. Give --recode COLUMN:-=0, or --missing "
-            "COLUMN=-."
+            f"may be an accountant's zero, or a missing value. Give --recode COLUMN:{dash}=0, or --missing "
+            f"COLUMN={dash}."
         )
         return None if (self.numbers.either == 0).any() else _doubt(dashes, problem)
 
@@ -163,13 +165,12 @@ class Candidates:
     ) -> Column:
         """Without the values that the user named as missing, however the file writes them."""
         coded, matched = np.zeros(len(numbers), bool), set()
-        for text in self.stated:
+        for given, text in self.stated.items():
             own = np.isin(numbers, missing_codes(frozenset([text])))
             own |= np.isin(days, _no_days(text, order))
-            spellings = [text, *map(str.lower, self.declared.labels_of([text]))]
             coded |= own
-            if own.any() or self.lower.is_in(spellings).any():
-                matched.add(text)
+            if own.any() or text in self.lower:
+                matched.add(given)
         missing, blank, no_word = self.missing | coded, self.blank | coded, np.zeros_like(coded)
         numbers, days = np.where(blank, np.nan, numbers), np.where(blank, np.nan, days)
         found = Column(self.name, self.codes, self.cells, missing, no_word, blank, numbers, days)

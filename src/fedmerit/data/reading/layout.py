@@ -205,18 +205,21 @@ def _given_header(head: Grid, given: tuple[str, ...], where: str) -> tuple[tuple
 
 
 def _below_subheaders(grid: Grid, names: tuple[str, ...], dialect: Dialect) -> Grid:
-    """Survey tools put the questions and their ids under the header, and others the units."""
+    """Survey tools put the questions and their ids under the header, and others units or further names."""
     head = grid.cells[:HEADER_SEARCH_ROWS].select(pl.all().str.strip_chars().str.to_lowercase())
     ids = np.flatnonzero(_count(head[:2], pl.all().str.starts_with('{"importid"')))
     count = ids[-1] + 1 if len(ids) else 0
-    if not count and head.height > 10 and _count(head[:1], pl.all().str.contains(r"^\W*\d")) == 0:
-        no_word = {None, *MISSING, *MAYBE_MISSING}
-        above_numbers = [
-            own[0] not in no_word.union(map(str.lower, dialect.of_column("missing", name)))
-            for name, own in zip(names, head, strict=False)
-            if own[1:].str.contains(r"^[-+\d.,]*$").all() and own[1:].str.contains(r"\d").any()
-        ]
-        count = int(sum(above_numbers) > max(1, len(above_numbers) / 2))
+    no_word = {*MISSING, *MAYBE_MISSING}
+    for rows in (1, 2) if not count and head.height > 10 else ():
+        if _count(head[:rows], pl.all().str.contains(r"^\W*\d")).any():
+            break
+        above_numbers = []
+        for name, own in zip(names, head, strict=False):
+            missing = sorted(no_word.union(map(str.lower, dialect.of_column("missing", name))))
+            below = own[rows:].filter(~own[rows:].is_in(missing))
+            if below.str.contains(r"^[-+\d.,]*$").all() and below.str.contains(r"\d").any():
+                above_numbers.append(own[rows - 1] not in (None, *missing))
+        count = rows if sum(above_numbers) > max(1, len(above_numbers) / 2) else count
     if not count:
         return grid
     doubt = f"Line {' and '.join(map(str, grid.lines[:count]))} was skipped as a further header."

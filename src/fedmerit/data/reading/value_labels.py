@@ -67,7 +67,7 @@ def labelled(variable: Variable, dialect: Dialect) -> tuple[Stored, list[str]]:
         are_levels = is_text and bool(named)
     elif dialect.by_cell:
         are_levels = is_nominal or _are_consecutive(named)
-    elif real and real <= named:
+    elif real and (real <= named or (real & named and real in ({"0", "1"}, {"1", "2"}))):
         are_levels = True
     elif not all(map(_WHOLE.fullmatch, real)):
         are_levels = False
@@ -149,7 +149,11 @@ def _as_levels(
         clashes = pl.lit(any(_is_another_number(code, own) for code, own in labels.items()))
     bare = pl.when(clashes).then("code " + pl.first()).otherwise(pl.first())
     shown = pl.first().replace_strict(words, default=bare, return_dtype=pl.String)
-    order = pl.Series(sorted(seen | labels.keys(), key=str if is_text else float), dtype=pl.String)
+    by_code = sorted(seen | labels.keys(), key=str if is_text else float)
+    # A code such as -9 for "Refused" must not come first, and so be the reference.
+    order = pl.Series(
+        sorted(by_code, key=lambda code: _says_unknown(labels.get(code, ""))), dtype=pl.String
+    )
     cells, levels = (own.to_frame().select(shown).to_series() for own in (cells, order))
     codes = {own: code for code, own in words.items()}
     return Stored(name, cells, Declared("", True, tuple(dict.fromkeys(levels)), codes))

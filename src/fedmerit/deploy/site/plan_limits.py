@@ -6,6 +6,7 @@ from fedmerit.contrib.model_rewards.credibility import Tabulate
 from fedmerit.contrib.peers.queries import Share
 from fedmerit.core.errors import listed, quoted
 from fedmerit.data.expressions.formula import parse_formula
+from fedmerit.data.expressions.grammar import sources_of
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.schema import Grouping, Schema, Target
 from fedmerit.data.settings import READING_OPTIONS, Dialect
@@ -54,8 +55,9 @@ class PlanLimits:
             yield f"{request.name} requests"
         if getattr(request, "min_count", plan.min_count) < plan.min_count:
             yield f"cells of under {plan.min_count} people"
+        sources = set(map(name_key, sources_of(plan.selection.derived)))
         for key in request.columns_read:
-            if not self._columns.may_summarise(self._site, key):
+            if not (self._columns.may_summarise(self._site, key) or key in sources):
                 yield f"the column {quoted(key)}"
         if among := getattr(request, "among", None):
             yield from self._id(among.id)

@@ -118,7 +118,7 @@ def _columns(proposal: Proposal) -> Iterator[str]:
         apart = f", apart from {_all(columns.drop)}" if columns.drop else ""
         yield f"Inputs: every other column that the policy shows{apart}."
     if plan.selection.derived:
-        yield f"Computed from its columns: {_all(plan.selection.derived)}."
+        yield f"Computed from its columns: {_all(plan.selection.derived)}. Those columns are summarised too."
     if plan.threshold is not None:
         yield f"A score of {plan.threshold:g} or more counts as a positive decision."
     if columns.sensitive:

@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from fedmerit.data.agreeing.features import Kind
+from fedmerit.data.agreeing.oddities import are_wild, of_numbers
 from fedmerit.data.agreeing.summaries import Moments, Oddity
-from fedmerit.data.agreeing.summarising import are_wild, of_numbers
 from fedmerit.data.encoding import OTHER_REMEDIES
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import Table

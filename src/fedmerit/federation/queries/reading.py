@@ -14,21 +14,13 @@ from fedmerit.data.agreeing import summarising
 from fedmerit.data.agreeing.summaries import LEFT_OUT, ColumnProfile, Profile
 from fedmerit.data.encoding import Rows, encode, missing_inputs
 from fedmerit.data.evaluation import with_derived
+from fedmerit.data.follow_up import time_faults, timed_rows, with_times
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.identities import each_row_a_person, with_known_persons, with_persons
 from fedmerit.data.reading.table import Table, each_cell_alone
 from fedmerit.data.recoding import coded_entries, harmonised
-from fedmerit.data.selection import (
-    Selection,
-    are_later,
-    eligible,
-    lacks_by_class,
-    matched_values,
-    timed_rows,
-    truth_of,
-    with_times,
-)
+from fedmerit.data.selection import Selection, are_later, eligible, matched_values, truth_of
 from fedmerit.data.settings import Dialect, time_columns
 from fedmerit.federation.disclosure import Rule, people_in
 from fedmerit.federation.messages import COORDINATOR, Preparation, Prepared
@@ -56,7 +48,8 @@ class Describe(Query):
     leaves = (
         "The file's name, fingerprint and numbers of rows and people. The name and any label of every "
         "column that the policy shows, used or not, with how many of its cells are numbers, dates, distinct "
-        "or empty. Which values that the study names occur, and whether missing times go with the label."
+        "or empty. Which values that the study names occur, and whether missing or doubled times "
+        "go with the label."
     )
     behind = (
         "A small count of empty, filled or left-out cells is raised until it is enough. Where a filter "
@@ -116,11 +109,11 @@ class Describe(Query):
 
     def _rows(
         self, whole: Table, site: SiteData, lacks_person: bool
-    ) -> tuple[Table, dict[str, int]]:
-        """With how many are left out for each reason."""
+    ) -> tuple[Table, dict[str, Any]]:
+        """With how many are left out for each reason, and any faults of their times."""
         asked, rule = self.selection, site.rule if site.guarded else Rule()
         table = whole if self.label is None else summarising.labelled_rows(whole, self.label)
-        counts = {"unlabelled": len(whole) - len(table)}
+        counts: dict[str, Any] = {"unlabelled": len(whole) - len(table)}
         if asked.where:
             truth = truth_of(table, asked.where)
             wanted, counts["undecided"] = truth == 1, int(np.isnan(truth).sum())
@@ -139,12 +132,12 @@ class Describe(Query):
         for expression in asked.derived:
             table = with_derived(table, expression)
         if self.time:
-            table = with_times(table, self.time, asked.start, asked.entry)
-            timed = timed_rows(table, self.time, asked.entry)
-            if self.label is not None and len(timed) < len(table):
-                counts["are_untimed_alike"] = lacks_by_class(
-                    table, timed, self.label, site.rule.least
-                )
+            timed = timed_rows(
+                with_times(table, self.time, asked.start, asked.entry), self.time, asked.entry
+            )
+            if self.label is not None:
+                faults = time_faults(table, timed, self.time, self.label, site.rule.least)
+                counts["time_faults"] = tuple(dict.fromkeys(faults))
             table, counts["untimed"] = timed, len(table) - len(timed)
         table = self._with_people(table, site, lacks_person)
         if table.later is not None:

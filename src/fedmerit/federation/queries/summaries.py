@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from pydantic import Field
 
 from fedmerit.core import limits
-from fedmerit.data.agreeing import summarising
+from fedmerit.data.agreeing import oddities, summarising
 from fedmerit.data.agreeing.features import Kind
 from fedmerit.data.agreeing.summaries import Categories, Classes, Moments, Oddity, Summary
 from fedmerit.data.harmonising import name_key
@@ -59,7 +59,7 @@ class Summarise(OfNumbers):
             table = site.table(self.among)
             for key in (key for key in words if key in table.columns):
                 table.require_sound(column := table.columns[key])
-                odd[key] = tuple(summarising.of_categories(table, column))
+                odd[key] = tuple(oddities.of_categories(table, column))
                 categories[key] = summarising.categories(table, column, site.rule.least)
         if self.names_only:
             numbers, categories = {}, {k: _names(own, site.rule) for k, own in categories.items()}

@@ -8,14 +8,25 @@ from itertools import compress
 import numpy as np
 
 from fedmerit.core.errors import Notice, quoted
+from fedmerit.data.agreeing.disagreements import number_notices, oddity_notices
 from fedmerit.data.agreeing.features import (
     Kind,
     category_feature,
+    column_names,
+    kind_of,
     left_out,
     number_feature,
     pool_moments,
+    require_one_unit,
 )
-from fedmerit.data.agreeing.summaries import Moments, Summary, categories_of, moments_of
+from fedmerit.data.agreeing.summaries import (
+    Moments,
+    Profiles,
+    Summary,
+    categories_of,
+    holders,
+    moments_of,
+)
 from fedmerit.data.schema import WILD_LIMIT, CategoryFeature, NumberFeature
 from fedmerit.federation.coordinator.server import Federation, Verdict
 from fedmerit.federation.queries import numbers
@@ -124,6 +135,27 @@ def extreme_notices(features: Iterable[NumberFeature], found: Summaries) -> Iter
         odd = (one for own in found.named.values() for one in own.oddities.get(feature.key, ()))
         caution = bool(cut) and not any(one.far for one in odd)
         yield Notice(kind="extreme-values", column=feature.name, detail=detail, caution=caution)
+
+
+def source_notices(
+    federation: Federation, profiles: Profiles, keys: Iterable[str]
+) -> Iterator[Notice]:
+    """Of the numbers that a formula computes from. In a logarithm, a 999 or another unit would pass."""
+    names, kinds = column_names(profiles), dict[str, Kind]()
+    for key in sorted(keys):
+        if (held := holders(key, profiles)) and kind_of(held.values()) == "number":
+            require_one_unit(names[key], held)
+            kinds[key] = "number"
+    if not kinds:
+        return
+    found, rows = (
+        summarise(federation, kinds, tames=True),
+        sum(own.rows for own in profiles.values()),
+    )
+    numbers = found.features(kinds, names, rows, clips="")[0]
+    yield from oddity_notices(numbers, found.named, found.distorted)
+    for own in () if federation.totals else numbers:
+        yield from number_notices(own, moments_of(own.key, found.own), holders(own.key, profiles))
 
 
 class _Screen:

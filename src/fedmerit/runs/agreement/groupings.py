@@ -7,10 +7,10 @@ from itertools import pairwise
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
 from fedmerit.data.agreeing.features import column_names, require_column
-from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import Profiles, Summary, categories_of, holders
 from fedmerit.data.harmonising import category_key, name_key
 from fedmerit.data.schema import Grouping, cell_count
+from fedmerit.data.stops import stopping
 from fedmerit.data.words import FLAGS
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR

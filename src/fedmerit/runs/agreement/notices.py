@@ -9,12 +9,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted
 from fedmerit.data.agreeing.features import Kind, about, column_names, left_out
-from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import ColumnProfile, Profile, Profiles, holders
 from fedmerit.data.agreeing.summarising import MANY_IDS, MOST_VISITS
 from fedmerit.data.copies.exact import NOTABLE_COPIES
 from fedmerit.data.harmonising import name_key, name_words
 from fedmerit.data.schema import Input, Schema
+from fedmerit.data.stops import stopping
 from fedmerit.data.words import PEOPLE, any_of
 from fedmerit.federation.messages import Prepared
 from fedmerit.runs.study.columns import uses_of
@@ -144,7 +144,8 @@ def _repeating_id_notices(study: Study, profiles: Profiles) -> Iterator[Notice]:
     text = (
         f"looks like an id that repeats: at {listed(held, 4)}, {sum(c.filled for c in held.values()):,} "
         f"rows share {sum(c.distinct for c in held.values()):,} values. If one person has several rows, "
-        "scores and shares will be too high and intervals too narrow. Give that column to --person."
+        "scores and shares will be too high and intervals too narrow. Give that column to --person. If "
+        "the rows are about different outcomes, choose one with --where."
     )
     if study.privacy.epsilon is not None:
         text += " Without it, --epsilon protects single rows."

@@ -7,9 +7,9 @@ import numpy as np
 
 from fedmerit.core.errors import InputError, Notice, quoted
 from fedmerit.data.agreeing.features import column_names
-from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import ColumnProfile, Profile, Profiles
 from fedmerit.data.harmonising import name_key, name_words
+from fedmerit.data.stops import stopping
 from fedmerit.data.words import IDENTIFIERS
 from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
 from fedmerit.federation.coordinator.server import Federation

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
-from fedmerit.data.agreeing import disagreements, stops
+from fedmerit.data import stops
+from fedmerit.data.agreeing import disagreements
 from fedmerit.data.agreeing.features import agree_kinds, column_names
 from fedmerit.data.agreeing.summaries import (
     Profile,
@@ -26,6 +27,7 @@ from fedmerit.data.schema import (
     Schema,
     Target,
 )
+from fedmerit.data.settings import time_columns
 from fedmerit.fairness.outcomes import outcomes_compared
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR, Prepared, Trial
@@ -37,7 +39,7 @@ from fedmerit.models.regression.narrowing import FOLDS
 from fedmerit.models.stored import StoredSchema
 from fedmerit.models.training.records import Twins
 from fedmerit.runs.agreement import private, selecting
-from fedmerit.runs.agreement.columns import extreme_notices, summarise
+from fedmerit.runs.agreement.columns import extreme_notices, source_notices, summarise
 from fedmerit.runs.agreement.groupings import agree_groupings
 from fedmerit.runs.agreement.notices import (
     leak_rows,
@@ -111,11 +113,13 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
     notices += selecting.filter_notices(profiles)
     notices += selecting.unmatched_notices(study, profiles)
     are_seen = study.privacy.epsilon is None
-    notices += disagreements.missing_notices(study.reading, {**described, **profiles}, are_seen)
+    unseen = filter(None, (data.person, data.site_column, *time_columns(data.time)))
+    notices += disagreements.missing_notices(study.reading, described, are_seen, unseen)
     target, of_label = None, dict[str, Summary]()
     if data.label is not None:
         target, of_label = agree_target(federation, study, profiles, notices)
     notices += selecting.untimed_notices(study, described, target)
+    notices += selecting.time_column_notices(study, profiles)
     if federation.totals:
         kinds = shared_columns(study, kinds, profiles, left_out)
     found = summarise(federation, kinds, tames=True)
@@ -131,12 +135,14 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
         raise InputError(
             f"No column is left to learn from. {reasons or 'Add one, or give fewer to --drop.'}{remedy}"
         )
+    plain = [own for own in features if own.key not in derived]
     notices += [
         *left_out,
         *unusable,
-        *disagreements.oddity_notices(features, found.named, found.distorted),
+        *disagreements.oddity_notices(plain, found.named, found.distorted),
     ]
     notices += extreme_notices(numbers, found)
+    notices += source_notices(federation, profiles, {*map(name_key, uses.sources)} - kinds.keys())
     agreed = Agreement(features, target, notices, examples)
     if _protection(federation):
         notices.append(_NOT_COMPARED)

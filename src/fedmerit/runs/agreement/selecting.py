@@ -2,13 +2,15 @@
 
 from collections.abc import Iterator
 
-from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
+from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion, typed
 from fedmerit.data.agreeing.features import column_names, require_column
-from fedmerit.data.agreeing.stops import stopping
 from fedmerit.data.agreeing.summaries import Profiles, at_most
 from fedmerit.data.expressions.grammar import condition, text_values
-from fedmerit.data.harmonising import name_key
+from fedmerit.data.harmonising import name_key, name_words
 from fedmerit.data.schema import Target
+from fedmerit.data.settings import time_columns
+from fedmerit.data.stops import stopping
+from fedmerit.data.words import TIME_UNITS
 from fedmerit.runs.study.settings import Study
 
 _MANY_UNDECIDED = 0.05
@@ -19,12 +21,12 @@ def untimed_notices(study: Study, profiles: Profiles, target: Target | None) -> 
     if not (counts := {site: own.untimed for site, own in profiles.items() if own.untimed}):
         return
     # Sites that are too small to say so still show it together, if no one is left without the event.
-    is_grave = any(own.are_untimed_alike for own in profiles.values())
+    is_grave = any("by-class" in own.time_faults for own in profiles.values())
     is_grave |= bool(target and not target.classes[0].keys)
     why = (
         "Whether a row has a time depends on its outcome, so every hazard ratio would be biased. If "
-        "another column has the time of the last contact, name both in --time, with a comma between them: "
-        "the first that is filled is taken."
+        "another column has the time of the last contact, name it second in --time: the first that is "
+        "filled is taken."
         if is_grave
         else "Someone who had no event still needs one: that of the last contact."
     )
@@ -34,6 +36,27 @@ def untimed_notices(study: Study, profiles: Profiles, target: Target | None) -> 
         f"{listed((site or 'the validation file' for site in counts), 6)}. {why}"
     )
     yield stopping(Notice(kind="untimed-rows", column=name, detail=detail), is_grave)
+
+
+def time_column_notices(study: Study, profiles: Profiles) -> Iterator[Notice]:
+    """Where the first filled of several columns is not the row's time."""
+    if len(names := time_columns(study.data.time)) < 2:
+        return
+    faults = {
+        "zeros": f"has 0 where a later one has a time. If 0 means none, give "
+        f"{typed('--missing', names[0], '0')}.",
+        "order": "is filled for every class, and takes the place of a later one that has the event's own "
+        "time. Name that one first.",
+    }
+    for fault, text in faults.items():
+        if sites := [site for site, own in profiles.items() if site and fault in own.time_faults]:
+            detail = f"At {listed(sites, 6)}, an earlier column of --time {text}"
+            yield stopping(Notice(kind="times", detail=detail))
+    scaled = {own.key for own in study.reading.changes if own.option == "scale"}
+    units = {word.removesuffix("s") for name in names for word in name_words(name)} & TIME_UNITS
+    if len(units) > 1 and scaled.isdisjoint(map(name_key, names)):
+        detail = "By their names, the columns of --time are in different units. Convert one with --scale."
+        yield stopping(Notice(kind="times", detail=detail))
 
 
 def filter_notices(profiles: Profiles) -> Iterator[Notice]:

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from fedmerit.core.errors import InputError, Notice, quoted
-from fedmerit.data.agreeing import disagreements, labels
+from fedmerit.data.agreeing import disagreements, label_notices, labels
 from fedmerit.data.agreeing.features import (
     column_labels,
     column_names,
@@ -54,7 +54,8 @@ def agree_target(
             _counted(federation, key, name, numeric), title=column_labels(profiles).get(name, "")
         )
         target, competing = label.as_events(data.positive, data.competing, least)
-        notices += labels.eventless_notices(target, label.by_site, least)
+        notices += label_notices.eventless_notices(target, label.by_site, least)
+        notices += label_notices.unnamed_outcome_notices(target, label.by_site, competing)
         time = _agree_time(federation, study, profiles, notices).model_copy(
             update={"competing": competing}
         )
@@ -68,8 +69,9 @@ def agree_target(
         if undecided and numeric and len(label.rows) > labels.MOST_NUMERIC_CLASSES:
             return _agree_number(federation, key, profiles, notices)
         target = label.as_classes(data.task, data.positive)
+        notices += label_notices.unnamed_outcome_notices(target, label.by_site)
         are_exact = not federation.totals
-        notices += labels.class_notices(target, label.by_site, are_exact, undecided, least)
+        notices += label_notices.class_notices(target, label.by_site, are_exact, undecided, least)
     sites = label.by_site.items()
     return target, {site: Summary(moments={}, categories={}, classes=own) for site, own in sites}
 
@@ -103,7 +105,7 @@ def _counted(federation: Federation, key: str, name: str, numeric: bool) -> Labe
         counts = ClassCounts(numeric=numeric, classes=counted, shape=(len(counted),))
         totals = federation.total(counts)
         rows.update(zip(counted, map(int, totals), strict=True))
-    return Label(key, name, numeric, by_site, rows)
+    return Label(key, name, numeric, by_site, rows).with_bare_codes_labelled()
 
 
 def _agree_number(
@@ -159,6 +161,12 @@ def _agree_time(
             "cannot be put in order. Check --time, or leave it out and use --model glm."
         )
     notices += unit_notices(name, moments_of(key, found.own), holders(key, profiles))
+    time = NumberFeature(
+        key=key, name=name, is_date=False, mean=mean, scale=deviation, has_missing=False
+    )
+    odd = disagreements.oddity_notices([time], found.named, found.distorted)
+    # Long follow-up has honest extremes, so only a code is named.
+    notices += (own for own in odd if own.kind == "stand-in")
     return FollowUp(
         key=key,
         name=name,

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from fedmerit.core.errors import InputError
+from fedmerit.core.errors import InputError, Notice
 from fedmerit.core.registry import load
+from fedmerit.data import stops
 from fedmerit.data.agreeing.features import column_labels
 from fedmerit.data.schema import CategoryFeature, NumberFeature, Target
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.runs.agreement import schema
+from fedmerit.runs.agreement import schema, selecting
 from fedmerit.runs.agreement.notices import copy_notices, leak_notices
 from fedmerit.runs.agreement.proposals import proposals
 from fedmerit.runs.agreement.target import agree_target
@@ -74,10 +75,15 @@ def check_study(
 
 
 def check_outcome(inputs: Inputs) -> dict[str, Any]:
-    """Only what is predicted."""
+    """Only what is predicted, and the doubts about that."""
     with connect(inputs, to_stderr, Scope("check")) as federation:
         profiles = schema.describe(federation, inputs.study)
-        return _target_summary(agree_target(federation, inputs.study, profiles, [])[0])
+        study, notices = inputs.study, list[Notice]()
+        target = agree_target(federation, study, profiles, notices)[0]
+    notices += selecting.untimed_notices(study, profiles, target)
+    notices += selecting.time_column_notices(study, profiles)
+    warnings = [own.model_dump() for own in stops.accepted(notices, study.data.accept)]
+    return _target_summary(target) | {"warnings": warnings}
 
 
 def _target_summary(target: Target) -> dict[str, Any]:

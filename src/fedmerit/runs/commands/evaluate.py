@@ -12,12 +12,12 @@ from fedmerit.core.files import json_bytes, write_files
 from fedmerit.core.registry import load
 from fedmerit.data.agreeing.summarising import labelled_rows
 from fedmerit.data.encoding import Rows, encode_labels
+from fedmerit.data.follow_up import timed_rows, with_times
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.identities import with_persons
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Target
 from fedmerit.data.scoring.tasks import TASKS
-from fedmerit.data.selection import timed_rows, with_times
 from fedmerit.data.settings import time_columns
 from fedmerit.data.treatment import Treatment
 from fedmerit.models.family import Factory

@@ -1,5 +1,6 @@
 """Whether a new table is like those that a model was trained on."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -37,7 +38,17 @@ def table_warnings(table: Table, schema: Schema, rows: Rows) -> Iterator[str]:
     for index, number in enumerate(schema.numbers):
         if number.factors or number.role == "weight":
             continue
-        if abs(np.median(rows.numbers[:, index])) > 5:
+        if (column := table.columns.get(number.key)) and column.unit not in (number.unit, "", "%"):
+            yield f"Column {quoted(number.name)} is in {quoted(column.unit)}. Were the training files?"
+        # Only a column of 0 and 1 has the variance p(1 - p).
+        is_flag = math.isclose(number.scale**2, number.mean * (1 - number.mean), rel_tol=1e-6)
+        if (
+            column
+            and is_flag
+            and (odd := column.rows_with(np.abs(column.numbers - 0.5) > 0.5)).any()
+        ):
+            yield f"Column {quoted(number.name)}: {odd.sum():,} rows are beyond the 0 and 1 of training."
+        elif abs(np.median(rows.numbers[:, index])) > 5:
             yield f"Column {quoted(number.name)} is far from its training values. Check its units."
         elif (far := np.abs(rows.numbers[:, index]) > _OUTLANDISH).any():
             yield (

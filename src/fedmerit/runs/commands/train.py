@@ -9,7 +9,7 @@ from statistics import fmean
 from fedmerit.core.errors import DivergedError, InputError
 from fedmerit.core.registry import load
 from fedmerit.data.agreeing.outcome import OutcomeError
-from fedmerit.data.agreeing.stops import StoppedError
+from fedmerit.data.stops import StoppedError
 from fedmerit.federation.messages import Trial
 from fedmerit.models.family import TooFewCasesError, UnsuitedError
 from fedmerit.models.training.records import ModelChoice, Plan

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from fedmerit.core.errors import InputError, quoted
 from fedmerit.core.options import flag
-from fedmerit.data.expressions.grammar import later_than
+from fedmerit.data.expressions.grammar import later_than, sources_of
 from fedmerit.data.expressions.syntax import names_in
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.selection import Selection
@@ -21,12 +21,16 @@ _EITHER = (
 
 @dataclass(frozen=True)
 class Uses:
-    """As the options of these names would give them. `keep` is empty if every other column is an input."""
+    """As the options of these names would give them. `keep` is empty if every other column is an input.
+
+    `sources` are the columns that a formula computes from.
+    """
 
     keep: tuple[str, ...]
     drop: tuple[str, ...]
     numeric: tuple[str, ...]
     categorical: tuple[str, ...]
+    sources: tuple[str, ...]
 
 
 def selection_of(study: Study) -> Selection:
@@ -58,7 +62,9 @@ def uses_of(study: Study) -> Uses:
         *(formula.categories if formula else ()),
         *filter(None, [model.by]),
     )
-    return Uses(keep, tuple(drop), (*data.numeric, *model.derived), categorical)
+    return Uses(
+        keep, tuple(drop), (*data.numeric, *model.derived), categorical, sources_of(model.derived)
+    )
 
 
 def require_consistent_analysis(study: Study) -> None:

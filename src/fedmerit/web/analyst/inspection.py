@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from fedmerit.core.errors import FedmeritError, Notice
+from fedmerit.core.errors import FedmeritError, Notice, typed_entries
 from fedmerit.core.options import validated
 from fedmerit.data.agreeing.outcome import OutcomeError
-from fedmerit.data.agreeing.stops import StoppedError, entry_for
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.recoding import harmonised
 from fedmerit.data.settings import ReadingSettings
+from fedmerit.data.stops import StoppedError, entry_for
 from fedmerit.runs.commands.check import check_outcome, check_study
 from fedmerit.runs.inputs import Inputs, gather
 from fedmerit.web.analyst import jobs, real_sites
@@ -67,10 +67,13 @@ class Check:
         return [own.detail for own in shown if own.caution == caution]
 
     @property
-    def stops(self) -> list[tuple[str, str]]:
-        """Each one's words, and the entry that accepts it."""
+    def stops(self) -> list[tuple[str, list[str], str]]:
+        """Each one's words, the entries for --missing that it offers, and the entry that accepts it."""
         found = (own for own in (*self.stopping, *self._notices) if own.stops)
-        return [(own.detail, entry_for(own.kind, own.column)) for own in found]
+        return [
+            (own.detail, typed_entries("--missing", own.detail), entry_for(own.kind, own.column))
+            for own in found
+        ]
 
     @property
     def _notices(self) -> list[Notice]:

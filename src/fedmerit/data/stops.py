@@ -21,6 +21,7 @@ KINDS = (
     "repeating-id",
     "stand-in",
     "ticks",
+    "times",
     "units",
     "untimed-rows",
     "unused-option",
@@ -61,7 +62,7 @@ def accepted(notices: Iterable[Notice], entries: Iterable[str]) -> list[Notice]:
         covering = {(ALL, ""), (own.kind, ""), (own.kind, name_key(own.column or ""))}
         if not (own.stops and given & covering):
             return own
-        detail = f"{own.detail} The study goes on despite this, by --accept."
+        detail = f"{own.detail} This would have stopped the run, but was accepted."
         return own.model_copy(update={"stops": False, "detail": detail})
 
     return list(map(settled, notices))
