@@ -420,7 +420,7 @@ def test_a_code_means_its_label_and_not_yes_or_no(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("column", "refusal"), [("smoker", "own-categories"), ("outcome", "0 for yes")]
+    ("column", "refusal"), [("smoker", "own-categories"), ("outcome", "bare codes at 'south'")]
 )
 def test_a_bare_zero_beside_a_zero_labelled_yes_is_not_guessed(column, refusal, tmp_path):
     with pytest.raises(InputError, match=refusal):
@@ -430,6 +430,13 @@ def test_a_bare_zero_beside_a_zero_labelled_yes_is_not_guessed(column, refusal, 
 @pytest.mark.parametrize("labels", [{0: "Dead", 1: "Alive"}, {0: "Died"}, {1: "Survived"}])
 def test_the_labels_of_the_outcome_count_for_bare_codes_too(labels, tmp_path):
     assert ratios(fedmerit.run(coded(tmp_path, "outcome", 0, 1, labels), **GLM, **QUICK)) == ODDS
+
+
+def test_nor_is_a_bare_one_beside_a_one_labelled_no(tmp_path):
+    paths = coded(tmp_path, "outcome", 2, 1, {1: "No", 2: "Yes"})
+    with pytest.raises(InputError, match="bare codes at 'south'"):
+        fedmerit.run(paths, **GLM, positive=2)
+    assert ratios(fedmerit.run(paths, **GLM, **QUICK, recode="south:outcome:1=no,2=yes")) == ODDS
 
 
 def test_further_header_rows_of_a_registry(tmp_path):

@@ -102,7 +102,7 @@ def time_faults(
         if np.count_nonzero((first == 0) & (later > 0)) >= least:
             yield "zeros"
         # The last contact comes before a death, and must not take its place.
-        is_passed_over = np.count_nonzero(later > first) >= least
+        is_passed_over = np.count_nonzero((later > first) & (first != 0)) >= least
         if (
             is_passed_over
             and is_of_one_class(np.isfinite(later))

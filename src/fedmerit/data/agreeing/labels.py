@@ -64,11 +64,18 @@ class Label:
             site for site, own in sites.items() if all(map(str.isdecimal, own.spellings.values()))
         }
         if any(key in FLAGS for key in codes):
-            # Yes and no already match 1 and 0, which these files would turn around.
-            if any(FLAGS.get(key) == "1" and code == "0" for key, code in codes.items()) and bare:
+            # Yes and no match a bare 1 and 0, which may then be these files' codes for something else.
+            differ = any(FLAGS.get(key, code) != code for key, code in codes.items())
+            alike = sorted(s for s in bare if {*sites[s].spellings.values()} <= {*codes.values()})
+            if differ and alike:
+                meant = ",".join(
+                    f"{code}={DIGITS_AS_WORDS[FLAGS[key]]}"
+                    for key, code in codes.items()
+                    if key in FLAGS
+                )
                 raise InputError(
-                    f"The label {quoted(self.name)} has 0 for yes in some files, and bare codes at "
-                    f"{listed(sorted(bare))}. Say what they mean there with --recode."
+                    f"The label {quoted(self.name)} has bare codes at {listed(alike)}, and other files label "
+                    f"them {quoted(meant)}. Say what they mean there with --recode."
                 )
             return self
         aliases = {

@@ -87,7 +87,8 @@ def _is_converted(one: Spread, other: Spread) -> bool:
     if is_turned or (shift > 10 * large and not 1 / 5 < times < 5):
         return True
     is_fahrenheit = abs(1.8 * small_mean + 32 - large_mean) < large < shift / 10
-    return is_fahrenheit or (_in_proportion(one, other) and shift > 1.5 * large)
+    # Pounds for kilograms are the least of the usual factors.
+    return is_fahrenheit or (_in_proportion(one, other) and times > 2 and shift > 1.5 * large)
 
 
 def _is_between(deviation: float, one: float, other: float) -> bool:
