@@ -176,6 +176,8 @@ def test_the_manuals_commands_run(page, tmp_path, monkeypatch):
     for words in commands(page):
         # These take no epochs, and stop by themselves.
         brief = () if {"glm", "cox", "trees", "auto"} & set(words) else shorter.get(words[0], ())
+        if words[0] == "run" and "patient_id" in further and "--person" not in words:
+            brief = [*brief, "--drop", "patient_id", "--accept", "repeating-id"]
         complete(app, words)
         done = CliRunner().invoke(app, [*words, *brief], catch_exceptions=False)
         assert done.exit_code == 0, done.output

@@ -8,11 +8,13 @@ import pandas as pd
 import polars as pl
 import pyreadstat
 import pytest
-from helpers import ROOT, command, warnings_of
+from helpers import ROOT, warnings_of
 from safetensors.numpy import load_file, save_file
+from typer.testing import CliRunner
 
 import fedmerit
 from fedmerit import InputError
+from fedmerit.cli.commands import app
 
 CASES = ROOT / "tests" / "cases"
 QUICK = {"holdout": 0, "measure": "none", "skip_pooled": True}
@@ -59,7 +61,8 @@ def test_an_export_gives_the_ratios_of_the_clean_files(case, options, expected):
 
 def test_the_tables_heading_names_the_outcome(tmp_path):
     options = "--label outcome --model glm --holdout 0 --measure none --sensitive smoker --out"
-    said = command("run", *files("died-survived"), *options.split(), tmp_path / "run")
+    words = ["run", *files("died-survived"), *options.split(), tmp_path / "run"]
+    said = CliRunner().invoke(app, list(map(str, words))).output
     heading = "Logistic regression of 'outcome' being 'died'"
     assert heading in said and "2.98" in said and "The favourable outcome is 'survived'" in said
     assert heading in (tmp_path / "run" / "report.html").read_text().replace("&#39;", "'")

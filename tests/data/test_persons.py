@@ -131,7 +131,7 @@ def test_a_site_of_noise_with_four_visits_a_patient_earns_about_nothing():
         return values(results, "aumann-shapley", "share")["d"]
 
     assert max(share(seed, person="patient") for seed in range(3)) < 0.02
-    assert max(share(seed, drop="patient") for seed in range(3)) < 0.05
+    assert max(share(seed, drop="patient", accept="repeating-id") for seed in range(3)) < 0.05
 
 
 @pytest.mark.parametrize("secure", [False, True])

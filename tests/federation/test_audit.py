@@ -162,7 +162,9 @@ def test_nor_with_two_sites(name):
     ],
 )
 def test_with_the_rule_off_people_are_read(name, ways):
-    assert ways <= audited(name, min_count=1)[0].keys()
+    # A lone level separates, and Firth's many steps would only give the attack more to sift.
+    finite = {"set": "penalty=0.001"} if name.startswith(("glm", "cox")) else {}
+    assert ways <= audited(name, min_count=1, **finite)[0].keys()
 
 
 def test_the_analyst_of_a_vertical_study_reads_nobody(link, tmp_path):

@@ -166,7 +166,7 @@ def test_shifted_small_and_unlabelled_rows_are_named(results):
     with pytest.raises(InputError, match="no column 'outcome'"):
         fedmerit.evaluate(results, rows.drop("outcome"))
     with pytest.raises(
-        InputError, match="line 1, column 'outcome': '2' is a class that no site has"
+        InputError, match="line 1, column 'outcome': '2' is none of the model's classes"
     ):
         fedmerit.evaluate(results, rows.with_columns(outcome=2))
 

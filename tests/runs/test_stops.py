@@ -4,9 +4,11 @@ import numpy as np
 import polars as pl
 import pytest
 from helpers import command, parties, patients, people, warnings_of, write
+from typer.testing import CliRunner
 
 import fedmerit
 from fedmerit import InputError
+from fedmerit.cli.commands import app
 
 AGE, EVERY_TENTH = pl.col("age"), pl.int_range(pl.len()) % 10 == 0
 QUICK = {"label": "hired", "model": "glm", "measure": "none"}
@@ -105,7 +107,8 @@ def test_the_command_stops_writes_nothing_and_goes_on_when_told(tmp_path):
         and "--accept units:age" in said
     )
     assert not (tmp_path / "run").exists()
-    assert "but was accepted" in command("run", *study, "--accept", "units:AGE")
+    done = CliRunner().invoke(app, ["run", *map(str, study), "--accept", "units:AGE"])
+    assert done.exit_code == 0 and "but was accepted" in done.output
 
 
 def test_an_entry_accepts_only_what_it_names():

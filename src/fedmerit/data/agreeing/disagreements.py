@@ -14,6 +14,7 @@ from fedmerit.data.agreeing.summaries import (
     ColumnProfile,
     Moments,
     Oddity,
+    Profile,
     Profiles,
     Summary,
     at_most,
@@ -118,11 +119,21 @@ def _twin_notices(summaries: Mapping[str, Summary], profiles: Profiles) -> Itera
                 f"{listed([twin, site])} seem to hold the same rows, which the model would count twice. "
                 "Leave one out."
             )
-            # Balanced designs have equal counts of arms and doses, but not equal measurements.
-            own = profiles[site].columns if site in profiles else {}
-            known = (key for key, found in summary.moments.items() if found.variance and key in own)
-            is_measured = any(own[key].distinct > _MANY_VALUES for key in known)
-            yield stopping(Notice(kind="identical-files", site=site, detail=detail), is_measured)
+            is_sure = {twin, site} <= profiles.keys() and _are_twins(
+                summary, profiles[twin], profiles[site]
+            )
+            yield stopping(Notice(kind="identical-files", site=site, detail=detail), is_sure)
+
+
+def _are_twins(summary: Summary, one: Profile, other: Profile) -> bool:
+    """Balanced designs have equal counts of arms and doses, and tiny sites equal rounded moments."""
+    counts = [
+        (one.columns[key].distinct, other.columns[key].distinct)
+        for key in summary.moments
+        if key in one.columns.keys() & other.columns.keys()
+    ]
+    is_measured = any(own > _MANY_VALUES for own, _ in counts)
+    return one.rows >= ENOUGH_ROWS and is_measured and all(own == theirs for own, theirs in counts)
 
 
 def number_notices(

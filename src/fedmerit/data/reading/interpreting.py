@@ -136,6 +136,8 @@ class Candidates:
     @property
     def dash_doubt(self) -> Doubt | None:
         """An accounting format without a currency writes (63.12), and a bare dash for zero."""
+        if not (self.blank & ~self.missing).any():
+            return None
         dashes = self.lower.is_in(["-", "\u2013", "nil"]).to_numpy() & self.blank & ~self.missing
         if not (dashes.any() and self.lower.str.contains(r"^\(.*\d\)$").any()):
             return None
