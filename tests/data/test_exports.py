@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import fedmerit
 from fedmerit import InputError
 from fedmerit.cli.commands import app
+from fedmerit.cli.deferred import complete
 
 CASES = ROOT / "tests" / "cases"
 QUICK = {"holdout": 0, "measure": "none", "skip_pooled": True}
@@ -61,8 +62,9 @@ def test_an_export_gives_the_ratios_of_the_clean_files(case, options, expected):
 
 def test_the_tables_heading_names_the_outcome(tmp_path):
     options = "--label outcome --model glm --holdout 0 --measure none --sensitive smoker --out"
-    words = ["run", *files("died-survived"), *options.split(), tmp_path / "run"]
-    said = CliRunner().invoke(app, list(map(str, words))).output
+    words = list(map(str, ["run", *files("died-survived"), *options.split(), tmp_path / "run"]))
+    complete(app, words)
+    said = CliRunner().invoke(app, words).output
     heading = "Logistic regression of 'outcome' being 'died'"
     assert heading in said and "2.98" in said and "The favourable outcome is 'survived'" in said
     assert heading in (tmp_path / "run" / "report.html").read_text().replace("&#39;", "'")

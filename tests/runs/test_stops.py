@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 import fedmerit
 from fedmerit import InputError
 from fedmerit.cli.commands import app
+from fedmerit.cli.deferred import complete
 
 AGE, EVERY_TENTH = pl.col("age"), pl.int_range(pl.len()) % 10 == 0
 QUICK = {"label": "hired", "model": "glm", "measure": "none"}
@@ -107,7 +108,8 @@ def test_the_command_stops_writes_nothing_and_goes_on_when_told(tmp_path):
         and "--accept units:age" in said
     )
     assert not (tmp_path / "run").exists()
-    done = CliRunner().invoke(app, ["run", *map(str, study), "--accept", "units:AGE"])
+    complete(app, words := ["run", *map(str, study), "--accept", "units:AGE"])
+    done = CliRunner().invoke(app, words)
     assert done.exit_code == 0 and "but was accepted" in done.output
 
 
