@@ -450,3 +450,17 @@ def test_further_header_rows_of_a_registry(tmp_path):
     (tmp_path / "north.csv").write_text("\n".join([header, *further, *rows]))
     found = fedmerit.check([tmp_path / "north.csv", files("bracketed-missing")[1]], label="outcome")
     assert found["sites"]["north"]["rows"] == 150
+
+
+def test_a_column_that_cannot_be_read_is_refused_only_where_it_is_used(tmp_path):
+    for site, own in changed("clean", visits=pl.concat_list("age", "smoker")).items():
+        own.write_parquet(tmp_path / f"{site}.parquet")
+    paths = sorted(tmp_path.iterdir())
+    with pytest.raises(
+        InputError, match=r"Site 'north', file 'north.parquet', column 'visits': .*lists"
+    ):
+        fedmerit.check(paths, label="outcome")
+    assert list(fedmerit.check(paths, label="outcome", drop="visits")["columns"]) == [
+        "age",
+        "smoker",
+    ]

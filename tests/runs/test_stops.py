@@ -195,3 +195,15 @@ def test_several_columns_of_times_must_give_each_rows_own():
     assert found("seen,death", **both) == {("times", None)} and not found("death,seen", **both)
     assert found("days,weeks", days=both["death"], weeks=months) == {("times", None)}
     assert found("t", t=sometimes(9999, months)) == {("stand-in", "t")}
+
+
+def test_a_comparison_stops_too():
+    with pytest.raises(InputError, match=r"^Nothing was trained.*--accept units:age\.$"):
+        fedmerit.compare(three(age=AGE * 100), label="hired", algorithm=["fedavg", "fednova"])
+
+
+def test_groups_in_other_words_and_lists_of_ticks():
+    tables = three(sex=pl.col("sex").replace({"m": "male", "f": "female"}))
+    assert stops(tables, sensitive="sex", drop="sex") == {("group-spelling", "sex")}
+    tables = three({"signs": pl.Series(["1,3", "2,5", "4"] * 50)})
+    assert stops(tables) == {("ticks", "signs")} and not stops(tables, decimal="comma")
