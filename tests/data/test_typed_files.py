@@ -14,8 +14,9 @@ import xlsxwriter
 
 from fedmerit.core.errors import InputError
 from fedmerit.data.reading.declared import Declared
+from fedmerit.data.reading.frames import read_frame
 from fedmerit.data.reading.table import read_table
-from fedmerit.data.reading.typed import read_frame, read_typed
+from fedmerit.data.reading.typed import read_typed
 from fedmerit.data.settings import Dialect
 
 CASES = Path(__file__).parents[1] / "cases"

@@ -17,9 +17,9 @@ from fedmerit.core.registry import load
 from fedmerit.core.runtime import require_extra
 from fedmerit.data.agreeing.summarising import labelled_rows
 from fedmerit.data.harmonising import name_key
+from fedmerit.data.reading.frames import is_frame
 from fedmerit.data.reading.identities import split_by_site, with_labels
 from fedmerit.data.reading.table import Table, read_table
-from fedmerit.data.reading.typed import is_frame
 from fedmerit.data.recoding import harmonised
 from fedmerit.data.selection import eligible
 from fedmerit.data.settings import SITE_BY_SITE, Dialect

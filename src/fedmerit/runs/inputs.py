@@ -12,8 +12,8 @@ from fedmerit.core.errors import InputError, quoted
 from fedmerit.data.changes import CHANGES, parse_change
 from fedmerit.data.reading.delimited import read_delimited
 from fedmerit.data.reading.examples import LABEL, is_dataset
+from fedmerit.data.reading.frames import is_frame
 from fedmerit.data.reading.identities import name_files
-from fedmerit.data.reading.typed import is_frame
 from fedmerit.data.settings import SITE_BY_SITE, Dialect
 from fedmerit.federation.messages import Trial
 from fedmerit.models.family import Factory

@@ -208,8 +208,9 @@ def _category_notices(
 def _seems_respelt(feature: CategoryFeature, levels: int, named: Mapping[str, Sized]) -> bool:
     """Whether a site's few levels, none of which another site has, are theirs in other words."""
     is_few = 1 < levels <= _FEW_LEVELS and len(feature.categories) <= 3 * levels
-    has_match = sum(len(own) == levels for own in named.values()) > 1
-    return is_few and has_match and not LOCAL & {*name_words(feature.name)}
+    if not is_few or LOCAL & {*name_words(feature.name)}:
+        return False
+    return sum(len(own) == levels for own in named.values()) > 1
 
 
 def _encoding_notices(

@@ -158,7 +158,7 @@ def eventless_notices(
             "concordance and earns no merit. If the event is written otherwise there, add that "
             "spelling to --positive."
         )
-        usual = {key for site, own in by_site.items() if site not in sites for key in own.counts}
+        usual = {key for site in by_site.keys() - sites for key in by_site[site].counts}
         is_respelt = any(len(own := by_site[s].counts.keys()) > 1 and own - usual for s in sites)
         yield stopping(
             Notice(kind="no-events", column=target.name, site=only(sites), detail=detail),

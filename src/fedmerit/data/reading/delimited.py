@@ -14,6 +14,7 @@ import polars as pl
 
 from fedmerit.core.errors import InputError
 from fedmerit.data.reading.layout import Grid, require_size, uneven_row
+from fedmerit.data.reading.stored import codec
 from fedmerit.data.settings import SEPARATORS, Dialect, separator_name
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
@@ -62,14 +63,12 @@ def _detected(content: bytes, where: str) -> str:
 def decode(content: bytes, encoding: str, errors: str, where: str) -> str:
     """With every line ended by a line feed alone."""
     try:
-        text = content.decode(encoding, errors).removeprefix("\ufeff")
-    except LookupError:
-        problem = f"unknown --encoding {encoding!r}. Try utf-8 or cp1252."
+        text = content.decode(codec(encoding, where), errors).removeprefix("\ufeff")
     except UnicodeError:
-        problem = f"it is not {encoding} text. Save it as UTF-8, or name its --encoding."
-    else:
-        return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
-    raise InputError(f"{where}: {problem}")
+        raise InputError(
+            f"{where}: it is not {encoding} text. Save it as UTF-8, or name its --encoding."
+        ) from None
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def stated_separator(text: str, dialect: Dialect) -> tuple[str, str | None]:

@@ -16,7 +16,7 @@ import polars as pl
 from fedmerit.core import limits
 from fedmerit.core.errors import ContentError, InputError, quoted, suggestion
 from fedmerit.data.harmonising import name_key
-from fedmerit.data.reading import by_cell, typed
+from fedmerit.data.reading import by_cell, frames, typed
 from fedmerit.data.reading.columns import Column
 from fedmerit.data.reading.delimited import read_delimited
 from fedmerit.data.reading.examples import LABEL, Examples, is_dataset, read_examples
@@ -159,7 +159,7 @@ def read_table(
         return source
     if is_dataset(source):
         return _read_dataset(source, dialect, site)
-    is_frame = typed.is_frame(source)
+    is_frame = frames.is_frame(source)
     if not is_frame and not isinstance(source, str | os.PathLike):
         owner = f"Site {quoted(site)}" if site else "The table"
         raise InputError(
@@ -170,7 +170,7 @@ def read_table(
     where = "data frame" if is_frame else f"file {quoted(file, 200)}"
     where = f"Site {quoted(site)}, {where}" if site else where[0].upper() + where[1:]
     if is_frame:
-        grid = typed.read_frame(source, where, dialect)
+        grid = frames.read_frame(source, where, dialect)
         content = repr(grid.names).encode() + grid.cells.write_csv().encode()
     else:
         content = _read_bytes(Path(source), where)

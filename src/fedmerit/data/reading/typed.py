@@ -1,15 +1,12 @@
-"""Sources that store types: data frames, Parquet, workbooks, Stata, SPSS and SAS."""
+"""Files that store types: Parquet, workbooks, Stata, SPSS and SAS."""
 
 import re
 
-from fedmerit.data.reading.frames import frame_column, is_frame, read_frame
 from fedmerit.data.reading.layout import Grid
 from fedmerit.data.reading.parquet import read_parquet
 from fedmerit.data.reading.statistical import read_statistical
 from fedmerit.data.reading.workbook import read_workbook
 from fedmerit.data.settings import Dialect
-
-__all__ = ["frame_column", "is_frame", "read_frame", "read_typed"]
 
 _PACKAGES = {
     "dta": rb"<stata_dta>|[f-s][\x01\x02]\x01",

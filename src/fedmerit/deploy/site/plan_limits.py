@@ -31,6 +31,7 @@ class PlanLimits:
     """Each method yields what its part of a request asks beyond the plan."""
 
     def __init__(self, plan: StudyPlan, site: str) -> None:
+        self._sources = set(map(name_key, sources_of(plan.selection.derived)))
         self._plan, self._site, self._columns = plan, site, plan.columns
         # Those of the model that was last prepared.
         self._trainings: list[Training] = []
@@ -55,9 +56,8 @@ class PlanLimits:
             yield f"{request.name} requests"
         if getattr(request, "min_count", plan.min_count) < plan.min_count:
             yield f"cells of under {plan.min_count} people"
-        sources = set(map(name_key, sources_of(plan.selection.derived)))
         for key in request.columns_read:
-            if not (self._columns.may_summarise(self._site, key) or key in sources):
+            if not (self._columns.may_summarise(self._site, key) or key in self._sources):
                 yield f"the column {quoted(key)}"
         if among := getattr(request, "among", None):
             yield from self._id(among.id)

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from fedmerit.core.errors import InputError, listed
-from fedmerit.data.reading.typed import is_frame
+from fedmerit.data.reading.frames import is_frame
 from fedmerit.models.family import Factory
 from fedmerit.models.stored import StoredSchema
 from fedmerit.models.survival import PROBABILITY

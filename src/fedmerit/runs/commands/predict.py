@@ -15,9 +15,9 @@ from fedmerit.data.design import SITE
 from fedmerit.data.encoding import Rows, encode, is_complete
 from fedmerit.data.evaluation import cells_among, with_derived
 from fedmerit.data.harmonising import category_key, loose_places, name_key
+from fedmerit.data.reading.frames import frame_column, is_frame
 from fedmerit.data.reading.layout import WrongWidthError
 from fedmerit.data.reading.table import Table, read_table
-from fedmerit.data.reading.typed import frame_column, is_frame
 from fedmerit.data.recoding import harmonised
 from fedmerit.data.schema import NumberFeature
 from fedmerit.data.selection import eligible
