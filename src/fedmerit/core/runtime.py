@@ -38,7 +38,7 @@ def compiled(loop: Callable[..., Any], **options: Any) -> Any:
     """The loop releases the interpreter's lock, and its code is cached on disk."""
     from numba import njit
 
-    return njit(loop, nogil=True, cache=True, error_model="numpy", **options)
+    return njit(loop, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, **options)
 
 
 def vectorised(loop: Callable[..., Any]) -> Any:
