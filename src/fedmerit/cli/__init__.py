@@ -28,7 +28,8 @@ def _run() -> None:
     from fedmerit.cli.deferred import complete
     from fedmerit.core.text import say
 
-    complete(app, sys.argv[1:])
+    if sys.argv[2:] != ["--help"]:
+        complete(app, sys.argv[1:2])
     try:
         app(prog_name="fedmerit")
     except FedmeritError as error:

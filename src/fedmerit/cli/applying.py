@@ -37,7 +37,7 @@ OwnModel = Annotated[
 Force = Annotated[bool, typer.Option("--force", help="Let --out replace an existing file.")]
 
 
-@study_flags(["Reading", "Harmonising"])
+@study_flags(["Reading", "Harmonising"], common="--missing")
 def predict(
     folder: Folder,
     file: Annotated[
@@ -69,7 +69,7 @@ def predict(
     say(f"Wrote {predictions['score'].count():,} predictions to {out}")
 
 
-@study_flags(["Reading", "Harmonising"])
+@study_flags(["Reading", "Harmonising"], common="--missing")
 def evaluate(
     folder: Folder,
     file: Annotated[

@@ -104,7 +104,7 @@ def received(kit: Kit) -> None:
         say(f"  In {own.folder.resolve()}: {', '.join(sorted([*own.files, 'receipt.json']))}")
 
 
-@study_flags(["kit", "purpose", "timeout", "approval_timeout"])
+@study_flags(["kit", "purpose", "timeout", "approval_timeout"], common="--kit")
 def deliver(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run on real sites.")],
     **options: Any,

@@ -12,6 +12,7 @@ from fedmerit.cli import applying, approval, deployment
 from fedmerit.cli.applying import account
 from fedmerit.cli.deferred import given, study_flags, switch, valued
 from fedmerit.cli.deployment import ui
+from fedmerit.cli.help import Command
 from fedmerit.core.errors import InputError
 from fedmerit.core.text import say, show_table, shown_warnings
 from fedmerit.runs.commands import NOT_COMPARED, TOPICS
@@ -34,6 +35,8 @@ Validation = Annotated[
         rich_help_panel="Data",
     ),
 ]
+
+_DATA = "--label --site-column --person --keep --drop --where --missing"
 
 
 def _show_version(wanted: bool) -> None:
@@ -78,7 +81,10 @@ app.command()(ui)
 
 
 @app.command()
-@study_flags()
+@study_flags(
+    common=f"{_DATA} --positive --time --accept --model --formula --reference --pool --currency --split "
+    "--sensitive --fair --secure-aggregation --epsilon --engine --resume"
+)
 def run(
     files: Files = None, out: Out = None, validation: Validation = None, **options: Any
 ) -> None:
@@ -88,7 +94,8 @@ def run(
 
 @app.command()
 @study_flags(
-    ["Data", "Reading", "Harmonising", "Running", "Real sites", "Vertical", "sensitive", "formula"]
+    ["Data", "Reading", "Harmonising", "Running", "Real sites", "Vertical", "sensitive", "formula"],
+    common=f"{_DATA} --positive --time --rename --engine --kit",
 )
 def check(
     files: Files = None,
@@ -97,14 +104,14 @@ def check(
     **options: Any,
 ) -> None:
     """Show how each file is read and where sites disagree, without training."""
-    from fedmerit.cli import summaries
+    from fedmerit.cli import checking
     from fedmerit.runs.commands.check import check_study
     from fedmerit.runs.inputs import gather
 
     inputs = gather(files, {**given(options), "validation": validation}, trains=False)
-    summaries.show_check(found := check_study(inputs, on_read=summaries.show_files))
+    checking.show_check(found := check_study(inputs, on_read=checking.show_files))
     if copies is not None:
-        summaries.write_copies(found, copies)
+        checking.write_copies(found, copies)
 
 
 @app.command()
@@ -119,6 +126,7 @@ def check(
         "secure_aggregation",
     ],
     but=["positive", "task", "holdout", "holdout_after", "competing", "complete_cases", "absent"],
+    common=f"{_DATA} --engine --kit",
 )
 def describe(
     files: Files = None,
@@ -132,11 +140,11 @@ def describe(
 
 
 @app.command()
-@study_flags(TOPICS, but=NOT_COMPARED)
+@study_flags(TOPICS, but=NOT_COMPARED, common=f"{_DATA} --positive --model --resume")
 def compare(
     files: Files = None,
     out: Path | None = valued("DIR", "A new folder for the table and the page."),
-    algorithm: list[str] | None = valued("A,B", "Algorithms to compare. Default: the main nine."),
+    algorithm: list[str] | None = valued("A,B", "Algorithms to compare. Default: the main ten."),
     candidate: list[str] | None = valued(
         "TEXT", 'An algorithm with changes, such as "ditto lambda=1 rounds=50".'
     ),
@@ -185,6 +193,7 @@ def compare(
         "Real sites",
     ],
     but=["fair", "mitigation", "stage_impact", "absent"],
+    common="--label --positive --site-column --where --sensitive --engine --kit",
 )
 def audit(
     files: Files = None,
@@ -214,7 +223,11 @@ applying.register(app)
 
 
 @app.command()
-@study_flags(["Rewards", "Reading", "set", "measure"], but=["revises"])
+@study_flags(
+    ["Rewards", "Reading", "set", "measure"],
+    but=["revises"],
+    common="--pool --currency --split --cost --costs-first --floor --cap --since",
+)
 def pay(
     source: Annotated[
         Path,
@@ -352,6 +365,8 @@ def methods() -> None:
 
 deployment.register(app)
 approval.register(app)
+for _command in app.registered_commands:
+    _command.cls = Command
 
 
 def _run(files: Any, options: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Declaring a command's options. Those of the study are added only to the command that runs.
 
-So `fedmerit --help` loads nothing heavy.
+So neither `fedmerit --help` nor a command's short help loads anything heavy.
 """
 
 import inspect
@@ -22,15 +22,20 @@ def switch(name: str, description: str) -> Any:
 
 
 def study_flags(
-    topics: Collection[str] | None = None, but: Collection[str] = ()
+    topics: Collection[str] | None = None, but: Collection[str] = (), common: str = ""
 ) -> Callable[[Command], Command]:
-    """The command's `**options` are the study fields of these topics or names."""
+    """The command's `**options` are the study fields of these topics or names.
+
+    Its short help shows only the `common` flags.
+    """
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
         vars(command).update(
-            study_options=(topics, but), __signature__=signature.replace(parameters=own)
+            study_options=(topics, but),
+            common_options=common.split(),
+            __signature__=signature.replace(parameters=own),
         )
         return command
 

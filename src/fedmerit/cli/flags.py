@@ -6,7 +6,6 @@ from typing import Any
 
 import typer
 from pydantic.fields import FieldInfo
-from rich.markup import escape
 
 from fedmerit.core.options import CommaSeparated, declared, flag
 from fedmerit.runs.study.settings import OPTIONS
@@ -53,7 +52,7 @@ def _parameter(name: str, field: FieldInfo) -> inspect.Parameter:
     option = typer.Option(
         None,
         flag(name),
-        help=escape(explanation(field)),
+        help=explanation(field),
         metavar=declared(field).metavar or None,
         rich_help_panel=declared(field).topic,
         show_default=False,

@@ -6,9 +6,9 @@ from functools import reduce
 from itertools import pairwise
 
 import numpy as np
-from scipy.special import chdtrc
 
 from fedmerit.core.errors import InputError, listed, quoted
+from fedmerit.core.special import chdtrc
 from fedmerit.data.agreeing.summaries import TimeFault
 from fedmerit.data.agreeing.summarising import category_counts, read_times
 from fedmerit.data.evaluation import number_column

@@ -9,14 +9,16 @@ import io
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedmerit.core.errors import Notice, listed
 from fedmerit.core.files import visible, write_files
 from fedmerit.core.registry import setting_name
 from fedmerit.core.text import Data
 from fedmerit.models.training.records import Record
-from fedmerit.payouts.analysis import Payment
+
+if TYPE_CHECKING:
+    from fedmerit.payouts.analysis import Payment
 
 # The folder that holds what an unfinished run had stored, once it has started again.
 SET_ASIDE = "set-aside"
@@ -134,7 +136,7 @@ def _payment(stored: Data) -> dict[str, Any]:
     }
 
 
-def rule_has_changed(run_format: int, payment: Payment) -> bool:
+def rule_has_changed(run_format: int, payment: "Payment") -> bool:
     """Then today's code cannot recompute it. 87ea3ab priced `rate` without the sites' qualities."""
     is_first = run_format == 1 and _is_first_payment(payment.settled["payment"])
     return is_first and payment.terms.reward == "rate"

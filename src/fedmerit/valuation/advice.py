@@ -10,9 +10,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import chdtr
 
 from fedmerit.core.errors import listed, quoted
+from fedmerit.core.special import chdtr
 from fedmerit.data.agreeing.summaries import Moments, Statistics, Summary
 from fedmerit.data.agreeing.units import in_other_units
 from fedmerit.data.schema import CategoryFeature, NumberFeature
@@ -68,6 +68,8 @@ def find_twins(
         squares = (means[first] - means[first + 1 :]) ** 2 / (errors[first] + errors[first + 1 :])
         compared, totals = np.isfinite(squares).sum(axis=1), np.nansum(squares, axis=1)
         close = (compared > 1) & (totals < _CLOSENESS * compared)
+        if not close.any():
+            continue
         for other in np.flatnonzero(close & (pairs * chdtr(compared, totals) < _LEVEL)).tolist():
             pair = sites[first], sites[first + 1 + other]
             closeness = round(math.sqrt(totals[other] / compared[other]), 3)

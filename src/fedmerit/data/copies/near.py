@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy import sparse
-from scipy.special import pdtr
 
+from fedmerit.core.special import pdtr
 from fedmerit.data.copies.neighbours import Block, Metric
 
 _FEWEST_ROWS, _FEWEST_PAIRS = 64, 12
@@ -165,6 +164,7 @@ def first_linked(links: np.ndarray, count: int) -> np.ndarray:
     >>> first_linked(np.array([[3, 1], [2, 3]]), 5).tolist()
     [0, 1, 1, 1, 4]
     """
+    from scipy import sparse
     from scipy.sparse.csgraph import connected_components
 
     graph = sparse.coo_array((np.ones(links.shape[1]), links), (count, count))

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import ndtri
 
 from fedmerit.core import limits
 from fedmerit.core.randomness import mixed
+from fedmerit.core.special import ndtri
 from fedmerit.data import encoding
 from fedmerit.data.agreeing.summaries import Categories, Classes, Moments, Summary
 from fedmerit.data.agreeing.summarising import class_keys

@@ -10,9 +10,8 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy import sparse
-from scipy.linalg import solve_triangular
 
+from fedmerit.core.special import solve_triangular
 from fedmerit.data.design import DesignMatrix
 from fedmerit.federation.disclosure import (
     Rule,
@@ -139,6 +138,8 @@ class Part:
 
     def _shared(self, columns: np.ndarray, owners: np.ndarray) -> np.ndarray:
         """The people who have both of two columns. A person's rows count as one between them."""
+        from scipy import sparse
+
         indicators, ones, numbers = self.inputs
         rows, places = np.nonzero(ones < indicators)
         cells = rows, ones[rows, places]

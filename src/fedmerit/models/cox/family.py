@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, cast
 
 import numpy as np
-from scipy.special import chdtrc
 
 from fedmerit.core.errors import Notice, listed, quoted
 from fedmerit.core.options import Need, needing
 from fedmerit.core.pages import OVERALL, Pen, line_chart
+from fedmerit.core.special import chdtrc
 from fedmerit.core.text import Data, percent, say
 from fedmerit.data.schema import Schema
 from fedmerit.federation.model import Model, ModelSpec

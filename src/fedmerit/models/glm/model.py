@@ -7,8 +7,8 @@ from abc import abstractmethod
 from itertools import combinations_with_replacement
 
 import numpy as np
-from scipy.special import expit
 
+from fedmerit.core.special import expit
 from fedmerit.data.encoding import Rows
 from fedmerit.data.scoring.tasks import log_probabilities
 from fedmerit.models.likelihood import Likelihood, PersonScores

@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag, helmert
 
+from fedmerit.core.special import block_diag, helmert
 from fedmerit.models.glm.bounded_sums import Bounds, NoisedNewtonSums
 from fedmerit.models.glm.model import Glm, Poisson
 from fedmerit.models.regression.inference import PENALTY_SHARE, Contrast, named_fit

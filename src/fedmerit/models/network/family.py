@@ -1,5 +1,7 @@
 """The built-in networks, with and without hidden layers, and the user's own PyTorch module."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
 
 from fedmerit.core.errors import InputError, quoted
@@ -8,15 +10,20 @@ from fedmerit.data.schema import Schema
 from fedmerit.federation.model import Model, ModelSpec
 from fedmerit.models.export.portable import Layers
 from fedmerit.models.family import Factory, Setup
-from fedmerit.models.network.model import Network
 from fedmerit.models.sgd.family import SgdFamily
 from fedmerit.models.stored import StoredSchema
 from fedmerit.models.training.records import Plan
 from fedmerit.models.training.settings import default_decay
 
+if TYPE_CHECKING:
+    from fedmerit.models.network.model import Network
+
 
 class NetworkFamily(SgdFamily):
     def build(self, spec: ModelSpec, schema: Schema, factory: Factory | None) -> Model:
+        # Imported on use, since it loads the compiled loops.
+        from fedmerit.models.network.model import Network
+
         return Network(spec, schema)
 
     def plan(self, setup: Setup, plan: Plan) -> Plan:
@@ -27,7 +34,7 @@ class NetworkFamily(SgdFamily):
         return plan.model_copy(update={"decay": default_decay(sizes)})
 
     def portable(
-        self, model: Network, vector: np.ndarray, stored: StoredSchema, site: str | None
+        self, model: "Network", vector: np.ndarray, stored: StoredSchema, site: str | None
     ) -> Layers:
         return model.folded(vector.astype(float))
 

@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from scipy.special import ndtr, ndtri, stdtr, stdtrit
-
 from fedmerit.core.errors import quoted
 from fedmerit.core.files import csv_bytes
+from fedmerit.core.special import ndtr, ndtri, stdtr, stdtrit
 from fedmerit.core.text import Data, say, show_table
 from fedmerit.data.schema import MISSING, RARE
 from fedmerit.models.regression.records import Fit, Term

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.special import chdtrc, fdtrc
 
+from fedmerit.core.special import chdtrc, fdtrc
 from fedmerit.models.likelihood import PersonScores, solve
 from fedmerit.models.regression.model import Regression
 from fedmerit.models.regression.records import Errors, JointTest

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from fedmerit.core.errors import RunError
 from fedmerit.core.limits import chunks
+from fedmerit.core.special import solve_triangular
 from fedmerit.data.design import Block, DesignMatrix
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.models.likelihood import SETTLED, Likelihood, solve

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
 
 from fedmerit.core.randomness import stream
+from fedmerit.core.special import solve_triangular
 from fedmerit.data.design import DesignMatrix
 from fedmerit.models.census.queries import Census
 from fedmerit.models.likelihood import triangle_places
