@@ -112,9 +112,12 @@ def _simulating(
     if settings.name == "ray":
         require_extra("ray", "--engine ray")
         return ray_engine(_simulated_sites(inputs), settings, simulation, status)
-    readers, sources = _simulated_sites(inputs), inputs.files.values()
-    is_large = len(sources) > 1 and sum(map(_cells, sources)) > _MANY_CELLS
-    return local_engine(readers, settings.workers, replace(simulation, tables_on_disk=is_large))
+    simulation = replace(simulation, tables_on_disk=_is_large(inputs))
+    return local_engine(_simulated_sites(inputs), settings.workers, simulation)
+
+
+def _is_large(inputs: Inputs) -> bool:
+    return len(inputs.files) > 1 and sum(map(_cells, inputs.files.values())) > _MANY_CELLS
 
 
 def approved(inputs: Inputs, status: Status, scope: Scope) -> Inputs:
@@ -143,10 +146,18 @@ def already_read(inputs: Inputs) -> Inputs:
     """The same inputs, for several simulations, with each file read just once."""
     study, data, tables = inputs.study, inputs.study.data, {}
     expected = [column for column in (data.site_column, data.label) if column]
-    for name, source in inputs.files.items():
+    for name, source in (inputs.files | inputs.tables).items():
         site = None if data.site_column else name
         tables[name] = read_table(source, study.reading.dialect(site, inputs.files), site, expected)
     return replace(inputs, files=tables)
+
+
+def with_tables(inputs: Inputs) -> Inputs:
+    """For several runs, the files are read once, unless workers read them or they would fill memory."""
+    is_here = inputs.study.engine.name == "local" or inputs.study.data.site_column is not None
+    if not is_here or _is_large(inputs):
+        return inputs
+    return replace(inputs, tables=already_read(inputs).files)
 
 
 def _simulated_sites(inputs: Inputs) -> dict[str, Reader]:
@@ -156,7 +167,8 @@ def _simulated_sites(inputs: Inputs) -> dict[str, Reader]:
             "No files were given. Name one for each site, or a TOML study with `files`."
         )
     if study.data.site_column is None:
-        return {site: SourceReader(source, site) for site, source in inputs.files.items()}
+        sources = inputs.files | inputs.tables
+        return {site: SourceReader(source, site) for site, source in sources.items()}
     if len(inputs.files) > 1:
         raise InputError("--site-column splits one file. Give one file, or leave the option out.")
     if name_key(study.data.site_column) == name_key(study.data.label or ""):

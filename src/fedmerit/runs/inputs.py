@@ -4,7 +4,7 @@ import os
 import tomllib
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from fedmerit.data.reading.delimited import read_delimited
 from fedmerit.data.reading.examples import LABEL, is_dataset
 from fedmerit.data.reading.frames import is_frame
 from fedmerit.data.reading.identities import name_files
+from fedmerit.data.reading.table import Table
 from fedmerit.data.settings import SITE_BY_SITE, Dialect
 from fedmerit.federation.messages import Trial
 from fedmerit.models.family import Factory
@@ -33,7 +34,7 @@ class Inputs:
     """`files` and `validation` hold paths or data frames. A comparison sets `trial`.
 
     Under `--model auto`, `study` is the first of the `candidates` until the `choice` is made.
-    Real sites are not asked again once there is an `approval`.
+    Real sites are not asked again once there is an `approval`. `tables` are `files` already read.
     """
 
     study: Study
@@ -46,6 +47,7 @@ class Inputs:
     candidates: Candidates | None = None
     choice: ModelChoice | None = None
     approval: dict[str, Any] | None = None
+    tables: dict[str, Table] = field(default_factory=dict)
 
     @property
     def studies(self) -> list[Study]:

@@ -3,6 +3,7 @@
 It reads the cells as they are written, so that merging a rare level later changes nothing.
 """
 
+import hashlib
 import zlib
 from dataclasses import dataclass
 
@@ -77,7 +78,12 @@ def find_copies(table: Table, schema: Schema) -> Copies:
     compared = originals.distinct
     if table.persons is not None:
         compared = compared[np.sort(np.unique(table.persons[compared], return_index=True)[1])]
-    firsts, effect = _near_copies(rows.take(compared), bool(schema.target.classes))
+    has_classes = bool(schema.target.classes)
+    # The trials of `auto` would each search the same rows.
+    key = hashlib.sha256(hashes[compared].tobytes() + bytes([has_classes])).digest()
+    if key not in table.searches:
+        table.searches[key] = _near_copies(rows.take(compared), has_classes)
+    firsts, effect = table.searches[key]
     links.append(np.array([compared, compared[firsts]])[:, compared != compared[firsts]])
     if not (near := links[1].shape[1]) and links[0].shape[1] <= _NEGLIGIBLE * len(rows):
         return Copies(None, tuple(map(tuple, table.lines[links[0]].T.tolist())), 0, effect)

@@ -43,6 +43,7 @@ class Table:
         later: Which rows `--holdout-after` holds out.
         constants: What `--site-column` says of all these rows. Only a filter can read it.
         elsewhere: The sites of the same file that take no part, and their rows.
+        searches: Costly findings, under a hash of what was searched. Tables made from this share them.
     """
 
     where: str
@@ -58,6 +59,7 @@ class Table:
     later: np.ndarray | None = None
     constants: dict[str, str] = field(default_factory=dict)
     elsewhere: tuple[int, int] = (0, 0)
+    searches: dict[bytes, Any] = field(default_factory=dict, compare=False)
 
     def __len__(self) -> int:
         return len(self.lines)

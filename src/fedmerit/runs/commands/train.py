@@ -16,7 +16,7 @@ from fedmerit.models.training.records import ModelChoice, Plan
 from fedmerit.models.wording import warned
 from fedmerit.runs import migrations
 from fedmerit.runs.commands.estimators import ModelSource
-from fedmerit.runs.connect import Scope, already_read, approved, connect
+from fedmerit.runs.connect import Scope, approved, connect, with_tables
 from fedmerit.runs.documents import Results
 from fedmerit.runs.horizontal import HorizontalRun
 from fedmerit.runs.inputs import Inputs, with_approval
@@ -142,7 +142,8 @@ class _Trials:
             self._try_each(progress)
 
     def _try_each(self, progress: ProgressListener) -> None:
-        inputs, judged, rows = self._inputs, 0, 0
+        self._inputs = inputs = with_tables(self._inputs)
+        judged, rows = 0, 0
         # The --validation file takes no part, so all of the sites' rows are then training rows.
         trial = (
             Trial(split_seed=inputs.study.training.seed, nested=True)
@@ -152,7 +153,6 @@ class _Trials:
         base = replace(
             inputs, out=None, validation=None, candidates=None, trial=trial, with_baselines=False
         )
-        base = already_read(base)
         while len(self._found) > 1 and self._splits < MOST_SPLITS and judged < _ENOUGH_ROWS:
             for name in list(self._found):
                 progress.status(f"Trying {name} on the training rows.")
