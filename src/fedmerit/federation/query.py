@@ -139,10 +139,7 @@ class Statistic(Query):
     def sums(self, site: SiteData) -> np.ndarray: ...
 
     def compute(self, site: SiteData) -> Sums:
-        # For little work, handing over to another thread would take longer.
-        if site.is_tiny or self.is_brief(site):
-            return Sums(sums=self.sums(site))
-        return Sums(sums=site.workers.submit(self.sums, site).result())
+        return Sums(sums=self.sums(site))
 
     @property
     def sensitivity(self) -> float | None:

@@ -69,8 +69,8 @@ class Simulation:
 class LocalEngine(Engine):
     can_pool, at_once = True, 1
 
-    def __init__(self, sites: Mapping[str, Release], callers: Executor) -> None:
-        self._sites, self._callers = sites, callers
+    def __init__(self, sites: Mapping[str, Release], helpers: Executor, threads: int) -> None:
+        self._sites, self._helpers, self._threads = sites, helpers, threads
         self.sites = tuple(sorted(sites))
         self._tables_on_disk = any(site.data.tables_on_disk for site in sites.values())
 
@@ -79,7 +79,9 @@ class LocalEngine(Engine):
     ) -> dict[str, Frozen]:
         announce()
         if self._tables_on_disk and all(isinstance(one, _ON_TABLES) for one in requests.values()):
-            return self._few_at_a_time(requests)
+            # A table as text takes about as much memory as four sites' encoded rows.
+            threads = 1 if len(requests) < _ROOM_FOR_TWO else min(2, self._threads)
+            return self._answered(requests, list(requests), threads)
         # Tiny sites mostly contend for the interpreter, so one thread serves them faster than two.
         is_crowd, sizes = len(requests) > _CROWD, {}
         for name, request in requests.items():
@@ -87,18 +89,38 @@ class LocalEngine(Engine):
             if not ((is_crowd and data.is_tiny) or request.is_brief(data)):
                 sizes[name] = len(data.prepared.rows("training")) if data.prepared else 0
         # The largest start first, so that none is left working alone at the end.
-        apart = sorted(sizes, key=lambda name: -sizes[name])
-        started = {n: self._callers.submit(self._site(n).answer, requests[n]) for n in apart}
-        own = {n: self._site(n).answer(one) for n, one in requests.items() if n not in started}
-        return {name: own[name] if name in own else started[name].result() for name in requests}
+        return self._answered(requests, sorted(sizes, key=lambda name: -sizes[name]), self._threads)
 
-    def _few_at_a_time(self, requests: Mapping[str, Any]) -> dict[str, Frozen]:
-        """A table as text takes about as much memory as four sites' encoded rows."""
-        if len(requests) < _ROOM_FOR_TWO:
-            return {name: self._site(name).answer(one) for name, one in requests.items()}
-        with ThreadPoolExecutor(2) as pair:
-            replies = pair.map(Release.answer, map(self._site, requests), requests.values())
-            return dict(zip(requests, replies, strict=True))
+    def _answered(
+        self, requests: Mapping[str, Any], shared: list[str], threads: int
+    ) -> dict[str, Frozen]:
+        """This thread answers the other requests, and then helps with the `shared` ones."""
+        waiting, replies, errors = iter(shared), {}, dict[int, Exception]()
+        places = {name: place for place, name in enumerate(requests)}
+
+        def work() -> None:
+            for name in waiting:
+                # The error that is shown is the first site's, whichever thread is faster.
+                if all(places[name] < place for place in list(errors)):
+                    try:
+                        replies[name] = self._site(name).answer(requests[name])
+                    except Exception as error:
+                        errors[places[name]] = error
+
+        own = requests.keys() - shared
+        count = min(threads - 1, len(shared) - (not own))
+        helpers = [self._helpers.submit(work) for _ in range(count)]
+        try:
+            replies |= {n: self._site(n).answer(one) for n, one in requests.items() if n in own}
+            work()
+        finally:
+            shared.clear()  # After an interruption, the helpers start on no further site.
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+        if errors:
+            raise errors[min(errors)]
+        return {name: replies[name] for name in requests}
 
     def _site(self, name: str) -> Release:
         return self._pooled if name == POOLED else self._sites[name]
@@ -117,14 +139,14 @@ def local_engine(
     readers: Mapping[str, Reader], workers: int | None, simulation: Simulation
 ) -> Iterator[LocalEngine]:
     """If it is `tables_on_disk`, only one or two sites at a time have their tables in memory."""
-    # Callers mostly wait. Sites share one pool of workers, so a large site cannot idle a core.
+    # Sites share one pool for the parts of their work, so a large site cannot idle a core.
     workers = workers or available_cores()
-    callers, computers = ThreadPoolExecutor(workers + 1), ThreadPoolExecutor(workers)
+    helpers, computers = ThreadPoolExecutor(workers), ThreadPoolExecutor(workers)
     sites = {name: simulation.site(name, read, computers) for name, read in readers.items()}
     try:
         # The workers already fill the cores, and BLAS's own threads would only spin beside them.
         with _thread_pools().limit(limits=1, user_api="blas"):
-            yield LocalEngine(sites, callers)
+            yield LocalEngine(sites, helpers, workers)
     finally:
         computers.shutdown(cancel_futures=True)
-        callers.shutdown(cancel_futures=True)
+        helpers.shutdown(cancel_futures=True)

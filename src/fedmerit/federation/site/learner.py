@@ -355,6 +355,6 @@ class Learner:
 
     def _in_parts(self, work: Callable[[slice], Result], models: int, most: int) -> list[Result]:
         step = max(1, most)
-        if self.is_tiny and models <= step:
-            return [work(slice(None))]  # Handing over to another thread would take longer.
+        if models <= step:
+            return [work(slice(None))]
         return list(self.workers.map(work, (slice(i, i + step) for i in range(0, models, step))))
