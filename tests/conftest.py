@@ -1,6 +1,5 @@
 import inspect
 import os
-import re
 import shutil
 import tempfile
 from functools import cache
@@ -9,7 +8,6 @@ import pytest
 from deployment import Sandbox
 from links import link  # noqa: F401
 
-from fedmerit.core import pages
 from fedmerit.core.runtime import collect_rarely
 from fedmerit.vertical.crypto import psi
 
@@ -55,16 +53,6 @@ def pytest_configure(config):
     state = tempfile.TemporaryDirectory()
     config.add_cleanup(state.cleanup)
     os.environ["XDG_STATE_HOME"] = state.name
-
-
-@pytest.fixture(scope="module", autouse=True)
-def charts_only_where_seen(request):
-    """Every chart is plotted. Writing it out takes a quarter of a small run, so it needs a reader."""
-    with pytest.MonkeyPatch.context() as patch:
-        # Another process compares the report with its own.
-        if not re.search("browser|svg|subprocess", request.path.read_text("utf-8")):
-            patch.setattr(pages, "_inline_svg", lambda figure: "")
-        yield
 
 
 @cache

@@ -9,7 +9,6 @@ from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 import fedmerit
 from fedmerit import cli, demo
-from fedmerit.core import pages as figures
 from fedmerit.reproduce import adult as claims
 from fedmerit.reproduce import centres, closed_forms
 from fedmerit.reproduce.adult import SYMBOLS
@@ -61,9 +60,8 @@ def command(monkeypatch, capsys):
     monkeypatch.setattr(demo, "adult", lambda: few)
     monkeypatch.setattr(centres, "TABLE_1", dict.fromkeys(TABLE_1, (80, 0.5, 0.5, 30)))
     monkeypatch.setattr(centres, "_SIGNS", 3)
-    # Most of the time would go to the spacing of panels, and to charts in the runs' own reports.
+    # Most of the time would go to the spacing of panels.
     monkeypatch.setattr(ConstrainedLayoutEngine, "execute", lambda *_: None)
-    monkeypatch.setattr(figures, "chart", lambda *_, **__: "")
 
     def run(*arguments, code=0):
         monkeypatch.setattr(sys, "argv", ["fedmerit", *map(str, arguments)])

@@ -1,20 +1,15 @@
 """Fairness findings in plain words and as a chart, for the report and the terminal."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from markupsafe import Markup
 
-from fedmerit.core import pages
+from fedmerit.core.charts import GUIDE, Chart, pen
 from fedmerit.core.errors import listed, quoted
-from fedmerit.core.pages import GUIDE, fill
+from fedmerit.core.pages import fill
 from fedmerit.core.text import Data, number, percent
 from fedmerit.fairness.findings import unjudged
 from fedmerit.fairness.gaps import SMALL, verdict
 from fedmerit.models.survival import moment_in
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 TITLES = {
     "statistical_parity": "Statistical parity gap",
@@ -183,15 +178,12 @@ def render_audit(found: Data) -> bytes:
 
 
 def trade_off_chart(mitigation: Data) -> Markup:
-    def draw(axes: "Axes") -> None:
-        axes.plot(*np.transpose(mitigation["tried"]), ".", color=GUIDE.colour, alpha=0.6)
-        axes.axvline(mitigation["tolerance"], color=GUIDE.colour, linestyle="dotted")
-        for index, side in enumerate(("after", "before")):
-            found, colour = mitigation[side], pages.pen(index).colour
-            if found["gap"] is not None:
-                axes.plot(found["interval"], [found["accuracy"]] * 2, color=colour)
-                axes.plot(found["gap"], found["accuracy"], "o", color=colour, label=side)
-        if axes.get_legend_handles_labels()[0]:
-            axes.legend(frameon=False)
-
-    return pages.chart("trade-off", draw, "Gap", "Accuracy")
+    chart = Chart("trade-off", "Gap", "Accuracy")
+    gaps, accuracies = np.reshape(mitigation["tried"], (-1, 2)).T
+    chart.points(gaps, accuracies, GUIDE, "dot")
+    chart.upright(mitigation["tolerance"], GUIDE)
+    for index, side in enumerate(("after", "before")):
+        if (found := mitigation[side])["gap"] is not None:
+            chart.line(found["interval"], [found["accuracy"]] * 2, pen(index))
+            chart.points([found["gap"]], [found["accuracy"]], pen(index), "circle", side)
+    return chart.svg()

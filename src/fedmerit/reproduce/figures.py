@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from fedmerit.core.pages import pen
+from fedmerit.core.charts import pen
 from fedmerit.reproduce.adult import EXPERIMENTS, STEPS, SYMBOLS, USERS, Runs, history
 from fedmerit.reproduce.centres import matrix
 from fedmerit.runs.documents import Results

@@ -1,26 +1,22 @@
 """Calibration, thresholds and external validation: in words, as the lines of tables, and as charts."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from markupsafe import Markup
 from scipy.special import ndtri
 
-from fedmerit.core import pages
+from fedmerit.core.charts import GUIDE, OVERALL, Chart, Marker, Pen, pen
 from fedmerit.core.errors import listed
-from fedmerit.core.pages import GUIDE, OVERALL, Pen, chart
 from fedmerit.core.text import Data, number, percent
 from fedmerit.models import wording
 from fedmerit.models.regression.coefficients import figure
 from fedmerit.validation.results import predicted
 from fedmerit.validation.statistics import Z
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_MARKERS = {"solid": "o", "dashed": "s", "dotted": "^"}
+_MARKERS: dict[str, Marker] = {"solid": "circle", "dashed": "square", "dotted": "triangle"}
 _MOST_POINTS = 500
 # With such an error, the interval takes in both a useless model and a perfect one twice over.
 _VAGUE_SLOPE = 1
@@ -166,67 +162,63 @@ def charts(results: Data, pens: Mapping[str, Pen]) -> dict[str, list[dict[str, A
     observed = {"risk": "Observed rate", "confidence": "Share right"}.get(what, "Mean observed")
     labels, plots, curves = (f"Mean {what}", observed), [], []
     if found.get("curve"):
-        svg = chart("calibration", partial(_curve, found["curve"]), *labels)
+        svg = _curve(found["curve"], *labels)
         plots.append({"title": f"Rows grouped by {what}, with 95% intervals", "svg": svg})
     sites = {s: f for s, f in found.get("sites", {}).items() if f["mean_observed"] is not None}
     if len(sites) > 1:
-        svg = chart("calibration-sites", partial(_by_site, sites, pens), *labels)
+        svg = _by_site(sites, pens, *labels)
         plots.append({"title": "Each site's mean", "svg": svg})
     if len(results.get("thresholds", ())) > 2:
-        svg = chart("decision-curve", partial(_benefits, results), "Threshold", "Net benefit")
-        curves.append({"title": "Decision curve", "svg": svg})
-        svg = chart("threshold-rates", partial(_rates, results), "Threshold", "Share")
-        curves.append({"title": "Errors by threshold", "svg": svg})
+        curves.append({"title": "Decision curve", "svg": _benefits(results)})
+        curves.append({"title": "Errors by threshold", "svg": _rates(results)})
     return {"calibration": plots, "thresholds": curves}
 
 
-def _curve(points: list[Data], axes: "Axes") -> None:
+def _curve(points: list[Data], x_label: str, y_label: str) -> Markup:
+    chart = Chart("calibration", x_label, y_label, has_diagonal=True)
     xs, ys, lows, highs = _columns(points, "predicted", "observed", "low", "high")
-    axes.vlines(xs, lows, highs, color=pages.pen(0).colour, linewidth=1.2)
-    axes.plot(xs, ys, "o-", color=pages.pen(0).colour, markersize=4, linewidth=1)
-    _diagonal(axes)
+    for x, low, high in zip(xs, lows, highs, strict=True):
+        chart.line([x, x], [low, high], thin := replace(pen(0), width=1))
+    chart.line(xs, ys, thin)
+    chart.points(xs, ys, thin, "dot")
+    return chart.svg()
 
 
-def _by_site(sites: Data, pens: Mapping[str, Pen], axes: "Axes") -> None:
+def _by_site(sites: Data, pens: Mapping[str, Pen], x_label: str, y_label: str) -> Markup:
+    chart = Chart("calibration-sites", x_label, y_label, 0.15, has_diagonal=True)
     rest = sorted((sites[s] for s in sites if s not in pens), key=lambda own: -own["rows"])
-    means = _columns(rest[:_MOST_POINTS], "mean_predicted", "mean_observed")
-    axes.plot(*means, ".", color=GUIDE.colour, alpha=0.5)
-    for site, pen in ((site, pen) for site, pen in pens.items() if site in sites):
-        point = sites[site]["mean_predicted"], sites[site]["mean_observed"]
-        axes.plot(*point, _MARKERS[pen.dash], color=pen.colour)
-    axes.margins(0.15)
-    _diagonal(axes)
+    xs, ys = _columns(rest[:_MOST_POINTS], "mean_predicted", "mean_observed")
+    chart.points(xs, ys, GUIDE, "dot")
+    for site, own in pens.items():
+        if site in sites:
+            xs, ys = _columns([sites[site]], "mean_predicted", "mean_observed")
+            chart.points(xs, ys, own, _MARKERS[own.dash])
+    return chart.svg()
 
 
-def _benefits(results: Data, axes: "Axes") -> None:
+def _benefits(results: Data) -> Markup:
     lines = results["thresholds"]
     xs, model, everyone = _columns(lines, "threshold", "net_benefit", "net_benefit_all")
-    axes.plot(xs, model, ".-", color=pages.pen(0).colour, label="By the model")
-    axes.plot(xs, everyone, color=pages.pen(1).colour, linestyle="--", label="Act on all")
-    axes.axhline(0, color=OVERALL.colour, linewidth=1, label="Act on none")
     top = max(model.max(), everyone.max(), 0.01)
-    axes.set_ylim(max(min(model.min(), 0), -top) - 0.12 * top, 1.1 * top)
-    _mark(axes, threshold(results))
+    span = max(min(model.min(), 0), -top) - 0.12 * top, 1.1 * top
+    chart = Chart("decision-curve", "Threshold", "Net benefit", y_span=span)
+    chart.line(xs, model, pen(0), "By the model")
+    chart.points(xs, model, pen(0), "dot")
+    chart.line(xs, everyone, replace(pen(1), dash="dashed"), "Act on all")
+    chart.across(0, replace(OVERALL, width=1), "Act on none")
+    chart.upright(threshold(results), GUIDE)
+    return chart.svg()
 
 
-def _rates(results: Data, axes: "Axes") -> None:
+def _rates(results: Data) -> Markup:
+    chart = Chart("threshold-rates", "Threshold", "Share")
     for index, name in enumerate(("sensitivity", "specificity"), 2):
-        points = _columns(results["thresholds"], "threshold", name)
-        axes.plot(*points, ".-", color=pages.pen(index).colour, label=name.title())
-    _mark(axes, threshold(results))
+        xs, ys = _columns(results["thresholds"], "threshold", name)
+        chart.line(xs, ys, pen(index), name.title())
+        chart.points(xs, ys, pen(index), "dot")
+    chart.upright(threshold(results), GUIDE)
+    return chart.svg()
 
 
 def _columns(rows: list[Data], *names: str) -> list[np.ndarray]:
     return [np.array([row[name] for row in rows], float) for name in names]
-
-
-def _diagonal(axes: "Axes") -> None:
-    ends = [*axes.get_xlim(), *axes.get_ylim()]
-    span = min(ends), max(ends)
-    axes.plot(span, span, color=GUIDE.colour, linestyle="dotted", zorder=1)
-    axes.set(xlim=span, ylim=span)
-
-
-def _mark(axes: "Axes", threshold: float) -> None:
-    axes.axvline(threshold, color=GUIDE.colour, linestyle="dotted")
-    axes.legend(edgecolor="none", framealpha=1)

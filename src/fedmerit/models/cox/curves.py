@@ -1,19 +1,16 @@
 """The curves by group as the user reads them: charts, numbers at risk, sentences and a spreadsheet."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from fedmerit.core.charts import Chart, pen
 from fedmerit.core.errors import listed, quoted
 from fedmerit.core.files import csv_bytes
-from fedmerit.core.pages import chart, pen
 from fedmerit.core.text import Data, percent
 from fedmerit.models.regression.coefficients import p_sentence
 from fedmerit.models.survival import moment_in
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _BANDS = ("survival", "incidence", "competing_incidence")
 _TITLES = {
@@ -114,34 +111,19 @@ def log_rank_sentences(results: Data) -> Iterator[str]:
 
 def charts(number: int, comparison: Data, has_every_event: bool) -> Iterator[dict[str, Any]]:
     """Steps would claim that nothing happened between two times, so those are only for exact curves."""
-    step: Any = "post" if has_every_event else None
     tables = list(comparison["groups"].values())
     for band in _BANDS[1:] if tables[0]["incidence"] else _BANDS[:1]:
-
-        def draw(axes: "Axes", band: str = band) -> None:
-            for place, table in enumerate(tables):
-                style, times = pen(place), [0, *table["times"]]
-                line, low, high = (
-                    [1.0 * (band == "survival"), *own] for own in table[band].values()
-                )
-                axes.plot(
-                    times,
-                    line,
-                    drawstyle="steps-post" if step else "default",
-                    color=style.colour,
-                    linestyle=style.dash,
-                    linewidth=1.5,
-                )
-                if len(tables) <= _MOST_BANDS:
-                    axes.fill_between(
-                        times, low, high, step=step, color=style.colour, alpha=0.15, linewidth=0
-                    )
-            axes.set_xlim(left=0)
-
-        yield {
-            "title": _TITLES[band][0],
-            "svg": chart(f"{band}-{number}", draw, "Time", _TITLES[band][1]),
-        }
+        end = max((time for table in tables for time in table["times"]), default=0) or 1
+        chart = Chart(f"{band}-{number}", "Time", _TITLES[band][1], x_span=(0, 1.05 * end))
+        for place, table in enumerate(tables):
+            times = np.array([0, *table["times"]])
+            lines = np.array([[band == "survival", *own] for own in table[band].values()], float)
+            if has_every_event:
+                times, lines = times.repeat(2)[1:], lines.repeat(2, axis=1)[:, :-1]
+            chart.line(times, lines[0], pen(place))
+            if len(tables) <= _MOST_BANDS:
+                chart.band(times, lines[1], lines[2], pen(place))
+        yield {"title": _TITLES[band][0], "svg": chart.svg()}
 
 
 def methods(results: Data) -> Iterator[str]:

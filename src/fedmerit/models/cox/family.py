@@ -6,9 +6,9 @@ from typing import Any, ClassVar, cast
 
 import numpy as np
 
+from fedmerit.core.charts import OVERALL, Pen, line_chart
 from fedmerit.core.errors import Notice, listed, quoted
 from fedmerit.core.options import Need, needing
-from fedmerit.core.pages import OVERALL, Pen, line_chart
 from fedmerit.core.special import chdtrc
 from fedmerit.core.text import Data, percent, say
 from fedmerit.data.schema import Schema

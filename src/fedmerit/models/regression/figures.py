@@ -1,12 +1,12 @@
 """The report's pictures of a regression: each spline's curve, and forest plots of sites and subgroups."""
 
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from fedmerit.core.charts import GUIDE, Chart, pen
 from fedmerit.core.errors import quoted
-from fedmerit.core.pages import GUIDE, chart, pen
 from fedmerit.core.text import Data
 from fedmerit.models.regression.coefficients import (
     coefficient_table,
@@ -15,37 +15,28 @@ from fedmerit.models.regression.coefficients import (
     term_title,
 )
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 _LARGEST_EXPONENT = 20
 
 
 def spline_charts(results: Data) -> Iterator[dict[str, Any]]:
     ratio = results["fit"]["ratio"]
     for number, curve in enumerate(results.get("splines", {}).values()):
-
-        def draw(axes: "Axes", curve: Data = curve) -> None:
-            values = np.array([curve[name] for name in ("estimate", "low", "high")])
-            line, low, high = (
-                np.exp(values.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)) if ratio else values
-            )
-            axes.axhline(1 if ratio else 0, color=GUIDE.colour, linestyle=GUIDE.dash, linewidth=1)
-            axes.fill_between(
-                curve["values"], low, high, color=pen(0).colour, alpha=0.18, linewidth=0
-            )
-            axes.plot(curve["values"], line, color=pen(0).colour)
-            axes.locator_params("x", nbins=6)
-
-        # Users' names stay in the caption, where they are text.
+        values = np.array([curve[name] for name in ("estimate", "low", "high")], float)
+        line, low, high = (
+            np.exp(values.clip(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)) if ratio else values
+        )
         axis = "Days since 1970" if curve["is_date"] else "Its value"
+        chart = Chart(f"spline-{number}", axis, (ratio or "difference").capitalize())
+        chart.across(1 if ratio else 0, GUIDE)
+        chart.band(curve["values"], low, high, pen(0))
+        chart.line(curve["values"], line, pen(0))
         outcome = f", for {quoted(curve['outcome'])}" if curve["outcome"] else ""
         among = " What it interacts with is at its reference level, or zero." * curve["interacts"]
         knots = ", ".join(f"{knot:g}" for knot in curve["knots"])
         yield {
             "title": f"{curve['column']} against {curve['reference']:g}{outcome}, with its 95% band. "
             f"Knots: {knots}.{among}",
-            "svg": chart(f"spline-{number}", draw, axis, (ratio or "difference").capitalize()),
+            "svg": chart.svg(),
         }
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
-from fedmerit.core import pages
+from fedmerit.core.charts import GUIDE, pen, point_chart
 from fedmerit.core.errors import InputError, RunError, SitesLostError, quoted
 from fedmerit.core.files import (
     csv_bytes,
@@ -25,7 +25,7 @@ from fedmerit.core.files import (
     write_files,
 )
 from fedmerit.core.options import Names, Need, Several, declared, flag, needing
-from fedmerit.core.pages import GUIDE, fill, point_chart
+from fedmerit.core.pages import fill
 from fedmerit.core.registry import Choice, require_compatible
 from fedmerit.core.text import Data
 from fedmerit.federation.messages import Trial
@@ -177,14 +177,14 @@ def _recommendation(trials: Trials, first: str) -> dict[str, str]:
 def render_comparison(found: Data) -> bytes:
     rows = {name: stages["report"] for name, stages in found["candidates"].items()}
     points = [
-        (str(number), pages.pen(name == found["recommended"]), row)
+        (str(number), pen(name == found["recommended"]), row)
         for number, (name, row) in enumerate(rows.items(), start=1)
     ]
     points += [(name, GUIDE, row) for name, row in found["references"].items()]
     score = UTILITY_NAMES[found["utility"]]
     chart = point_chart(
         "comparison",
-        [(mark, pen, row["mean"], row["worst"]) for mark, pen, row in points],
+        [(mark, own, row["mean"], row["worst"]) for mark, own, row in points],
         f"Mean {score}",
         f"Worst site's {score}",
     )

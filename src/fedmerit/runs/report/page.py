@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from fedmerit.core import pages
-from fedmerit.core.pages import GUIDE, MOST_LINES, OVERALL, Pen, fill, line_chart
+from fedmerit.core.charts import GUIDE, MOST_LINES, OVERALL, Pen, line_chart, pen
+from fedmerit.core.pages import fill
 from fedmerit.core.text import Data
 from fedmerit.fairness.report import trade_off_chart
 from fedmerit.models.registry import family_of
@@ -35,7 +35,7 @@ def render(stored: Data) -> bytes:
     results = migrations.for_pages(stored)
     shares = overview.shares(results)
     order = shares.order
-    pens = {site: pages.pen(index) for index, site in enumerate(order[:MOST_LINES])}
+    pens = {site: pen(index) for index, site in enumerate(order[:MOST_LINES])}
     paid = results.get("contributions", {}).get(wording.paid_measure(results), {})
     return fill(
         "fedmerit/runs/report/report.html",
@@ -100,7 +100,7 @@ def _score_title(results: Data) -> str:
 
 def _reputation_charts(results: Data, pens: dict[str, Pen]) -> Iterator[dict[str, Any]]:
     if sites := results["history"].get("reputation"):
-        lines = [(pen, range(1, len(sites[site]) + 1), sites[site]) for site, pen in pens.items()]
+        lines = [(own, range(1, len(sites[site]) + 1), sites[site]) for site, own in pens.items()]
         yield {
             "title": "Reputation",
             "svg": line_chart("reputation", lines, "Round", "Reputation"),
@@ -118,7 +118,7 @@ def _history_charts(results: Data, pens: dict[str, Pen]) -> Iterator[dict[str, A
     for name, sites in history.get("shown", history.get("contributions", {})).items():
         if MEASURES[name].taken != "each-round":
             continue
-        lines = [(pen, range(1, len(sites[site]) + 1), sites[site]) for site, pen in pens.items()]
+        lines = [(own, range(1, len(sites[site]) + 1), sites[site]) for site, own in pens.items()]
         plain = (
             "in each round"
             if MEASURES[name].reduction in ("sum", "mean", "unit-sum", "discounted")
