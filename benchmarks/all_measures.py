@@ -1,7 +1,12 @@
-"""Every measure against planted faults. Prints the tables of docs/choosing.md.
+"""Every measure against planted faults.
 
 Each data set is dealt at random to four equal sites, and site b gets the fault.
 `scorecard.py --all-measures` runs it. Of named measures, "Agrees" needs `shapley` among them.
+
+A fault's column is the percentage of runs in which that site is strictly last; luck gives about 25.
+"Clone" and "Split" are the points that an owner gains by entering twice, or as two halves. "Size" and
+"Agrees" are rank correlations with size and with exact `shapley`. "Cost" is the models that a site
+trains, plus those that it scores, in a round.
 """
 
 import itertools

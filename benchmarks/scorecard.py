@@ -1,6 +1,11 @@
-"""The default measure against its targets, over ten seeds. Prints the tables of docs/choosing.md.
+"""The default measure against its targets, over ten seeds.
 
 With --all-measures it ranks every measure against planted faults instead.
+
+12,000 rows are dealt at random to four equal sites, and site b is changed by an edit of edits.py. A gain
+is over the same site's honest share. Wrong labels swap two classes; numbers and times are shuffled, which
+does less harm. Unequal sites hold 70, 20, 9 and 1% of the rows. The weak signal and the number are
+made-up tables of six normal columns. A figure that misses its target is bold.
 """
 
 import argparse

@@ -1,4 +1,21 @@
-"""schema.json and model.safetensors: all that prediction needs."""
+"""schema.json and model.safetensors: all that prediction needs.
+
+The schema has the agreed columns, classes and shape, and the tensors' header how the files were read.
+
+- A network has `embedding.N`, `layer.N.weight` (inputs by outputs) and `layer.N.bias`, or a PyTorch
+  `state_dict`. Sites' own models are under `peer.N.`, in the order of their names, and a mitigation's
+  tables under `fair.`. A vertical model has `party.N`, `weight.N` and `bias.N`.
+- A regression has `coefficients` and any `fold.N.coefficients`. They are on standardised inputs, so quote
+  those of `coefficients.csv` instead.
+- A Cox model's risk is 1 - exp(-H exp(x · `coefficients`)), with H from `baseline.pooled` or a row of
+  `baseline.sites`. Their columns follow the schema's `grid`, and the rows its `strata`. NaN marks a time
+  that was not reported.
+- Trees are complete and binary: node i has the children 2i + 1 and 2i + 2. The output is `base` plus each
+  tree's leaf: a logit, or the standardised label. By tree, output and node, `column` is an index into the
+  schema's `numbers` and then its `categories`, or -1 to send every row left. A number goes left if, as a
+  float32, it is below `threshold`, and a missing value if `missing_left`. `left_codes` covers the
+  categories in order, then a missing value, then any other. By leaf, there are `value` and `rows`.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Literal

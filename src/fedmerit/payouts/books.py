@@ -1,4 +1,10 @@
-"""The books over several periods: what each site earned in each, and what it is still owed."""
+"""The books over several periods: what each site earned in each, and what it is still owed.
+
+`account.csv` has, for each site and period, the amount, the running total, and the share with its change.
+`balances.csv` has what each site has earned, was sent and is owed, and its uncovered costs.
+`account.json` has the same, and the `history` of payments. Periods go by their payments' dates, and only
+a period's last payment counts.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

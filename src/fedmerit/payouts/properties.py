@@ -1,4 +1,8 @@
-"""The six properties of a fair incentive mechanism (Zhou et al. 2021), checked on actual payouts."""
+"""The six properties of a fair incentive mechanism (Zhou et al. 2021), checked on actual payouts.
+
+Collaboration fairness is judged by a measure that was not paid on, since the paid one would always agree.
+Shapley values and leave-one-out share their models, so neither judges the other.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace

@@ -1,6 +1,11 @@
 """Proportional sharing (Zhou et al. 2021), and each amount's range over the interval of its merit.
 
 A fixed budget is shared in parts: costs first, then a base, rows and merit. Floors and caps come last.
+
+Amounts are exact fractions, and the largest remainders get the last cents. What each site gets beyond its
+costs is scaled by one factor, so that the amounts spend the pool within their limits. With periods, each
+budget goes to the sites present, by their values had the run stopped there. Money for merit that nobody
+earns in a period moves to the next.
 """
 
 import math

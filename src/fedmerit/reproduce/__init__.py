@@ -1,4 +1,17 @@
-"""The experiments of Berdoz, Jaggi and Hartley 2021, run offline."""
+"""The experiments of Berdoz, Jaggi and Hartley 2021, run offline.
+
+Where the paper and its code are unclear or differ:
+
+- Algorithm 3's scores are summed, and divided by the total of validation rows.
+- In equation 6 both coalitions include the peer itself, or its own value would be zero.
+- Peers are weighted by the neighbourhood's size, not the number of users.
+- Leave-one-out is against this round's model. The code's previous round makes early values negative.
+- The empty coalition is the initial model, where the code draws another random network.
+- Losses are true means. The code's are about 318 times smaller, so its softmax factors become 250 and
+  6.3.
+
+The authors' saved models predict one class, so their printed values are no reference for ours.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path

@@ -2,6 +2,13 @@
 
 Commits 87ea3ab and ba4158c wrote format 1. Hashes and signatures cover the stored bytes, so a
 finished run is migrated each time that it is read, and never rewritten.
+
+A finished run of format 1 verifies, reports, predicts and pays, with its stored figures. `verify` warns
+that it did not recompute a payment by `rate`, and calls a report that another release rebuilt changed,
+until `fedmerit report` rebuilds it. After a mitigation, its sites have `utility_mitigated`.
+
+`--resume` trains an unfinished one again by today's methods, and moves its files to `set-aside/`. One
+that had spent privacy budget or lost a site goes on from its checkpoint instead.
 """
 
 import csv

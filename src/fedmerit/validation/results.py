@@ -1,4 +1,21 @@
-"""The `calibration`, `thresholds`, `external`, `heterogeneity` and `refit` keys of the results."""
+"""The `calibration`, `thresholds`, `external`, `heterogeneity` and `refit` keys of the results.
+
+- `calibration`: `mean_predicted`, `mean_observed`, `intercept`, `slope`, `intercept_se`, `slope_se`, a
+  `curve` of up to ten groups, and the same by site in `sites`. With several classes these are of the
+  predicted class's probability, and `classes` has each against the rest. For survival the means are risks
+  by `time`.
+- `thresholds`: a line for each risk, with `true_positives`, `false_positives`, `false_negatives`,
+  `true_negatives`, `sensitivity`, `specificity`, `ppv`, `npv`, `net_benefit` and `net_benefit_all`
+  (Vickers and Elkin 2006). At most `rows_uncertain` rows are on the wrong side, since sites merge small
+  bins. A line is left out where that is over a tenth of either side or class.
+- `external`: by site left out, `rows`, `utility`, `calibration_slope`, `calibration_intercept`,
+  `mean_predicted` and `mean_observed`. The utility and the slope each have `_se`, `_low` and `_high`.
+- `heterogeneity`: `tau_squared`, `i_squared`, `q` and `p` (DerSimonian and Laird 1986); `mean`, `low` and
+  `high` (Hartung and Knapp, but never narrower than the usual t interval); and for a new site,
+  `prediction_low` and `prediction_high` (Higgins et al. 2009). AUROC and accuracy are pooled as logits,
+  which `scale` says. A site whose score is undefined or perfect is not pooled.
+- `refit`: the `rows` of the delivered model, and the `rows_judged_fit`.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -4,6 +4,9 @@ A coalition is a row of booleans, one a player. Estimators know nothing of learn
 it maps `[K, N]` coalitions to `[N, K]` weights, and the players' values are those weights times the
 coalitions' values. So one set of weights gives the values by each site's validation rows, their
 mean, and their errors.
+
+With N players, the least budgets that give an interval are 4N + 9 for `regression`, 9N - 15 for
+`permutation`, 8N - 7 for `gtg`, and 2N + 1 but at least 17 for `group-testing`.
 """
 
 import itertools

@@ -1,4 +1,9 @@
-"""Each measure's values and 95% intervals, from the ledger's scores and observations alone."""
+"""Each measure's values and 95% intervals, from the ledger's scores and observations alone.
+
+An interval adds up to three errors. For the held-out rows, each site sums its rows' influence within
+random groups. For sampled coalitions, there is a jackknife over the draws. With `--repeats`, there is the
+spread over training seeds, on the same split. No interval covers which rows a site happened to collect.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,14 @@
-"""Rewards in kind as an analysis: what a scheme is, screening the sites, its rounds and its results."""
+"""Rewards in kind as an analysis: what a scheme is, screening the sites, its rounds and its results.
+
+Every scheme first leaves out free riders, and sites whose update does far worse than its opposite. They
+get the untrained model. Four schemes depart from their articles:
+
+- `cffl` punishes by half the number of sites, at most 5. More turns any lead into a monopoly.
+- `hffl` sets its levels by training rows.
+- `sim` works from sums of products, and expands a logistic model around the shared one.
+- `credibility` takes agreement as the correlation of logits, since a constant model wins most votes. It
+  averages bought entries, and its epsilon covers only its generators.
+"""
 
 from abc import abstractmethod
 from collections.abc import Collection, Iterable, Sequence

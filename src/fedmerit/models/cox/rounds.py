@@ -1,4 +1,20 @@
-"""What a Cox model adds to its Newton rounds: baseline hazards, curves and the check of proportionality."""
+"""What a Cox model adds to its Newton rounds: baseline hazards, curves and the check of proportionality.
+
+Sites agree on a grid of round times, with any `--horizon`. Each reports a time only if enough events lie
+since its last, and enough rows are still followed. Between those times the hazard is taken to be
+constant. Pooled curves weight each site by its rows at risk, and end where the sites that still report
+hold under two thirds of those rows.
+
+The results have under `survival`:
+
+- `time`, `horizon`, `threshold`, `events` and, with `--sensitive`, `rows_unaudited`.
+- `pooled`, and each of `sites`: at each of `times`, `survival` by Kaplan-Meier, `baseline_survival` for a
+  row with every input at its pooled mean, and `at_risk`.
+- `proportional_hazards`: for each of `terms`, and `overall`, `chi_square`, `freedom` and `p`. A term's
+  `change` estimates how far its coefficient moves from the first event to the last.
+- `kaplan_meier`: by column, the `log_rank` test, and in `groups` each one's `times`, `events`, `at_risk`,
+  `survival` and any `incidence`.
+"""
 
 from collections.abc import Collection, Mapping
 

@@ -2,6 +2,15 @@
 
 Its first nodes do what `data/encoding.py` does. For text, RE2 patterns turn `data/harmonising.py` around:
 each fits the cells that have one key.
+
+Each column is an input of its name, with the shape `[rows, 1]`. Numbers are doubles without a unit, dates
+are days since 1970, and NaN is missing. Categories, yes and no, and any site are strings, and an empty
+one is missing. Normalise text to NFKC first, or such forms as ligatures count as unseen.
+
+The outputs are `prediction`, `score` and, for classes, `probabilities` in the order of the metadata's
+`classes`. One whose name a column has gets a last underscore. Where `predict` would refuse a row, the
+score is NaN. The graph uses operator sets 20 and `ai.onnx.ml` 5. It cannot hold a term that tests a
+category inside `I()`, or joins conditions: `--recode` the column instead.
 """
 
 import json

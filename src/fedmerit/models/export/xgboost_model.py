@@ -1,4 +1,12 @@
-"""Boosted trees in XGBoost's JSON format, on numbers in their own units and on category codes."""
+"""Boosted trees in XGBoost's JSON format, on numbers in their own units and on category codes.
+
+`json.loads(booster.attr("fedmerit"))` has the `classes`, the `threshold`, and for each of `features` its
+`kind`, `missing_values`, `categories` (coded from 0) and the code of any `other`. NaN is missing, yes and
+no are 1 and 0, and a date is in days since 1970. `[`, `]` and `<` in a name become `_`.
+
+Give categories as codes. XGBoost also matches a frame's categories by name, but can silently misread a
+name that is not listed, or is outside ASCII. Gain and cover are weighted by rows, not Hessians.
+"""
 
 import json
 import re

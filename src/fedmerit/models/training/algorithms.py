@@ -1,4 +1,15 @@
-"""The register of training algorithms."""
+"""The register of training algorithms.
+
+Four depart from their articles:
+
+- Without `--learning-rate`, `fednova` cuts the combined step to 1.5 times the way to the sites' local
+  optima, which many long local runs would overshoot. It ends with rounds in which every site goes equally
+  far, so that predictions come out calibrated.
+- `fedadam` averages as `fednova` does, corrects Adam's bias, and lets the server's rate decay.
+- `qfedavg` takes the Lipschitz constant as 1 / (local steps * rate), since the article's 1 / rate all but
+  stops learning after many local steps.
+- `apfl` holds the shared model fixed for a round while it trains the mixture.
+"""
 
 from dataclasses import dataclass
 

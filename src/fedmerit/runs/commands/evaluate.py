@@ -1,4 +1,13 @@
-"""Judging a stored model on new labelled rows, beside the figures of its run."""
+"""Judging a stored model on new labelled rows, beside the figures of its run.
+
+`evaluation.json` has:
+
+- `metrics`: by metric, its `value`, `low`, `high` and `chance`. They are `auroc`, `loss`, `accuracy` and
+  `brier`; or `r2`, `loss`, `mae` and `rmse`; or `concordance`. `model` has the values alone. Intervals
+  come from each row's or person's influence, which for the AUROC is DeLong's method.
+- `calibration`, `thresholds` and `warnings`; and `sites`, if the file has the site column.
+- `run`: the run's own figures. A run averages its sites' scores, whereas `metrics` pools the rows.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace

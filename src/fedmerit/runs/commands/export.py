@@ -1,4 +1,25 @@
-"""Files for other programs: a run's exported model, written over nothing that someone needs."""
+"""Files for other programs: a run's exported model, written over nothing that someone needs.
+
+A line of a scorecard has a `kind`, a `column`, a `value` and its `points`, or `points_CLASS` for each of
+several classes. Add the `intercept`, and for each column the line that counts:
+
+- `missing`, if the cell is empty or is that `value`.
+- `level`, `yes` or `no`, if the cell is that, and otherwise `other`.
+- `per unit` or `per day since 1970`, times the cell.
+- `per unit of`, times the product that `value` computes. There, an empty cell takes the number in the
+  line `in products, missing counts as`.
+
+The line `score` gives the formula from that total to the score, and `predict above` the threshold. For
+survival, the lines `baseline hazard` give the cumulative hazard by time.
+
+In a spreadsheet, write a person's cell in column E beside each line of its column, and fill these down
+from F2 and G2. The total is `SUMPRODUCT(D2:D999,G2:G999)`. They take no products, and one column of
+points.
+
+    =IF(OR(A2="level",A2="missing"),1*(E2&""=C2&""),IF(OR(A2="yes",A2="no"),1*(LEFT(E2)=LEFT(A2)),0))
+    =IF(OR(A2="intercept",F2=1),1,IF(SUMPRODUCT((B$2:B$999=B2)*F$2:F$999)>0,0,
+        IF(A2="other",1,IF(LEFT(A2,3)="per",E2,0))))
+"""
 
 import csv
 import os

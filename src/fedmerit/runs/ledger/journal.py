@@ -3,6 +3,21 @@
 Each step first replaces the checkpoint, which holds the models and the step's ledger line, and
 then appends that line. Whatever a crash leaves unwritten of the line is completed on resume, so
 the ledger is only ever appended to.
+
+A line is `{"hash":H,"entry":E}`. H is the SHA-256 of the previous line's H, in hexadecimal, followed by
+the bytes of E. The first line follows the SHA-256 of `study.json`. The kinds of entry are:
+
+- `plan`: the sites, measures, coalitions and warnings.
+- `row-values`: each site's Aumann-Shapley value, with its errors, counts and sketch of hashes.
+- `round`: attendance, the model's metrics, and each game's coalitions and scores.
+- `further-round`, `mitigation-round`, `reward-step`: a step of later training.
+- `spend`, `release`: private releases about to be made, and each site's epsilon with them.
+- `alone`, `calibration`, `external`, `left-out`, `fairness`: the figures behind those results.
+- `payment`: the terms and the payouts. Its H is the reference on the statements, which covers
+  `results.json` but not the model. A later payment is appended with a new seal.
+- `seal`: the SHA-256 of every other file. The last one's H is the run's digest.
+
+`checkpoint.safetensors` is removed at the end, since it holds each site's own model.
 """
 
 import hashlib

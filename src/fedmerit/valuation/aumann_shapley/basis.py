@@ -2,6 +2,12 @@
 
 The inputs depend on the schema alone, never on a label. The sums are a loss's derivatives by fold,
 and add up over sites. A label of several classes has one equation for each, against the rest.
+
+The inputs are the linear model's, with long tails drawn in by 2 asinh(x/2). Unless the study's model is
+linear, random ReLU features join them: one for every 40 rows, and at most 128. Very many inputs are
+hashed together (Weinberger et al. 2009). A numeric label enters by its normal score, since on its own
+scale a few large values would decide. With a validation file the sites share one intercept, as the
+trained model does, so that a site can teach a subgroup's higher or lower risk.
 """
 
 from dataclasses import dataclass

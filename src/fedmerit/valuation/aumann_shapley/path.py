@@ -1,6 +1,13 @@
 """Following the path on the sites' masked totals, up to the peak of the held-out utility.
 
 Each site then computes its own value from the totals, and is checked for telling the truth.
+
+Folds are not refitted. Each fold's model is one Newton step from the shared one, and its held-out loss is
+expanded to second order there. So one set of sums both trains and judges. Refits would need five times
+the derivatives, and a separate report of each site's loss, which it could shade at no cost. The
+approximation is worst where one row can move the fit.
+
+Intervals come from 20 replicates, four a fold, which give that fold's rows random weights.
 """
 
 from collections.abc import Mapping

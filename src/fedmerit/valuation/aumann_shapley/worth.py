@@ -3,6 +3,21 @@
 A measured value rises with how well the model predicts the site's own rows, which a spreadsheet can
 improve. So the other sites set the standard, a row earns more only for inputs that they confirm, and
 a difference within noise is not paid.
+
+`relative` is a site's value a row over the standard. Its `standing` says which rule applied:
+
+- `typical`: the difference is within noise. The errors are a typical row's, so no site can inflate its
+  own.
+- `below`: `relative` is also multiplied by the square of its relative calibration slope, or by itself if
+  that is more. Labels that follow the inputs k times as closely hold k² of the information.
+- `above`, `capped`: it earns at most the root of its agreement, its gradient along the other sites', over
+  its relative slope. A leak into a column that truly predicts raises agreement too, hence the root.
+- `unconfirmed`: the others bear out under half of its worth, and it gets what they bear out.
+- `with-group`: it was judged with other small sites of its size.
+- `needed`: a validation file wants at least twice the share of its kind of rows that it has.
+
+Leaving each site's own rows out of its judges would be simpler. But a site would then gain by splitting,
+two sites would get no signal of quality, and the values would not add up to a total that can be checked.
 """
 
 from dataclasses import dataclass, replace
