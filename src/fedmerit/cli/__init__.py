@@ -26,12 +26,14 @@ def _run() -> None:
             stream.reconfigure(errors="backslashreplace")
     from fedmerit.cli.commands import app
     from fedmerit.cli.deferred import complete
+    from fedmerit.core.progress import to_stderr, watching
     from fedmerit.core.text import say
 
     if sys.argv[2:] != ["--help"]:
         complete(app, sys.argv[1:2])
     try:
-        app(prog_name="fedmerit")
+        with watching(to_stderr()):
+            app(prog_name="fedmerit")
     except FedmeritError as error:
         say(f"Error: {error}", "red", stderr=True)
         sys.exit(error.exit_code)

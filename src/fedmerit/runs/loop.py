@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from threading import Event
 from typing import TypeVar, cast
 
 from fedmerit.core.errors import RunError, SitesLostError, listed
+from fedmerit.core.progress import Work, working
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.models.training.records import Plan, Record, RoundRecord, State
 from fedmerit.models.training.settings import draw_sites
@@ -19,6 +21,8 @@ Outcome = TypeVar("Outcome")
 
 class ProgressListener:
     """Is told how a run is going. This one ignores it."""
+
+    shows_time_left = False
 
     def planned(self, plan: Plan) -> None: ...
 
@@ -63,15 +67,19 @@ class RoundLoop:
         past = [cast(Entry, record) for record in journal.records if algorithm.owns(record)]
         if algorithm.is_done(journal.state, past):
             return past
-        self.progress.started(title, past[-1].number if past else 0, algorithm.rounds)
-        while not algorithm.is_done(journal.state, past):
-            number = past[-1].number + 1 if past else 1
-            drawn = draw_sites(list(self.plan.sites), participation, seed, number)
-            state, record = self.attempt(partial(self._step, algorithm, past, drawn))
-            record = record.model_copy(update={"lost": tuple(sorted(self.federation.lost))})
-            journal.commit(record, state)
-            past.append(record)
-            self.progress.round_done(record)
+        done = past[-1].number if past else 0
+        self.progress.started(title, done, algorithm.rounds)
+        work = Work(title, algorithm.rounds, may_end_early=True, done=done)
+        with nullcontext() if self.progress.shows_time_left else working(work):
+            while not algorithm.is_done(journal.state, past):
+                number = past[-1].number + 1 if past else 1
+                drawn = draw_sites(list(self.plan.sites), participation, seed, number)
+                state, record = self.attempt(partial(self._step, algorithm, past, drawn))
+                record = record.model_copy(update={"lost": tuple(sorted(self.federation.lost))})
+                journal.commit(record, state)
+                past.append(record)
+                self.progress.round_done(record)
+                work.advance(record.number - work.done)
         self.progress.finished()
         return past
 

@@ -26,6 +26,7 @@ from fedmerit.core.files import (
 )
 from fedmerit.core.options import Names, Need, Several, declared, flag, needing
 from fedmerit.core.pages import fill
+from fedmerit.core.progress import counted
 from fedmerit.core.registry import Choice, require_compatible
 from fedmerit.core.text import Data
 from fedmerit.federation.messages import Trial
@@ -282,7 +283,7 @@ def run_trials(
         repr(inputs.study.settings | {"algorithm": None, "set": None}): name
         for name, inputs in reversed(list(candidates.items()))
     }
-    for place, (name, inputs) in enumerate(candidates.items()):
+    for place, (name, inputs) in enumerate(counted(candidates.items(), "Candidates")):
         status(f"Candidate {place + 1} of {len(candidates)}: {name}")
         for stage, done in trials[name].items():
             while len(done) < seeds:

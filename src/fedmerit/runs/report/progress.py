@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TimeRemainingColumn
 
+from fedmerit.core.progress import to_stderr, watching
 from fedmerit.core.text import console, plain, say
 from fedmerit.models.registry import family_named
 from fedmerit.models.training.records import Plan, RoundRecord
@@ -16,7 +17,7 @@ from fedmerit.valuation.designs import SAMPLED
 
 class ProgressBar(ProgressListener):
     def __init__(self, bar: Progress) -> None:
-        self._bar = bar
+        self._bar, self.shows_time_left = bar, bar.console.is_terminal
 
     def planned(self, plan: Plan) -> None:
         for line in _plan_lines(plan):
@@ -61,7 +62,8 @@ def show_progress() -> Iterator[ProgressBar]:
     )
     bar = Progress(*columns, console=console(stderr=True), refresh_per_second=4)
     try:
-        yield ProgressBar(bar)
+        with watching(to_stderr()):
+            yield ProgressBar(bar)
     finally:
         if bar.live.is_started:
             bar.stop()

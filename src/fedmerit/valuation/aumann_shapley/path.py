@@ -18,6 +18,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from scipy.special import softmax
 
+from fedmerit.core.progress import counted
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR, Ring, Routed, Sums
 from fedmerit.valuation.aumann_shapley.basis import (
@@ -120,7 +121,8 @@ class Path:
     def follow(self, point: PathPoint, times: np.ndarray) -> None:
         """Until the utility has stopped rising."""
         identity, steepest = np.eye(point.model.shape[1]), 0.0
-        for time, following in zip(times, [*times[1:], times[-1]], strict=True):
+        steps = list(zip(times, [*times[1:], times[-1]], strict=True))
+        for time, following in counted(steps, "Steps of the valuation", may_end_early=True):
             self.nodes.append(node := self._node(point, time))
             steepest = max(steepest, time * node.total[0])
             if time > _FIRST_STOP and time * node.total[0] <= _FLAT * steepest:

@@ -25,20 +25,23 @@ Job = Literal["run", "check", "deliver"]
 
 
 class Progress(BaseModel):
-    """`stage` is empty until rounds begin. `messages` end with the latest."""
+    """`stage` is empty until rounds begin. `messages` end with the latest. `pace` says what is left."""
 
     job: Job = "run"
     stage: str = ""
     done: int = 0
     rounds: int = 0
     messages: list[str] = Field(default_factory=list)
+    pace: list[str] = Field(default_factory=list)
     error: str | None = None
 
 
 def start(folder: Path, job: Job = "run") -> None:
     (folder / STOP).unlink(missing_ok=True)
     earlier = progress(folder) or Progress()
-    record(folder, earlier.model_copy(update={"job": job, "messages": [], "error": None}))
+    record(
+        folder, earlier.model_copy(update={"job": job, "messages": [], "pace": [], "error": None})
+    )
     with (folder / LOG).open("ab") as log:
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "fedmerit.web.analyst.worker", folder],

@@ -2,8 +2,10 @@
 
 from dataclasses import replace
 from pathlib import Path
+from threading import Lock
 
 from fedmerit.core.errors import RunError
+from fedmerit.core.progress import watching
 from fedmerit.deploy.analyst.delivery import deliver
 from fedmerit.models.training.records import RoundRecord
 from fedmerit.runs.commands.train import run_study
@@ -17,7 +19,12 @@ _MOST_MESSAGES = 6
 
 
 def run(folder: Path) -> None:
-    out, draft, recorder = folder / jobs.RUN, StudyFolder(folder).draft(), _Recorder(folder)
+    with watching((recorder := _Recorder(folder)).pace):
+        _do(folder, recorder)
+
+
+def _do(folder: Path, recorder: "_Recorder") -> None:
+    out, draft = folder / jobs.RUN, StudyFolder(folder).draft()
     job = (jobs.progress(folder) or jobs.Progress()).job
     if job == "check":
         real_sites.check(folder, draft, recorder.status)
@@ -33,6 +40,11 @@ def run(folder: Path) -> None:
 class _Recorder(ProgressListener):
     def __init__(self, folder: Path) -> None:
         self._folder, self._latest = folder, jobs.progress(folder) or jobs.Progress()
+        self._lock = Lock()
+
+    def pace(self, sentences: list[str]) -> None:
+        if sentences != self._latest.pace:
+            self._update(pace=sentences)
 
     def status(self, message: str) -> None:
         earlier = [said for said in self._latest.messages if said != message]
@@ -49,5 +61,6 @@ class _Recorder(ProgressListener):
         self._update(rounds=self._latest.done)
 
     def _update(self, **changes: object) -> None:
-        self._latest = self._latest.model_copy(update=changes)
-        jobs.record(self._folder, self._latest)
+        with self._lock:
+            self._latest = self._latest.model_copy(update=changes)
+            jobs.record(self._folder, self._latest)
