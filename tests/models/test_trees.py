@@ -152,7 +152,8 @@ def test_the_trees_are_the_same_however_the_rows_are_divided_or_masked(task, tmp
 def test_a_site_shares_its_rows_among_threads_without_changing_a_bit(tmp_path, monkeypatch):
     _, whole = grown(tmp_path / "whole", sites(), "trees=8")
     monkeypatch.setattr("fedmerit.models.trees.binned_rows._LEAST_BLOCK", 20)
-    monkeypatch.setattr("fedmerit.models.trees.binned_rows._CELLS_A_TASK", 20)
+    monkeypatch.setattr("fedmerit.models.trees.binned_rows._CELLS_A_BLOCK", 20)
+    monkeypatch.setattr("fedmerit.models.trees.binned_rows._BRIEF_CELLS", 20)
     monkeypatch.setattr("fedmerit.core.limits._CHUNK_BYTES", 1)
     for workers in (1, 3):
         options = {"workers": workers, "measure": "loo"}

@@ -4,6 +4,7 @@ A few people may also dominate a number. A sum of it times the other inputs is, 
 values outweigh the rest: one person at 10⁶ among others near 50, or the only two who are not at zero.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -188,7 +189,24 @@ class Tails:
         return far, squares + count * (mean - centre) ** 2
 
 
-def in_runs(values: np.ndarray, below: np.ndarray, rule: Rule) -> tuple[np.ndarray, np.ndarray]:
+def run_ends(values: np.ndarray, below: np.ndarray, least: float) -> np.ndarray:
+    """Zero, and then where each of the runs of `in_runs` ends. Numba can compile it."""
+    # Far finer than any bin, and few enough for a loop.
+    size, ends = max(least, below[-1] / _MOST_RUNS), [0]
+    while below[-1] - below[ends[-1]] >= least:
+        end = min(int(np.searchsorted(below, below[ends[-1]] + size)), len(values))
+        end = int(np.searchsorted(values, values[end - 1], "right"))
+        start = int(np.searchsorted(values, values[end - 1]))
+        # A common value is not merged into the run before it, if that can stand alone.
+        if below[start] - below[ends[-1]] >= least and below[end] - below[start] >= size:
+            end = start
+        ends.append(end if below[-1] - below[end] >= least else len(values))
+    return np.array(ends)
+
+
+def in_runs(
+    values: np.ndarray, below: np.ndarray, rule: Rule, find: Callable[..., np.ndarray] = run_ends
+) -> tuple[np.ndarray, np.ndarray]:
     """Sorted values, and the weight before each, as runs that each stand at their middle value.
 
     The weight between any two cuts is then none or enough, and an extreme value is not among them.
@@ -198,18 +216,7 @@ def in_runs(values: np.ndarray, below: np.ndarray, rule: Rule) -> tuple[np.ndarr
     """
     if rule.is_off:
         return values, below
-    ends, least = [0], rule.least
-    # Far finer than any bin, and few enough for a loop.
-    size = max(least, below[-1] / _MOST_RUNS)
-    while below[-1] - below[ends[-1]] >= least:
-        end = min(int(below.searchsorted(below[ends[-1]] + size)), len(values))
-        end = int(values.searchsorted(values[end - 1], "right"))
-        start = int(values.searchsorted(values[end - 1]))
-        # A common value is not merged into the run before it, if that can stand alone.
-        if below[start] - below[ends[-1]] >= least and below[end] - below[start] >= size:
-            end = start
-        ends.append(end if below[-1] - below[end] >= least else len(values))
-    places = np.array(ends)
+    places = find(values, below, float(rule.least))
     return values[(places[:-1] + places[1:]) // 2], below[places]
 
 

@@ -3,11 +3,11 @@
 It keeps its binned rows and each model's margins, but can rebuild both from a request.
 """
 
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import cached_property, partial
+from threading import Lock
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,20 +17,23 @@ from fedmerit.data.encoding import Rows, lot
 from fedmerit.federation.disclosure import blended, in_runs
 from fedmerit.federation.site.learner import Learner
 from fedmerit.models.trees.layout import (
+    BLOCK_ROWS,
+    GROUP,
     HEAD,
     NO_LIMIT,
     Bins,
-    Head,
     InnerSplit,
+    Kept,
     Level,
-    Nodes,
     Table,
     standardised,
 )
 from fedmerit.models.trees.model import Trees
 
-# A thread's share: enough to outweigh handing it over, and little enough to stay in the cache.
-_CELLS_A_TASK, _LEAST_BLOCK = 2**19, 2**13
+# Less is not worth handing to another thread.
+_BRIEF_CELLS = 2**18
+# Each block has histograms of its own, which should be little beside its rows.
+_CELLS_A_BLOCK, _LEAST_BLOCK = 2**22, 2**13
 _WEIGHT_GRAIN, _COPIES_TOGETHER = 2**20, 5
 _MOST_BINS = 2**16
 
@@ -38,22 +41,29 @@ _MOST_BINS = 2**16
 def is_brief(request: Level, learner: Learner) -> bool:
     """Whether it takes about as long as handing it to another thread."""
     cells = len(learner.rows("training")) * len(learner.schema.features)
-    return cells * len(request.wanted) < _CELLS_A_TASK << request.level + (request.level > 0)
+    return cells * len(request.wanted) < _BRIEF_CELLS << request.level + (request.level > 0)
 
 
 def _fits(request: Level, model: Trees, bins: int) -> bool:
     """The kernels check no index, so this must."""
     count, wanted, tree = len(request.models), request.wanted, (model.outputs, model.width)
-    return (
+    if not (
         request.level < model.depth
         and request.models.shape == (count, 3)
         and request.growing.shape == (count, *tree)
         and request.trees.shape[:1] + request.trees.shape[2:] == (count, *tree)
         and request.growing.dtype == request.trees.dtype == np.float64
-        and (wanted.shape[1:], wanted.dtype) == ((3,), np.int64)
+        and wanted.shape[1:] == (3,)
+        and wanted.dtype == request.models.dtype == np.int64
         and request.shape == (HEAD * count + 3 * len(wanted) * bins,)
-        and all(0 <= node < (2 << request.level) - 1 for node in wanted[:, 2].tolist())
-    )
+    ):
+        return False
+    first, before = (1 << request.level) - 1, 0
+    for place, output, node in wanted.tolist():
+        if not (before <= place < count and 0 <= output < tree[0] and first <= node <= 2 * first):
+            return False
+        before = place
+    return True
 
 
 def _shared_out(workers: Executor, tasks: Sequence[Callable[[], np.ndarray]]) -> list[np.ndarray]:
@@ -63,85 +73,49 @@ def _shared_out(workers: Executor, tasks: Sequence[Callable[[], np.ndarray]]) ->
     return own + [future.result() for _, future in handed if not future.cancelled()]
 
 
-@dataclass
-class _Margins:
-    digest: int
-    margins: np.ndarray
-    slopes: np.ndarray
-    loss: float = 0
-    squares: float = 0
-    # The last level's exact sums, with the splits above it.
-    parents: tuple[bytes, Nodes] | None = None
+def _plain(array: np.ndarray) -> np.ndarray:
+    """An array that is read-only or in another order would have the kernels compiled again."""
+    return array if array.flags.carray else array.copy()
 
 
-@dataclass
 class _Block:
-    """Some binned rows. Those that have `weights` come first, and the others decide when to stop."""
+    """Some binned rows, and what is kept of each model for them."""
 
-    model: Trees
-    bins: Bins
-    codes: np.ndarray
-    targets: np.ndarray
-    weights: np.ndarray
-    kept: dict[int, _Margins] = field(default_factory=dict)
-
-    @cached_property
-    def _table(self) -> Table:
-        return self.codes, self.bins.starts, self.bins.lowest, len(self.model.schema.numbers)
+    def __init__(self, model: Trees, table: Table) -> None:
+        self._model, self._table, self._slots = model, table, dict[int, int]()
+        self._kept = self._blank(0)
 
     def sums(self, request: Level) -> np.ndarray:
         """The exact sums, followed by each wanted node's tallies."""
-        owners = request.wanted[:, 0].tolist()
-        sums = np.zeros(request.shape[0] + 3 * len(owners))
-        heads = sums[: HEAD * len(request.models)].reshape(-1, HEAD)
-        cells = sums[heads.size : request.shape[0]].reshape(-1, len(self.bins), 3)
-        tallies = sums[request.shape[0] :].reshape(-1, 3)
-        for place, head in enumerate(heads):
-            if (own := self._margins(request, place)) is None:
-                head[Head.BEHIND] = 1
-                continue
-            stopping = len(self.codes) - len(self.weights)
-            head[Head.STOPPING_ROWS :] = stopping, own.loss, len(self.weights), own.squares
-            part = slice(bisect_left(owners, place), bisect_left(owners, place + 1))
-            nodes = cells[part], tallies[part], request.wanted[part]
-            self._add(own, nodes, request.growing[place], request.level)
+        from fedmerit.models.trees.histograms import add_level
+
+        models, slots = _plain(request.models), self._slots
+        own = np.array([slots.setdefault(name, len(slots)) for name in models[:, 0].tolist()], int)
+        if more := len(slots) - len(self._kept.marks):
+            self._kept = Kept(*map(np.concatenate, zip(self._kept, self._blank(more), strict=True)))
+        sums = np.zeros(request.shape[0] + 3 * len(request.wanted))
+        grown = models, _plain(request.trees), request.is_whole, _plain(request.growing)
+        add_level(sums, self._table, self._kept, own, *grown, request.level, _plain(request.wanted))
         return sums
 
-    def _add(self, own: _Margins, nodes: Nodes, growing: np.ndarray, level: int) -> None:
-        from fedmerit.models.trees.kernels import accumulate
-
-        (cells, tallies, wanted), depth = nodes, self.model.depth
-        earlier = cells[:0], tallies[:0], wanted[:0].copy()
-        if own.parents and level and own.parents[0] == self._path(growing, level - 1):
-            earlier = own.parents[1]
-        accumulate(nodes, earlier, own.slopes, self.weights, self._table, growing, depth, level)
+    def _blank(self, count: int) -> Kept:
+        model, table = self._model, self._table
+        each, rows, bins = (count, model.outputs), len(table.targets), len(table.lowest) + GROUP
         # A small site's histograms would outweigh its rows.
-        is_kept = level + 1 < depth and cells.size < self.codes.size
-        sums = (cells.copy(), tallies.copy(), wanted.copy()) if is_kept else None
-        own.parents = sums and (self._path(growing, level), sums)
-
-    def _path(self, growing: np.ndarray, level: int) -> bytes:
-        return growing[:, : ((1 << level) - 1) * self.model.fields].tobytes()
-
-    def _margins(self, request: Level, place: int) -> _Margins | None:
-        from fedmerit.models.trees.kernels import advance, differentiate
-
-        name, earlier, digest = request.models[place].tolist()
-        own, trees, model = self.kept.get(name), request.trees[place], self.model
-        if own and own.digest == digest:
-            return own
-        if own and own.digest == earlier:
-            trees = trees[-1:]
-        elif request.is_whole:
-            slopes = np.zeros((model.outputs, len(self.weights), 2), np.float32)
-            own = _Margins(digest, np.tile(model.base, (len(self.codes), 1)), slopes)
-        else:
-            return None
-        advance(own.margins, self._table, trees, model.depth)
-        has_classes = bool(model.schema.target.classes)
-        own.loss, own.squares = differentiate(own.slopes, own.margins, self.targets, has_classes)
-        own.digest, own.parents, self.kept[name] = digest, None, own
-        return own
+        levels = min(model.depth - 1, (table.by_column.size // (3 * bins)).bit_length())
+        stored, width = (1 << levels) - 1, 2 * bins * (1 + (len(table.weights) > 0)) + 4
+        return Kept(
+            margins=np.zeros((*each, rows)),
+            slopes=np.zeros((*each, 2 * len(table.by_row)), np.float32),
+            tree=np.zeros((*each, model.width)),
+            level=np.full(each, -1),
+            order=np.zeros((*each, 2, rows), np.uint16),
+            spans=np.zeros((*each, 2 * model.leaves, 2, 2), np.int32),
+            sums=np.zeros((*each, stored, width)),
+            is_summed=np.zeros((*each, stored), bool),
+            marks=np.zeros((count, 2), np.int64),
+            totals=np.zeros((count, 2)),
+        )
 
 
 class BinnedRows:
@@ -155,7 +129,7 @@ class BinnedRows:
         rows = blended(learner.rows("training"), learner.schema, learner.guard)
         rows = rows if learner.uses_rows else rows.take(slice(0))
         self.split, self._model, self._rows, self._rule = split, model, rows, learner.guard
-        self._numbers, self._weights = model.numbers(rows), np.ones(len(rows), np.float32)
+        self._weights, self._lock = np.ones(len(rows), np.float32), Lock()
         self._stopping = _places(rows, split.seed) < split.share
         if rows.persons is not None:
             _, whose, counts = np.unique(rows.persons, return_inverse=True, return_counts=True)
@@ -163,53 +137,78 @@ class BinnedRows:
         self._ranks: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._cuts: tuple[tuple[int, ...], bytes] | None = None
 
-    def count_below(self, column: int, cuts: np.ndarray) -> np.ndarray:
-        (values, below), number = self._ranked(column), self._model.schema.numbers[column]
-        asked = cuts[: cuts.searchsorted(NO_LIMIT) + 1]
-        found = below[values.searchsorted(standardised(asked, number.mean, number.scale))]
-        return np.append(found, np.full(len(cuts) - len(found), found[-1]))
+    def count_below(self, first: int, cuts: np.ndarray) -> np.ndarray:
+        """For the columns from `first` on. A row of `cuts` ends at its first `NO_LIMIT`."""
+        mean, scale = self._model.scales[first : first + len(cuts)].T[..., None]
+        bounds, found = standardised(cuts, mean, scale), np.empty(cuts.shape)
+        for place, own in enumerate(bounds):
+            values, below = self._ranked(first + place)
+            found[place] = below[values.searchsorted(own)]
+        return found
 
     def histograms(self, request: Level, learner: Learner) -> np.ndarray:
-        if self._cuts != ((cuts := request.cuts).shape, cuts.tobytes()):
-            is_table = (cuts.shape[:-1], cuts.dtype) == (self._numbers.shape[1:], np.float64)
-            if not is_table or cuts.shape[1] + 2 > _MOST_BINS:
+        with self._lock:
+            if self._cuts != ((cuts := request.cuts).shape, cuts.tobytes()):
+                is_table = (cuts.shape[:-1], cuts.dtype) == ((len(self._model.scales),), np.float64)
+                if not is_table or cuts.shape[1] + 2 > _MOST_BINS:
+                    raise learner.mismatch()
+                self._bin(cuts)
+            if not _fits(request, self._model, len(self.bins)):
                 raise learner.mismatch()
-            self._bin(cuts)
-        if not _fits(request, self._model, len(self.bins)):
-            raise learner.mismatch()
-        tasks = [partial(block.sums, request) for block in self._blocks]
-        first, *rest = _shared_out(learner.workers, tasks)
+            if len(self._blocks) == 1:
+                return self._blocks[0].sums(request)
+            tasks = [partial(block.sums, request) for block in self._blocks]
+            first, *rest = _shared_out(learner.workers, tasks)
         for sums in rest:
             first += sums
         return first
 
+    @cached_property
+    def _numbers(self) -> np.ndarray:
+        return self._model.numbers(self._rows)
+
     def _ranked(self, column: int) -> tuple[np.ndarray, np.ndarray]:
         """The fitted rows' known values in order, and the weight before each."""
+        from fedmerit.models.trees.kernels import run_ends
+
         if column not in self._ranks:
-            values, weights = self._numbers[~self._stopping, column], self._weights[~self._stopping]
-            if self._rows.persons is not None:
-                weights = weights[values.argsort()]
-            values = np.sort(values)[: np.count_nonzero(~np.isnan(values))]
-            below = np.append(0, weights[: len(values)].cumsum(dtype=float))
-            self._ranks[column] = in_runs(values, below, self._rule)
+            values = self._numbers[column][~self._stopping]
+            known = len(values) - np.count_nonzero(np.isnan(values))
+            if self._rows.persons is None:
+                below = np.arange(known + 1.0)
+            else:
+                weights = self._weights[~self._stopping][values.argsort()[:known]]
+                below = np.append(0, weights.cumsum(dtype=float))
+            values.sort()
+            self._ranks[column] = in_runs(values[:known].astype(float), below, self._rule, run_ends)
         return self._ranks[column]
 
     def _bin(self, cuts: np.ndarray) -> None:
         from fedmerit.models.trees.kernels import find_bins
 
-        schema = self._model.schema
+        model, rows, schema = self._model, self._rows, self._model.schema
         self.bins, self._ranks, self._blocks = Bins.of(cuts, schema), {}, []
-        codes = np.empty((len(self._rows), len(schema.features)), np.uint16)
-        codes[:, len(cuts) :] = self._rows.codes
-        for column, number in enumerate(schema.numbers):
-            bounds = standardised(cuts[column, cuts[column] < NO_LIMIT], number.mean, number.scale)
-            codes[:, column] = find_bins(np.ascontiguousarray(self._numbers[:, column]), bounds)
-        size = max(_LEAST_BLOCK, _CELLS_A_TASK // codes.shape[1])
-        for part in np.array_split(np.arange(len(codes)), max(1, -(-len(codes) // size))):
+        columns, kind = (
+            len(schema.features),
+            np.min_scalar_type(np.diff(self.bins.starts).max() - 1),
+        )
+        codes = np.empty((columns, len(rows)), kind)
+        codes[len(cuts) :] = rows.codes.T
+        for column, values in enumerate(self._numbers):
+            bounds = standardised(cuts[column, cuts[column] < NO_LIMIT], *model.scales[column])
+            codes[column] = find_bins(values.astype(float), bounds)
+        del self._numbers
+        size = min(BLOCK_ROWS - 1, max(_LEAST_BLOCK, _CELLS_A_BLOCK // columns))
+        common = self.bins.starts, self.bins.lowest, model.base, len(cuts), model.depth
+        for part in np.array_split(np.arange(len(rows)), max(1, -(-len(rows) // size))):
             fitted = part[~self._stopping[part]]
             order = np.append(fitted, part[self._stopping[part]])
-            own = codes[order], self._rows.targets[order], self._weights[fitted]
-            self._blocks.append(_Block(self._model, self.bins, *own))
+            by_column = codes.take(order, axis=1)
+            by_row = np.zeros((len(fitted), -(-columns // GROUP) * GROUP), kind)
+            by_row[:, :columns] = by_column[:, : len(fitted)].T
+            weights = self._weights[fitted[:0] if rows.persons is None else fitted]
+            own = by_row, by_column, rows.targets[order].astype(float), weights
+            self._blocks.append(_Block(model, Table(*own, *common, bool(schema.target.classes))))
         self._cuts = cuts.shape, cuts.tobytes()
 
 

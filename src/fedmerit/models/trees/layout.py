@@ -7,6 +7,7 @@ own units or the bits of the categories that go left.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -24,10 +25,60 @@ HISTOGRAM = "histogram"
 HEAD = 5
 # The sums of a bin: gradients, Hessians and rows.
 G, H, ROWS = range(3)
-# The histograms and tallies of some nodes, and which nodes those are.
-Nodes = tuple[np.ndarray, np.ndarray, np.ndarray]
-# Each row's bin in each column, the bins' `starts` and `lowest`, and how many columns are numbers.
-Table = tuple[np.ndarray, np.ndarray, np.ndarray, int]
+# A node's tallies: its gradients' squares and fourth powers, and the weight of those below zero.
+SQUARES, FOURTH_POWERS, BELOW = range(3)
+# The columns whose bins are added to in one pass over the rows.
+GROUP = 8
+# A block has fewer rows. A bin's count times this, plus its Hessians, is then exact in one float64.
+BLOCK_ROWS = 2**16
+
+
+class Table(NamedTuple):
+    """A block of binned rows. The fitted come first, and the others decide when to stop.
+
+    Attributes:
+        by_row: The fitted rows' bin in each column, filled up with zeros to whole `GROUP`s.
+        by_column: The same for all rows, as `[columns, rows]`.
+        weights: Of the fitted rows, or none if each weighs one.
+        starts, lowest: As in `Bins`.
+        numbers: How many of the columns are numbers.
+    """
+
+    by_row: np.ndarray
+    by_column: np.ndarray
+    targets: np.ndarray
+    weights: np.ndarray
+    starts: np.ndarray
+    lowest: np.ndarray
+    base: np.ndarray
+    numbers: int
+    depth: int
+    has_classes: bool
+
+
+class Kept(NamedTuple):
+    """What a block keeps between requests. Each array starts with `[models, outputs]`.
+
+    Attributes:
+        margins: Of each row. slopes: The fitted rows' gradients and Hessians, in turn.
+        tree, level: The rows are in the order of their nodes in that level of that tree.
+        order: `[2, rows]`, for even and for odd levels.
+        spans: `[nodes, 2, 2]`: where a node's fitted rows start and end in it, and then its others.
+        sums, is_summed: The exact sums of the upper nodes, from which their children's are taken.
+        marks: `[models, 2]`: whether the model was begun, and the hash of its trees.
+        totals: `[models, 2]`: the stopping rows' loss, and the sum of the gradients' squares.
+    """
+
+    margins: np.ndarray
+    slopes: np.ndarray
+    tree: np.ndarray
+    level: np.ndarray
+    order: np.ndarray
+    spans: np.ndarray
+    sums: np.ndarray
+    is_summed: np.ndarray
+    marks: np.ndarray
+    totals: np.ndarray
 
 
 def standardised(

@@ -28,7 +28,7 @@ class Trees(Model):
         self.width = (self.leaves - 1) * self.fields + 2 * self.leaves
         self.base = TASKS[schema.target.task].chance_outputs(schema.target).astype(float)
         self.size = 1 + self.outputs * (1 + self.most * self.width)
-        self._scales = np.array([(n.mean, n.scale) for n in schema.numbers]).reshape(-1, 2)
+        self.scales = np.array([(n.mean, n.scale) for n in schema.numbers]).reshape(-1, 2)
 
     def initial(self) -> np.ndarray:
         return self.packed(self.blank(0))
@@ -94,9 +94,11 @@ class Trees(Model):
         return vector
 
     def numbers(self, rows: Rows) -> np.ndarray:
-        """The standardised numbers, with NaN if missing."""
-        numbers = rows.numbers[:, : len(self.schema.numbers)].astype(float)
-        return np.where(missing_numbers(rows, self.schema), np.nan, numbers)
+        """`[columns, rows]`: the standardised numbers, with NaN if missing."""
+        numbers = rows.numbers[:, : len(self.schema.numbers)].T.copy()
+        if rows.numbers.shape[1] > len(numbers):
+            numbers[missing_numbers(rows, self.schema).T] = np.nan
+        return numbers
 
     def on_standard_scale(self, trees: np.ndarray) -> np.ndarray:
         """A copy whose thresholds apply to `numbers`."""
@@ -104,7 +106,7 @@ class Trees(Model):
         splits = self.splits(trees)
         numeric = (splits[..., COLUMN] >= 0) & (splits[..., COLUMN] < len(self.schema.numbers))
         found = splits[numeric]
-        mean, scale = self._scales[found[:, COLUMN].astype(int)].T
+        mean, scale = self.scales[found[:, COLUMN].astype(int)].T
         splits[numeric, RULE] = standardised(found[:, RULE], mean, scale)
         return trees
 
@@ -114,7 +116,7 @@ class _Predictor:
 
     def __init__(self, model: Trees, rows: Rows) -> None:
         self._model, self._lock = model, Lock()
-        self._inputs = np.ascontiguousarray(np.hstack([model.numbers(rows), rows.codes]), float)
+        self._inputs = np.ascontiguousarray(np.vstack([model.numbers(rows), rows.codes.T]), float)
         self._kept: dict[bytes, tuple[np.ndarray, np.ndarray]] = {}
 
     def __call__(self, models: np.ndarray) -> np.ndarray:
@@ -127,7 +129,7 @@ class _Predictor:
         model, key = self._model, trees[:1].tobytes()
         done, sums = self._kept.get(key, (trees[:0], np.zeros(0)))
         if not len(done) or not np.array_equal(done, trees[: len(done)]):
-            done, sums = trees[:0], np.zeros((model.outputs, len(self._inputs)))
+            done, sums = trees[:0], np.zeros((model.outputs, self._inputs.shape[1]))
         sums, new = sums.copy(), model.on_standard_scale(trees[len(done) :])
         add_trees(sums, self._inputs, new, model.depth, len(model.schema.numbers))
         with self._lock:

@@ -44,8 +44,7 @@ class CountsBelow(Statistic):
             learner.schema.numbers
         ):
             raise learner.mismatch()
-        rows = binned(self.split, learner)
-        return np.array([rows.count_below(*own) for own in enumerate(self.cuts, self.first)], float)
+        return binned(self.split, learner).count_below(self.first, self.cuts)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         return np.diff(reply.sums, prepend=0)
@@ -84,7 +83,7 @@ class Histograms(Level, Statistic):
         if not isinstance(reply, _Tallied):
             return reply
         # Imported on use, since most of a site's processes never need the compiler.
-        from fedmerit.models.trees.kernels import protect
+        from fedmerit.models.trees.protection import protect
 
         learner, (head, cells) = site.learner, self._parts(reply.sums)
         is_few = head < site.rule.least
