@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 from fedmerit.data.words import IDENTIFIED, IDENTIFIER_ENDS, SAME_ANSWERS, any_of
 
@@ -17,6 +18,7 @@ def tidy(text: str) -> str:
     return " ".join(_INVISIBLE.sub("", unicodedata.normalize("NFKC", text)).split())
 
 
+@lru_cache(maxsize=2**13)
 def name_key(name: str) -> str:
     """What column names are matched by.
 
@@ -28,6 +30,7 @@ def name_key(name: str) -> str:
     return re.sub(r"(?<!\d)_|_(?!\d)", "", re.sub(r"[\s_.,\-]+", "_", folded)) or folded
 
 
+@lru_cache(maxsize=2**13)
 def category_key(value: str) -> str:
     """What categories and labels are matched by.
 

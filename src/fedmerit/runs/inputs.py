@@ -144,7 +144,8 @@ def _read_links(path: Path) -> list[tuple[str, str]]:
     """Two sites on each line. Links run both ways, unless the header is `from,to`."""
     where = f"--topology {quoted(path.name)}"
     grid = read_delimited(path.read_bytes(), Dialect(), where)
-    rows = [[cell.strip() for cell in row if cell and cell.strip()] for row in grid.cells.rows()]
+    written = grid.written().rows()
+    rows = [[cell.strip() for cell in row if cell and cell.strip()] for row in written]
     for line, row in zip(grid.lines, rows, strict=True):
         if row and len(row) != 2:
             raise InputError(f"{where}, line {line}: write two sites' names on each line.")

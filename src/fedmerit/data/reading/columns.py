@@ -87,6 +87,8 @@ class Column:
         return np.where(unread, codes.cast(pl.Float64, strict=False).to_numpy(), self.numbers)
 
     def take(self, rows: np.ndarray | slice) -> "Column":
+        if isinstance(rows, slice) and rows == slice(None):
+            return self
         codes = self.codes[rows]
         names_cells = self.number_doubt or self.date_doubt or self.damaged
         if names_cells or len(self.cells) < max(MANY_CELLS, 4 * len(codes)):

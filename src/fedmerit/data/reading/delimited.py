@@ -6,9 +6,10 @@ quotation mark out of place, so the text is first made regular (RFC 4180) and me
 
 import re
 from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
-import chardet
 import numpy as np
 import polars as pl
 
@@ -27,6 +28,10 @@ _SAMPLE_LINES, _SAMPLE_CHARACTERS, _FIRST_ROWS = 40, 50_000, 2_000
 _QUOTED = '"[^"]*(?:""[^"]*)*"'
 _DECIMAL = re.compile(r"(?<![^\s;])[-\d.]+,\d+(?![^\s;])")
 _QUOTE, _NEWLINE = b'"\n'
+# Below this size, loading the compiled loops would take longer than they save.
+_SCANNED_BYTES = range(2**22, 2**31)
+_PIECE = 2**18
+_CONTROL = re.compile(rb"[\0-\x08\x0b\x0c\x0e-\x1f\x7f]")
 
 
 def read_delimited(content: bytes, dialect: Dialect, where: str) -> Grid:
@@ -38,19 +43,36 @@ def read_delimited(content: bytes, dialect: Dialect, where: str) -> Grid:
         and dialect.learnt.get("encoding") in ENCODINGS
     ):
         encoding = dialect.learnt["encoding"]
-    text = decode(content, encoding, "strict", where).rstrip("\0\x1a")
-    text, separator = stated_separator(text, dialect)
-    separator = separator or _likeliest_separator(text)
-    rows = Records(text, separator, where)
+    rows, separator = _records(content, encoding, dialect, where)
     reading = {"format": "text", "separator": separator_name(separator), "encoding": encoding}
-    grid = Grid(rows.cells(rows.width(len(dialect.columns))), rows.lines, reading=reading)
+    grid = replace(rows.grid(rows.width(len(dialect.columns))), reading=reading)
     if dialect.encoding or encoding in _UNICODE:
         return grid
     doubt = f"Its encoding was guessed as {encoding}. If letters look wrong, give --encoding."
     return grid.noting(doubt)
 
 
+def _records(content: bytes, encoding: str, dialect: Dialect, where: str) -> tuple["Records", str]:
+    """With their separator. Text that is regular already is never decoded, which would copy it twice."""
+    is_bare = not (b'"' in content or b"\r" in content or content.startswith((b" ", b"sep=")))
+    if encoding == "utf-8" and is_bare and content.endswith(b"\n") and content.isascii():
+        start, mark = stated_separator(content[:_SAMPLE_CHARACTERS].decode(), dialect)
+        mark = mark or _likeliest_separator(start)
+        is_padded = b" " in content and (b"\n " in content or f"{mark} ".encode() in content)
+        if mark.isascii() and mark != " " and not is_padded:
+            return Records(content, mark, where), mark
+    text = decode(content, encoding, "strict", where).rstrip("\0\x1a")
+    text, separator = stated_separator(text, dialect)
+    separator = separator or _likeliest_separator(text)
+    return Records(text, separator, where), separator
+
+
 def _detected(content: bytes, where: str) -> str:
+    is_text = not (b"\0" in content or _CONTROL.search(content, 0, _SAMPLE_CHARACTERS))
+    if content and is_text and content.isascii():
+        return "utf-8"
+    import chardet
+
     known = (*_UNICODE, *_WESTERN, *_SCRIPTS)
     found = chardet.detect(
         content, max_bytes=len(content) + 1, include_encodings=known, compat_names=False
@@ -97,21 +119,24 @@ def _likeliest_separator(text: str) -> str:
 
 
 class Records:
-    """Delimited text without its blank lines.
+    """Delimited text without its blank lines. Bytes must be regular already.
 
     Attributes:
         lines: The line on which each row starts.
         lengths: How many cells each has.
     """
 
-    def __init__(self, text: str, separator: str, where: str) -> None:
-        text = _with_regular_quotes(text if text.endswith("\n") else text + "\n", separator, where)
-        text, self._mark = _without_padding(text, separator)
-        self._content, self._where = text.encode(), where
-        is_end = np.frombuffer(self._content, np.uint8) == _NEWLINE
-        require_size(int(np.count_nonzero(is_end)), 0, where)
-        lines, lengths = self._shape(self._content)
-        self._kept = np.diff(np.flatnonzero(is_end), prepend=-1)[lines - 1] > 1
+    def __init__(self, text: str | bytes, separator: str, where: str) -> None:
+        if isinstance(text, str):
+            text = text if text.endswith("\n") else text + "\n"
+            text, separator = _without_padding(
+                _with_regular_quotes(text, separator, where), separator
+            )
+            text = text.encode()
+        self._content, self._mark, self._where = text, separator, where
+        require_size(sum(np.count_nonzero(own == _NEWLINE) for _, own in _pieces(text)), 0, where)
+        lines, lengths, sizes = self._shape(text)
+        self._kept = sizes > 1
         self.lines, self.lengths = lines[self._kept], lengths[self._kept]
 
     @classmethod
@@ -141,6 +166,15 @@ class Records:
             raise uneven_row(self.lines[row], self.lengths[row], width, self._where)
         return width
 
+    def grid(self, width: int) -> Grid:
+        if len(self._content) not in _SCANNED_BYTES:
+            return Grid(self.cells(width), self.lines)
+        from fedmerit.data.reading.scanning import scanned
+
+        require_size(len(self._kept), width, self._where)
+        places, texts = scanned(self._content, self._mark, len(self.lines), width)
+        return Grid(self._ended(places), self.lines, texts=texts)
+
     def cells(self, width: int) -> pl.DataFrame:
         """The first so many of each row; null where it ended early."""
         require_size(len(self._kept), width, self._where)
@@ -153,21 +187,42 @@ class Records:
             empty_string_is_null=False,
             truncate_ragged_lines=True,
         )
-        short = range(self.lengths.min(initial=width), width)
-        ended = (pl.when(pl.Series(self.lengths > place)).then(str(place)) for place in short)
-        return cells[1:].filter(self._kept).with_columns(ended)
+        return self._ended(cells[1:] if self._kept.all() else cells[1:].filter(self._kept))
 
-    def _shape(self, content: bytes) -> tuple[np.ndarray, np.ndarray]:
-        """The first line of each row, and its number of cells."""
-        others = bytes(set(range(256)) - {_QUOTE, _NEWLINE, ord(self._mark)})
-        marks = np.frombuffer(content.translate(None, others), np.uint8)
-        if b'"' not in content:
-            ends = np.flatnonzero(marks == _NEWLINE)
-            return np.arange(len(ends)) + 1, np.diff(ends, prepend=-1)
-        outside = ~(np.logical_xor.accumulate(marks == _QUOTE) | (marks == _QUOTE))
-        last_lines = np.flatnonzero(outside[marks == _NEWLINE]) + 1
-        ends = np.flatnonzero(marks[outside] == _NEWLINE)
-        return np.append(0, last_lines[:-1]) + 1, np.diff(ends, prepend=-1)
+    def _ended(self, cells: pl.DataFrame) -> pl.DataFrame:
+        short = range(self.lengths.min(initial=cells.width), cells.width)
+        ended = [pl.when(pl.Series(self.lengths > place)).then(str(place)) for place in short]
+        return cells.with_columns(ended) if ended else cells
+
+    def _shape(self, content: bytes) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The first line of each row, its number of cells, and its bytes."""
+        found, lines, cells, is_inside = [], 0, 0, False
+        for start, piece in _pieces(content):
+            is_end = piece == _NEWLINE
+            ends, marks = (
+                np.flatnonzero(is_end),
+                np.flatnonzero(is_end | (piece == ord(self._mark))),
+            )
+            last_lines, lines = lines + 1 + np.arange(len(ends)), lines + len(ends)
+            if len(quotes := np.flatnonzero(piece == _QUOTE)) or is_inside:
+                ends_row = quotes.searchsorted(ends) % 2 == is_inside
+                ends, last_lines = ends[ends_row], last_lines[ends_row]
+                marks = marks[quotes.searchsorted(marks) % 2 == is_inside]
+                is_inside ^= len(quotes) % 2 == 1
+            found.append([last_lines, cells + 1 + marks.searchsorted(ends), start + 1 + ends])
+            cells += len(marks)
+        last_lines, lengths, sizes = np.hstack(found)
+        return (
+            np.append(0, last_lines[:-1]) + 1,
+            np.diff(lengths, prepend=0),
+            np.diff(sizes, prepend=0),
+        )
+
+
+def _pieces(content: bytes) -> Iterator[tuple[int, np.ndarray]]:
+    """Small enough for the processor's cache, with where each starts."""
+    whole = np.frombuffer(content, np.uint8)
+    return ((start, whole[start : start + _PIECE]) for start in range(0, len(whole), _PIECE))
 
 
 def _with_regular_quotes(text: str, separator: str, where: str) -> str:

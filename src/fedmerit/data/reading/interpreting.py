@@ -1,7 +1,7 @@
 """Interpreting a table's columns, with the whole file as evidence for its conventions."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
@@ -17,15 +17,19 @@ from fedmerit.data.harmonising import (
     name_words,
     tidy,
 )
+from fedmerit.data.reading.cells import among, matches, only
 from fedmerit.data.reading.columns import MANY_CELLS, Coding, Column, Doubt
 from fedmerit.data.reading.declared import NOTHING
 from fedmerit.data.reading.layout import Grid
 from fedmerit.data.reading.values import (
+    PLAIN_NUMBER,
     Convention,
+    Readings,
     missing_codes,
     read_dates,
     read_each_number,
     read_numbers,
+    read_plain_numbers,
 )
 from fedmerit.data.settings import DateOrder, Decimal, Dialect
 from fedmerit.data.words import CODES, FLAGS, MAYBE_MISSING, MISSING, QUANTITIES
@@ -38,27 +42,39 @@ class Candidates:
     """A column's distinct cells under every convention. `rows` counts those that hold each as a value."""
 
     def __init__(self, grid: Grid, place: int, dialect: Dialect) -> None:
-        written, name = grid.cells.to_series(place), grid.names[place]
+        (self.codes, written, self.counts), name = grid.distinct(place), grid.names[place]
         self.name, self.declared = name, grid.declared.get(place, NOTHING)
         self.stated = {
             own: self.declared.spelt(own).lower() for own in stated_missing(name, dialect)
         }
-        self.codes, self.cells = _distinct_cells(written)
+        # Most cells of most files are plain numbers, which need none of the tests on the others.
+        self.others = ~matches(written, PLAIN_NUMBER)
+        self._written, (self.cells, self.damaged) = written, _tidied(written, self.others)
         self.lower = lower = self.cells.str.to_lowercase()
         real = {tidy(word).lower() for word in dialect.of_column("not_missing", name)} - {""}
-        self.missing = lower.is_in(sorted((MISSING | {*self.stated.values()}) - real)).to_numpy()
-        self.blank = self.missing | lower.is_in(sorted(MAYBE_MISSING - real)).to_numpy()
-        self.counts = np.bincount(self.codes, minlength=len(lower))
+        self.missing = self.are_words(MISSING - real) | among(lower, {*self.stated.values()} - real)
+        self.blank = self.missing | self.are_words(MAYBE_MISSING - real)
         self.rows = self.counts * ~self.blank
-        values = lower.clone().scatter(np.flatnonzero(self.blank), "")
-        if dialect.by_cell:
-            self.numbers, self.unit = read_each_number(values)[0], ""
-        else:
-            self.numbers, self.unit = read_numbers(values)
+        self.is_plain = not (self.others & ~self.blank).any()
+        self.numbers, self.unit = self._numbers(dialect.by_cell)
         years = [int(year) for year in dialect.of_column("century", name) if year.isdecimal()]
-        self.dates, self.short_years = read_dates(lower, years[-1] if years else None)
+        self.dates, self.short_years = read_dates(lower, years[-1] if years else None, self.others)
 
-    @property
+    def _numbers(self, each_alone: bool) -> tuple[Readings[Decimal], str]:
+        if self.is_plain:
+            return read_plain_numbers(self.lower, ~self.blank), ""
+        values = self.lower
+        if self.blank.any():
+            values = values.clone().scatter(np.flatnonzero(self.blank), "")
+        return (read_each_number(values)[0], "") if each_alone else read_numbers(values)
+
+    def are_words(self, words: Collection[str]) -> np.ndarray:
+        """Which cells are among these words, of which none is a number."""
+        found = self.others & bool(words)
+        found[found] = among(only(self.lower, found), words)
+        return found
+
+    @cached_property
     def is_numeric(self) -> bool:
         readable = np.isfinite(self.numbers.either)
         return bool(readable.any() and (readable | self.blank).all())
@@ -109,58 +125,65 @@ class Candidates:
         self, mark: Decimal | None, elsewhere: Decimal | None, point_is_usual: bool
     ) -> tuple[np.ndarray, Doubt | None]:
         """By the `mark` if there is one, and else by what its cells and the rest of the file allow."""
-        values = self.lower.filter(~self.blank)
-        if _are_flags(values.str.strip_suffix(".")):
+        values = only(self.lower, ~self.blank)
+        if _are_flags(values[row].removesuffix(".") for row in range(len(values))):
             return self.flags, None
-        if mark:
-            return self.numbers[mark], None
+        if mark or np.array_equal(self.numbers["point"], self.numbers["comma"], equal_nan=True):
+            return self.numbers[mark or "point"], None
         if self.numbers.evident:
             problem = (
                 "has another decimal mark than the cells around it seem to. Correct it; or, if their "
                 "mark separates thousands, set the site's --decimal."
             )
-            return np.fmin(*self.numbers.values()), _doubt(self.telling, problem)
+            return np.fmin(*self.numbers.values()), self._doubt(self.telling, problem)
         # As decimals, cells such as 1.234 would be an odd mix with 950.
-        may_group = all(values.str.contains(own).any() for own in (r"^-?[1-9]\d\d$", r"\.\d{3}$"))
+        may_group = all(matches(values, own).any() for own in (r"^-?[1-9]\d\d$", r"\.\d{3}$"))
         if elsewhere == "comma" or (elsewhere and not may_group):
             return self.numbers[elsewhere], None
         doubtful = self.numbers.two_faced
         if point_is_usual and not may_group:
-            doubtful &= self.lower.str.contains(",", literal=True).to_numpy()
+            doubtful &= matches(self.lower, ",")
         problem = (
             "is ambiguous: its mark may separate decimals or thousands. "
             "Set --decimal to point or comma, for all sites or this one (SITE=comma)."
         )
-        return self.numbers["point"], _doubt(doubtful, problem)
+        return self.numbers["point"], self._doubt(doubtful, problem)
 
     @property
     def dash_doubt(self) -> Doubt | None:
         """An accounting format without a currency writes (63.12), and a bare dash for zero."""
         if not (self.blank & ~self.missing).any():
             return None
-        dashes = self.lower.is_in(["-", "\u2013", "nil"]).to_numpy() & self.blank & ~self.missing
-        if not (dashes.any() and self.lower.str.contains(r"^\(.*\d\)$").any()):
+        dashes = self.are_words({"-", "\u2013", "nil"}) & self.blank & ~self.missing
+        if not (dashes.any() and matches(self.lower, r"^\(.*\d\)$").any()):
             return None
-        dash = self.cells[int(dashes.argmax())]
+        dash = self.cells[self._least(dashes)]
         problem = (
             f"may be an accountant's zero, or a missing value. Give --recode COLUMN:{dash}=0, or --missing "
             f"COLUMN={dash}."
         )
-        return None if (self.numbers.either == 0).any() else _doubt(dashes, problem)
+        return None if (self.numbers.either == 0).any() else self._doubt(dashes, problem)
 
     def settled_dates(self, elsewhere: DateOrder | None) -> tuple[np.ndarray, Doubt | None]:
         order = self.dates.evident or elsewhere
-        short = _doubt(
+        short = self._doubt(
             self.short_years,
             "has an ambiguous two-digit year. Give the first of its hundred years, such as --century "
             "1900 or --century COLUMN=1930; or export four-digit years.",
         )
-        unordered = _doubt(
+        unordered = self._doubt(
             self.dates.two_faced & (order is None),
             "is ambiguous: the day or the month may come first. "
             "Set --dates to day-first or month-first, for all sites or this one (SITE=day-first).",
         )
         return self.dates[order or "day-first"], short or unordered
+
+    def _doubt(self, cells: np.ndarray, problem: str) -> Doubt | None:
+        return Doubt(self._least(cells), problem) if cells.any() else None
+
+    def _least(self, cells: np.ndarray) -> int:
+        """The first of these in the order of their text as written, whatever that of the rows."""
+        return int(np.flatnonzero(cells)[only(self._written, cells).arg_min() or 0])
 
     def column(
         self, numbers: np.ndarray, days: np.ndarray, order: DateOrder | None, **more: Any
@@ -206,12 +229,12 @@ def interpret(grid: Grid, dialect: Dialect) -> tuple[list[Column], Grid]:
             numbers,
             days,
             order,
-            missing_word=own.lower.is_in(missing_words).to_numpy() & own.blank & ~own.missing,
+            missing_word=own.are_words(missing_words) & own.blank & ~own.missing,
             unit=own.unit,
             number_doubt=number_doubt or own.dash_doubt,
             date_doubt=date_doubt,
-            damaged=tuple(own.cells.str.contains(_DAMAGED, literal=True).arg_true()),
-            coding=_coding(own.name, own.lower, own.rows),
+            damaged=own.damaged,
+            coding=_coding(own.name, own.lower, own.rows, own.is_plain),
             may_be_ticks=decimal != "comma" and own.are_ticks,
         )
         columns.append(column)
@@ -247,17 +270,18 @@ def _no_days(text: str, order: DateOrder | None) -> np.ndarray:
     return read_dates(pl.Series([text]), None)[0][order or "day-first"]
 
 
-def _distinct_cells(column: pl.Series) -> tuple[np.ndarray, pl.Series]:
-    """Each row's place among the distinct cells, and those cells, tidied."""
-    distinct = column.unique().sort()
-    codes = column.cast(pl.Enum(distinct)).to_physical().to_numpy().astype(np.int32)
-    untidy = distinct.str.contains(r"[^!-~ ]|  |^ | $").arg_true()
+def _tidied(cells: pl.Series, others: np.ndarray) -> tuple[pl.Series, tuple[int, ...]]:
+    """With the places of those that are damaged. Only the `others` can need it."""
+    untidy = np.flatnonzero(others)[matches(only(cells, others), "[^!-~ ]|  |^ | $")]
+    if not len(untidy):
+        return cells, ()
     # NULs around a cell are padding. One inside it would join two values into a third.
-    tidied = [tidy(distinct[i].strip("\0 ").replace("\0", _DAMAGED)) for i in untidy]
-    return codes, distinct.scatter(untidy, tidied) if tidied else distinct
+    tidied = [tidy(cell.strip("\0 ").replace("\0", _DAMAGED)) for cell in cells.gather(untidy)]
+    damaged = untidy[[_DAMAGED in cell for cell in tidied]]
+    return cells.clone().scatter(untidy, tidied), tuple(damaged.tolist())
 
 
-def _coding(name: str, cells: pl.Series, rows: np.ndarray) -> Coding:
+def _coding(name: str, cells: pl.Series, rows: np.ndarray, is_plain: bool = False) -> Coding:
     """Whether cells that look like numbers are codes, such as diagnoses, among which 042 is not 42.
 
     >>> [_coding("x", pl.Series(own), np.ones(2)) for own in (["042", "42"], ["01", "12"], ["0.5", "1"])]
@@ -265,8 +289,8 @@ def _coding(name: str, cells: pl.Series, rows: np.ndarray) -> Coding:
     """
     words = set(name_words(name))
     is_named = bool(words & CODES) and not words & QUANTITIES
-    cells, rows = cells.filter(rows > 0), rows[rows > 0]
-    if not is_named and not cells.str.contains("^(0|[a-z]{1,2})[0-9]").any():
+    cells, rows = only(cells, rows > 0), rows[rows > 0]
+    if not is_named and (is_plain or not matches(cells, "^(0|[a-z]{1,2})[0-9]").any()):
         return None
     digits, lettered = (cells.str.contains(pattern).to_numpy() for pattern in (_DIGITS, _LETTERED))
     padded = digits & cells.str.contains("^0[0-9]").to_numpy()
@@ -291,15 +315,14 @@ def _unanimous(evidence: Iterable[Convention | None], otherwise: Any) -> Convent
     return seen.pop() if len(seen) == 1 else None
 
 
-def _are_flags(words: pl.Series) -> bool:
-    if not words.is_in(list(FLAGS)).all():
-        return False
+def _are_flags(words: Iterable[str]) -> bool:
+    seen = set()
+    for word in words:
+        if word not in FLAGS:
+            return False
+        seen.add(word)
     # F beside N, or T beside Y, are codes for different things.
-    return not ({"f", "n"} <= set(words) or {"t", "y"} <= set(words))
-
-
-def _doubt(cells: np.ndarray, problem: str) -> Doubt | None:
-    return Doubt(int(np.argmax(cells)), problem) if cells.any() else None
+    return not ({"f", "n"} <= seen or {"t", "y"} <= seen)
 
 
 def _size(values: np.ndarray) -> float:

@@ -13,6 +13,7 @@ import polars as pl
 from fedmerit.core import limits
 from fedmerit.core.errors import InputError, quoted
 from fedmerit.data.harmonising import name_key, tidy
+from fedmerit.data.reading.cells import Distinct, distinct_among, distinct_cells
 from fedmerit.data.reading.declared import Declared
 from fedmerit.data.reading.values import read_numbers
 from fedmerit.data.settings import Dialect
@@ -36,6 +37,7 @@ class Grid:
         reading: How the source was read, in a few words for each choice.
         doubts: Guesses that the user should confirm.
         declared: By a column's position.
+        texts: For a large file, each column's different cells. `cells` then holds places among them.
     """
 
     cells: pl.DataFrame
@@ -45,14 +47,42 @@ class Grid:
     reading: dict[str, str] = field(default_factory=dict)
     doubts: tuple[str, ...] = ()
     declared: dict[int, Declared] = field(default_factory=dict)
+    texts: tuple[pl.Series, ...] = ()
+
+    def column(self, place: int, rows: np.ndarray | None = None) -> pl.Series:
+        """As text, and at these `rows` only."""
+        own = self.cells.to_series(place)
+        own = own if rows is None else own.gather(rows)
+        return self.texts[place].gather(own).alias(own.name) if self.texts else own
+
+    def written(self, rows: slice = slice(None)) -> pl.DataFrame:
+        """As text."""
+        part = replace(self, cells=self.cells[rows])
+        if not self.texts:
+            return part.cells
+        return pl.DataFrame([part.column(place) for place in range(self.cells.width)])
+
+    def row(self, index: int) -> tuple[str | None, ...]:
+        cells = self.cells.row(index)
+        pairs = zip(self.texts, cells, strict=False)
+        return tuple(None if at is None else own[at] for own, at in pairs) or cells
+
+    def distinct(self, place: int) -> Distinct:
+        own = self.cells.to_series(place)
+        return (
+            distinct_among(own.to_numpy(), self.texts[place]) if self.texts else distinct_cells(own)
+        )
+
+    def head(self, count: int) -> "Grid":
+        return replace(self, cells=self.written(slice(count)), lines=self.lines[:count], texts=())
 
     @property
     def is_empty(self) -> np.ndarray:
-        return _in_every_column(self.cells, repeat(_IS_EMPTY))
+        return _in_every_column(self, repeat(_IS_EMPTY))
 
     @property
     def filled(self) -> np.ndarray:
-        return _count(self.cells, pl.all().str.strip_chars() != "")
+        return _count(self.written(), pl.all().str.strip_chars() != "")
 
     @property
     def lengths(self) -> np.ndarray:
@@ -61,7 +91,10 @@ class Grid:
         return _count(self.cells, pl.all().is_not_null())
 
     def keep(self, rows: np.ndarray) -> "Grid":
-        return replace(self, cells=self.cells.filter(rows), lines=self.lines[rows])
+        start, count = int(rows.argmax()) if len(rows) else 0, int(np.count_nonzero(rows))
+        is_run = rows[start : start + count].all()
+        cells = self.cells.slice(start, count) if is_run else self.cells.filter(rows)
+        return replace(self, cells=cells, lines=self.lines[rows])
 
     def noting(self, doubt: str) -> "Grid":
         return replace(self, doubts=(*self.doubts, doubt))
@@ -109,7 +142,7 @@ def find_table(
     if (is_empty := grid.is_empty).all():
         raise InputError(f"{where}: it is empty. Export it again.")
     written = grid.keep(~is_empty)
-    head = written.keep(np.arange(len(written.lines)) < HEADER_SEARCH_ROWS)
+    head = written.head(HEADER_SEARCH_ROWS)
     names, start = _given_header(head, given, where) if given else _find_header(head, expected)
     has_header = not given or (start > 0 and _overlap(head.cells.row(start - 1), given) > 0)
     if titles := start - has_header:
@@ -120,7 +153,7 @@ def find_table(
     grid = _data_rows(_below_subheaders(grid, names, dialect), names, every_row)
     uneven = grid.lengths < len(names)
     if grid.cells.width > len(names):
-        uneven |= ~_in_every_column(grid.cells[:, len(names) :], repeat(_IS_EMPTY))
+        uneven |= ~_in_every_column(grid, repeat(_IS_EMPTY), len(names))
     for row in np.flatnonzero(uneven):
         raise uneven_row(grid.lines[row], grid.lengths[row], len(names), where)
     return replace(grid, cells=grid.cells[:, : len(names)], names=names)
@@ -136,8 +169,8 @@ def named_cells(header: Iterable[str | None]) -> tuple[str, ...]:
 
 def _data_rows(grid: Grid, names: tuple[str, ...], every_row: bool) -> Grid:
     """Without rulers, repeated headers, totals and footers."""
-    extra = _in_every_column(grid.cells, map(pl.first().str.strip_chars().eq_missing, names))
-    extra |= _in_every_column(grid.cells, repeat(_IS_RULED))
+    extra = _in_every_column(grid, map(pl.first().str.strip_chars().eq_missing, names))
+    extra |= _in_every_column(grid, repeat(_IS_RULED))
     footers = _footers(grid, len(names))
     kept = footers & ~extra & (grid.lengths >= len(names)) & every_row
     if kept.any() and (lines := ", ".join(map(str, grid.lines[kept & ~grid.is_empty][:10]))):
@@ -146,7 +179,7 @@ def _data_rows(grid: Grid, names: tuple[str, ...], every_row: bool) -> Grid:
     if lines := ", ".join(map(str, grid.lines[extra][:10])):
         doubt = f"Line {lines} was skipped as a total, a footer or a repeated header."
         grid = grid.keep(~extra).noting(doubt)
-    last = grid.cells.row(-1) if grid.cells.height and not kept.any() else ()
+    last = grid.row(-1) if grid.cells.height and not kept.any() else ()
     if _TOTAL.match(next((tidy(cell).casefold() for cell in last if cell and cell.strip()), "")):
         doubt = "begins like a total, but holds no sums, so it is kept as a row."
         return grid.noting(f"Line {grid.lines[-1]} {doubt}")
@@ -157,19 +190,20 @@ def _count(cells: pl.DataFrame, condition: pl.Expr) -> np.ndarray:
     return cells.select(pl.sum_horizontal(condition.cast(pl.Int32))).to_series().to_numpy()
 
 
-def _in_every_column(cells: pl.DataFrame, conditions: Iterable[pl.Expr]) -> np.ndarray:
+def _in_every_column(grid: Grid, conditions: Iterable[pl.Expr], first: int = 0) -> np.ndarray:
     """A condition on `pl.first()` for each column. Only rows that met the earlier ones are tested."""
-    rows = np.arange(cells.height)
-    for column, condition in zip(cells, conditions, strict=False):
+    rows = np.arange(height := grid.cells.height)
+    for place, condition in zip(range(first, grid.cells.width), conditions, strict=False):
         if not len(rows):
             break
-        own = column if len(rows) == cells.height else column.gather(rows)
+        own = grid.column(place, None if len(rows) == height else rows)
         rows = rows[own.to_frame().select(condition).to_series().to_numpy()]
-    return np.bincount(rows, minlength=cells.height) > 0
+    return np.bincount(rows, minlength=height) > 0
 
 
 def _overlap(row: Collection[str | None], names: Collection[str]) -> int:
-    return len({name_key(cell) for cell in row if cell} & set(map(name_key, names)))
+    keys = set(map(name_key, names))
+    return len({name_key(cell) for cell in row if cell} & keys) if keys else 0
 
 
 def _find_header(head: Grid, expected: Collection[str]) -> tuple[tuple[str, ...], int]:
@@ -206,7 +240,7 @@ def _given_header(head: Grid, given: tuple[str, ...], where: str) -> tuple[tuple
 
 def _below_subheaders(grid: Grid, names: tuple[str, ...], dialect: Dialect) -> Grid:
     """Survey tools put the questions and their ids under the header, and others units or further names."""
-    head = grid.cells[:HEADER_SEARCH_ROWS].select(pl.all().str.strip_chars().str.to_lowercase())
+    head = grid.head(HEADER_SEARCH_ROWS).cells.select(pl.all().str.strip_chars().str.to_lowercase())
     ids = np.flatnonzero(_count(head[:2], pl.all().str.starts_with('{"importid"')))
     count = ids[-1] + 1 if len(ids) else 0
     no_word = {*MISSING, *MAYBE_MISSING}
@@ -243,11 +277,13 @@ def _footers(grid: Grid, width: int) -> np.ndarray:
     footer = np.zeros(grid.cells.height, bool)
     lengths = grid.lengths
     for row in reversed(range(grid.cells.height)):
-        written = [(i, c) for i, c in enumerate(grid.cells.row(row)) if c and c.strip()]
+        written = [(i, c) for i, c in enumerate(grid.row(row)) if c and c.strip()]
         column, first = written[0] if written else (0, "")
-        alike = grid.cells[:, column].str.starts_with(first.split(" ")[0]).sum()
-        is_total = _TOTAL.match(tidy(first).casefold()) and alike == 1
-        if is_total and len(written) > width / 2 and not _sums_up(grid.cells[: row + 1]):
+        is_total = (
+            _TOTAL.match(tidy(first).casefold())
+            and grid.column(column).str.starts_with(first.split(" ")[0]).sum() == 1
+        )
+        if is_total and len(written) > width / 2 and not _sums_up(grid.written(slice(row + 1))):
             break
         is_remark = (len(written) == 1 or lengths[row] < width) and len(first.split()) > 2
         is_lone_word = first and lengths[row] == 1 < width and not first[0].isdigit()
@@ -258,10 +294,12 @@ def _footers(grid: Grid, width: int) -> np.ndarray:
 
 
 def _require_short_cells(grid: Grid, where: str) -> None:
-    for index, column in enumerate(grid.cells):
-        if cast(int, column.str.len_bytes().max() or 0) <= limits.CELL_CHARACTERS:
+    for index, cells in enumerate(grid.texts or grid.cells):
+        if cells.estimated_size() <= limits.CELL_CHARACTERS:
             continue
-        for row in (column.str.len_chars() > limits.CELL_CHARACTERS).arg_true():
+        if cast(int, cells.str.len_bytes().max() or 0) <= limits.CELL_CHARACTERS:
+            continue
+        for row in (grid.column(index).str.len_chars() > limits.CELL_CHARACTERS).arg_true():
             name = quoted(grid.names[index]) if grid.names else index + 1
             raise InputError(
                 f"{where}, line {grid.lines[row]}, column {name}: a cell is longer than "

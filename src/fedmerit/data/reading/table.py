@@ -190,7 +190,7 @@ def read_table(
     digest, keyed = hashlib.sha256(content).hexdigest(), _by_key(columns, where, dialect)
     table = Table(where, file, digest, keyed, grid.lines, grid.reading, grid.doubts)
     if every_row:
-        written = dict(zip(map(name_key, grid.names), grid.cells, strict=True))
+        written = dict(zip(map(name_key, grid.names), grid.written(), strict=True))
         table = replace(table, written=written)
     if dialect.by_cell or grid.lines[0] == 1 or not _ends_with_sums(columns):
         return table
@@ -221,6 +221,9 @@ def _ends_with_sums(columns: list[Column]) -> bool:
     sums = others = 0
     for column in columns:
         if np.isfinite(last := column.numbers[column.codes[-1]]):
+            if np.count_nonzero(np.abs(column.numbers) >= abs(last) / 2) > 1:
+                others += 1
+                continue
             rows = column.counts - (np.arange(len(column.cells)) == column.codes[-1])
             above, rows = np.nan_to_num(column.numbers)[rows > 0], rows[rows > 0]
             is_sum = rows[above != 0].sum() >= 5 and abs(last) > 2 * np.abs(above).max()

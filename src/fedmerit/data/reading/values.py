@@ -7,10 +7,14 @@ import numpy as np
 import polars as pl
 from numpy.typing import ArrayLike
 
+from fedmerit.data.reading.cells import matches, only
 from fedmerit.data.settings import DateOrder, Decimal
 from fedmerit.data.words import CURRENCIES, CURRENCY_SIGNS, any_of
 
 _MONEY = rf"(?:[{CURRENCY_SIGNS}]|{any_of(CURRENCIES)})"
+# As programs write numbers. No such cell is untidy, a date, a word for missing or a padded code.
+PLAIN_NUMBER = r"^-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?$"
+_WHOLE_OR_GROUPED = r"^-?(?:[0-9]+|[1-9][0-9]{0,2}\.[0-9]{3})(?:e.*)?$"
 _CURRENCY = rf"^[-+(]?([{CURRENCY_SIGNS}] ?|{any_of(CURRENCIES)} )[-(\d.,]"
 _UNIT = (
     rf"^[-+(]?[\d.,' ]*\d\)?( ?[%{CURRENCY_SIGNS}]| ?°[a-z]?| [\p{{L}}/]{{1,8}}\d?|[a-z/]{{2,6}})$"
@@ -63,7 +67,9 @@ def read_numbers(cells: pl.Series) -> tuple[Readings[Decimal], str]:
     >>> read_numbers(pl.Series(["1.234,5", "(2)", "1 000"]))[0]["comma"].tolist()
     [1234.5, -2.0, 1000.0]
     """
-    if cells.str.contains(r"^-?[0-9.,]*$").all():
+    if not matches(cells, rf"\d|{_MONEY}").any():
+        return Readings(zip(("point", "comma"), np.full((2, len(cells)), np.nan), strict=True)), ""
+    if matches(cells, r"^-?[0-9.,]*$").all():
         return _under_both(cells), ""
     cells = _plain(cells)
     for pattern in (_CURRENCY, _UNIT):
@@ -74,6 +80,21 @@ def read_numbers(cells: pl.Series) -> tuple[Readings[Decimal], str]:
             bare = _closed_up(cells.str.replace(units[0], "", literal=True))
             return _under_both(_signed(bare), units[0] == "%"), units[0]
     return _under_both(_signed(cells)), ""
+
+
+def read_plain_numbers(cells: pl.Series, filled: np.ndarray) -> Readings[Decimal]:
+    """As `read_numbers`, where each `filled` cell is a `PLAIN_NUMBER`.
+
+    >>> read_plain_numbers(pl.Series(["1.234", "0.5", "7"]), np.ones(3, bool))["comma"].tolist()
+    [1234.0, nan, 7.0]
+    """
+    values, both = np.full((2, len(cells)), np.nan), filled & matches(cells, _WHOLE_OR_GROUPED)
+    values[0, filled] = only(cells, filled).cast(pl.Float64).to_numpy()
+    if both.any():
+        bare = only(cells, both).str.replace(".", "", literal=True)
+        values[1, both] = bare.cast(pl.Float64).to_numpy()
+    values[np.isinf(values)] = np.nan
+    return Readings({"point": values[0], "comma": values[1]})
 
 
 def read_each_number(cells: pl.Series) -> tuple[Readings[Decimal], list[str]]:
@@ -141,14 +162,20 @@ def read_implied(cells: pl.Series) -> np.ndarray:
     return np.where(np.isnan(numbers), clock.cast(pl.Float64).to_numpy() @ [3600, 60, 1], numbers)
 
 
-def read_dates(cells: pl.Series, century: int | None) -> tuple[Readings[DateOrder], np.ndarray]:
+def read_dates(
+    cells: pl.Series, century: int | None, tried: np.ndarray | None = None
+) -> tuple[Readings[DateOrder], np.ndarray]:
     """Tidy, lower-case cells as days since 1970, and those whose two-digit year lacks a `century`.
+
+    Any but the `tried` cells are known to be no dates.
 
     >>> read_dates(pl.Series(["1970-01-02t12:00", "3 jan 1970", "01/02/70"]), 1900)[0].either.tolist()
     [1.5, 2.0, 31.0]
     """
     days, short = np.full((2, len(cells)), np.nan), np.zeros(len(cells), bool)
-    if (dated := cells.str.contains(_PATTERN).to_numpy()).any():
+    dated = np.ones(len(cells), bool) if tried is None else tried.copy()
+    dated[dated] = matches(only(cells, dated), _PATTERN)
+    if dated.any():
         parts = cells.filter(dated).str.extract_groups(_PATTERN)
         day, clock, seconds, half, zone = parts.struct.unnest()
         day = day.str.replace("([a-z]{3})[a-z]*", " $1 ").str.extract_all(r"\w+").list.join(" ")
