@@ -28,42 +28,28 @@ validation:
 nav:
   - Overview: index.md
   - Tutorial: tutorial.md
-  - Worked examples:
-      - A clinical prediction study: example-clinical.md
-      - A multi-centre analysis: example-multicentre.md
-      - A banks' consortium: example-banks.md
-      - Reproducing the paper: reproduction.md
   - How to:
-      - Work in a browser: app.md
+      - Prepare the files: input.md
+      - Run a study: running.md
       - Fit a regression: regression.md
       - Analyse survival: survival.md
-      - Grow boosted trees: trees.md
-      - Validate a model: validation.md
-      - Predict and export: deploying-a-model.md
+      - Build a prediction model: prediction.md
       - Pay the sites: rewards.md
-      - Audit and improve fairness: fairness.md
-      - Train on non-IID sites: algorithms.md
+      - Check fairness: fairness.md
       - Join columns across parties: vertical.md
-      - Train among peers: peers.md
-      - Bring your own model: own-models.md
       - Run across organisations: deployment.md
-      - Approve a study: approval.md
-      - Add and remove members: members.md
-      - Add a model, measure or rule: extending.md
   - Explanation:
-      - Terms: terms.md
       - How data is valued: valuation.md
-      - Choosing a measure: choosing.md
-      - What leaves a site: what-leaves.md
       - Privacy: privacy.md
       - Performance: performance.md
-      - Architecture: architecture.md
+      - Other methods: other-methods.md
   - Reference:
-      - Options: options.md
-      - Python: python.md
-      - Methods: methods.md
-      - Measures: measures.md
-      - Input files: input.md
-      - The run folder: run-folder.md
-      - Combinations: combinations.md
-      - Platforms: platforms.md
+      - Commands: reference/commands.md
+      - Options: reference/options.md
+      - Python: reference/python.md
+      - Methods: reference/methods.md
+      - Combinations: reference/combinations.md
+      - Words in files: reference/words.md
+      - File formats: reference/formats.md
+      - A site's policy: reference/policy.md
+      - What leaves a site: reference/what-leaves.md

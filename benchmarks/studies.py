@@ -86,7 +86,6 @@ def test_the_digits_example_finds_the_noisy_site():
     assert not warnings_of(results, "no-signal")
 
 
-@pytest.mark.parametrize("page", docs.EXAMPLES, ids=lambda page: page.stem)
-def test_an_example_runs_as_written_and_prints_what_it_shows(page, tmp_path):
-    shutil.copy(real_data(docs.EXAMPLES[page]), tmp_path)
-    docs.assert_runs_as_written(page, tmp_path)
+def test_the_worked_example_runs_as_written_and_prints_what_it_shows(tmp_path):
+    shutil.copy(real_data("stroke/twelve_countries.csv"), tmp_path)
+    docs.assert_runs_as_written(docs.EXAMPLE, tmp_path)

@@ -9,51 +9,68 @@ from pathlib import Path
 import polars as pl
 import pytest
 from helpers import ROOT, parties, patients, people, write
+from typer.main import get_command
 from typer.testing import CliRunner
 
+import fedmerit
+from fedmerit.cli import reference
 from fedmerit.cli.commands import app
 from fedmerit.cli.deferred import complete
-from fedmerit.cli.reference import RECOMMENDED, REGISTERS, options_page, with_queries
+from fedmerit.cli.help import ALL, TOPIC
+from fedmerit.data import stops
 from fedmerit.deploy.site.plan_wording import BEYOND_THE_RULE
-from fedmerit.fairness.settings import MITIGATIONS
-from fedmerit.models.training.algorithms import ALGORITHMS
-from fedmerit.payouts.settings import REWARDS
-from fedmerit.runs.study.vertical import PROTOCOLS
-from fedmerit.valuation.measures import MEASURES
 
-SOURCE = ROOT / "src" / "fedmerit"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# These are run word for word, code included: the examples in benchmarks/studies.py.
-WALKTHROUGHS = [ROOT / "README.md", ROOT / "docs" / "tutorial.md"]
-EXAMPLES = {
-    ROOT / "docs" / "example-clinical.md": "stroke/twelve_countries.csv",
-    ROOT / "docs" / "example-multicentre.md": "stroke/twelve_countries.csv",
-    ROOT / "docs" / "example-banks.md": "credit/UCI_Credit_Card.csv",
+SOURCE, DOCS = ROOT / "src" / "fedmerit", ROOT / "docs"
+MANUAL = sorted(DOCS.glob("*.md"))
+PAGES = [*sorted(ROOT.glob("*.md")), *MANUAL, *sorted(DOCS.glob("reference/*.md"))]
+# These are run word for word, code included.
+WALKTHROUGHS = [ROOT / "README.md", DOCS / "tutorial.md"]
+# It needs data that is not bundled, so benchmarks/studies.py runs it.
+EXAMPLE = re.search(r"(?s)## A worked example.*?\n## ", (DOCS / "regression.md").read_text())[0]
+# Commands that a test cannot run, with the file and the words by which something else runs them.
+RUN_ELSEWHERE = {
+    "pip install .": ("tests/cli/test_command.py", "def test_the_demo_runs_from_a_wheel"),
+    "make demo": (".ci/run", " lint demo\n"),
+    "make test": (".ci/run", "\nmake test\n"),
 }
 
 
-def test_the_page_on_what_leaves_a_site_is_current():
-    page = (ROOT / "docs" / "what-leaves.md").read_text()
-    assert page == with_queries(page) and BEYOND_THE_RULE in page.replace("`", "")
+def test_the_manual_is_short():
+    assert len(MANUAL) <= 15 and sum(len(page.read_text().split()) for page in MANUAL) <= 20_000
+    others = set(DOCS.rglob("*.md")) - set(MANUAL)
+    generated = {DOCS / "reference" / name for name in reference.PAGES}
+    assert generated <= others
+    for page in others - generated:
+        # The rest of the reference comes from docstrings.
+        prose = re.sub(r"(?m)^(#|:::|    options:).*", "", page.read_text())
+        assert len(prose.split()) < 50, page
 
 
-def test_the_options_page_is_current():
-    assert (ROOT / "docs" / "options.md").read_text() == options_page()
+@pytest.mark.parametrize("name", reference.PAGES)
+def test_the_reference_is_current(name):
+    page = (DOCS / "reference" / name).read_text()
+    assert page == reference.PAGES[name](), "Run: python -m fedmerit.cli.reference docs"
 
 
-@pytest.mark.parametrize(
-    ("topic", "methods"),
-    [
-        ("measures", MEASURES),
-        ("algorithms", ALGORITHMS),
-        ("rewards", REWARDS),
-        ("fairness", MITIGATIONS),
-        ("vertical", PROTOCOLS),
-    ],
-)
-def test_every_method_is_documented(topic, methods):
-    page = (ROOT / "docs" / f"{topic}.md").read_text()
-    assert [name for name in methods if f"`{name}`" not in page] == []
+def test_the_manual_gives_every_stop_and_the_limit_that_sites_approve():
+    page = (DOCS / "input.md").read_text()
+    assert [kind for kind in stops.KINDS if f"`{kind}`" not in page] == []
+    assert BEYOND_THE_RULE in (DOCS / "privacy.md").read_text().replace("`", "")
+
+
+def test_commands_options_and_extras_that_the_manual_names_exist():
+    names = [own.callback.__name__ for own in app.registered_commands]
+    complete(app, names)
+    flags = {"--help", ALL, TOPIC, "--all-measures"}
+    for command in get_command(app).commands.values():
+        flags |= {flag for own in command.params for flag in (*own.opts, *own.secondary_opts)}
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for page in {*WALKTHROUGHS, *MANUAL} - {DOCS / "performance.md"}:
+        text = page.read_text()
+        assert set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text)) <= flags, page
+        assert set(re.findall(r"`fedmerit (\w+)", text)) <= set(names), page
+        extras = ",".join(re.findall(r"'\.\[(.+?)\]'", text)).split(",")
+        assert set(extras) <= {"", *project["optional-dependencies"]}, page
 
 
 def test_links_lead_somewhere():
@@ -67,7 +84,7 @@ def test_links_lead_to_headings_that_exist():
         for target, anchor in re.findall(r"\]\(([^)#:]*)#([^)]+)\)", page.read_text()):
             text = (page.parent / target if target else page).read_text()
             headings = re.findall(r"(?m)^#+ (.+)$", text)
-            anchors = {re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings}
+            anchors = {re.sub("[ -]+", "-", re.sub(r"[^\w -]", "", h).lower()) for h in headings}
             assert anchor in anchors, f"{page.name} links to {target}#{anchor}"
 
 
@@ -78,7 +95,7 @@ def test_source_files_that_the_manual_names_exist():
 
 
 def test_the_architecture_lists_the_layers_that_are_enforced():
-    page = (ROOT / "docs" / "architecture.md").read_text()
+    page = (ROOT / "CONTRIBUTING.md").read_text()
     table = page.split("## Layers")[1].split("\n## ")[0]
     cells = re.findall(r"(?m)^\| (`.+?) \|", table)
     tools = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]
@@ -86,31 +103,22 @@ def test_the_architecture_lists_the_layers_that_are_enforced():
     assert ["__main__", *re.findall(r"`(\w+)", " ".join(cells))] == enforced
 
 
-def test_the_table_of_methods_is_whole_and_its_tests_exist():
-    rows = re.findall(
-        r"(?m)^\| `(.+?)` \|.*`(\w+): (\w+)` \|$", (ROOT / "docs" / "methods.md").read_text()
-    )
-    wanted = {
-        f"{option} {name}"
-        for option, own in {"--measure": MEASURES, **REGISTERS}.items()
-        for name in own
-    }
-    assert wanted <= {option for option, *_ in rows}
+def test_every_method_names_a_test_that_exists():
+    rows = re.findall(r"(?m)^(--.+): (\w+) (\w+)$", (ROOT / "tests/method_tests.txt").read_text())
+    wanted = {f"{option} {name}" for option, own in reference.METHODS.items() for name in own}
+    assert wanted - {option for option, *_ in rows} == {"--estimator auto", "--estimator exact"}
     for _, file, name in rows:
         assert f"def test_{name}(" in next((ROOT / "tests").rglob(f"test_{file}.py")).read_text()
 
 
-def test_the_command_and_the_manual_lead_with_the_same_recommendations():
-    page = (ROOT / "docs" / "methods.md").read_text().split("## Every method")[0]
-    assert dict(re.findall(r"(?m)^\| (.+) \| `(.+)` \|$", page)) == RECOMMENDED
-    complete(app, ["methods"])
+def test_the_command_leads_with_the_recommended_methods():
     shown = " ".join(CliRunner().invoke(app, ["methods"]).output.split("Every method")[0].split())
     assert "--mitigation constraint" in shown and "zafar" not in shown
 
 
 def commands(page):
     """Those that need a server, a cluster or minutes have tests of their own."""
-    blocks = re.findall(r"(?s)```sh\n(.*?)```", page.read_text())
+    blocks = re.findall(r"(?s)```sh\n(.*?)```", page.read_text().replace(EXAMPLE, ""))
     joined = (block.replace("\\\n", "") for block in blocks)
     lines = (shlex.split(line, comments=True) for block in joined for line in block.splitlines())
     elsewhere = {"provision", "coordinator", "site", "--engine", "--kit", "reproduce"}
@@ -142,7 +150,7 @@ def commands(page):
 
 @pytest.mark.parametrize(
     "page",
-    [p for p in PAGES if commands(p) and p not in (*WALKTHROUGHS, *EXAMPLES)],
+    [p for p in MANUAL if commands(p) and p not in WALKTHROUGHS],
     ids=lambda p: p.stem,
 )
 @pytest.mark.slow
@@ -186,24 +194,41 @@ def test_the_manuals_commands_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", WALKTHROUGHS, ids=lambda page: page.stem)
 @pytest.mark.slow
 def test_a_walkthrough_runs_as_written_and_prints_what_it_shows(page, tmp_path):
-    assert_runs_as_written(page, tmp_path)
+    assert_runs_as_written(text := page.read_text(), tmp_path)
+    # Then the commands within sentences. One that has no arguments is only being named.
+    for line in re.findall(r"`(fedmerit \w+ [^`]+)`", text):
+        _printed(
+            ["bash", "-c", line.replace("HEX", fedmerit.load(tmp_path / "run").digest)], tmp_path
+        )
 
 
-def assert_runs_as_written(page, folder):
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment, printed = os.environ | {"PATH": path, "COLUMNS": "120"}, []
-    for language, block in re.findall(r"(?s)```(sh|python|text)\n(.*?)```", page.read_text()):
+def assert_runs_as_written(text, folder):
+    printed = []
+    for language, block in re.findall(r"(?s)```(\w*)\n(.*?)```", text):
         if language == "text":
             # Figures may differ in their last digits on another processor.
             for word in block.split():
                 assert word in printed or any(_near(word, own) for own in printed), (word, printed)
-            continue
-        # Setting up is CI's own first step.
-        block = re.sub(r"(?m)^(make|pip) .*", "", block)
-        line = ["bash", "-e", "-c", block] if language == "sh" else [sys.executable, "-c", block]
-        done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        printed = done.stdout.split()
+        elif language == "python":
+            printed = _printed([sys.executable, "-c", block], folder)
+        else:
+            assert language == "sh"
+            block = re.sub(r"(?m)^((?:make|pip) [^#\n]*).*", _assert_run_elsewhere, block)
+            printed = _printed(["bash", "-e", "-c", block], folder)
+
+
+def _assert_run_elsewhere(line):
+    file, words = RUN_ELSEWHERE[line[1].strip()]
+    assert words in (ROOT / file).read_text()
+    return ""
+
+
+def _printed(line, folder):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "COLUMNS": "120"}
+    done = subprocess.run(line, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.split()
 
 
 def _near(shown, printed):
@@ -224,4 +249,5 @@ def test_the_site_builds_strictly_with_search_and_the_python_reference(tmp_path)
     assert not re.findall(
         r'<(?:script|link)[^>]+"(?:https?:)?//', (tmp_path / "index.html").read_text()
     )
-    assert "Train one model across sites" in (tmp_path / "python.html").read_text()
+    assert "Train one model across sites" in (tmp_path / "reference" / "python.html").read_text()
+    assert "gain_margin" in (tmp_path / "reference" / "formats.html").read_text()

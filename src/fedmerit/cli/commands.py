@@ -14,7 +14,7 @@ from fedmerit.cli.deferred import given, study_flags, switch, valued
 from fedmerit.cli.deployment import ui
 from fedmerit.cli.help import Command
 from fedmerit.core.errors import InputError
-from fedmerit.core.text import say, show_table, shown_warnings
+from fedmerit.core.text import say, shown_warnings
 from fedmerit.runs.commands import NOT_COMPARED, TOPICS
 
 app = typer.Typer(
@@ -343,24 +343,9 @@ def reproduce(
 @app.command()
 def methods() -> None:
     """List the recommended methods for each job, and then all methods with their settings."""
-    from fedmerit.cli import reference
-    from fedmerit.valuation.measures import MEASURES
+    from fedmerit.cli.methods import show_methods
 
-    show_table(["To", "Use"], reference.RECOMMENDED.items(), text_columns=2)
-    say("Every method, for reference:")
-    rows = [[name, found.meaning, found.source] for name, found in MEASURES.items()]
-    show_table(["--measure", "What it tells", "Source"], rows, text_columns=3)
-    for option, register in reference.REGISTERS.items():
-        rows = [
-            [
-                name,
-                found.meaning,
-                ", ".join(map(reference.usage, found.settings.items())),
-                found.source,
-            ]
-            for name, found in register.items()
-        ]
-        show_table([option, "What it does", "--set", "Source"], rows, text_columns=4)
+    show_methods()
 
 
 deployment.register(app)

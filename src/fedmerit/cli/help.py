@@ -80,12 +80,16 @@ class Command(TyperCommand):
     def get_help(self, ctx: Any) -> str:
         if (common := getattr(self.callback, "common_options", None)) is None:
             return self._page(ctx, self._sections())
-        sections = {"Options": self._sections()["Options"]} | {
+        sections = {"Options": self.own_options()} | {
             heading: {name: text for name, text in own.items() if name.split()[0] in common}
             for heading, own in COMMON.items()
         }
         more = f"{ALL} shows every option, and {TOPIC} TOPIC those of one topic."
         return f"{self._page(ctx, sections)}\n\n{more}"
+
+    def own_options(self) -> Mapping[str, str]:
+        """Its arguments, and the options that are not a study's."""
+        return self._sections()["Options"]
 
     def _page(self, ctx: Any, sections: Sections) -> str:
         usage = " ".join(["Usage:", ctx.command_path, *self.collect_usage_pieces(ctx)])
@@ -122,7 +126,7 @@ def _as_typed(parameter: Any) -> str:
 def _meaning(parameter: Any, hint: Any) -> str:
     # Under some versions of Click, Typer loses an argument's help, so its declaration is read.
     text = parameter.help or hint.__metadata__[0].help
-    default = parameter.default
+    default = parameter.opts[0] if parameter.default is True else parameter.default
     if parameter.required and parameter.param_type_name == "option":
         return f"{text} Required."
     is_shown = not parameter.required and default is not False and default not in (None, "")

@@ -1,53 +1,33 @@
-"""Rewrites the generated pages of the manual: `python -m fedmerit.cli.reference docs`."""
+"""Writes the manual's reference from the code's declarations: `python -m fedmerit.cli.reference docs`."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
-from pydantic.fields import FieldInfo
+from typer.main import get_group
 
+from fedmerit.cli.commands import app
 from fedmerit.cli.flags import explanation
+from fedmerit.cli.methods import METHODS, RECOMMENDED, REGISTERS, usage
 from fedmerit.core.errors import either
-from fedmerit.core.options import declared, flag
+from fedmerit.core.options import Declaration, Need, declared, flag
 from fedmerit.core.registry import Method
+from fedmerit.data import words
 from fedmerit.deploy.messages import PERMISSIONS, every_query
-from fedmerit.fairness.settings import MITIGATIONS
+from fedmerit.deploy.site.policy import TEMPLATE
 from fedmerit.models.registry import FAMILIES
-from fedmerit.models.training.algorithms import ALGORITHMS
-from fedmerit.payouts.settings import REWARDS
 from fedmerit.runs.study.settings import OPTIONS
 from fedmerit.runs.study.titles import title
-from fedmerit.runs.study.vertical import PROTOCOLS
 
-REGISTERS: dict[str, Mapping[str, Method]] = {
-    "--model": FAMILIES,
-    "--algorithm": ALGORITHMS,
-    "--reward": REWARDS,
-    "--mitigation": MITIGATIONS,
-    "--protocol": PROTOCOLS,
-}
-RECOMMENDED = {
-    "Predict from tables": "--model auto",
-    "Publish odds ratios or coefficients": "--model glm",
-    "Publish hazard ratios": "--model cox --time COLUMN",
-    "Train a network on non-IID sites": "--algorithm fednova",
-    "Give each site a personalised model": "--algorithm ditto",
-    "Value each site's data": "--measure aumann-shapley",
-    "Ask whether a site does harm": "--measure loo",
-    "Share money": "--reward proportional",
-    "Reward with models in place of money": "--reward rffl",
-    "Close a gap between groups, in a network": "--mitigation constraint",
-    "Close it in any model, if you may decide by group": "--mitigation hardt",
-    "Join different columns about the same people": "--vertical --model trees",
-    "The same, with the gradients encrypted": "--vertical --protocol secureboost",
-}
 _INTRODUCTION = """\
 # Options
 
 A flag of `fedmerit run`, a key in a TOML study and a keyword of `fedmerit.run` share one name:
 `--batch-size 64`, `batch-size = 64`, `batch_size=64`. Flags override the study file. The app, reports and
-statements call an option by the title under "On pages".
+statements call an option by the title under "On pages". Most studies need only
+[a few](../index.md#what-most-studies-need).
 
 ```toml
 files = ["north.csv", "south.xlsx"]   # or a table of site names: files.North = "north.csv"
@@ -92,14 +72,6 @@ def options_page() -> str:
     return "\n".join(lines)
 
 
-def usage(item: tuple[str, FieldInfo]) -> str:
-    """A setting's name, with its default if that is fixed."""
-    name, default = item[0], item[1].default
-    if default is None:
-        return name
-    return f"{name}={default}" if isinstance(default, str) else f"{name}={default:g}"
-
-
 _STUDIES = {
     "epsilon": "with `--epsilon`",
     "exact": "no `--epsilon`",
@@ -113,20 +85,22 @@ _STUDIES = {
     "random": "with `--site-effects random`",
     "no rule": "with `--min-count 1`",
 }
-_HEADING = "## The queries\n"
-_LEAD = "A real site's [policy](deployment.md#a-sites-policy) allows them by the permissions in the headings."
 
 
 def _families_with(trait: str) -> str:
     return either([f"`{name}`" for name, family in FAMILIES.items() if trait in family.traits])
 
 
-def with_queries(page: str) -> str:
-    """The page, with all that follows its heading written from the queries' own declarations."""
-    lines = [page.partition(_HEADING)[0] + _HEADING, _LEAD, ""]
+def queries_page() -> str:
+    lines = [
+        "# What leaves a site\n",
+        "A site answers only these queries, and its [policy](policy.md) allows them by the permissions in "
+        "the headings.",
+        "*Enough* people are at least [`--min-count`](../privacy.md#the-rule-on-small-cells).\n",
+    ]
     ordered = sorted(every_query().values(), key=lambda query: PERMISSIONS.index(query.permission))
     for permission, queries in groupby(ordered, lambda query: query.permission):
-        lines += [f"### `{permission}`", "", "| Query | Only | What leaves |", "|---|---|---|"]
+        lines += [f"## `{permission}`", "", "| Query | Only | What leaves |", "|---|---|---|"]
         for query in queries:
             studies = ", ".join(
                 _STUDIES.get(trait) or _families_with(trait) for trait in query.only_in
@@ -136,8 +110,102 @@ def with_queries(page: str) -> str:
     return "\n".join(lines)
 
 
+def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    header = list(header)
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def commands_page() -> str:
+    parts = ["# Commands\n", "Those that read files also take the study's [options](options.md).\n"]
+    commands: Mapping[str, Any] = get_group(app).commands
+    for name, command in commands.items():
+        own = "".join(f"- `{typed}`: {text}\n" for typed, text in command.own_options().items())
+        parts += [f"## `{name}`\n", f"{command.help}\n", *filter(None, [own])]
+    return "\n".join(parts)
+
+
+def methods_page() -> str:
+    recommended = ((job, f"`{option}`") for job, option in RECOMMENDED.items())
+    parts = ["# Methods\n", "## Recommended\n", _table(["To", "Use"], recommended)]
+    for option, register in METHODS.items():
+        rows = ((f"`{name}`", _described(own), own.source) for name, own in register.items())
+        parts += [f"## `{option}`\n", _table(["Name", "What it does", "Source"], rows)]
+    return "\n".join(parts)
+
+
+def _described(method: Method) -> str:
+    caveat = getattr(method, "caveat", "")
+    return f"**{method.title}.** {method.meaning}{f' It {caveat}.' if caveat else ''}"
+
+
+def combinations_page() -> str:
+    parts = [
+        "# Combinations\n",
+        "Two choices go together unless one needs what the other rules out. An option without a value counts "
+        "unless it is at its default.",
+        "The files, a validation file and `--holdout 0` can rule out more.\n",
+    ]
+    for need in Need:
+        needing = [name for name, own in _choices() if need in own.needs]
+        ruling = [name for name, own in _choices() if need in own.rules_out]
+        if needing:
+            parts += [
+                f"## Needs {need.value}\n",
+                f"- **`{need.name}` is needed by** {_by_option(needing)}.",
+            ]
+            parts += [f"- **It is ruled out by** {_by_option(ruling)}.\n" if ruling else ""]
+    return "\n".join(parts)
+
+
+def _choices() -> Iterator[tuple[tuple[str, str], Method | Declaration]]:
+    for option, register in METHODS.items():
+        yield from (((option, name), own) for name, own in register.items())
+    yield from (((flag(name), ""), declared(field)) for name, field in OPTIONS.items())
+
+
+def _by_option(choices: Iterable[tuple[str, str]]) -> str:
+    written = []
+    for option, own in groupby(choices, lambda choice: choice[0]):
+        first, *rest = (name for _, name in own)
+        written.append(either([f"`{name}`" for name in (f"{option} {first}".strip(), *rest)]))
+    return "; ".join(written)
+
+
+def words_page() -> str:
+    bracketed = {word for word in words.MISSING if word.startswith(("[", "(", "<"))}
+    lists: dict[str, Iterable[str]] = {
+        "Missing values": words.MISSING - bracketed,
+        "Missing in brackets of any kind": {word[1:-1] for word in bracketed},
+        "Missing among numbers": words.MAYBE_MISSING,
+        "Yes": words.YES,
+        "No": words.NO,
+        "Classes that are the outcome": words.EVENTS,
+        "Classes that are its absence": words.NON_EVENTS,
+        "Negations": words.NEGATIONS,
+        "Outcomes that are not favourable": words.HARMS,
+        "Currencies": words.CURRENCIES | set(words.CURRENCY_SIGNS),
+    }
+    parts = ["# Words in files\n", "Case does not matter.\n"]
+    for heading, own in lists.items():
+        parts += [f"## {heading}\n", ", ".join(f"`{word}`" for word in sorted(own) if word) + "\n"]
+    return "\n".join(parts)
+
+
+def policy_page() -> str:
+    return f"# A site's policy\n\nA new kit has this `policy.toml`.\n\n```toml\n{TEMPLATE}```\n"
+
+
+PAGES = {
+    "commands.md": commands_page,
+    "options.md": options_page,
+    "methods.md": methods_page,
+    "combinations.md": combinations_page,
+    "words.md": words_page,
+    "policy.md": policy_page,
+    "what-leaves.md": queries_page,
+}
+
 if __name__ == "__main__":
-    docs = Path(sys.argv[1])
-    (docs / "options.md").write_text(options_page(), "utf-8")
-    leaving = docs / "what-leaves.md"
-    leaving.write_text(with_queries(leaving.read_text("utf-8")), "utf-8")
+    for file, page in PAGES.items():
+        (Path(sys.argv[1]) / "reference" / file).write_text(page(), "utf-8")

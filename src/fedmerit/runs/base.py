@@ -77,6 +77,8 @@ def compute_results(records: Sequence[Record]) -> dict[str, Any]:
     - `performance`, `pooled`: `worst_site`, `worst`, `best`, `spread`, `gains` and `gap_to_pooled`; in
       simulation, the scores of pooled training.
     - `coefficients`: by term, `estimate`, `se`, `low`, `high` and `p`, in the column's own units.
+      `coefficients.csv` adds the `status`, and a ratio such as `odds_ratio`, `odds_ratio_low` and
+      `odds_ratio_high`.
     - `fit`: `family`, `ratio` (what exp(estimate) is), `rows`, `people`, `penalty`, `freedom`,
       `dispersion`, `errors`, `imputation`, `references`, `folds`, `unscored` (columns that the folds
       lack), `firth`, `ridge`, and in `terms` each one's `column`, `level`, `outcome` and `status`.
@@ -84,39 +86,47 @@ def compute_results(records: Sequence[Record]) -> dict[str, Any]:
       `knots` and curve; the `sd` between sites and each one's intercept; the fits of `--by` and of
       competing events.
     - `flow`, `baseline`, `missing`: by site, the rows `read`, left out and `used`; the baseline
-      characteristics; the `handling` of missing values, and each site's rows that have one.
-    - `trees`, `importance`: the trees kept of those `grown`, and why it `stopped`; by column, its `share`
-      of the gain and its `splits`.
+      characteristics; the `handling` of missing values, and each site's rows that have one, with
+      `at_most` for counts that may have been raised.
+    - `trees`, `importance`: the trees kept of those `grown`, why it `stopped`, `depth`, `min_leaf`,
+      `rows_fitted` and `rows_stopping`; by column, its `share` of the gain and its `splits`.
     - `left_out`: the harmful `sites`, the delivered model's `lead` and `margin`, and `with_all_sites`.
     - `measure`, `contributions`: the first measure; by measure and site, `value`, `low`, `high`, `share`,
       `share_low` and `share_high`. `contributions.csv` has the same columns.
-    - `valuation`: the total `gain`, whether it is `measurable`, and whether it `adds_up`; in `sites`, the
-      rows `counted`, `copies`, `near_copies`, `design_effect`, those `shared`, the `measured` value,
+    - `valuation`: the total `gain` with `gain_low` and `gain_high`, the model's `folds`, `penalty`,
+      `inputs` and `random_features`, whether it is `measurable`, and whether it `adds_up`; in `sites`,
+      the rows `counted`, `copies`, `near_copies`, `design_effect`, those `shared`, the `measured` value,
       `relative`, `worth`, `standing`, `calibration_slope` and `typical_slope`; in `outlook`, the gain
       from `doubling` each site, and the best `kinds` of rows.
-    - `estimators`, `ties`, `agreement`, `owners`: how each measure was estimated; the sites that cannot
-      be told apart; each measure's rank correlation with the paid one; each owner's `sites`, `value` and
-      `share`.
+    - `estimators`, `ties`, `agreement`, `owners`: each measure's `name`, `evaluations` and
+      `interval_covers`; the sites that cannot be told apart; each measure's rank correlation with the
+      paid one; each owner's `sites`, `value` and `share`.
     - `history`, `normalised`: every round's scores and values; their sums, normalised across sites.
-    - `payouts`, `payment`: each site's amount, as text; the terms, `pool`, `paid`, `unspent`, `notes`,
-      `properties`, `since`, and in `sites` each one's `amount`, `low`, `high`, `parts`, `row_share`,
-      `share`, `presence` and any `limit`. `payouts.csv` has `site`, `payout`, `low`, `high`,
-      `contribution`, `share`, `cost`, `status`, parts such as `part_base`, and `currency`.
-    - `model_rewards`: the scheme, its Pearson `fairness`, and each site's scores and standing.
+    - `payouts`, `payment`: each site's amount, as text; the terms, `pool`, `paid`, `unspent`,
+      `merit_by_rows`, `notes`, `properties`, `since`, and in `sites` each one's `amount`, `low`, `high`,
+      `parts`, `row_share`, `share`, `share_range`, `presence` and any `limit`. `payouts.csv` has `site`,
+      `payout`, `low`, `high`, `contribution`, `share`, `cost`, `status`, parts such as `part_base`, and
+      `currency`.
+    - `model_rewards`: the scheme, its Pearson `fairness`, and each site's scores and standing. `sites`
+      then has `utility_shared`.
     - `fairness`: by sensitive column or intersection, `statistical_parity`, `equal_opportunity`,
       `equalized_odds`, `predictive_parity`, `disparate_impact`, their `intervals`, `groups` and `sites`;
       where they apply, `rounding`, `outcomes`, `errors`, `contributions` and `stages`.
     - `audit`: `favourable`, `tolerance`, the sensitive `inputs`, each site's `consistency`, `notes`, and
-      what was `rounded` or `rounded_by_site`.
+      what was `rounded`, `rounded_by_site` or `comparisons_withheld`.
     - `mitigation`: `method`, `criterion`, `verdict`, `met` (of the estimate alone), `halved`, `before`,
       `after` and `tried`. `model`, `sites` and `fairness` then describe the mitigated model.
     - `vertical`: `protocol`, `label_holder`, `people`, and each party's `rows`, `shared` and `columns`.
     - `privacy`, `protection`: each site's `epsilon`, `delta` and `noise`; what was used, a secure sum's
       `threshold`, which files are `neighbours`, and what is `not_covered`.
-    - `graph`, `collaborators`, `roc`, `peers`, `advice`: by site, among peers or with `--advice`.
+    - `graph`, `collaborators`, `roc`, `peers`, `advice`: by site, among peers or with `--advice`, which
+      gives `helpers` and `items`.
     - `attested`: the real sites that signed that their rows are real and their own.
     - `flags`, `warnings`: findings on sites (`site`, `kind`, `detail`), and on the data (also `column`,
-      `caution` and `stops`).
+      `caution` and `stops`). A warning's `kind` is a stable name, such as `merged-inputs`,
+      `merged-classes`, `extreme-values`, `coarser-coalitions`, `unvalued-inputs`, `misreported-value`,
+      `two-halves`, `validation-differs`, `harmful-kept`, `no-calibration`, `lone-total`, `cut-residuals`
+      or `before-noise`.
     """
     first_plan, alone = of_kind(records, Plan)[0], of_kind(records, Alone)[0]
     measured, (start, *rounds) = own_rounds(records)[1:], delivered_rounds(records)

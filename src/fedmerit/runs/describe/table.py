@@ -1,4 +1,9 @@
-"""The baseline table: a line for each site, column and level, and the rows in which a page shows them."""
+"""The baseline table: a line for each site, column and level, and the rows in which a page shows them.
+
+`baseline.csv` has a `column`, a `level`, a `site` (empty for all sites) and a `kind`: `rows`, `number`,
+`date`, `level`, `other` or `missing`. Its figures are `count` and `percent`; over all sites, the range
+from `count_low` to `count_high`; and `mean`, `sd`, `q1`, `median` and `q3`. A withheld one is empty.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
