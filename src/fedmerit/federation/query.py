@@ -4,6 +4,7 @@ It owns its fields, its computation, what it hides, the people behind its number
 reply and the sentences that a site approves. `release` runs its steps, for every engine.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, Literal, TypeVar
@@ -17,6 +18,7 @@ from fedmerit.federation import fixed_point
 from fedmerit.federation.accounting import Event
 from fedmerit.federation.messages import Noise, Request, Ring, Sums
 from fedmerit.federation.site import private
+from fedmerit.federation.site.crowd import Crowd
 from fedmerit.federation.site.site_data import SiteData
 
 Declared = TypeVar("Declared", bound=type["Query"])
@@ -25,7 +27,7 @@ NOBODY = np.zeros(0)
 # A number's whole part and its fraction take a word each, to keep float64's precision.
 _FRACTION_BITS = 52
 # The parts into which a poll cuts one person.
-_POLL_GRAIN = 16
+POLL_GRAIN = 16
 
 
 class Query(Request):
@@ -50,6 +52,10 @@ class Query(Request):
     @abstractmethod
     def compute(self, site: SiteData) -> Any:
         """The reply, before anything is hidden in it."""
+
+    def compute_all(self, crowd: Crowd) -> Sequence[Any] | None:
+        """What `compute` gives at each of these sites, or None if there is no faster way to it."""
+        return None
 
     def suppress(self, reply: Any, site: SiteData) -> Any:
         """The reply without what too few people stand behind."""
@@ -141,6 +147,16 @@ class Statistic(Query):
     def compute(self, site: SiteData) -> Sums:
         return Sums(sums=self.sums(site))
 
+    def total_of(self, crowd: Crowd) -> np.ndarray | None:
+        """These sites' `sums` added up, or None if there is no faster way to that."""
+        return None
+
+    @property
+    def leaves_as_computed(self) -> bool:
+        """Whether a site neither hides nor noises anything in its part of a total."""
+        is_whole = self.is_exact_in_totals or type(self).suppress is Query.suppress
+        return is_whole and not self.noise_multiplier
+
     @property
     def sensitivity(self) -> float | None:
         """The furthest that one row can move the sums. None if unbounded: it then has no private form."""
@@ -160,7 +176,19 @@ class Statistic(Query):
 
     def words(self, sums: np.ndarray, site: SiteData, sites: int) -> np.ndarray:
         """As integers modulo 2**64, for a sum over that many sites."""
-        require_within(site.name, sums, 2.0 ** (63 - (self.bits or 0)) / sites)
+        require_within(site.name, sums, self.room / sites)
+        return self.blinded(self.encoded(sums, sites), site)
+
+    @property
+    def room(self) -> float:
+        """No total can be larger."""
+        return 2.0 ** (63 - (self.bits or 0))
+
+    def blinded(self, words: np.ndarray, site: SiteData) -> np.ndarray:
+        """So that the total tells no more than `read` takes from it."""
+        return words
+
+    def encoded(self, sums: np.ndarray, sites: int) -> np.ndarray:
         if self.bits is not None:
             return fixed_point.encode(sums.ravel(), self.bits)
         whole = np.trunc(sums.ravel())
@@ -176,7 +204,7 @@ class Statistic(Query):
 
     def accepts(self, reply: Sums) -> bool:
         if self.ring is not None:
-            count = int(np.prod(self.shape)) * (2 if self.bits is None else 1)
+            count = math.prod(self.shape) * (2 if self.bits is None else 1)
             return reply.sums.shape == (count,) and reply.sums.dtype == np.uint64
         return are_sums(reply.sums, self.shape) and self.is_plausible(reply.sums)
 
@@ -255,12 +283,20 @@ class Poll(Statistic):
         """If not, too few pass for nobody."""
         return True
 
-    def words(self, sums: np.ndarray, site: SiteData, sites: int) -> np.ndarray:
-        assert self.ring is not None
-        needed = _POLL_GRAIN * self.needed
+    @property
+    def room(self) -> float:
+        """Each part is cut off at what is `needed`."""
+        return np.inf
+
+    def encoded(self, sums: np.ndarray, sites: int) -> np.ndarray:
+        needed = POLL_GRAIN * self.needed
         anyone = needed * (sums.ravel() > 0) * self.tells_anyone
-        parts = np.concatenate([anyone, _POLL_GRAIN * sums.ravel()]).clip(0, needed)
-        return site.ring_masks.blinded(parts, needed, self.ring)
+        parts = np.concatenate([anyone, POLL_GRAIN * sums.ravel()]).clip(0, needed)
+        return parts.astype(np.int64).view(np.uint64)
+
+    def blinded(self, words: np.ndarray, site: SiteData) -> np.ndarray:
+        assert self.ring is not None
+        return site.ring_masks.blinded(words, POLL_GRAIN * self.needed, self.ring)
 
     def read(self, words: np.ndarray, sites: int) -> np.ndarray:
         """`[2, *shape]`: any, and enough."""
@@ -270,7 +306,7 @@ class Poll(Statistic):
         return {"anyone": total[0], "enough": total[1]}
 
     def accepts(self, reply: Sums) -> bool:
-        return reply.sums.shape == (2 * np.prod(self.shape),) and reply.sums.dtype == np.uint64
+        return reply.sums.shape == (2 * math.prod(self.shape),) and reply.sums.dtype == np.uint64
 
 
 def _fraction_bits(sites: int) -> int:
@@ -278,7 +314,7 @@ def _fraction_bits(sites: int) -> int:
 
 
 def require_within(site: str, values: np.ndarray, limit: float) -> None:
-    if not np.abs(values).max() < limit:
+    if limit < np.inf and not np.abs(values).max() < limit:
         raise DivergedError(
             f"A number at site {quoted(site)} is too large for the secure sum, and nothing is clipped. The "
             "model has probably diverged: lower --learning-rate or leave it out, and use a new --out."

@@ -144,6 +144,12 @@ class Connection:
                 )
         return {site: replies[site] for site in requests}
 
+    def summed(self, queries: Mapping[str, Statistic]) -> np.ndarray | None:
+        """The engine's own `total`, unless each reply is to be kept or accounted for."""
+        if self._kept or self.budget or COORDINATOR in queries:
+            return None
+        return self.engine.total(queries)
+
     def keep_total(self, query: Statistic, total: np.ndarray) -> None:
         if self._kept:
             self._kept.keep_total(query, total)

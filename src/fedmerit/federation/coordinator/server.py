@@ -40,8 +40,24 @@ class MaskedSums:
         self._rings: dict[tuple[str, ...], dict[str, Ring]] = {}
 
     def total(self, queries: Mapping[str, Statistic], witness: Witness | None = None) -> np.ndarray:
-        """Over the sites that are left."""
+        """Over the sites that are left. The `witness` sees nothing where the engine does the adding."""
         sites = tuple(sorted(queries.keys() - self._connection.lost))
+        first, total = queries[sites[0]], self._connection.summed({s: queries[s] for s in sites})
+        if total is None:
+            total = self._added(sites, queries, witness)
+        found = first.read(total, len(sites))
+        if sites != (COORDINATOR,):
+            self._connection.keep_total(first, found)
+        if not first.is_plausible(found):
+            raise RunError(
+                f"The sites' {first.name} add up to something that no rows could give. Check that all run "
+                "the same version of fedmerit, then --resume."
+            )
+        return found
+
+    def _added(
+        self, sites: tuple[str, ...], queries: Mapping[str, Statistic], witness: Witness | None
+    ) -> np.ndarray:
         with self._lock:
             if sites not in self._rings:
                 self._rings[sites] = self._exchange_keys(sites)
@@ -54,15 +70,7 @@ class MaskedSums:
                 total = total + reply.sums
                 if witness:
                     witness(site, rings[site], reply.sums)
-        found = first.read(total, len(sites))
-        if sites != (COORDINATOR,):
-            self._connection.keep_total(first, found)
-        if not first.is_plausible(found):
-            raise RunError(
-                f"The sites' {first.name} add up to something that no rows could give. Check that all run "
-                "the same version of fedmerit, then --resume."
-            )
-        return found
+        return total
 
     def _exchange_keys(self, sites: Sequence[str]) -> dict[str, Ring]:
         """Each site's ring, which still lacks a nonce."""

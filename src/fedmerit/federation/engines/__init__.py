@@ -7,6 +7,8 @@ from fedmerit.core.frozen import Frozen
 
 # FLARE's processes import this package against a deadline, and most of them need no requests.
 if TYPE_CHECKING:
+    import numpy as np
+
     from fedmerit.federation.messages import Request
 
 # Tells the user what a wait is for.
@@ -23,6 +25,10 @@ class Engine(Protocol):
     def drop(self, sites: Collection[str]) -> None:
         """Stop waiting for these sites; they will get no further request."""
         return  # No simulated site is ever waited for.
+
+    def total(self, queries: Mapping[str, "Request"]) -> "np.ndarray | None":
+        """The sum of these sites' masked replies, or None if they must be asked for one by one."""
+        return None
 
     def exchange(
         self, requests: Mapping[str, "Request"], announce: Callable[[], None]

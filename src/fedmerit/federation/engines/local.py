@@ -4,15 +4,19 @@ It runs the same release, under a policy that allows any study.
 """
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import chain
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from fedmerit.core.frozen import Frozen
@@ -20,15 +24,20 @@ from fedmerit.core.runtime import available_cores
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.settings import Dialect
 from fedmerit.federation.engines import Engine
-from fedmerit.federation.messages import POOLED
+from fedmerit.federation.messages import POOLED, Ring, Sums
 from fedmerit.federation.queries.numbers import NumberCensus
 from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.federation.queries.summaries import NameClasses, NoisedSummary, Summarise
 from fedmerit.federation.release import Policy, Release
+from fedmerit.federation.site.crowd import Crowd
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import Build, Reader, SiteData
 
 _CROWD, _ROOM_FOR_TWO = 30, 8
+# The most sites in one crowd. Their rows then stay in the processor's cache.
+_AT_ONCE = 200
+# The names of one site, or of a crowd that gets one request.
+Group = list[str]
 _ON_TABLES = Describe, NameClasses, NumberCensus, Summarise, NoisedSummary, Prepare
 _thread_pools = cache(ThreadpoolController)
 
@@ -69,50 +78,73 @@ class Simulation:
 class LocalEngine(Engine):
     can_pool, at_once = True, 1
 
-    def __init__(self, sites: Mapping[str, Release], helpers: Executor, threads: int) -> None:
+    def __init__(
+        self, sites: Mapping[str, Release], helpers: Executor, threads: int, are_honest: bool = True
+    ) -> None:
+        """Only sites that `are_honest`, without a planted fault, answer as crowds."""
         self._sites, self._helpers, self._threads = sites, helpers, threads
-        self.sites = tuple(sorted(sites))
+        self.sites, self._are_honest = tuple(sorted(sites)), are_honest
         self._tables_on_disk = any(site.data.tables_on_disk for site in sites.values())
 
     def exchange(
         self, requests: Mapping[str, Any], announce: Callable[[], None]
     ) -> dict[str, Frozen]:
         announce()
+        replies: dict[str, Frozen] = {}
+
+        def answer(names: Group) -> None:
+            sites, request = [self._site(name) for name in names], requests[names[0]]
+            own = Release.answer_all(sites, request) if names[1:] else [sites[0].answer(request)]
+            replies.update(zip(names, own, strict=True))
+
+        self._work_through(requests, answer)
+        return {name: replies[name] for name in requests}
+
+    def total(self, queries: Mapping[str, Any]) -> np.ndarray | None:
+        """The masks of a whole ring cancel. Where no single reply is seen, none need be drawn."""
+        if len(queries) <= _CROWD or not self._are_honest:
+            return None
+        lead, lock, totals = next(iter(queries)), Lock(), dict[int, np.ndarray]()
+        key = secrets.token_hex(16)
+        ring = Ring(session=key, nonce=key, sites=len(queries), neighbours={}, lead=lead)
+        distinct = {id(own): own for own in queries.values()}
+        ringed = {place: own.model_copy(update={"ring": ring}) for place, own in distinct.items()}
+        queries = {name: ringed[id(own)] for name, own in queries.items()}
+
+        def add(names: Group) -> None:
+            for words in Release.parts_of_total([*map(self._site, names)], queries[names[0]]):
+                with lock:
+                    totals[len(words)] = totals.get(len(words), np.uint64(0)) + words
+
+        self._work_through(queries, add)
+        words, *misshapen = totals.values()
+        words = queries[lead].blinded(words, self._site(lead).data)
+        # Asked one by one, a site whose reply is malformed is named.
+        return None if misshapen or not queries[lead].accepts(Sums(sums=words)) else words
+
+    def _work_through(self, requests: Mapping[str, Any], work: Callable[[Group], None]) -> None:
         if self._tables_on_disk and all(isinstance(one, _ON_TABLES) for one in requests.values()):
             # A table as text takes about as much memory as four sites' encoded rows.
             threads = 1 if len(requests) < _ROOM_FOR_TWO else min(2, self._threads)
-            return self._answered(requests, list(requests), threads)
-        # Tiny sites mostly contend for the interpreter, so one thread serves them faster than two.
-        is_crowd, sizes = len(requests) > _CROWD, {}
-        for name, request in requests.items():
-            data = self._site(name).data
-            if not ((is_crowd and data.is_tiny) or request.is_brief(data)):
-                sizes[name] = len(data.prepared.rows("training")) if data.prepared else 0
-        # The largest start first, so that none is left working alone at the end.
-        return self._answered(requests, sorted(sizes, key=lambda name: -sizes[name]), self._threads)
-
-    def _answered(
-        self, requests: Mapping[str, Any], shared: list[str], threads: int
-    ) -> dict[str, Frozen]:
-        """This thread answers the other requests, and then helps with the `shared` ones."""
-        waiting, replies, errors = iter(shared), {}, dict[int, Exception]()
+            own, shared = list[Group](), [[name] for name in requests]
+        else:
+            (own, shared), threads = self._groups(requests), self._threads
+        waiting, errors = iter(shared), dict[int, Exception]()
         places = {name: place for place, name in enumerate(requests)}
 
-        def work() -> None:
-            for name in waiting:
+        def work_on(groups: Iterable[Group]) -> None:
+            for names in groups:
                 # The error that is shown is the first site's, whichever thread is faster.
-                if all(places[name] < place for place in list(errors)):
+                if not errors or places[names[0]] < min(list(errors)):
                     try:
-                        replies[name] = self._site(name).answer(requests[name])
+                        work(names)
                     except Exception as error:
-                        errors[places[name]] = error
+                        errors[places[names[0]]] = error
 
-        own = requests.keys() - shared
         count = min(threads - 1, len(shared) - (not own))
-        helpers = [self._helpers.submit(work) for _ in range(count)]
+        helpers = [self._helpers.submit(work_on, waiting) for _ in range(count)]
         try:
-            replies |= {n: self._site(n).answer(one) for n, one in requests.items() if n in own}
-            work()
+            work_on(chain(own, waiting))
         finally:
             shared.clear()  # After an interruption, the helpers start on no further site.
         for helper in helpers:
@@ -120,7 +152,24 @@ class LocalEngine(Engine):
                 helper.result()
         if errors:
             raise errors[min(errors)]
-        return {name: replies[name] for name in requests}
+
+    def _groups(self, requests: Mapping[str, Any]) -> tuple[list[Group], list[Group]]:
+        """Those that the calling thread answers, and those that any thread may."""
+        # Tiny sites mostly contend for the interpreter, so one thread serves them faster than two.
+        is_crowd, own, sizes = len(requests) > _CROWD, list[Group](), {}
+        crowds = defaultdict[object, Group](list)
+        for name, request in requests.items():
+            data = self._site(name).data
+            if is_crowd and self._are_honest and (kind := Crowd.kind_of(data)):
+                crowds[id(request), kind].append(name)
+            elif (is_crowd and data.is_tiny) or request.is_brief(data):
+                own.append([name])
+            else:
+                sizes[name] = len(data.prepared.rows("training")) if data.prepared else 0
+        for names in crowds.values():
+            own += (names[start : start + _AT_ONCE] for start in range(0, len(names), _AT_ONCE))
+        # The largest start first, so that none is left working alone at the end.
+        return own, [[name] for name in sorted(sizes, key=lambda name: -sizes[name])]
 
     def _site(self, name: str) -> Release:
         return self._pooled if name == POOLED else self._sites[name]
@@ -146,7 +195,7 @@ def local_engine(
     try:
         # The workers already fill the cores, and BLAS's own threads would only spin beside them.
         with _thread_pools().limit(limits=1, user_api="blas"):
-            yield LocalEngine(sites, helpers, workers)
+            yield LocalEngine(sites, helpers, workers, not simulation.planted)
     finally:
         computers.shutdown(cancel_futures=True)
         helpers.shutdown(cancel_futures=True)

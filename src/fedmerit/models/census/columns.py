@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 _RELATED = 0.25
 _JITTER, _ROUNDING = 1e-9, 1e-6
 # With fewer people a column, any one of them could be told from the rest by some mix of columns.
-_PEOPLE_A_COLUMN = 3
+PEOPLE_A_COLUMN = 3
 UNRELATED = -1
 
 
@@ -89,7 +89,7 @@ class Part:
 
     @property
     def most_columns(self) -> int:
-        return self.people // _PEOPLE_A_COLUMN
+        return self.people // PEOPLE_A_COLUMN
 
     def exceptions(self, kept: np.ndarray) -> np.ndarray:
         """For each column, the people who keep the earlier `kept` ones from determining it.

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -16,15 +17,18 @@ from fedmerit.federation.coordinator.server import Federation, Verdict
 from fedmerit.federation.disclosure import DOMINANCE, Rule, owners_of, people_by
 from fedmerit.federation.queries.numbers import REACHES, Reach
 from fedmerit.federation.query import Poll, registered
+from fedmerit.federation.site.crowd import Crowd, Stacked
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.census.columns import (
+    PEOPLE_A_COLUMN,
     UNRELATED,
     DesignedModel,
     Part,
     own_withheld,
     with_commonest,
 )
+from fedmerit.models.census.crowd import CrowdParts
 
 if TYPE_CHECKING:
     from fedmerit.data.sparse_inputs import SparseInputs
@@ -52,6 +56,16 @@ class Summed(Frozen):
         if self.rows == "all":
             return [learner.fitted_rows(every_row=True)]
         return [rows, learner.rows("validation")] if self.rows == "both" else [rows]
+
+    def stacked(self, crowd: Crowd) -> Stacked | None:
+        """Every site's `row_sets`. None if their inputs depend on whose they are."""
+        if design_of(crowd.first).sites:
+            return None
+
+        def make() -> Stacked:
+            return Stacked.of([rows for site in crowd.sites for rows in self.row_sets(site)])
+
+        return crowd.kept(self, make)
 
     def inputs(self, rows: Rows, learner: Learner) -> tuple["SparseInputs", range]:
         """With the columns among them that are numbers."""
@@ -98,6 +112,13 @@ class _OnInputs(Poll):
     def parts(self, site: SiteData) -> list[Part]:
         return parts_of(site, self.summed, self.needed)
 
+    def crowd_parts(self, crowd: Crowd) -> CrowdParts | None:
+        if (stacked := self.summed.stacked(crowd)) is None:
+            return None
+        inputs, numbers = self.summed.inputs(stacked.rows, crowd.first)
+        rule = Rule(max(self.needed, crowd.first.rule.least))
+        return CrowdParts(stacked, len(stacked.sizes) // len(crowd.sites), inputs, numbers, rule)
+
 
 @registered
 class ColumnCensus(_OnInputs):
@@ -117,6 +138,16 @@ class ColumnCensus(_OnInputs):
             found.append([*part.holders, *part.people - part.holders, *fewest, *part.classes])
         return np.array(found, float)
 
+    def total_of(self, crowd: Crowd) -> np.ndarray | None:
+        if (parts := self.crowd_parts(crowd)) is None:
+            return None
+        people, fewest = parts.stacked.sizes[:, None], parts.fewest.copy()
+        fewest[:, parts.measured] += parts.rule.is_few(people)
+        found = [parts.holders, people - parts.holders, fewest]
+        if classes := len(crowd.first.schema.target.classes):
+            found.append(parts.tally(parts.stacked.rows.targets.astype(int)[:, None], classes))
+        return parts.total(np.hstack(found))
+
 
 @registered
 class ColumnReach(_OnInputs, Reach):
@@ -131,6 +162,13 @@ class ColumnReach(_OnInputs, Reach):
         # The inputs are standardised, so their pooled mean is zero.
         centres = [own.middle * self.summed.within_site for own in tails]
         return self.of_tails(tails, centres).reshape(self.shape)
+
+    def total_of(self, crowd: Crowd) -> np.ndarray | None:
+        if (parts := self.crowd_parts(crowd)) is None:
+            return None
+        if self.bounds is None:
+            return parts.sharing(self.numbers, self.summed.within_site, REACHES)
+        return parts.beyond(self.numbers, self.summed.within_site, self.bounds)
 
 
 @registered
@@ -156,6 +194,15 @@ class RelationCensus(_OnInputs):
                 own[:] = part.rule.is_few(part.exceptions(kept))
         return found
 
+    def total_of(self, crowd: Crowd) -> np.ndarray | None:
+        """Most tiny sites have too few people for their columns, and so add nothing."""
+        if self.counts or (parts := self.crowd_parts(crowd)) is None:
+            return None
+        used = np.delete(parts.holders > 0, self.withheld, axis=1).sum(axis=1)
+        adds = (used <= parts.stacked.sizes // PEOPLE_A_COLUMN) & (parts.stacked.sizes > 0)
+        sites = compress(crowd.sites, adds.reshape(-1, parts.count).any(axis=1))
+        return sum(map(self.sums, sites), np.zeros(self.shape))
+
 
 @registered
 class PairCensus(_OnInputs):
@@ -167,6 +214,11 @@ class PairCensus(_OnInputs):
 
     def sums(self, site: SiteData) -> np.ndarray:
         return np.array([part.differing(np.array(self.columns)) for part in self.parts(site)])
+
+    def total_of(self, crowd: Crowd) -> np.ndarray | None:
+        if (parts := self.crowd_parts(crowd)) is None:
+            return None
+        return np.array([part.differing(np.array(self.columns)) for part in parts.pooled()])
 
 
 @registered

@@ -68,3 +68,17 @@ def calibrated(logits: np.ndarray, shares: np.ndarray, rates: np.ndarray) -> np.
                 break
             intercept += miss / max(spread / (mean * (1 - mean)), 0.2)
     return chances
+
+
+@compiled
+def each_calibrated(
+    logits: np.ndarray, shares: np.ndarray, rates: np.ndarray, sizes: np.ndarray
+) -> np.ndarray:
+    """The same for `[sites, rows, equations]`, of which each site has its first so many rows."""
+    chances = np.zeros(logits.shape)
+    for site, size in enumerate(sizes):
+        own = calibrated(logits[site, :size], shares[site, :size], rates[site])
+        for row in range(size):
+            for equation in range(own.shape[1]):
+                chances[site, row, equation] = own[row, equation]
+    return chances

@@ -14,6 +14,7 @@ from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import MISSING, RARE, Schema
 from fedmerit.federation.disclosure import people_in
 from fedmerit.federation.query import registered
+from fedmerit.federation.site.crowd import Crowd
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.valuation.aumann_shapley.basis import PathPoint
 from fedmerit.valuation.aumann_shapley.path import Node, Path
@@ -89,6 +90,19 @@ class KindWorth(AtPoint):
             ).any():
                 own[:] = weights @ members, worth @ members
         return found
+
+    def total_of(self, crowd: Crowd) -> np.ndarray | None:
+        rows, rule = self.crowd_rows(crowd), crowd.first.guard
+        if rule != rows.rule:
+            return None
+        stacked, worth = rows.stacked, rows.capped(rows.leverages(self.point, self.probes))
+        kinds = np.ones(len(stacked.rows), bool), *_members(stacked.rows, rows.schema)
+        members, sizes = stacked.padded(np.column_stack(kinds)), stacked.sizes[:, None]
+        counts = members.sum(axis=1)
+        adds = ~(rule.is_few(counts) | rule.is_few(sizes - counts)) & (sizes >= 2 * rule.least)
+        adds &= ~rule.is_few(rows.units)[:, None]
+        sums = members.mT @ np.stack([rows.weights * self.point.weight, worth], axis=-1)
+        return np.asarray((sums * adds[..., None]).sum(axis=0))
 
 
 def best_kinds(path: Path, node: Node, probes: np.ndarray, schema: Schema) -> tuple[Kind, ...]:

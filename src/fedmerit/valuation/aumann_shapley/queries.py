@@ -12,6 +12,7 @@ from fedmerit.data.encoding import Rows, join_rows
 from fedmerit.data.schema import WILD_LIMIT
 from fedmerit.federation.messages import Ring, Routed, Sums
 from fedmerit.federation.query import NOBODY, Query, Statistic, are_counts, registered
+from fedmerit.federation.site.crowd import Crowd, Stacked
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.census.queries import Folds, Summed, parts_of, sizes_of
@@ -23,6 +24,7 @@ from fedmerit.valuation.aumann_shapley.basis import (
     drawn_in,
     marginal_value,
 )
+from fedmerit.valuation.aumann_shapley.crowd import ValuedCrowd
 from fedmerit.valuation.aumann_shapley.valued_rows import ValuedRows
 
 if TYPE_CHECKING:
@@ -112,10 +114,17 @@ class AtPoint(OfValuedRows):
     point: PathPoint
 
     def rows(self, site: SiteData) -> ValuedRows:
-        shape = site.learner.schema.target.outputs, self.point.basis.width
-        if self.point.model.shape != shape or shape[1] > limits.NEWTON_PARAMETERS:
-            raise site.learner.mismatch()
+        self._require_fit(site.learner)
         return valued_rows(site)
+
+    def crowd_rows(self, crowd: Crowd) -> ValuedCrowd:
+        self._require_fit(crowd.first)
+        return valued_crowd(crowd)
+
+    def _require_fit(self, learner: Learner) -> None:
+        shape = learner.schema.target.outputs, self.point.basis.width
+        if self.point.model.shape != shape or shape[1] > limits.NEWTON_PARAMETERS:
+            raise learner.mismatch()
 
     def own_figures(self, site: SiteData) -> bool:
         """Whether it has enough people to give any."""
@@ -144,6 +153,9 @@ class PathSums(AtPoint):
 
     def sums(self, site: SiteData) -> np.ndarray:
         return self.rows(site).sums(self.point)
+
+    def total_of(self, crowd: Crowd) -> np.ndarray:
+        return self.crowd_rows(crowd).total(self.point)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         parts = parts_of(site, ValuedFolds(folds=self.point.folds, basis=self.point.basis))
@@ -177,6 +189,13 @@ class OwnValue(AtPoint):
             sums = rows.sums(point.model_copy(update={"model": model}))
             total += marginal_value(FoldSums.unpacked(sums, point.folds, *model.shape), *node)
         return total
+
+    def compute_all(self, crowd: Crowd) -> list[Sums]:
+        rows, total = self.crowd_rows(crowd), np.zeros((len(crowd.sites), *self.shape))
+        for model, *node in zip(self.models, self.shifts, self.directions, strict=True):
+            total += rows.marginal_values(self.point.model_copy(update={"model": model}), *node)
+        total[crowd.first.guard.is_few(rows.units) != self.of_small_sites] = 0
+        return [Sums(sums=own) for own in total]
 
     @property
     def hides_own_part(self) -> bool:
@@ -251,6 +270,14 @@ def valued_rows(site: SiteData) -> ValuedRows:
     return site.kept(ValuedRows, make)
 
 
+def valued_crowd(crowd: Crowd) -> ValuedCrowd:
+    def make() -> ValuedCrowd:
+        each = list(map(valued_rows, crowd.sites))
+        return ValuedCrowd(each, crowd.first.schema, crowd.first.rule)
+
+    return crowd.kept(ValuedCrowd, make)
+
+
 class ValuedFolds(Summed):
     """The valuation's `folds`, on its `basis` or else on the design's columns."""
 
@@ -260,6 +287,9 @@ class ValuedFolds(Summed):
 
     def row_sets(self, site: SiteData) -> list[Rows]:
         return valued_rows(site).by_fold(self.folds)
+
+    def stacked(self, crowd: Crowd) -> Stacked:
+        return valued_crowd(crowd).by_fold(self.folds)
 
     def inputs(self, rows: Rows, learner: Learner) -> tuple["SparseInputs", range]:
         from fedmerit.data.sparse_inputs import SparseInputs

@@ -12,7 +12,7 @@ from scipy.special import expit, logit, stdtrit
 from fedmerit.core.randomness import mixed, stream
 from fedmerit.data.copies.exact import content_hashes, find_originals
 from fedmerit.data.encoding import Rows, join_rows
-from fedmerit.data.schema import Schema
+from fedmerit.data.schema import Schema, Target
 from fedmerit.data.scoring.risk_sets import RiskSets
 from fedmerit.federation.disclosure import Rule, merged, people_in_each
 from fedmerit.valuation.aumann_shapley.basis import (
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _FOLDS, _CELLS_AT_ONCE, _FEWEST_HASHED = 5, 2**18, 20
 _MOST_KEPT_CELLS, _MOST_VIEWED = 2**23, 20_000
 # The share of a row that a class gets where a site has none of it, to keep its intercept finite.
-_PSEUDO_ROW = 0.1
+PSEUDO_ROW = 0.1
 
 
 class ValuedRows:
@@ -57,14 +57,14 @@ class ValuedRows:
         self.units, self.copies = len(units), len(rows) - len(which)
         order = np.argsort(units[which] % np.uint64(_FOLDS), stable=True)
         self.rows = replace(rows, groups=None, folds=None).take(originals.places[order])
-        self._hashes, self.weights = units[which][order], 1 / counts[which][order]
+        self.hashes, self.weights = units[which][order], 1 / counts[which][order]
         self._last_basis: Basis | None = None
         self._kept: list[tuple[slice, SparseInputs]] = []
         self._sums: dict[bytes, np.ndarray] = {}
 
     def folds(self, count: int) -> np.ndarray:
         """Each row's, ascending."""
-        return (self._hashes % np.uint64(_FOLDS)).astype(int) * count // _FOLDS
+        return folds_of(self.hashes, count)
 
     def by_fold(self, count: int) -> list[Rows]:
         ends = self.folds(count).searchsorted(np.arange(count + 1))
@@ -72,7 +72,7 @@ class ValuedRows:
 
     def by_unit(self, values: np.ndarray) -> np.ndarray:
         """`[rows, K]` values, summed over each person or set of near-copies."""
-        which = np.unique(self._hashes, return_inverse=True)[1]
+        which = np.unique(self.hashes, return_inverse=True)[1]
         return np.column_stack([np.bincount(which, own) for own in values.T])
 
     def sketch(self) -> np.ndarray:
@@ -109,7 +109,7 @@ class ValuedRows:
         drawn = np.zeros((folds, draws))
         hessians = np.zeros((equations, folds, (1 + width) * (2 + width) // 2))
         for part, inputs in self._inputs(basis):
-            factors = _factors(self._hashes[part], draws)
+            factors = factors_of(self.hashes[part], draws)
             weights = factors[..., None] * residuals[part, None]
             inputs.add_sums(sums, weights.reshape(len(factors), -1), places[part])
             drawn += (places[part] == np.c_[:folds]) * self.weights[part] @ factors[:, 1:]
@@ -119,14 +119,14 @@ class ValuedRows:
         sums, hessians = loops.centred(sums, hessians, point.own_intercept)
         gradients, *_ = sums = sums.reshape(folds, 1 + draws, equations, width).swapaxes(0, 1)
         deviations = sums[1:] - drawn.T[..., None, None] * gradients.sum(axis=0) / self.units
-        return FoldSums.packed(self.units, gradients, _widening(self.units) * deviations, hessians)
+        return FoldSums.packed(self.units, gradients, widening(self.units) * deviations, hessians)
 
     def thinned(self) -> "ValuedRows":
         """A part of a large site's rows, which weighs as all of them."""
         if (step := -(-len(self.rows) // _MOST_VIEWED)) == 1:
             return self
         view, part = copy(self), slice(0, None, step)
-        view.rows, view._hashes = self.rows.take(part), self._hashes[part]
+        view.rows, view.hashes = self.rows.take(part), self.hashes[part]
         view.weights, view._last_basis, view._sums = self.weights[part] * step, None, {}
         return view
 
@@ -140,7 +140,7 @@ class ValuedRows:
         parts = [merged(part, self._schema, self._rule) for part in view.by_fold(folds)]
         if not all(map(len, parts)):
             return None
-        secret = 1 if self._rule.is_off else 2 * _uniform(view._hashes, GROUPS)
+        secret = 1 if self._rule.is_off else 2 * _uniform(view.hashes, GROUPS)
         view.rows, view.weights = join_rows(parts), view.weights * secret
         view._last_basis, view._sums = None, {}
         return view
@@ -209,14 +209,7 @@ class ValuedRows:
             yield part, basis.as_sparse(self.rows.take(part))
 
     def labels(self, point: PathPoint) -> np.ndarray:
-        """`[rows, equations]`."""
-        targets, target = self.rows.targets.astype(float)[:, None], self._schema.target
-        if not target.classes:
-            return point.scores[point.cuts.searchsorted(targets)]
-        if point.rare_classes:
-            sizes = [0 if i in point.rare_classes else c.rows for i, c in enumerate(target.classes)]
-            targets[np.isin(targets, point.rare_classes)] = np.argmax(sizes)
-        return targets if target.outputs == 1 else (targets == np.arange(target.outputs)) * 1.0
+        return labels_of(self.rows, self._schema.target, point)
 
     def derivatives(
         self, outputs: np.ndarray, point: PathPoint, own_intercept: bool = True
@@ -233,20 +226,40 @@ class ValuedRows:
             errors = outputs - labels
             return weights[:, None] * (errors - own_intercept * shares @ errors), weights[:, None]
         if own_intercept:
-            least = _PSEUDO_ROW / self.units
+            least = PSEUDO_ROW / self.units
             rates = np.minimum(np.maximum(shares @ labels, least), 1 - least)
             chances = loops.calibrated(np.ascontiguousarray(outputs), shares, rates)
         else:
-            rows = np.array([group.rows for group in self._schema.target.classes])
-            chances = expit(outputs + logit(rows / rows.sum())[-outputs.shape[1] :])
+            chances = shared_chances(outputs, self._schema.target)
         return weights[:, None] * (chances - labels), weights[:, None] * chances * (1 - chances)
+
+
+def folds_of(hashes: np.ndarray, count: int) -> np.ndarray:
+    return (hashes % np.uint64(_FOLDS)).astype(int) * count // _FOLDS
+
+
+def labels_of(rows: Rows, target: Target, point: PathPoint) -> np.ndarray:
+    """`[rows, equations]`."""
+    targets = rows.targets.astype(float)[:, None]
+    if not target.classes:
+        return point.scores[point.cuts.searchsorted(targets)]
+    if point.rare_classes:
+        sizes = [0 if i in point.rare_classes else c.rows for i, c in enumerate(target.classes)]
+        targets[np.isin(targets, point.rare_classes)] = np.argmax(sizes)
+    return targets if target.outputs == 1 else (targets == np.arange(target.outputs)) * 1.0
+
+
+def shared_chances(outputs: np.ndarray, target: Target) -> np.ndarray:
+    """With the intercepts of all sites' rows together."""
+    rows = np.array([group.rows for group in target.classes])
+    return expit(outputs + logit(rows / rows.sum())[-outputs.shape[-1] :])
 
 
 def _uniform(hashes: np.ndarray, draw: int | np.ndarray) -> np.ndarray:
     return (mixed(hashes, draw) >> np.uint64(11)) / 2.0**53
 
 
-def _factors(hashes: np.ndarray, draws: int) -> np.ndarray:
+def factors_of(hashes: np.ndarray, draws: int) -> np.ndarray:
     """For each row a one, and then weights about zero whose squares are expected to add up to one.
 
     Unlike groups of rows, each such replicate covers everyone in its fold.
@@ -257,7 +270,7 @@ def _factors(hashes: np.ndarray, draws: int) -> np.ndarray:
 
 
 @cache
-def _widening(units: int) -> float:
+def widening(units: int) -> float:
     if units < 2:
         return 0.0
     unbiased = (units / (units - 1) * (GROUPS - 1) / GROUPS) ** 0.5

@@ -1,0 +1,97 @@
+"""Many tiny simulated sites, with their rows side by side, so that one call computes for all."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from fedmerit.data.encoding import Rows, join_rows
+from fedmerit.federation.site.learner import Learner, Side
+from fedmerit.federation.site.site_data import SiteData
+
+Held = TypeVar("Held")
+
+
+@dataclass(frozen=True)
+class Stacked:
+    """Sets of rows, one after another, and how many each has."""
+
+    rows: Rows
+    sizes: np.ndarray
+
+    @staticmethod
+    def of(sets: Sequence[Rows]) -> "Stacked":
+        return Stacked(join_rows(sets), np.array([len(own) for own in sets]))
+
+    @cached_property
+    def sets(self) -> np.ndarray:
+        """Each row's."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
+
+    @cached_property
+    def present(self) -> np.ndarray:
+        """`[sets, longest]`: where a `padded` array has a row."""
+        return np.arange(self.sizes.max()) < self.sizes[:, None]
+
+    def padded(self, values: np.ndarray) -> np.ndarray:
+        """From `[rows, ...]` to `[sets, longest, ...]`, with zeros after each set's rows."""
+        shape = *self.present.shape, *values.shape[1:]
+        if self.present.size == len(values):
+            return values.reshape(shape)
+        found = np.zeros(shape, values.dtype)
+        found[self.present] = values
+        return found
+
+    def by_size(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each size but zero, the sets that have it and their `[sets, size]` rows."""
+        starts = self.sizes.cumsum() - self.sizes
+        for size in np.unique(self.sizes[self.sizes > 0]):
+            (sets,) = np.nonzero(self.sizes == size)
+            yield sets, starts[sets, None] + np.arange(size)
+
+    def sums(self, values: np.ndarray) -> np.ndarray:
+        """From `[rows, ...]` to `[sets, ...]`."""
+        return np.asarray(self.padded(values).sum(axis=1))
+
+
+@dataclass(frozen=True)
+class Crowd:
+    """The sites are prepared alike, and each row is a person of its own, with no time."""
+
+    sites: Sequence[SiteData]
+
+    @staticmethod
+    def kind_of(site: SiteData) -> object | None:
+        """Sites of one kind can form a crowd. None if the site can join none."""
+        if (learner := site.prepared) is None or site.is_private or not learner.is_tiny:
+            return None
+        rows = learner.rows("training")
+        if not (rows.persons is None and rows.times is None and rows.examples is None):
+            return None
+        return id(learner.schema), learner.rule.least, site.guarded
+
+    @cached_property
+    def learners(self) -> tuple[Learner, ...]:
+        return tuple(site.learner for site in self.sites)
+
+    @property
+    def first(self) -> Learner:
+        """For what all have in common, such as the schema, the model and the rule."""
+        return self.sites[0].learner
+
+    def kept(self, key: object, make: Callable[[], Held]) -> Held:
+        """As long as `SiteData.kept`."""
+        return self.sites[0].kept((key, self.learners), make)
+
+    def rows(self, side: Side) -> Stacked:
+        return Stacked.of([learner.rows(side) for learner in self.learners])
+
+    def predict(self, validation: Stacked, models: np.ndarray) -> np.ndarray:
+        """`[K, rows, outputs]`."""
+        self.first.require_stack(models)
+        if self.first.model.is_row_wise:
+            return self.first.model.predictor(validation.rows)(models)
+        holders = (own for own, size in zip(self.learners, validation.sizes, strict=True) if size)
+        return np.concatenate([own.predict("validation", models) for own in holders], axis=1)
