@@ -109,7 +109,7 @@ class _Block:
             slopes=np.zeros((*each, 2 * len(table.by_row)), np.float32),
             tree=np.zeros((*each, model.width)),
             level=np.full(each, -1),
-            order=np.zeros((*each, 2, rows), np.uint16),
+            order=np.zeros((*each, 2, rows), np.uint32),
             spans=np.zeros((*each, 2 * model.leaves, 2, 2), np.int32),
             sums=np.zeros((*each, stored, width)),
             is_summed=np.zeros((*each, stored), bool),
@@ -188,26 +188,27 @@ class BinnedRows:
 
         model, rows, schema = self._model, self._rows, self._model.schema
         self.bins, self._ranks, self._blocks = Bins.of(cuts, schema), {}, []
-        columns, kind = (
-            len(schema.features),
-            np.min_scalar_type(np.diff(self.bins.starts).max() - 1),
-        )
-        codes = np.empty((columns, len(rows)), kind)
+        columns, starts = len(schema.features), self.bins.starts
+        codes = np.empty((columns, len(rows)), np.uint16)
         codes[len(cuts) :] = rows.codes.T
         for column, values in enumerate(self._numbers):
             bounds = standardised(cuts[column, cuts[column] < NO_LIMIT], *model.scales[column])
             codes[column] = find_bins(values.astype(float), bounds)
         del self._numbers
         size = min(BLOCK_ROWS - 1, max(_LEAST_BLOCK, _CELLS_A_BLOCK // columns))
-        common = self.bins.starts, self.bins.lowest, model.base, len(cuts), model.depth
+        is_wide = np.diff(starts) > 2**8
+        narrow, wide = np.flatnonzero(~is_wide), np.flatnonzero(is_wide)
+        firsts = np.append(starts[narrow], starts[-1] + np.arange(-len(narrow) % GROUP))
+        common = starts, self.bins.lowest, model.base, len(cuts), model.depth
         for part in np.array_split(np.arange(len(rows)), max(1, -(-len(rows) // size))):
             fitted = part[~self._stopping[part]]
             order = np.append(fitted, part[self._stopping[part]])
             by_column = codes.take(order, axis=1)
-            by_row = np.zeros((len(fitted), -(-columns // GROUP) * GROUP), kind)
-            by_row[:, :columns] = by_column[:, : len(fitted)].T
+            by_row = np.zeros((len(fitted), len(firsts)), np.uint8)
+            by_row[:, : len(narrow)] = by_column[narrow, : len(fitted)].T
+            words = by_row.view("<u8").astype(np.uint64, copy=False)
             weights = self._weights[fitted[:0] if rows.persons is None else fitted]
-            own = by_row, by_column, rows.targets[order].astype(float), weights
+            own = by_column, words, firsts, wide, rows.targets[order].astype(float), weights
             self._blocks.append(_Block(model, Table(*own, *common, bool(schema.target.classes))))
         self._cuts = cuts.shape, cuts.tobytes()
 

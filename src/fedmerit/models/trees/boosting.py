@@ -22,7 +22,17 @@ from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import ALL_SITES, POOLED
 from fedmerit.models.summed import SummedRounds
 from fedmerit.models.training.records import Alone, Round, State
-from fedmerit.models.trees.layout import COLUMN, HEAD, Bins, Head, InnerSplit
+from fedmerit.models.trees.layout import (
+    BEHIND,
+    COLUMN,
+    FITTED_ROWS,
+    HEAD,
+    SQUARED_GRADIENTS,
+    STOPPING_LOSS,
+    STOPPING_ROWS,
+    Bins,
+    InnerSplit,
+)
 from fedmerit.models.trees.model import Trees
 from fedmerit.models.trees.queries import Histograms, agree_cuts
 
@@ -157,7 +167,7 @@ class Booster:
         # A useless split gains about the gradients' variance for each unit of the Hessians.
         by_column = np.add.reduceat(histograms[..., 1], bins.starts[:-1], axis=1)
         hessians = np.bincount(nodes[:, 0], by_column.max(axis=1), len(head))
-        costs = growth.category_cost * head[:, Head.SQUARED_GRADIENTS] / hessians.clip(1)
+        costs = growth.category_cost * head[:, SQUARED_GRADIENTS] / hessians.clip(1)
         if not going.all():
             nodes, histograms = nodes[going[nodes[:, 0]]], histograms[going[nodes[:, 0]]]
         gains = np.ascontiguousarray(gains[:, 1])
@@ -182,8 +192,8 @@ class Booster:
         """Keep the `count` trees if they are the best so far, and stop if that was long ago."""
         growth = self.growth
         for coalition, own in zip(chosen.tolist(), head.tolist(), strict=True):
-            rows = [round(own[Head.FITTED_ROWS]), round(own[Head.STOPPING_ROWS])]
-            loss = own[Head.STOPPING_LOSS] / max(1, rows[1])
+            rows = [round(own[FITTED_ROWS]), round(own[STOPPING_ROWS])]
+            loss = own[STOPPING_LOSS] / max(1, rows[1])
             is_blind = rows[1] < _FEWEST_STOPPING_ROWS
             # Once a site has left, the earlier losses are of other rows.
             is_new = rows != state["trees.rows"][coalition].tolist()
@@ -238,14 +248,14 @@ class Booster:
             for site, sums in replies.items():
                 mask = masks[sites[0] if site == ALL_SITES else site]
                 own = sums[: HEAD * np.count_nonzero(mask)].reshape(-1, HEAD)
-                if not is_whole and own[:, Head.BEHIND].any():
+                if not is_whole and own[:, BEHIND].any():
                     behind.append(site)
                     continue
                 found = sums[own.size :].reshape(-1, *cells.shape[1:])
                 is_all = len(own) == len(mask)
                 head[slice(None) if is_all else mask] += own
                 cells[slice(None) if is_all else mask[wanted[:, 0]]] += found
-                if site != ALL_SITES and not own[0, Head.FITTED_ROWS] + own[0, Head.STOPPING_ROWS]:
+                if site != ALL_SITES and not own[0, FITTED_ROWS] + own[0, STOPPING_ROWS]:
                     idle.add(site)
             return behind
 

@@ -11,27 +11,31 @@ import numpy as np
 
 from fedmerit.core.runtime import compiled
 from fedmerit.models.trees.instructions import add_pair, prefetch
-from fedmerit.models.trees.kernels import differentiate, is_in_set, rounded
+from fedmerit.models.trees.kernels import differentiate, is_in_set, tallied
 from fedmerit.models.trees.layout import (
+    BEHIND,
     BELOW,
     BLOCK_ROWS,
     COLUMN,
+    FITTED_ROWS,
     FOURTH_POWERS,
     GROUP,
     HEAD,
     MISSING_LEFT,
     RULE,
+    SQUARED_GRADIENTS,
     SQUARES,
+    STOPPING_LOSS,
+    STOPPING_ROWS,
     WORD,
-    Head,
     Kept,
     Table,
 )
 
 # So many rows stay in the cache while each group of columns passes over them.
 _ROWS_AT_ONCE, _ROWS_AHEAD = 1024, 24
-_BEHIND, _AFTER_BEHIND = Head.BEHIND, Head.STOPPING_ROWS
 _index = np.uint64
+_ONE = _index(1)
 
 
 @compiled
@@ -57,13 +61,12 @@ def add_level(
     for model in range(len(models)):
         slot, head = slots[model], reply[HEAD * model :]
         is_ready = _catch_up(table, kept, slot, models[model], trees[model], is_whole)
-        head[_BEHIND] += not is_ready
+        head[BEHIND] += not is_ready
         if is_ready:
-            found = len(table.targets) - fitted, kept.totals[slot, 0], fitted, kept.totals[slot, 1]
-            head[_AFTER_BEHIND] += found[0]
-            head[_AFTER_BEHIND + 1] += found[1]
-            head[_AFTER_BEHIND + 2] += found[2]
-            head[_AFTER_BEHIND + 3] += found[3]
+            head[STOPPING_ROWS] += len(table.targets) - fitted
+            head[STOPPING_LOSS] += kept.totals[slot, 0]
+            head[FITTED_ROWS] += fitted
+            head[SQUARED_GRADIENTS] += kept.totals[slot, 1]
         # The output whose rows are in order, and the parent whose children are both in `pair`.
         ordered = held = -1
         while place < len(wanted) and wanted[place, 0] == model:
@@ -95,14 +98,7 @@ def add_level(
                 is_summed[node], copy = True, stored[node]
                 for cell in range(width):
                     copy[cell] = sums[cell]
-            into = cells[3 * bins * (place - 1) :]
-            for cell in range(bins):
-                count = np.floor(sums[2 * cell + 1] / BLOCK_ROWS)
-                into[3 * cell] += sums[2 * cell]
-                into[3 * cell + 1] += sums[2 * cell + 1] - count * BLOCK_ROWS
-                into[3 * cell + 2] += (
-                    sums[width // 2 - 2 + 2 * cell] if len(table.weights) else count
-                )
+            _unpack(cells[3 * bins * (place - 1) : 3 * bins * place], sums, len(table.weights) > 0)
             for kind in range(3):
                 tallies[3 * (place - 1) + kind] += sums[width - 4 + kind]
 
@@ -118,18 +114,21 @@ def _catch_up(
     is_next = marks[0] != 0 and marks[1] == model[1]
     if not (is_next or is_whole):
         return False
+    sides = np.empty(len(table.lowest), np.uint8)
     for output in range(len(margins)):
         own, spans = margins[output], kept.spans[slot, output]
         for row in range(0 if is_next else len(own)):
             own[row] = table.base[output]
         for number in range(max(0, len(trees) - 1) * is_next, len(trees)):
-            tree, order = trees[number, output], kept.order[slot, output, depth % 2]
-            _sort(table, kept, slot, output, tree, depth)
-            for leaf in range((1 << depth) - 1, (2 << depth) - 1):
-                value = tree[len(tree) - (3 << depth) + 1 + leaf]
+            tree, order = trees[number, output], kept.order[slot, output, (depth - 1) % 2]
+            _sort(table, kept, slot, output, tree, depth - 1)
+            for node in range((1 << depth - 1) - 1, (1 << depth) - 1):
+                codes = table.by_column[_find_sides(sides, table, tree, node)]
+                values = tree[len(tree) - (3 << depth) + 2 * node + 2 :]
                 for kind in range(2):
-                    for place in range(_index(spans[leaf, kind, 0]), _index(spans[leaf, kind, 1])):
-                        own[order[place]] += value
+                    for place in range(_index(spans[node, kind, 0]), _index(spans[node, kind, 1])):
+                        row = order[place]
+                        own[row] += values[_ONE - sides[codes[row]]]
         kept.level[slot, output] = -1
     totals = differentiate(kept.slopes[slot], margins, table.targets, table.has_classes)
     kept.totals[slot, 0], kept.totals[slot, 1] = totals
@@ -166,16 +165,7 @@ def _sort(table: Table, kept: Kept, slot: int, output: int, tree: np.ndarray, le
     for above in range(reached, level):
         order, into = orders[above % 2], orders[1 - above % 2]
         for node in range((1 << above) - 1, (2 << above) - 1):
-            column, rule = int(tree[node * fields + COLUMN]), node * fields + RULE
-            is_split = 0 <= column < len(table.by_column)
-            column *= is_split
-            codes = table.by_column[column]
-            lowest = table.lowest[table.starts[column] : table.starts[column + 1]]
-            for code in range(len(lowest)):
-                sides[code] = (lowest[code] < tree[rule]) | (not is_split)
-            sides[len(lowest) - 1] |= tree[node * fields + MISSING_LEFT] > 0
-            for code in range(len(lowest) * (is_split and column >= table.numbers)):
-                sides[code] = is_in_set(tree[rule + code // WORD], code)
+            codes = table.by_column[_find_sides(sides, table, tree, node)]
             for kind in range(2):
                 start, end = spans[node, kind, 0], spans[node, kind, 1]
                 left, right = _index(start), _index(end)
@@ -183,52 +173,87 @@ def _sort(table: Table, kept: Kept, slot: int, output: int, tree: np.ndarray, le
                 for place in range(_index(start), _index(end)):
                     row = order[place]
                     goes = _index(sides[codes[row]])
-                    into[left] = into[right - _index(1)] = row
-                    left, right = left + goes, right + goes - _index(1)
+                    into[left] = into[right - _ONE] = row
+                    left, right = left + goes, right + goes - _ONE
                 spans[2 * node + 1, kind, 0], spans[2 * node + 1, kind, 1] = start, left
                 spans[2 * node + 2, kind, 0], spans[2 * node + 2, kind, 1] = left, end
     kept.level[slot, output] = level
 
 
 @compiled
+def _find_sides(sides: np.ndarray, table: Table, tree: np.ndarray, node: int) -> int:
+    """The node's column. Fills in whether each of that column's bins goes left."""
+    split = tree[node * ((len(tree) - (2 << table.depth)) // ((1 << table.depth) - 1)) :]
+    is_split = 0 <= split[COLUMN] < len(table.by_column)
+    column, threshold = int(split[COLUMN]) if is_split else 0, split[RULE]
+    lowest = table.lowest[table.starts[column] : table.starts[column + 1]]
+    if is_split and column >= table.numbers:
+        for code in range(len(lowest)):
+            sides[code] = is_in_set(split[RULE + code // WORD], code)
+    else:
+        for code in range(len(lowest)):
+            sides[code] = (lowest[code] < threshold) | (not is_split)
+        sides[len(lowest) - 1] |= split[MISSING_LEFT] > 0
+    return column
+
+
+@compiled
 def _sum_rows(sums: np.ndarray, table: Table, rows: np.ndarray, slopes: np.ndarray) -> None:
     """Fill in the exact sums of these rows."""
-    codes, stride, weights = table.by_row.reshape(-1), _index(table.by_row.shape[1]), table.weights
-    starts, columns = table.starts, len(table.by_column)
-    pairs, places = (
-        np.empty((2, 2 * _ROWS_AT_ONCE)),
-        np.zeros(_ROWS_AT_ONCE + _ROWS_AHEAD, np.uint64),
-    )
-    offsets, half = np.empty(stride, np.uint64), (len(sums) - 4) // 2
-    for column in range(len(offsets)):
-        # The columns that only fill up a group have a bin each, after the real ones.
-        offsets[column] = 2 * (starts[min(column, columns)] + max(0, column - columns))
+    words, groups, weights = table.by_row.reshape(-1), table.by_row.shape[1], table.weights
+    pairs, tallies = np.empty(2 * _ROWS_AT_ONCE), sums[len(sums) - 4 :]
+    places, two = np.empty(_ROWS_AT_ONCE + _ROWS_AHEAD, np.uint64), _index(2)
     for cell in range(len(sums)):
         sums[cell] = 0
-    squares = fourth_powers = below = 0.0
     for first in range(0, len(rows), _ROWS_AT_ONCE):
         own = rows[first : first + _ROWS_AT_ONCE]
-        for place in range(len(own)):
+        count, cells = _index(len(own)), sums
+        for place in range(count):
             row = _index(own[place])
-            gradient = np.float64(slopes[_index(2) * row])
-            weight = weights[row] if len(weights) else 1.0
-            pairs[0, 2 * place] = gradient
-            pairs[0, 2 * place + 1] = np.float64(slopes[_index(2) * row + _index(1)]) + BLOCK_ROWS
-            if len(weights):
-                pairs[1, 2 * place], pairs[1, 2 * place + 1] = weight, 0
-            places[place], square = row * stride, gradient * gradient
-            squares, fourth_powers = squares + rounded(square), fourth_powers + rounded(square**2)
-            below += weight * (gradient < 0)
+            gradient, hessian = slopes[two * row], slopes[two * row + _ONE]
+            pairs[two * place], pairs[two * place + _ONE] = (
+                gradient,
+                np.float64(hessian) + BLOCK_ROWS,
+            )
+            places[place] = row * _index(groups)
+        squares, fourth_powers, below = tallied(pairs[: 2 * len(own)])
+        tallies[SQUARES] += squares
+        tallies[FOURTH_POWERS] += fourth_powers
         for kind in range(1 + (len(weights) > 0)):
-            cells, added = sums[kind * half :], pairs[kind]
-            for group in range(0, len(offsets), GROUP):
-                at, part = offsets[group:], codes[group:]
-                bases = at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]
-                for place in range(len(own)):
-                    prefetch(part, places[place + _ROWS_AHEAD])
-                    row, one, other = places[place], added[2 * place], added[2 * place + 1]
-                    for column in range(GROUP):
-                        code = _index(part[row + _index(column)])
-                        add_pair(cells, bases[column] + _index(2) * code, one, other)
-    tallies = sums[len(sums) - 4 :]
-    tallies[SQUARES], tallies[FOURTH_POWERS], tallies[BELOW] = squares, fourth_powers, below
+            if kind:
+                below, cells = 0.0, sums[(len(sums) - 4) // 2 :]
+                for place in range(count):
+                    below += weights[own[place]] * (pairs[two * place] < 0)
+                    pairs[two * place] = weights[own[place]]
+            for group in range(groups):
+                at, part = table.firsts[GROUP * group :], words[group:]
+                firsts = at[0], at[1], at[2], at[3], at[4], at[5], at[6], at[7]
+                for place in range(count):
+                    prefetch(part, places[place + _index(_ROWS_AHEAD)])
+                    word, one, other = (
+                        part[places[place]],
+                        pairs[two * place],
+                        pairs[two * place + _ONE],
+                    )
+                    for byte in range(GROUP):
+                        code = word >> _index(8 * byte) & _index(255)
+                        add_pair(cells, two * (_index(firsts[byte]) + code), one, other)
+            for column in table.wide:
+                codes, start = table.by_column[column], _index(table.starts[column])
+                for place in range(count):
+                    one, other = pairs[two * place], pairs[two * place + _ONE]
+                    add_pair(cells, two * (start + codes[own[place]]), one, other)
+        tallies[BELOW] += below
+
+
+@compiled
+def _unpack(cells: np.ndarray, sums: np.ndarray, has_weights: bool) -> None:
+    """Add a node's exact sums to its gradients, Hessians and rows by bin."""
+    weights = sums[(len(sums) - 4) // 2 :]
+    for place in range(_index(len(cells) // 3)):
+        at, cell = _index(2) * place, _index(3) * place
+        gradients, both = sums[at], sums[at + _ONE]
+        count = np.floor(both / BLOCK_ROWS)
+        cells[cell] += gradients
+        cells[cell + _ONE] += both - count * BLOCK_ROWS
+        cells[cell + _index(2)] += weights[at] if has_weights else count

@@ -5,10 +5,11 @@ depend on the order of the rows or on how these are divided among sites and thre
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
-from fedmerit.core.runtime import compiled
+from fedmerit.core.runtime import compiled, vectorised
 from fedmerit.federation import disclosure
 from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, RULE, WORD
 
@@ -103,7 +104,7 @@ def find_bins(values: np.ndarray, bounds: np.ndarray) -> np.ndarray:
     return found
 
 
-@compiled
+@partial(compiled, fastmath={"contract"}, forceinline=True)
 def exponential(value: float) -> float:
     """Within a unit in the last place up to ±700. Unlike `math.exp`, a loop over it vectorises."""
     value = min(max(value, -700.0), 700.0)
@@ -140,10 +141,10 @@ def differentiate(
                 slopes[output, 2 * row] = rounded(chance - (output == targets[row]))
                 slopes[output, 2 * row + 1] = rounded(2 * chance * (1 - chance))
     elif has_classes:
-        for row in range(fitted):
-            chance = 1 / (1 + exponential(-first[row]))
-            own[2 * row] = rounded(chance - targets[row])
-            own[2 * row + 1] = rounded(chance * (1 - chance))
+        for place in range(_index(fitted)):
+            chance = 1 / (1 + exponential(-first[place]))
+            own[_index(2) * place] = rounded(chance - targets[place])
+            own[_index(2) * place + _index(1)] = rounded(chance * (1 - chance))
         for row in range(fitted, rows):
             wrongness = first[row] * (1 - 2 * targets[row])
             total += rounded(max(wrongness, 0) + math.log1p(math.exp(-abs(wrongness))))
@@ -152,8 +153,27 @@ def differentiate(
             own[2 * row], own[2 * row + 1] = rounded(first[row] - targets[row]), 1
         for row in range(fitted, rows):
             total += rounded((first[row] - targets[row]) ** 2)
-    squares = 0.0
-    for output in range(outputs):
-        for row in range(fitted):
-            squares += rounded(np.float64(slopes[output, 2 * row]) ** 2)
-    return total, squares
+    return total, _squared(slopes.reshape(-1))
+
+
+@vectorised
+def _squared(slopes: np.ndarray) -> float:
+    total = 0.0
+    for place in range(_index(len(slopes) // 2)):
+        total += np.rint(np.float64(slopes[_index(2) * place]) ** 2 * GRAIN)
+    return total / GRAIN
+
+
+@vectorised
+def tallied(pairs: np.ndarray) -> tuple[float, float, float]:
+    """Of the first of each pair: the sums of its square and fourth power, and how many are negative."""
+    squares = fourth_powers = below = 0.0
+    for place in range(_index(len(pairs) // 2)):
+        gradient = pairs[_index(2) * place]
+        square = gradient * gradient * GRAIN
+        squares, fourth_powers = (
+            squares + np.rint(square),
+            fourth_powers + np.rint(square * square / GRAIN),
+        )
+        below += 1.0 if gradient < 0 else 0.0
+    return squares / GRAIN, fourth_powers / GRAIN, below

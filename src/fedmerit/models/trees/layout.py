@@ -22,12 +22,14 @@ WORD = 48
 # The threshold that parts the missing values from all numbers.
 NO_LIMIT = float(np.finfo(np.float32).max)
 HISTOGRAM = "histogram"
+# The numbers that a reply starts with, for each model.
 HEAD = 5
+BEHIND, STOPPING_ROWS, STOPPING_LOSS, FITTED_ROWS, SQUARED_GRADIENTS = range(HEAD)
 # The sums of a bin: gradients, Hessians and rows.
 G, H, ROWS = range(3)
 # A node's tallies: its gradients' squares and fourth powers, and the weight of those below zero.
 SQUARES, FOURTH_POWERS, BELOW = range(3)
-# The columns whose bins are added to in one pass over the rows.
+# A row's bins in so many columns are the bytes of one word.
 GROUP = 8
 # A block has fewer rows. A bin's count times this, plus its Hessians, is then exact in one float64.
 BLOCK_ROWS = 2**16
@@ -37,15 +39,19 @@ class Table(NamedTuple):
     """A block of binned rows. The fitted come first, and the others decide when to stop.
 
     Attributes:
-        by_row: The fitted rows' bin in each column, filled up with zeros to whole `GROUP`s.
-        by_column: The same for all rows, as `[columns, rows]`.
+        by_column: `[columns, rows]`: each row's bin.
+        by_row: `[fitted, groups]`: the same as words, for the columns whose bins a byte can number.
+        firsts: The first bin of each of these columns. Those that only fill up a word get spare bins.
+        wide: The other columns.
         weights: Of the fitted rows, or none if each weighs one.
         starts, lowest: As in `Bins`.
         numbers: How many of the columns are numbers.
     """
 
-    by_row: np.ndarray
     by_column: np.ndarray
+    by_row: np.ndarray
+    firsts: np.ndarray
+    wide: np.ndarray
     targets: np.ndarray
     weights: np.ndarray
     starts: np.ndarray
@@ -89,12 +95,6 @@ def standardised(
     """
     before = np.nextafter(thresholds.astype(np.float32), np.float32(-np.inf))
     return np.where(thresholds < NO_LIMIT, ((thresholds + before) / 2 - mean) / scale, np.inf)
-
-
-class Head:
-    """The places of the `HEAD` numbers that a reply starts with, for each model."""
-
-    BEHIND, STOPPING_ROWS, STOPPING_LOSS, FITTED_ROWS, SQUARED_GRADIENTS = range(HEAD)
 
 
 @dataclass(frozen=True)

@@ -29,31 +29,28 @@ def protect(
     person. So each cell also gets noise as large as the sum of `least` people's gradients. The noise
     follows from the cell's own content and the site's secret, so asking again does not average it out.
     """
+    places, runs = np.empty(histograms.shape[1], np.uint32), np.empty((histograms.shape[1], 3))
     for node in range(len(histograms)):
         cells, squares = histograms[node], tallies[node, SQUARES]
         total_g = total_h = rows = 0.0
-        for place in range(starts[0], starts[1]):
+        for place in range(_index(starts[0]), _index(starts[1])):
             total_g, total_h = total_g + cells[place, G], total_h + cells[place, H]
             rows += cells[place, ROWS]
-        if rows < least:
-            cells[:] = 0
-            continue
         fewer = min(tallies[node, BELOW], rows - tallies[node, BELOW])
         # Their gradients would mark their bin in every column.
         is_marked = has_classes and 0 < fewer < least
         is_marked |= squares**2 < _SHARERS * tallies[node, FOURTH_POWERS]
-        for column in range(numbers):
-            _merge_neighbours(cells[starts[column] : starts[column + 1] - 1], least)
+        kept = _enough(places, runs, cells, starts, numbers, least) if rows >= least else 0
+        flat = cells.reshape(-1)
+        for place in range(len(flat)):
+            flat[place] = 0
         spread, root = math.sqrt(least * squares / rows), math.sqrt(least)
-        of_node = _mixed(secret, spread, 0)
-        for place in range(len(cells)):
-            g, h, count = cells[place, G], cells[place, H], cells[place, ROWS]
-            if count < least:
-                cells[place, G] = cells[place, H] = cells[place, ROWS] = 0
-                continue
+        of_node = _mixed(secret, spread, 0.0) if kept else secret
+        for run in range(_index(kept)):
+            place, g, h, count = places[run], runs[run, G], runs[run, H], runs[run, ROWS]
             if is_marked:
                 g, h = total_g * count / rows, total_h * count / rows
-            by_count = _mixed(secret, count, place)
+            by_count = _mixed(secret, count, float(place))
             by_sums = _mixed(by_count + of_node, g, h)
             people = root * _noise(by_sums >> _bits(32))
             cells[place, G] = rounded(g + spread * _noise(by_sums))
@@ -62,26 +59,41 @@ def protect(
 
 
 @compiled
-def _merge_neighbours(cells: np.ndarray, least: float) -> None:
-    """Each run of bins with enough rows moves to the bin of its middle row."""
-    left = 0.0
-    for place in range(len(cells)):
-        left += cells[place, ROWS]
-    start, g, h, rows = 0, 0.0, 0.0, 0.0
-    for end in range(len(cells)):
-        g, h, rows = g + cells[end, G], h + cells[end, H], rows + cells[end, ROWS]
-        if not rows:
-            start = end + 1
-        if rows < least or 0 < left - rows < least:
-            continue
-        middle, passed = start, 0.0
-        for place in range(start, end + 1):
-            if 2 * passed < rows:
-                middle = place
-            passed += cells[place, ROWS]
-            cells[place, G] = cells[place, H] = cells[place, ROWS] = 0
-        cells[middle, G], cells[middle, H], cells[middle, ROWS] = g, h, rows
-        left, start, g, h, rows = left - rows, end + 1, 0.0, 0.0, 0.0
+def _enough(
+    places: np.ndarray,
+    runs: np.ndarray,
+    cells: np.ndarray,
+    starts: np.ndarray,
+    numbers: int,
+    least: float,
+) -> int:
+    """List the place and sums of each cell with enough rows, and return how many there are.
+
+    A number's neighbouring bins first join into runs, each at the bin of its middle row.
+    """
+    count, one = _index(0), _index(1)
+    for column in range(len(starts) - 1):
+        start, last = _index(starts[column]), _index(starts[column + 1])
+        # The missing values, like categories, have no neighbours.
+        alone = last - one if column < numbers else start
+        left = g = h = rows = 0.0
+        for place in range(start, alone):
+            left += cells[place, ROWS]
+        for end in range(start, alone):
+            g, h, rows = g + cells[end, G], h + cells[end, H], rows + cells[end, ROWS]
+            if rows < least or 0 < left - rows < least:
+                continue
+            passed = cells[start, ROWS]
+            while 2 * passed < rows and start < end:
+                start += one
+                passed += cells[start, ROWS]
+            places[count], runs[count, G], runs[count, H], runs[count, ROWS] = start, g, h, rows
+            count, left, start, g, h, rows = count + one, left - rows, end + one, 0.0, 0.0, 0.0
+        for place in range(alone, last):
+            g, h, rows = cells[place, G], cells[place, H], cells[place, ROWS]
+            places[count], runs[count, G], runs[count, H], runs[count, ROWS] = place, g, h, rows
+            count += _index(rows >= least)
+    return np.int64(count)
 
 
 @compiled
@@ -97,5 +109,5 @@ def _mixed(state: np.uint64, one: float, other: float) -> np.uint64:
 @compiled
 def _noise(state: np.uint64) -> float:
     """From the lower 32 bits: triangular, with a variance of one."""
-    first, second = float(state & _bits(0xFFFF)), float(state >> _bits(16) & _bits(0xFFFF))
-    return (first - second) * (math.sqrt(6) / 2**16)
+    first, second = np.int64(state & _bits(0xFFFF)), np.int64(state >> _bits(16) & _bits(0xFFFF))
+    return float(first - second) * (math.sqrt(6) / 2**16)

@@ -14,7 +14,17 @@ from fedmerit.federation.messages import Sums
 from fedmerit.federation.query import Statistic, registered
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.trees.binned_rows import binned, is_brief
-from fedmerit.models.trees.layout import HEAD, HISTOGRAM, NO_LIMIT, Head, InnerSplit, Level
+from fedmerit.models.trees.layout import (
+    FITTED_ROWS,
+    HEAD,
+    HISTOGRAM,
+    NO_LIMIT,
+    SQUARED_GRADIENTS,
+    STOPPING_LOSS,
+    STOPPING_ROWS,
+    InnerSplit,
+    Level,
+)
 
 # Gradients and people's weights are multiples of 2**-20.
 _BITS = 20
@@ -87,8 +97,8 @@ class Histograms(Level, Statistic):
 
         learner, (head, cells) = site.learner, self._parts(reply.sums)
         is_few = head < site.rule.least
-        head[is_few[:, Head.STOPPING_ROWS], Head.STOPPING_ROWS : Head.STOPPING_LOSS + 1] = 0
-        head[is_few[:, Head.FITTED_ROWS], Head.SQUARED_GRADIENTS] = 0
+        head[is_few[:, STOPPING_ROWS], STOPPING_ROWS : STOPPING_LOSS + 1] = 0
+        head[is_few[:, FITTED_ROWS], SQUARED_GRADIENTS] = 0
         if len(self.wanted):
             protect(
                 cells.reshape(len(self.wanted), -1, 3),

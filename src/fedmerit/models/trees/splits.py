@@ -15,6 +15,9 @@ from fedmerit.models.trees.layout import COLUMN, MISSING_LEFT, NO_LIMIT, ROWS, R
 _LEAST_GAIN, _LEAST_CURVATURE = 1e-6, 1e-3
 # Parting normal values by their sign explains this share of their variance.
 _BY_CHANCE = 2 / np.pi
+_index = np.uint64
+# Of gradients, Hessians and rows.
+_Sums = tuple[float, float, float]
 
 
 @compiled
@@ -40,9 +43,11 @@ def split_level(
     """
     fields = (trees.shape[2] - (2 << depth)) // ((1 << depth) - 1)
     growing = np.zeros((len(nodes), 2), np.bool_)
+    ordered, values = np.empty((len(lowest) + 1, 3)), np.empty(len(lowest))
+    codes = np.empty(len(lowest), np.int64)
     for place in range(len(nodes)):
         model, output, node = nodes[place, 0], nodes[place, 1], nodes[place, 2]
-        tree, cells, fullest = trees[model, output], histograms[place], np.zeros(3)
+        tree, cells, fullest = trees[model, output], histograms[place], (0.0, 0.0, 0.0)
         column, best, cut, missing_left = -1, _LEAST_GAIN, 0, False
         for other in range(len(starts) - 1):
             own = cells[starts[other] : starts[other + 1]]
@@ -51,7 +56,7 @@ def split_level(
             if total[ROWS] < 2 * least:
                 continue
             if other >= len(fills):
-                own = _ordered(own, least, penalty)[0]
+                own = ordered[: _order(ordered, codes, values, own, least, penalty)]
             score, at, with_missing = _best_cut(own, total, least, penalty)
             score -= total[G] ** 2 / (total[H] + penalty + 1e-300)
             if other >= len(fills):
@@ -63,50 +68,49 @@ def split_level(
         if column < 0:
             continue
         own, split = cells[starts[column] : starts[column + 1]], tree[node * fields :]
-        total, order = _sum(own), np.zeros(0, np.int64)
+        total = _sum(own)
         if column >= len(fills):
-            own, order = _ordered(own, least, penalty)
+            own = ordered[: _order(ordered, codes, values, own, least, penalty)]
         left = _sum(own[:cut])
-        for kind in range(3 * missing_left):
-            left[kind] += own[-1, kind]
+        if missing_left:
+            left = left[G] + own[-1, G], left[H] + own[-1, H], left[ROWS] + own[-1, ROWS]
         if column >= len(fills):
-            missing_left = _set_categories(split, order, cut, missing_left)
+            count = starts[column + 1] - starts[column]
+            missing_left = _set_categories(split, count, codes[: len(own) - 1], cut, missing_left)
         else:
             split[RULE] = lowest[starts[column] + cut] if cut < len(own) - 1 else NO_LIMIT
             if not np.isnan(fills[column]):
                 missing_left = np.float32(fills[column]) < split[RULE]
         split[COLUMN], split[MISSING_LEFT] = column, missing_left
         gains[model, column] += best
-        for kind in range(3):
-            total[kind] -= left[kind]
+        right = total[G] - left[G], total[H] - left[H], total[ROWS] - left[ROWS]
         _set_leaf(tree, depth, 2 * node + 1, left, penalty, rate)
-        _set_leaf(tree, depth, 2 * node + 2, total, penalty, rate)
-        growing[place, 0], growing[place, 1] = left[ROWS] >= 2 * least, total[ROWS] >= 2 * least
+        _set_leaf(tree, depth, 2 * node + 2, right, penalty, rate)
+        growing[place, 0], growing[place, 1] = left[ROWS] >= 2 * least, right[ROWS] >= 2 * least
     return growing
 
 
 @compiled
-def _sum(cells: np.ndarray) -> np.ndarray:
-    total = np.zeros(3)
-    for place in range(len(cells)):
-        for kind in range(3):
-            total[kind] += cells[place, kind]
-    return total
+def _sum(cells: np.ndarray) -> _Sums:
+    g = h = rows = 0.0
+    for place in range(_index(len(cells))):
+        g, h, rows = g + cells[place, G], h + cells[place, H], rows + cells[place, ROWS]
+    return g, h, rows
 
 
 @compiled
 def _best_cut(
-    cells: np.ndarray, total: np.ndarray, least: float, penalty: float
+    cells: np.ndarray, total: _Sums, least: float, penalty: float
 ) -> tuple[float, int, bool]:
     """The best score, how many bins then go left, and whether the last, the missing, goes too.
 
     Under `least` missing values are too few to learn from, and go with the larger side.
     """
-    best, cut, with_missing, missing = 0.0, 0, False, cells[-1]
+    best, cut, with_missing, missing = 0.0, 0, False, (cells[-1, G], cells[-1, H], cells[-1, ROWS])
     is_learnt = missing[ROWS] >= least
     for side in range(1 + is_learnt):
         sum_g = sum_h = sum_rows = 0.0
-        for place in range(len(cells) - 1):
+        for place in range(_index(len(cells) - 1)):
             sum_g, sum_h = sum_g + cells[place, G], sum_h + cells[place, H]
             sum_rows += cells[place, ROWS]
             g, h, rows = sum_g, sum_h, sum_rows
@@ -117,45 +121,57 @@ def _best_cut(
                 continue
             score = g * g / (h + penalty) + (total[G] - g) ** 2 / (total[H] - h + penalty)
             if score > best:
-                best, cut, with_missing = score, place + 1, joined
+                best, cut, with_missing = score, np.int64(place) + 1, joined
     return best, cut, with_missing
 
 
 @compiled
-def _ordered(cells: np.ndarray, least: float, penalty: float) -> tuple[np.ndarray, np.ndarray]:
-    """The categories' sums in order, and each code's place in it.
+def _order(
+    ordered: np.ndarray,
+    codes: np.ndarray,
+    values: np.ndarray,
+    cells: np.ndarray,
+    least: float,
+    penalty: float,
+) -> int:
+    """Fill in the categories' sums, codes and values in order, and return the number of sums.
 
-    Those with under `least` rows here share the last place, like a number's missing values.
+    Those with under `least` rows here share the last sum, like a number's missing values.
     """
-    values, codes, count = np.empty(len(cells)), np.empty(len(cells), np.int64), 0
+    count, g, h, rows = 0, 0.0, 0.0, 0.0
     for code in range(len(cells)):
-        if cells[code, ROWS] >= least:
-            value, place = cells[code, G] / (cells[code, H] + penalty + 1e-300), count
-            while place and values[place - 1] > value:
-                values[place], codes[place] = values[place - 1], codes[place - 1]
-                place -= 1
-            values[place], codes[place], count = value, code, count + 1
-    places, ordered = np.full(len(cells), -1), np.zeros((count + 1, 3))
+        if cells[code, ROWS] < least:
+            g, h, rows = g + cells[code, G], h + cells[code, H], rows + cells[code, ROWS]
+            continue
+        value, place = cells[code, G] / (cells[code, H] + penalty + 1e-300), count
+        while place > 0 and values[place - 1] > value:
+            values[place], codes[place] = values[place - 1], codes[place - 1]
+            place -= 1
+        values[place], codes[place], count = value, code, count + 1
     for place in range(count):
-        places[codes[place]] = place
-    for code in range(len(cells)):
         for kind in range(3):
-            ordered[places[code], kind] += cells[code, kind]
-    return ordered, places
+            ordered[place, kind] = cells[_index(codes[place]), kind]
+    ordered[count, G], ordered[count, H], ordered[count, ROWS] = g, h, rows
+    return count + 1
 
 
 @compiled
-def _set_categories(split: np.ndarray, places: np.ndarray, cut: int, rare_left: bool) -> bool:
-    """Returns whether missing values, whose code is the last but one, go left."""
-    for code in range(len(places)):
-        if rare_left if places[code] < 0 else places[code] < cut:
-            split[RULE + code // WORD] += 1 << code % WORD
-    return bool(rare_left if places[-2] < 0 else places[-2] < cut)
+def _set_categories(
+    split: np.ndarray, count: int, common: np.ndarray, cut: int, rare_left: bool
+) -> bool:
+    """Returns whether missing values, whose code is the last but one of `count`, go left."""
+    missing_left = rare_left
+    for code in range(count * rare_left):
+        split[RULE + code // WORD] += 1 << code % WORD
+    for place, code in enumerate(common):
+        split[RULE + code // WORD] += (int(place < cut) - int(rare_left)) * (1 << code % WORD)
+        missing_left = place < cut if code == count - 2 else missing_left
+    return missing_left
 
 
 @compiled
 def _set_leaf(
-    tree: np.ndarray, depth: int, node: int, sums: np.ndarray, penalty: float, rate: float
+    tree: np.ndarray, depth: int, node: int, sums: _Sums, penalty: float, rate: float
 ) -> None:
     """Until the node is split, its rows end in the leftmost leaf below it."""
     leaves = 1 << depth
