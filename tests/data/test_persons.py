@@ -79,8 +79,8 @@ def test_a_person_has_one_fold_and_one_group(learners, task):
     run_network(clinics(each=None, task=task), **QUICK, holdout=0)
     for learner in learners:
         rows = learner.rows("validation")
-        assert learner._groups == 16
-        for parts, count in ((rows.folds, 5), (learner._grouping, 16)):
+        assert learner.groups == 16
+        for parts, count in ((rows.folds, 5), (learner.grouping, 16)):
             pairs = set(zip(rows.persons.tolist(), parts.tolist(), strict=True))
             sizes = np.bincount([part for _, part in pairs])
             assert len(pairs) == 80 and len(sizes) == count and np.ptp(sizes) <= 3

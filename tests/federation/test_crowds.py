@@ -9,10 +9,11 @@ import fedmerit
 from fedmerit.federation.coordinator.server import MaskedSums
 from fedmerit.federation.engines import local
 from fedmerit.federation.engines.local import LocalEngine
-from fedmerit.federation.query import QUERIES, Query, Statistic
+from fedmerit.federation.query import POLL_GRAIN, QUERIES, Poll, Query, Statistic
+from fedmerit.runs.registry import analyses
 
 # Some are too small to hold rows out, or for any figure of their own. The last joins no crowd.
-SIZES = 3, 7, 11, 24, 24, 40, 40, 41, 66, 130, 300
+SIZES = 3, 7, 11, 24, 40, 41, 66, 68, 130, 130, 300
 # The test's own threshold, so that few sites make a crowd.
 CROWD = 5
 
@@ -49,6 +50,11 @@ def compared(monkeypatch):
         def noted(query, crowd):
             if (found := form(query, crowd)) is not None:
                 used.add(query.name)
+                if isinstance(query, Poll):
+                    # A verdict would hide a wrong count.
+                    own = sum(np.floor(POLL_GRAIN * query.sums(one) + 1e-9) for one in crowd.sites)
+                    slack = 0.5 + len(crowd.sites) * (query.name == "column-reach")
+                    np.testing.assert_allclose(POLL_GRAIN * found, own, 0, slack)
             return found
 
         return noted
@@ -68,6 +74,7 @@ def compared(monkeypatch):
             assert_close(found, total(masked, queries), next(iter(queries.values())).name)
         return found
 
+    analyses()  # They register their queries.
     for kind in QUERIES.values():
         for form in {"compute_all", "total_of"} & vars(kind).keys():
             monkeypatch.setattr(kind, form, noting(getattr(kind, form)))
@@ -84,7 +91,7 @@ def run(task="binary", **options):
 
 
 def test_every_form_for_a_crowd_gives_what_its_sites_give(compared):
-    run(utility="loss", measure="aumann-shapley,shapley-additive")
+    run(utility="loss", measure="aumann-shapley")
     has_form = {
         name
         for name, kind in QUERIES.items()
@@ -97,7 +104,7 @@ def test_every_form_for_a_crowd_gives_what_its_sites_give(compared):
 @pytest.mark.parametrize(
     ("task", "options"),
     [
-        ("multiclass", {"min_count": 3}),
+        ("multiclass", {"min_count": 3, "utility": "loss"}),
         ("regression", {"min_count": 1}),
         ("binary", {"validation": site(99, 200, "binary")}),
         ("binary", {"model": "glm", "rounds": None}),

@@ -51,3 +51,4 @@ def test_each_long_stage_of_a_study_counts_its_steps(monkeypatch):
     monkeypatch.setattr(Work, "advance", noting)
     fedmerit.run(sites(), label="outcome", model="linear", rounds=3)
     assert counts["Rounds"] == 3 and counts["Steps of the valuation"] > 1
+    assert counts["Sites that have answered"] == 3

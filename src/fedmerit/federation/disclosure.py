@@ -12,10 +12,11 @@ from numpy.typing import ArrayLike
 
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import Schema
+from fedmerit.federation.many_tails import DOMINANCE, ManyTails
 
-# A person dominates at this many times the root of the others' summed squares.
-DOMINANCE = 2.0
 _MOST_RUNS = 2048
+# With so few rows, one look at all the columns is faster than a look at each.
+_FEW_ROWS = 1024
 # A count, a mean, and the summed squares about it.
 Spread = tuple[int, float, float]
 
@@ -33,6 +34,13 @@ class Rule:
     def is_few(self, people: ArrayLike) -> np.ndarray:
         people = np.asarray(people)
         return (people > 0) & (people < self.least)
+
+    def has_few(self, people: ArrayLike) -> bool:
+        """Whether any count `is_few`."""
+        counts = people if isinstance(people, list) else [people]
+        if all(isinstance(count, int) for count in counts):
+            return any(0 < count < self.least for count in counts)
+        return bool(self.is_few(people).any())
 
     def raised(self, count: int) -> int:
         """An upper bound on a small count.
@@ -264,7 +272,12 @@ def merged(rows: Rows, schema: Schema, rule: Rule) -> Rows:
                 column[:], is_missing[:] = 0, 1
             elif rule.is_few(people_in(is_missing > 0, owners)):
                 is_missing[:] = 0
-        column[:] = _capped(column, owners, rule)
+    measured = numbers.T[: len(schema.numbers)]
+    doubted = np.ones(len(measured))
+    if owners is None and 0 < len(rows) <= _FEW_ROWS:
+        doubted = ManyTails.of(measured, rule.least).dominating()
+    for place in np.flatnonzero(doubted):
+        measured[place] = _capped(measured[place], owners, rule)
     return replace(rows, numbers=numbers, codes=codes)
 
 

@@ -82,8 +82,6 @@ class Model(ABC):
     dtype: type = np.float32
     # Whether the vector holds running statistics, which are not trained and do not add up.
     has_statistics = False
-    # Whether a row's outputs depend neither on its site nor on the rows beside it.
-    is_row_wise = False
 
     @abstractmethod
     def initial(self) -> np.ndarray:

@@ -113,7 +113,7 @@ class Release:
 
     def _require_people(self, query: Query, reply: Frozen) -> None:
         rule = self.data.rule
-        if rule.is_few(query.people(reply, self.data)).any():
+        if rule.has_few(query.people(reply, self.data)):
             raise InputError(
                 f"Site {quoted(self.data.name)} does not allow its {query.name} reply, as under {rule.least} "
                 "people would stand behind a number in it. Leave that site out, or lower --min-count "

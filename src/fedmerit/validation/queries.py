@@ -13,9 +13,11 @@ from fedmerit.data.scoring.tasks import TASKS, Metric, judged_by
 from fedmerit.data.treatment import Treatment
 from fedmerit.federation.messages import Sums
 from fedmerit.federation.query import Statistic, are_counts, registered
+from fedmerit.federation.site.crowd import Crowd, Stacked
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.validation import statistics
+from fedmerit.validation.crowd import bin_totals, own_calibrations
 from fedmerit.validation.statistics import BIN_WIDTH, ESTIMATE, WIDTH, Pairs, pairs
 
 
@@ -52,6 +54,16 @@ class Judgement(Statistic):
         rows, target = learner.rows("validation"), learner.schema.target
         return pairs(self.outputs(learner), rows, target, self.baseline)
 
+    def all_held_out(self, crowd: Crowd) -> tuple[Stacked, Pairs] | None:
+        """None where the sites must answer one by one, as to name one whose outputs are not finite."""
+        stacked = crowd.rows("validation")
+        if self.treatment is not None or not len(stacked.rows):
+            return None
+        (outputs,) = crowd.predict(stacked, self.model[None])
+        if not np.isfinite(outputs).all():
+            return None
+        return stacked, pairs(outputs, stacked.rows, crowd.first.schema.target)
+
 
 @registered
 class CalibrationSums(Judgement):
@@ -70,6 +82,11 @@ class CalibrationSums(Judgement):
         if not len(learner.rows("validation")):
             return np.zeros((len(self.lines), 2, WIDTH))
         return self.held_out(learner).sums(self.lines)
+
+    def total_of(self, crowd: Crowd) -> np.ndarray | None:
+        if self.lines.shape != (statistics.outcome_count(crowd.first.schema.target), 2, 2):
+            return None
+        return found[1].sums(self.lines) if (found := self.all_held_out(crowd)) else None
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         return reply.sums[0, :, :2]
@@ -92,6 +109,11 @@ class CalibrationBins(Judgement):
         if learner.people("validation") < site.rule.least:
             return np.zeros((len(statistics.edges(target)) + 1, BIN_WIDTH))
         return statistics.bin_sums(self.held_out(learner), target, site.rule.least)
+
+    def total_of(self, crowd: Crowd) -> np.ndarray | None:
+        if (found := self.all_held_out(crowd)) is None:
+            return None
+        return bin_totals(*found, crowd.first.schema.target, crowd.first.rule.least)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         return reply.sums[:, 0]
@@ -134,6 +156,17 @@ class SiteValidation(Judgement):
             figures[2] = np.sqrt(parts @ parts * len(parts) / max(1, len(parts) - 1))
         figures[3:] = _own_calibration(pairs(outputs, rows, target, self.baseline), least)
         return np.stack([np.nan_to_num(figures), np.isfinite(figures)])
+
+    def compute_all(self, crowd: Crowd) -> list[Sums] | None:
+        if self.every_row or self.metric or (found := self.all_held_out(crowd)) is None:
+            return None
+        least, sizes = crowd.first.rule.least, found[0].sizes
+        figures = np.full((len(sizes), len(self.FIELDS)), np.nan)
+        figures[:, 0], figures[:, 3:] = sizes, own_calibrations(*found, least)
+        figures[sizes < least] = np.nan
+        return [
+            Sums(sums=own) for own in np.stack([np.nan_to_num(figures), np.isfinite(figures)], 1)
+        ]
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         return reply.sums[0, :1]

@@ -148,6 +148,14 @@ def edges(target: Target) -> np.ndarray:
     return np.array(sorted({*_RISKS, target.threshold or 0.5}))
 
 
+def bins_of(predictions: np.ndarray, target: Target) -> np.ndarray:
+    """From the link's scale."""
+    bounds = edges(target)
+    if target.classes:
+        bounds = np.where(bounds == target.threshold, target.cut, logit(bounds))
+    return bounds.searchsorted(predictions)
+
+
 def pairs(
     outputs: np.ndarray,
     rows: Rows,
@@ -215,8 +223,13 @@ def in_label_units(names: Sequence[str], values: np.ndarray, target: Target) -> 
     return {name: float(value) if np.isfinite(value) else None for name, value in found.items()}
 
 
-def estimate(sums_at: SumsAt, outcomes: int, logistic: bool) -> tuple[np.ndarray, int]:
-    """`[outcomes, ESTIMATE]`, with NaN for a line that no finite fit exists for; and the number of rows."""
+def estimate(
+    sums_at: SumsAt, outcomes: int, logistic: bool, apart: bool = False
+) -> tuple[np.ndarray, int]:
+    """`[outcomes, ESTIMATE]`, with NaN for a line that no finite fit exists for; and the number of rows.
+
+    Outcomes that are fitted `apart` each stop where they would alone.
+    """
     # The (a, b) of the intercept's line and of the slope's start at perfect calibration.
     lines, settled = np.tile([0.0, 1.0], (outcomes, 2, 1)), np.zeros((outcomes, 2), bool)
     accepted, losses = lines, np.full((outcomes, 2), np.inf)
@@ -233,11 +246,12 @@ def estimate(sums_at: SumsAt, outcomes: int, logistic: bool) -> tuple[np.ndarray
             steps = steps / np.maximum(1, change / _LONGEST_STEP)[..., None]
         settled, losses = ~worse & (length < _SETTLED), np.where(worse, losses, sums[..., _LOSS])
         onward = np.where(worse[..., None], (lines + accepted) / 2, lines - np.nan_to_num(steps))
-        accepted, lines = np.where(worse[..., None], accepted, lines), onward
-        if (settled | (hopeless & ~worse)).all():
+        if (done := (settled | (hopeless & ~worse)).all(axis=1)).all():
             break
+        accepted = np.where(worse[..., None], accepted, lines)
+        lines = np.where((apart & done)[:, None, None], lines, onward)
     errors = np.sqrt(_variances(sums, inverse, logistic).clip(0))
-    fits = np.where(settled[..., None], np.stack([lines[:, [0, 1], [0, 1]], errors], -1), np.nan)
+    fits = np.where(settled[..., None], np.stack([onward[:, [0, 1], [0, 1]], errors], -1), np.nan)
     rows = sums[:, 0, [_ROWS]]
     means = sums[:, 0, [_PREDICTED, _OBSERVED]] / np.where(rows > 0, rows, np.nan)
     return np.column_stack([means, fits.reshape(outcomes, 4)]), round(sums[0, 1, _ROWS])
@@ -249,13 +263,11 @@ def bin_sums(found: Pairs, target: Target, min_count: int) -> np.ndarray:
     Smaller bins are merged with their neighbours, into the bin of the middle row. No merge crosses
     the model's own threshold, unless one side of it is too small.
     """
-    bounds, z, y = edges(target), found.predictions[0], found.outcomes[0]
-    sums, order = np.zeros((len(bounds) + 1, BIN_WIDTH)), np.argsort(z)
+    z, y = found.predictions[0], found.outcomes[0]
+    sums, order = np.zeros((len(edges(target)) + 1, BIN_WIDTH)), np.argsort(z)
     if not len(z) or found.units(order) < min_count:
         return sums
-    if found.logistic:
-        bounds = np.where(bounds == target.threshold, target.cut, logit(bounds))
-    bins, sides = bounds.searchsorted(z), [order]
+    bins, sides = bins_of(z, target), [order]
     if target.task == "binary":
         halves = np.split(order, [(z <= target.cut).sum()])
         sides = halves if min(map(found.units, halves)) >= min_count else sides

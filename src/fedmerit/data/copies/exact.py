@@ -89,7 +89,7 @@ def _others_with(hashes: np.ndarray) -> np.ndarray:
 
 def _times_entered(counts: np.ndarray) -> int:
     """The largest number that divides nearly every count: the whole table was entered that often."""
-    if len(counts) < _FEWEST_DISTINCT:
+    if len(counts) < _FEWEST_DISTINCT or counts.max() == 1:
         return 1
     most = min(int(np.quantile(counts, 1 - _NEARLY_ALL, method="higher")), _MOST_ENTRIES)
     return next(k for k in range(most, 0, -1) if (counts % k == 0).mean() >= _NEARLY_ALL)

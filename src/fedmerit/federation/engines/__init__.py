@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 # Tells the user what a wait is for.
 Status = Callable[[str], None]
+# The title of an exchange's progress.
+ANSWERED = "Sites that have answered"
 
 
 class Engine(Protocol):

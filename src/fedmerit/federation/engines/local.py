@@ -20,10 +20,11 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.progress import Work, working
 from fedmerit.core.runtime import available_cores
 from fedmerit.data.reading.table import Table, read_table
 from fedmerit.data.settings import Dialect
-from fedmerit.federation.engines import Engine
+from fedmerit.federation.engines import ANSWERED, Engine
 from fedmerit.federation.messages import POOLED, Ring, Sums
 from fedmerit.federation.queries.numbers import NumberCensus
 from fedmerit.federation.queries.reading import Describe, Prepare
@@ -138,18 +139,20 @@ class LocalEngine(Engine):
                 if not errors or places[names[0]] < min(list(errors)):
                     try:
                         work(names)
+                        progress.advance(len(names))
                     except Exception as error:
                         errors[places[names[0]]] = error
 
         count = min(threads - 1, len(shared) - (not own))
-        helpers = [self._helpers.submit(work_on, waiting) for _ in range(count)]
-        try:
-            work_on(chain(own, waiting))
-        finally:
-            shared.clear()  # After an interruption, the helpers start on no further site.
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+        with working(Work(ANSWERED, len(requests))) as progress:
+            helpers = [self._helpers.submit(work_on, waiting) for _ in range(count)]
+            try:
+                work_on(chain(own, waiting))
+            finally:
+                shared.clear()  # After an interruption, the helpers start on no further site.
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
         if errors:
             raise errors[min(errors)]
 

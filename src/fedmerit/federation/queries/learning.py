@@ -1,7 +1,6 @@
 """Training, scoring and differentiating stacks of models."""
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,8 @@ from fedmerit.federation.messages import Noise, Scores, Step, Trained
 from fedmerit.federation.model import StepModifiers, are_parameters
 from fedmerit.federation.query import Query, registered
 from fedmerit.federation.site import private
+from fedmerit.federation.site.crowd import Crowd
+from fedmerit.federation.site.crowd_scores import scores_of_all
 from fedmerit.federation.site.learner import Learner, Side
 from fedmerit.federation.site.site_data import SiteData
 
@@ -27,8 +28,13 @@ ON_MERGED_ROWS = (
 )
 
 
-def behind_own_rows(learner: Learner, side: Side) -> np.ndarray:
-    count = partial(fewest_behind, learner.own_rows(side), learner.schema, learner.guard)
+def behind_own_rows(learner: Learner, side: Side) -> list[int]:
+    """The smallest group that has anyone."""
+
+    def count() -> list[int]:
+        found = fewest_behind(learner.own_rows(side), learner.schema, learner.guard)
+        return [int(found[found > 0].min())] if found.any() else []
+
     return learner.remembered(("behind rows", side), count)
 
 
@@ -127,6 +133,13 @@ class Score(Query):
             self.metrics, self.errors_of, self.groups, self.noise, target, outputs, rows.targets
         )
 
+    def compute_all(self, crowd: Crowd) -> list[Scores] | None:
+        if self.noise or self.treatment is not None:
+            return None
+        for site in crowd.sites:
+            site.begin_training()
+        return scores_of_all(crowd, self.models, self.metrics, self.errors_of)
+
     def people(self, reply: Scores, site: SiteData) -> ArrayLike:
         people = site.learner.people("validation")
         return [people] if reply.errors is None else [people, people // reply.errors.shape[1]]
@@ -213,5 +226,5 @@ def _one_number_a_model(values: np.ndarray, models: int) -> bool:
 
 
 def _in_range(metric: str, values: np.ndarray) -> bool:
-    too_low = metric != "r2" and (values < 0).any()
-    return not (too_low or (metric != "loss" and (values > 1).any()))
+    low, high = -np.inf if metric == "r2" else 0, np.inf if metric == "loss" else 1
+    return not any(value < low or value > high for value in values.tolist())

@@ -89,9 +89,7 @@ class Crowd:
         return Stacked.of([learner.rows(side) for learner in self.learners])
 
     def predict(self, validation: Stacked, models: np.ndarray) -> np.ndarray:
-        """`[K, rows, outputs]`."""
+        """`[K, rows, outputs]`, site by site: an output's last bit depends on the rows beside it."""
         self.first.require_stack(models)
-        if self.first.model.is_row_wise:
-            return self.first.model.predictor(validation.rows)(models)
         holders = (own for own, size in zip(self.learners, validation.sizes, strict=True) if size)
         return np.concatenate([own.predict("validation", models) for own in holders], axis=1)

@@ -77,7 +77,7 @@ class Learner:
         if name == COORDINATOR:
             guess = best_guess(self._target, self._validation.targets)
         self._guesses = np.tile(guess, (1, len(self._validation), 1))
-        self._groups, self._grouping = sampling.deal_groups(
+        self.groups, self.grouping = sampling.deal_groups(
             self._target.task, self._validation, rule.least, self._stream("groups")
         )
 
@@ -173,7 +173,7 @@ class Learner:
         if training.persons is not None:
             said["people"] = training.people, validation.people
         if request.protection is None:
-            said |= {"chance": self.chance, "groups": self._groups}
+            said |= {"chance": self.chance, "groups": self.groups}
             said |= {"predictive_power": self._power, "telling_missing": self._telling}
         return Prepared(**said)
 
@@ -275,10 +275,10 @@ class Learner:
         if not wanted:
             return Scores(metrics={})
         targets, predict = self._validation.outcomes, self._predictor("validation")
-        errors_of = errors_of if errors_of in wanted and self._groups else None
+        errors_of = errors_of if errors_of in wanted and self.groups else None
 
         def errors(metric: Metric, outputs: np.ndarray) -> np.ndarray:
-            return group_errors(metric, self._target.task, outputs, targets, self._grouping)
+            return group_errors(metric, self._target.task, outputs, targets, self.grouping)
 
         def score_part(part: slice) -> list[np.ndarray]:
             outputs = self._treatment.outputs(predict(models[part]), self._validation, self.schema)

@@ -133,8 +133,7 @@ class Part:
             if self.owners is None
             else self._shared(columns, self.owners)
         )
-        apart = both.diagonal() + both.diagonal()[:, None] - 2 * both
-        return np.asarray(np.ceil(apart[np.triu_indices(len(columns), 1)] - _ROUNDING).clip(0))
+        return people_apart(both)
 
     def _shared(self, columns: np.ndarray, owners: np.ndarray) -> np.ndarray:
         """The people who have both of two columns. A person's rows count as one between them."""
@@ -153,6 +152,13 @@ class Part:
         rows, sums = len(self.inputs.ones), np.zeros((1, self.width * (self.width + 1) // 2))
         self.inputs.add_products(sums, np.ones(rows), np.zeros(rows, int), self.width)
         return sums[0].take(triangle_places(self.width))
+
+
+def people_apart(both: np.ndarray) -> np.ndarray:
+    """`[..., pairs]`, from the `[..., columns, columns]` people who have both of two."""
+    one, other = np.triu_indices(both.shape[-1], 1)
+    apart = both[..., other, other] + both[..., one, one] - 2 * both[..., one, other]
+    return np.asarray(np.ceil(apart - _ROUNDING).clip(0))
 
 
 def own_withheld(parts: list[Part], design: DesignMatrix) -> np.ndarray:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from fedmerit.core.limits import chunks
 from fedmerit.federation.disclosure import Rule
 from fedmerit.federation.many_tails import ManyTails
 from fedmerit.federation.query import POLL_GRAIN
 from fedmerit.federation.site.crowd import Stacked
-from fedmerit.models.census.columns import Part
+from fedmerit.models.census.columns import people_apart
 
 if TYPE_CHECKING:
     from fedmerit.data.sparse_inputs import SparseInputs
@@ -85,15 +86,17 @@ class CrowdParts:
             found[..., low:high] += shares
         return found + (anyone > 0)[..., None] / (2 * POLL_GRAIN)
 
-    def pooled(self) -> Iterator[Part]:
-        """Each part, with the rows of all the sites."""
-        indicators, ones, numbers = self.inputs
-        for rows in self.stacked.sets % self.count == np.c_[: self.count]:
-            inputs = type(self.inputs)(indicators, ones[rows], numbers[rows])
-            yield Part(inputs, None, np.zeros(0, int), self.measured, self.rule)
+    def differing(self, columns: tuple[int, ...]) -> np.ndarray:
+        """`[parts, pairs]`."""
+        chosen = np.c_[list(columns)] == np.arange(self.holders.shape[1])
+        marks = self.stacked.padded(self.inputs.times(chosen))
+        marks, found = marks.reshape(-1, self.count, *marks.shape[1:]), np.zeros(())
+        for sites in chunks(len(marks), 32 * self.count * len(columns) ** 2):
+            found = found + people_apart(marks[sites].mT @ marks[sites]).sum(axis=0)
+        return found
 
     def _tails(self, numbers: np.ndarray) -> Iterator[tuple[np.ndarray, ManyTails]]:
         """Sets of one size, and the `[sets, numbers]` tails of these measured columns."""
         values = self.inputs.numbers[:, self.measured.start - self.inputs.indicators + numbers]
         for sets, rows in self.stacked.by_size() if len(numbers) else ():
-            yield sets, ManyTails.of(np.ascontiguousarray(values[rows].mT), self.rule)
+            yield sets, ManyTails.of(values[rows].mT, self.rule.least)

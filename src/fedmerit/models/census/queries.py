@@ -218,7 +218,7 @@ class PairCensus(_OnInputs):
     def total_of(self, crowd: Crowd) -> np.ndarray | None:
         if (parts := self.crowd_parts(crowd)) is None:
             return None
-        return np.array([part.differing(np.array(self.columns)) for part in parts.pooled()])
+        return parts.differing(self.columns)
 
 
 @registered

@@ -28,8 +28,6 @@ Layer = tuple[np.ndarray, np.ndarray]
 
 
 class Network(SgdModel):
-    is_row_wise = True
-
     def __init__(self, spec: ModelSpec, schema: Schema) -> None:
         self._spec, self._schema, outputs = spec, schema, schema.target.outputs
         self._hidden = hidden = spec.hidden if spec.name == "mlp" else ()

@@ -6,6 +6,7 @@ the error of each group of validation rows, in a place that stays fixed when a s
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
@@ -57,11 +58,8 @@ class Scoring:
         self, model: ModelStack, number: int, with_errors: bool
     ) -> tuple[Metrics, np.ndarray]:
         """Every metric by scorer, and the group errors of the model and of guessing."""
-        requests = {
-            scorer: self._request(scorer, model.at(scorer), tuple(defined), with_errors)
-            for scorer, defined in self._plan.chance.items()
-        }
-        replies = self._ask(requests, f"round {number}")
+        defined = {scorer: tuple(own) for scorer, own in self._plan.chance.items()}
+        replies = self._ask(self._requests(model, defined, with_errors), f"round {number}")
         metrics = {
             scorer: {metric: float(values[0]) for metric, values in reply.metrics.items()}
             for scorer, reply in replies.items()
@@ -97,9 +95,7 @@ class Scoring:
 
     def _rows(self, models: ModelStack, when: str, with_errors: bool) -> np.ndarray:
         plan = self._plan
-        requests = {
-            s: self._request(s, models.at(s), (plan.utility,), with_errors) for s in plan.scorers
-        }
+        requests = self._requests(models, dict.fromkeys(plan.scorers, (plan.utility,)), with_errors)
         replies = self._ask(requests, when)
         utilities = [plan.sign * reply.metrics[plan.utility] for reply in replies.values()]
         return np.column_stack([*utilities, self._errors(replies, len(models) + 1)[:-1]])
@@ -127,8 +123,8 @@ class Scoring:
     ) -> Alone:
         """Each scorer's stack has its `owners`' models alone, and then their `own` or else the shared one."""
         plan, utilities, together, errors, of_groups = self._plan, {}, {}, {}, {}
+        _require_finite(replies, "training alone")
         for scorer, reply in replies.items():
-            require_finite(scorer, "training alone", [*reply.metrics.values(), reply.errors])
             scores = (plan.sign * reply.metrics[plan.utility]).tolist()
             for index, site in enumerate(owners[scorer]):
                 other = len(owners[scorer]) + index * own
@@ -161,7 +157,21 @@ class Scoring:
     def _request(
         self, scorer: str, models: np.ndarray, metrics: tuple[Metric, ...], with_errors: bool
     ) -> Score:
-        groups = self._plan.groups[scorer] if with_errors and scorer in self._plan.scorers else 0
+        return self._score(models, metrics, self._groups_of(scorer) * with_errors)
+
+    def _requests(
+        self, models: ModelStack, metrics: Mapping[str, tuple[Metric, ...]], with_errors: bool
+    ) -> dict[str, Score]:
+        """Scorers that are asked the same share one request, which is then built and sent once."""
+        if models.own:
+            return {s: self._request(s, models.at(s), m, with_errors) for s, m in metrics.items()}
+        shared = cache(partial(self._score, models.shared))
+        return {s: shared(own, self._groups_of(s) * with_errors) for s, own in metrics.items()}
+
+    def _groups_of(self, scorer: str) -> int:
+        return self._plan.groups[scorer] if scorer in self._plan.scorers else 0
+
+    def _score(self, models: np.ndarray, metrics: tuple[Metric, ...], groups: int) -> Score:
         return Score(
             models=models,
             metrics=metrics,
@@ -178,9 +188,17 @@ class Scoring:
 
     def _ask(self, requests: Mapping[str, Score], when: str) -> dict[str, Scores]:
         replies = self._federation.ask(requests, Scores)
-        for scorer, reply in replies.items():
-            require_finite(scorer, when, [*reply.metrics.values(), reply.errors])
+        _require_finite(replies, when)
         return replies
+
+
+def _require_finite(replies: Mapping[str, Scores], when: str) -> None:
+    """One look at all of them, and only after a fault one at each."""
+    arrays = {s: [*own.metrics.values(), own.errors] for s, own in replies.items()}
+    every = [own for of_site in arrays.values() for own in of_site if own is not None]
+    if every and not np.isfinite(np.concatenate(every, axis=None)).all():
+        for scorer, own in arrays.items():
+            require_finite(scorer, when, own)
 
 
 def score_request(plan: Plan, models: np.ndarray, treatment: Treatment | None = None) -> Score:
