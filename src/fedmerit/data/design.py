@@ -171,12 +171,10 @@ class DesignMatrix:
 
     def as_sparse(self, rows: Rows) -> "SparseInputs":
         # Imported on use, since most of a site's processes never need the compiler.
-        from fedmerit.data.sparse_inputs import SparseInputs
+        from fedmerit.data.sparse_inputs import SparseInputs, looked_up
 
         fixed = [0, 1 + self.sites.index(rows.site)] if rows.site in self.sites else [0]
-        places, starts = self._lookup
-        ones = np.empty((len(rows), len(fixed) + len(starts)), np.uint32)
-        ones[:, : len(fixed)], ones[:, len(fixed) :] = fixed, places.take(rows.codes + starts)
+        ones = looked_up(np.array(fixed), np.ascontiguousarray(rows.codes, np.int32), *self._lookup)
         numbers = np.ascontiguousarray(self._numbers(rows), float)
         return SparseInputs(self.width - numbers.shape[1], ones, numbers)
 

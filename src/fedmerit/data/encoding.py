@@ -19,6 +19,7 @@ from fedmerit.data.words import FLAGS
 
 OTHER_REMEDIES = "; or give the column to --categorical or --drop"
 FARTHEST = 1e6
+_ROWS_A_BLOCK = 5_000
 _UNKNOWN_CLASS = (
     "is none of the model's classes: no training site had it, or too few people to name it. Correct or "
     "remove the row, or give --recode."
@@ -88,10 +89,20 @@ class Rows:
         return choices[firsts[which]]
 
     def take(self, rows: np.ndarray | slice) -> "Rows":
-        arrays: dict[str, Any] = {
-            name: own[rows] for name, own in vars(self).items() if isinstance(own, np.ndarray)
-        }
-        return replace(self, **arrays, examples=self.examples and self.examples.take(rows))
+        fields = {**vars(self), "examples": self.examples and self.examples.take(rows)}
+        if isinstance(rows, np.ndarray) and rows.dtype == bool:
+            rows = np.flatnonzero(rows)
+        for name, own in fields.items():
+            if isinstance(own, np.ndarray):
+                fields[name] = _taken(own, rows)
+        return Rows(**fields)
+
+
+def _taken(array: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
+    """In the array's own order in memory, which is several times as quick as indexing."""
+    if not isinstance(rows, np.ndarray) or not array.flags.forc:
+        return array[rows]
+    return array.take(rows, axis=0) if array.flags.c_contiguous else array.T.take(rows, axis=1).T
 
 
 def join_rows(parts: Sequence[Rows]) -> Rows:
@@ -108,10 +119,9 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
 
 
 def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np.float32) -> Rows:
-    numbers: np.ndarray = np.zeros((schema.numeric_inputs, len(table)), dtype)
-    indicator = len(schema.numbers)
-    for index, feature in enumerate(schema.numbers):
-        values, cells = np.array([np.nan]), np.zeros(len(table), np.int32)
+    standards, indicators = [], []
+    for feature in schema.numbers:
+        values, cells = np.array([np.nan]), np.broadcast_to(0, len(table))
         if not feature.factors and (column := table.columns.get(feature.key)):
             if feature.unit and column.unit not in ("", feature.unit):
                 problem = (
@@ -121,22 +131,36 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
             values, cells = table.cell_values(column, feature.is_date, implied=True), column.codes
             values = values * _percent_factor(column, feature.in_points)
         with np.errstate(over="ignore"):  # Cells that no row uses were not checked for size.
-            standard = np.nan_to_num((values - feature.mean) / feature.scale)
-        numbers[index] = standard.clip(-(limit := feature.limit or FARTHEST), limit).take(cells)
+            standard = (values - feature.mean) / feature.scale
+        limit, standard[np.isnan(standard)] = feature.limit or FARTHEST, 0
+        standards.append((np.minimum(np.maximum(standard, -limit), limit), cells))
         if feature.has_missing:
-            numbers[indicator] = np.isnan(values).take(cells)
-            indicator += 1
-    codes = np.zeros((len(table), len(schema.categories)), np.int32)
-    for index, category in enumerate(schema.categories):
-        codes[:, index] = _category_codes(table, category)
+            indicators.append((np.isnan(values), cells))
+    numbers = _by_row(standards + indicators, len(table), dtype)
+    codes = _by_row(
+        [_category_codes(table, own) for own in schema.categories], len(table), np.int32
+    )
     targets = encode_labels(table, schema.target) if labelled else np.zeros(len(table))
     groups = group_cells(table, schema.groupings) if schema.groupings else None
-    numbers, targets = np.ascontiguousarray(numbers.T), targets.astype(dtype)
+    targets = targets.astype(dtype)
     fill_products(schema, numbers, codes)
     rows = Rows(
         numbers, codes, targets, table.examples, groups, persons=table.persons, later=table.later
     )
     return _followed(rows, table, schema.target) if labelled else rows
+
+
+def _by_row(columns: list[tuple[np.ndarray, np.ndarray]], rows: int, dtype: type) -> np.ndarray:
+    """`[rows, columns]`, from each column's values and each row's place among them."""
+    found: np.ndarray = np.empty((rows, len(columns)), dtype)
+    # A block at a time is turned within the cache, and the whole is never held twice.
+    block: np.ndarray = np.empty((len(columns), min(rows, _ROWS_A_BLOCK)), dtype)
+    for start in range(0, rows, _ROWS_A_BLOCK):
+        part = found[start : start + _ROWS_A_BLOCK]
+        for line, (values, places) in zip(block, columns, strict=True):
+            line[: len(part)] = values.take(places[start : start + _ROWS_A_BLOCK])
+        part[:] = block[:, : len(part)].T
+    return found
 
 
 def _percent_factor(column: Column, in_points: bool) -> int:
@@ -155,15 +179,16 @@ def _followed(rows: Rows, table: Table, target: Target) -> Rows:
     return replace(rows, times=read_times(table, time.name), entries=entries, competing=competing)
 
 
-def _category_codes(table: Table, feature: CategoryFeature) -> np.ndarray | int:
+def _category_codes(table: Table, feature: CategoryFeature) -> tuple[np.ndarray, np.ndarray]:
+    """That of each distinct cell, and each row's cell."""
     missing, other = len(feature.categories), len(feature.categories) + 1
     if (column := table.columns.get(feature.key)) is None:
-        return missing
+        return np.array([missing]), np.broadcast_to(0, len(table))
     table.require_sound(column)
     codes = column.places_among(feature.categories)
     if aliased := feature.aliased:
         codes = np.where(codes < 0, [aliased.get(key, -1) for key in column.keys], codes)
-    return np.where(codes < 0, np.where(column.blank, missing, other), codes)[column.codes]
+    return np.where(codes < 0, np.where(column.blank, missing, other), codes), column.codes
 
 
 def group_cells(table: Table, groupings: Sequence[Grouping]) -> np.ndarray:
@@ -234,7 +259,8 @@ def missing_inputs(rows: Rows, schema: Schema) -> np.ndarray:
 
 
 def is_complete(rows: Rows, schema: Schema) -> np.ndarray:
-    return missing_inputs(rows, schema).sum(axis=1) == 0
+    empty = rows.codes == np.array([len(own.categories) for own in schema.categories], np.int32)
+    return ~(empty.any(axis=1) | (rows.numbers[:, len(schema.numbers) :] > 0).any(axis=1))
 
 
 def kernels(rows: Rows, schema: Schema, centres: np.ndarray, width: float) -> np.ndarray:

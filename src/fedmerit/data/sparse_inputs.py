@@ -66,6 +66,20 @@ class SparseInputs(NamedTuple):
 
 
 @vectorised
+def looked_up(
+    fixed: np.ndarray, codes: np.ndarray, places: np.ndarray, starts: np.ndarray
+) -> np.ndarray:
+    """For each row the `fixed` indicators, and then `places[starts + codes]`."""
+    ones = np.empty((len(codes), len(fixed) + len(starts)), np.uint32)
+    for row in range(len(codes)):
+        for column in range(len(fixed)):
+            ones[row, column] = fixed[column]
+        for column in range(len(starts)):
+            ones[row, len(fixed) + column] = places[_at(starts[column] + codes[row, column])]
+    return ones
+
+
+@vectorised
 def _times(indicators: int, ones: np.ndarray, numbers: np.ndarray, fits: np.ndarray) -> np.ndarray:
     found = np.empty((len(ones), len(fits)))
     for row in range(len(ones)):

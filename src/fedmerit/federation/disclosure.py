@@ -231,9 +231,11 @@ def in_runs(
 def moments_of(values: np.ndarray) -> Spread:
     if not len(values):
         return 0, 0.0, 0.0
-    if np.ptp(values) == 0:
+    if values[0] == values[-1] and (values == values[0]).all():
         return len(values), float(values[0]), 0.0
-    return len(values), float(values.mean()), float(values.var()) * len(values)
+    apart = values - (mean := values.sum() / len(values))
+    variance = np.square(apart, out=apart).sum() / len(values)
+    return len(values), float(mean), float(variance) * len(values)
 
 
 def joined(*parts: Spread) -> Spread:
@@ -250,7 +252,9 @@ def _middle(values: np.ndarray, count: int) -> float:
     if len(values) < 3 * count:
         return float(np.median(values)) if len(values) else 0.0
     start = (len(values) - count) // 2
-    inner = np.partition(values, (start, start + count - 1))[start : start + count]
+    # NumPy vectorises a partition only about one place.
+    (upper := np.partition(values, start)[start:]).partition(count - 1)
+    inner = np.sort(upper[:count])
     return moments_of(inner)[1]
 
 

@@ -82,10 +82,10 @@ def are_wild(values: np.ndarray, are_dates: bool) -> np.ndarray:
 
 
 def of_numbers(
-    table: Table, column: Column, values: np.ndarray, are_dates: bool
+    table: Table, column: Column, by_cell: np.ndarray, values: np.ndarray, are_dates: bool
 ) -> Iterator[Oddity]:
-    by_cell = np.full(len(column.cells), np.nan)
-    by_cell[column.codes] = values
+    """With the values of the distinct cells, and of the rows."""
+    by_cell = np.where(column.counts > 0, by_cell, np.nan)
     if odd := list(outliers(by_cell, are_dates, column.counts)):
         rest = values[np.isfinite(values) & ~np.isin(values, [own[0] for own in odd])]
         is_sparse = bool(np.ptp(rest) > 10 and not np.ptp(np.quantile(rest, [0.25, 0.75])))

@@ -16,6 +16,7 @@ _MANY, _NEGLIGIBLE = 1000, 0.005
 # Fewer copies than this share of a table are not worth a word.
 NOTABLE_COPIES = 0.05
 _FEWEST_DISTINCT, _NEARLY_ALL, _MOST_ENTRIES = 12, 0.9, 1000
+_ROWS_IN_CACHE = 10_000
 
 
 @dataclass(frozen=True)
@@ -43,13 +44,20 @@ def _columns(rows: Rows) -> list[np.ndarray]:
 
 
 def content_hashes(rows: Rows) -> np.ndarray:
-    return reduce(mixed, _columns(rows), np.zeros(len(rows), np.uint64))
+    hashes = np.zeros(len(rows), np.uint64)
+    for start in range(0, len(rows), _ROWS_IN_CACHE):
+        part = slice(start, start + _ROWS_IN_CACHE)
+        hashes[part] = reduce(mixed, _columns(rows.take(part)), hashes[part])
+    return hashes
 
 
 def find_originals(rows: Rows) -> Originals:
     hashes = content_hashes(rows)
-    order = np.argsort(hashes, stable=True)
-    _, starts, counts = np.unique(hashes[order], return_index=True, return_counts=True)
+    # A stable sort is far slower, and differs only where rows repeat.
+    order = np.argsort(hashes)
+    starts = np.flatnonzero(np.append(len(rows) > 0, np.diff(hashes[order]) != 0))
+    order = order if len(starts) == len(rows) else np.argsort(hashes, stable=True)
+    counts = np.diff(starts, append=len(rows))
     entered = -(-counts // _times_entered(counts))
     expected = np.zeros(len(counts))
     if len(counts) < _MANY or entered.mean() > 1 + _NEGLIGIBLE:

@@ -42,20 +42,18 @@ class Copies:
 
 def written_inputs(table: Table, schema: Schema) -> Rows:
     """Without labels. A cell gives the same number in any file, whatever the other rows hold."""
-    numbers = [
-        table.values(table.columns[own.key], own.is_date, implied=True)
-        for own in schema.numbers
-        if own.key in table.columns
-    ]
-    codes = []
-    for column in (table.columns[own.key] for own in schema.categories if own.key in table.columns):
+    numbers = [own for own in schema.numbers if own.key in table.columns]
+    categories = [table.columns[own.key] for own in schema.categories if own.key in table.columns]
+    values = np.empty((len(numbers), len(table)))
+    codes = np.empty((len(categories), len(table)), np.uint32)
+    for line, own in zip(values, numbers, strict=True):
+        found = table.cell_values(column := table.columns[own.key], own.is_date, implied=True)
+        # A missing number is a value like any other, and NaN has many forms.
+        line[:] = np.where(np.isnan(found), np.inf, found).take(column.codes)
+    for line, column in zip(codes, categories, strict=True):
         hashes = np.array([zlib.crc32(key.encode(errors="replace")) for key in column.keys])
-        codes.append(np.where(column.missing, 0, hashes)[column.codes])
-    # A missing number is a value like any other, and NaN has many forms.
-    values = np.reshape(numbers, (len(numbers), len(table)))
-    values[np.isnan(values)] = np.inf
-    shape = len(codes), len(table)
-    return Rows(values.T, np.reshape(codes, shape).astype(np.uint32).T, np.zeros(len(table)))
+        line[:] = np.where(column.missing, 0, hashes).astype(np.uint32).take(column.codes)
+    return Rows(values.T, codes.T, np.zeros(len(table)))
 
 
 def find_copies(table: Table, schema: Schema) -> Copies:
@@ -120,6 +118,8 @@ def _near_copies(rows: Rows, has_classes: bool) -> tuple[np.ndarray, float]:
 
 def _finite(values: np.ndarray) -> np.ndarray:
     """With the missing ones well below the rest."""
-    if (is_known := np.isfinite(values)).all() or not is_known.any():
-        return np.where(is_known, values, 0)
+    if (is_known := np.isfinite(values)).all():
+        return values
+    if not is_known.any():
+        return np.zeros(len(values))
     return np.where(is_known, values, values[is_known].min() - 2 * values[is_known].std() - 1e-9)

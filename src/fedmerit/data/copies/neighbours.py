@@ -44,10 +44,12 @@ class Block:
         self.size, self._is_number = len(columns[0]), is_number
         self._values, self._surprises = np.empty((2, len(columns), self.size), np.float32)
         for place, column in enumerate(columns):
-            _, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
+            values, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
             self._values[place], self._surprises[place] = codes, -np.log(counts / self.size)[codes]
             if is_number[place] and len(counts) > 1:
-                self._values[place] = 2 * np.arcsinh((column - column.mean()) / column.std() / 2)
+                self._values[place] = (
+                    2 * np.arcsinh((values - column.mean()) / column.std() / 2)[codes]
+                )
 
     def nearest(self, probes: int, metric: Metric, rank: int) -> tuple[np.ndarray, np.ndarray]:
         """`[probes, rank]`, for the first rows: their nearest others, and how close those are.

@@ -47,7 +47,7 @@ def distinct_among(places: np.ndarray, texts: pl.Series) -> Distinct:
     used = np.flatnonzero(counts := np.bincount(places, minlength=len(texts)))
     if len(used) <= max(_ALWAYS_SORTED, 0.8 * len(places)):
         used = used[texts.gather(used).arg_sort().to_numpy()]
-    codes = np.zeros(len(texts), np.int32)
+    codes: np.ndarray = np.zeros(len(texts), np.int16 if len(texts) < 2**15 else np.int32)
     codes[used] = np.arange(len(used))
     return Distinct(codes.take(places), texts.gather(used), counts[used])
 

@@ -92,14 +92,16 @@ class OfNumbers(OfTable):
 
 def _of_column(table: Table, key: str, is_date: bool, is_input: bool, rule: Rule) -> NumberColumn:
     column, owners = table.columns.get(key), owners_of(table.persons)
-    values = np.full(len(table), np.nan)
-    if column is not None:
-        values = table.values(column, is_date, OTHER_REMEDIES if is_input else "", is_input)
-    empty, tails = np.isnan(values), Tails.of(values, owners, rule)
-    missing = int(empty.sum()), people_in(empty, owners)
     if column is None:
-        return NumberColumn(False, tails, missing)
-    odd = tuple(of_numbers(table, column, values, is_date))
+        tails = Tails.of(np.full(len(table), np.nan), owners, rule)
+        return NumberColumn(
+            False, tails, (len(table), people_in(np.ones(len(table), bool), owners))
+        )
+    by_cell = table.cell_values(column, is_date, OTHER_REMEDIES if is_input else "", is_input)
+    values = by_cell.take(column.codes)
+    empty, tails = np.isnan(values), Tails.of(values, owners, rule)
+    missing = int(np.count_nonzero(empty)), people_in(empty, owners)
+    odd = tuple(of_numbers(table, column, by_cell, values, is_date))
     if not any(own.far for own in odd):
         return NumberColumn(True, tails, missing, 0, tails.within(0, np.inf), odd)
     wild = are_wild(values, is_date)

@@ -12,7 +12,7 @@ from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted
 from fedmerit.data.agreeing import summarising
 from fedmerit.data.agreeing.summaries import LEFT_OUT, ColumnProfile, Profile
-from fedmerit.data.encoding import Rows, encode, missing_inputs
+from fedmerit.data.encoding import Rows, encode, is_complete, missing_inputs
 from fedmerit.data.evaluation import with_derived
 from fedmerit.data.follow_up import time_faults, timed_rows, with_times
 from fedmerit.data.harmonising import name_key
@@ -250,10 +250,9 @@ class Prepare(Preparation, Query):
             table.refuse(table.require(schema.target.name, "--label"), *problem)
         if site.name != COORDINATOR:
             rows = replace(rows, kin=site.find_copies(table, schema).kin)
-        missing = missing_inputs(rows, schema)
-        complete = missing.sum(axis=1) == 0
+        complete = is_complete(rows, schema)
         if self.complete_cases and not complete.any():
-            counts = missing.sum(axis=0)
+            counts = missing_inputs(rows, schema).sum(axis=0)
             worst = [schema.features[i].name for i in np.argsort(-counts, stable=True) if counts[i]]
             raise InputError(
                 f"{table.where}: no row is complete, so --complete-cases leaves nothing. The columns most "

@@ -65,6 +65,8 @@ class Learner:
         self._own: dict[Side, Rows] = {}
         self._predictors: dict[Side, Predictor] = {}
         self._remembered: dict[object, Any] = {}
+        # Where the two sides are halves of these rows, they need no joining.
+        self._both: Rows | None = None
         is_nested, self._power = request.trial and request.trial.nested, {}
         if not (is_private or is_nested or len(rows) < request.leak_rows):
             self._power = predictive_power(rows, self.schema, self.guard, self._stream("leaks"))
@@ -103,6 +105,9 @@ class Learner:
                 folds = sampling.deal_people(rows, self._task.has_classes, self.folds, common, own)
             rows = replace(rows, folds=rows.alike_in_kin(folds))
             return rows, rows
+        if not (is_private or request.every_row):
+            self._both, cut = rows.take(np.argsort(held, stable=True)), int((~held).sum())
+            return self._both.take(slice(cut)), self._both.take(slice(cut, None))
         validation = rows.take(held)
         if is_private and validation.persons is not None:
             validation = validation.take(private.one_each(validation.persons))
@@ -142,7 +147,7 @@ class Learner:
         pooled = copy(learners[0])
         pooled.__class__, pooled.name, pooled.guard, pooled._own = Learner, "", Rule(), {}
         pooled._training = join_rows([learner._training for learner in learners])
-        pooled._predictors, pooled.uses_rows = {}, True
+        pooled._predictors, pooled.uses_rows, pooled._both = {}, True, None
         return pooled
 
     def treated(self, treatment: Treatment | None, to_train: bool = False) -> "Learner":
@@ -156,6 +161,7 @@ class Learner:
             )
         changed = copy(self)
         changed._treatment, changed._own, changed._predictors = treatment, {}, {}
+        changed._both = None
         changed._training = treatment.inputs(self._training, self.schema)
         changed._validation = treatment.inputs(self._validation, self.schema)
         if to_train and len(own := treatment.inputs(self.own_rows("training"), self.schema)):
@@ -315,7 +321,8 @@ class Learner:
         training, validation = self._training, self._validation
         if not every_row or self._request.every_row or self.folds or not len(validation):
             return training
-        # Joining them anew is quick, and keeping them would double a site's memory.
+        if self._both is not None:
+            return self._both
         return replace(join_rows([training, validation]), site=self.name)
 
     def predict(self, side: Side, models: np.ndarray) -> np.ndarray:

@@ -57,6 +57,7 @@ class Part:
     measured: range
     rule: Rule
     _found: dict[bytes, np.ndarray] = field(default_factory=dict, init=False)
+    _tails: dict[int, Tails] = field(default_factory=dict, init=False)
 
     @property
     def width(self) -> int:
@@ -70,22 +71,41 @@ class Part:
     def holders(self) -> np.ndarray:
         """The people whom each column marks. A number marks everyone."""
         indicators, ones, numbers = self.inputs
-        levels = people_by(np.minimum(ones, indicators).astype(int), indicators + 1, self.owners)
-        found = np.concatenate([levels[:-1], people_in_each(numbers != 0, self.owners)])
-        found[self.measured] = self.people
+        found, places = np.full(self.width, self.people), np.minimum(ones, indicators, dtype=int)
+        found[:indicators] = people_by(places, indicators + 1, self.owners)[:-1]
+        marks = np.array([j for j in range(indicators, self.width) if j not in self.measured], int)
+        found[marks] = people_in_each(numbers[:, marks - indicators] != 0, self.owners)
         return found
 
-    @cached_property
-    def tails(self) -> list[Tails]:
-        first, numbers = self.inputs.indicators, self.inputs.numbers
-        return [Tails.of(numbers[:, j - first], self.owners, self.rule) for j in self.measured]
+    def tails(self, place: int) -> Tails:
+        """Of the number at this place among the `measured`."""
+        if place not in self._tails:
+            values = self.inputs.numbers[:, self.measured[place] - self.inputs.indicators]
+            self._tails[place] = Tails.of(np.ascontiguousarray(values), self.owners, self.rule)
+        return self._tails[place]
 
     @cached_property
     def fewest(self) -> np.ndarray:
         """For each column, the smaller side that it parts the people into, or those who dominate it."""
         found = np.minimum(self.holders, self.people - self.holders)
-        found[self.measured] = [own.dominating() for own in self.tails]
+        found[self.measured] = 0
+        for place in np.flatnonzero(self._may_be_dominated()).tolist():
+            found[self.measured[place]] = self.tails(place).dominating()
         return found
+
+    def _may_be_dominated(self) -> np.ndarray:
+        """Nobody is farther from the middle than the range, which seldom outweighs all the squares."""
+        if not (len(self.measured) and len(self.inputs.ones)):
+            return np.zeros(len(self.measured), bool)
+        start, rows = self.measured.start - self.inputs.indicators, len(self.inputs.ones)
+        numbers = self.inputs.numbers[:, start : start + len(self.measured)]
+        squares, sums = np.einsum("ij,ij->j", numbers, numbers), np.ones(rows) @ numbers
+        most_rows = 1 if self.owners is None else np.bincount(self.owners).max()
+        allowed = (squares * (1 - _ROUNDING) - sums**2 / rows) / (self.rule.least * most_rows)
+        # The range of all columns together is quicker to find, and usually does.
+        if (are_safe := allowed > np.ptp(self.inputs.numbers) ** 2).all():
+            return ~are_safe
+        return ~(allowed > np.ptp(numbers, axis=0) ** 2)
 
     @property
     def most_columns(self) -> int:

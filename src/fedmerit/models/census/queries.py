@@ -158,7 +158,7 @@ class ColumnReach(_OnInputs, Reach):
     numbers: tuple[int, ...]
 
     def sums(self, site: SiteData) -> np.ndarray:
-        tails = [part.tails[j] for part in self.parts(site) for j in self.numbers]
+        tails = [part.tails(j) for part in self.parts(site) for j in self.numbers]
         # The inputs are standardised, so their pooled mean is zero.
         centres = [own.middle * self.summed.within_site for own in tails]
         return self.of_tails(tails, centres).reshape(self.shape)

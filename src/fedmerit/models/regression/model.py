@@ -16,6 +16,8 @@ from fedmerit.models.census.columns import DesignedModel
 from fedmerit.models.likelihood import SETTLED, Likelihood, PersonScores, solve
 
 _CELLS_AT_ONCE, _CELLS_KEPT, _PRODUCTS_A_STEP = 2**18, 2**13, 400_000
+# With fewer, building the dense design costs more than its product saves.
+_MANY_FITS = 16
 _MOST_STEPS, _ROWS_A_PARAMETER = 100, 100
 # The fold that the fit on every row leaves out.
 NO_FOLD = -1
@@ -153,12 +155,16 @@ class Regression(DesignedModel):
         """A row that has a fold is predicted by the fit that left it out."""
         # A tiny site would spend most of each request on building it.
         kept = self.design.of(rows) if len(rows) * self.design.width <= _CELLS_KEPT else None
+        is_large = len(rows) > rows_at_once(self.design.width)
 
         def of_part(part: Rows, stack: np.ndarray) -> np.ndarray:
-            inputs, each = self.design.of(part) if kept is None else kept, np.arange(len(part))
-            if part.folds is None:
-                found = inputs @ stack[:, 0].mT
+            if part.folds is None and is_large and len(stack) * self.equations < _MANY_FITS:
+                flat = self.design.as_sparse(part).times(stack[:, 0].reshape(-1, self.design.width))
+                found = flat.reshape(len(part), len(stack), -1).swapaxes(0, 1).copy()
+            elif part.folds is None:
+                found = (self.design.of(part) if kept is None else kept) @ stack[:, 0].mT
             else:
+                inputs, each = self.design.of(part) if kept is None else kept, np.arange(len(part))
                 found = np.stack([(inputs @ fits.mT)[1 + part.folds, each] for fits in stack])
             return found + self.offsets(part) if len(self.offset_places) else found
 

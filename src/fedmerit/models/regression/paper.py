@@ -3,6 +3,7 @@
 import io
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from datetime import date, timedelta
 from itertools import chain, groupby
@@ -230,6 +231,7 @@ def paper_files(results: Data, words: Words, problems: Mapping[str, str]) -> dic
 def _word_file(methods: str, tables: Sequence[Table]) -> bytes:
     # Imported on use, since most commands write none.
     from docx import Document
+    from docx.oxml.ns import qn
     from docx.shared import Inches, Pt
 
     document = Document()
@@ -251,9 +253,14 @@ def _word_file(methods: str, tables: Sequence[Table]) -> bytes:
         lengths[0] += lengths[0] // 3  # The first column is bold.
         for column, length in zip(table.columns, lengths, strict=True):
             column.width = Inches(6 * length / sum(lengths))
+        # Copying one row is twenty times as quick as building each.
+        for cell in (pattern := table.add_row()).cells:
+            cell.paragraphs[0].add_run(" ").font.size = Pt(9)
         for line in (own.header, *own.lines):
-            for cell, text in zip(table.add_row().cells, line, strict=True):
-                cell.paragraphs[0].add_run(visible(text)).font.size = Pt(9)
+            pattern._tr.addprevious(row := deepcopy(pattern._tr))
+            for element, text in zip(row.iter(qn("w:t")), line, strict=True):
+                element.text = visible(text)
+        table._tbl.remove(pattern._tr)
     document.save(saved := io.BytesIO())
     # Without the time of writing, the same run gives the same bytes.
     with zipfile.ZipFile(saved) as source, zipfile.ZipFile(packed := io.BytesIO(), "w") as target:

@@ -14,10 +14,9 @@ from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.census.columns import with_commonest
 from fedmerit.models.census.queries import Census, Summed
-from fedmerit.models.regression.final.chains import column_sums
 from fedmerit.models.regression.final.fitter import Fitter
 from fedmerit.models.regression.final.queries import OnSample
-from fedmerit.models.regression.model import Regression
+from fedmerit.models.regression.model import Regression, in_parts
 from fedmerit.models.regression.records import Characteristic
 
 if TYPE_CHECKING:
@@ -59,10 +58,12 @@ class BaselineSums(OnSample):
     def of(self, model: Regression, rows: Rows, fit: np.ndarray, site: SiteData) -> np.ndarray:
         plain = DesignMatrix(model.design.schema)
         found = np.zeros((1 + self.classes, 2, plain.width))
-        for place, own in enumerate(found):
-            part = rows.take(rows.targets == place - 1) if place else rows
-            own[0] = column_sums(plain, part)
-            own[1, plain.width - part.numbers.shape[1] :] = np.square(part.numbers).sum(axis=0)
+        sums, first = np.zeros((1, len(found), plain.width)), plain.width - rows.numbers.shape[1]
+        for part in in_parts(rows, plain.width):
+            are_in = np.c_[np.ones(len(part)), part.targets[:, None] == np.arange(self.classes)]
+            plain.as_sparse(part).add_sums(sums, are_in, np.zeros(len(part), int))
+            found[:, 1, first:] += are_in.T @ np.square(part.numbers)
+        found[:, 0] = sums[0]
         found[1:, :, list(self.withheld)] = 0
         return found.ravel()
 
