@@ -55,7 +55,7 @@ def test_the_reference_is_current(name):
 def test_the_manual_gives_every_stop_and_the_limit_that_sites_approve():
     page = (DOCS / "input.md").read_text()
     assert [kind for kind in stops.KINDS if f"`{kind}`" not in page] == []
-    assert BEYOND_THE_RULE in (DOCS / "privacy.md").read_text().replace("`", "")
+    assert BEYOND_THE_RULE in " ".join((DOCS / "privacy.md").read_text().replace("`", "").split())
 
 
 def test_commands_options_and_extras_that_the_manual_names_exist():
