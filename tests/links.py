@@ -1,5 +1,6 @@
 """Real gates and the remote engine, joined in this process by a link that can misbehave."""
 
+from collections import Counter
 from contextlib import nullcontext
 from datetime import datetime
 from functools import cache
@@ -60,7 +61,7 @@ class Link:
 
     def __init__(self, folder):
         self.folder, self.exchanges, self.meddle = folder, 0, lambda site, request, reply: reply
-        self.officer = approval.approve
+        self.officer, self.requests = approval.approve, Counter()
         self.save(sites())
 
     def save(self, tables):
@@ -100,6 +101,11 @@ class Link:
     def answer(self, site, ticket, payload):
         if payload is None:
             return "idle" if ticket == "greeting" else "busy"
+        replies = [self.answer_one(site, own) for own in wire.unbundled(payload)]
+        return next((own for own in replies if isinstance(own, str)), None) or wire.bundled(replies)
+
+    def answer_one(self, site, payload):
+        self.requests[site] += 1
         request, reply = (
             wire.decode(payload, *every_query().values(), Propose, Deliver),
             self.gates[site].answer(payload),

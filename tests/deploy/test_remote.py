@@ -36,7 +36,7 @@ def test_the_wire_changes_nothing_and_every_reply_is_logged(link):
     sent = [
         json.loads(line) for line in (link.folder / "a" / "sent.jsonl").read_text().splitlines()
     ]
-    assert len(sent) == link.exchanges
+    assert len(sent) == link.requests["a"] > link.exchanges
     assert (
         next(entry for entry in sent if entry["request"] == "train")["reply"]["models"]["shape"][0]
         == 4
@@ -202,7 +202,7 @@ def test_a_slow_site_stops_the_run_which_resumes_to_the_same_result(link, tmp_pa
     whole = link.run()
     link.meddle = from_round(3, "b", lambda reply: "busy")
     with pytest.raises(
-        fedmerit.RunError, match=r"Site 'b' was still working after 0.5 s.*--absent continue"
+        fedmerit.RunError, match=r"Site 'b' was still working after 1.5 s.*--absent continue"
     ):
         link.run(out=tmp_path / "run", timeout=0.5)
     link.meddle = lambda site, request, reply: reply
@@ -211,7 +211,8 @@ def test_a_slow_site_stops_the_run_which_resumes_to_the_same_result(link, tmp_pa
 
 
 def test_going_on_without_a_site_keeps_the_values_consistent(link, tmp_path):
-    link.meddle = from_round(3, "b", lambda reply: "silent")
+    # The exchange that trains round 4 also scores round 3.
+    link.meddle = from_round(4, "b", lambda reply: "silent")
     results = link.run(out=tmp_path / "run", timeout=0.5, absent="continue")
     assert results.sites["rounds_attended"].to_list() == [6, 2, 6]
     assert [(flag["site"], flag["kind"]) for flag in results["flags"]] == [("b", "absent")]

@@ -1,19 +1,20 @@
 """An engine for sites on other machines: bounded waits, and recovery by opening a new link.
 
 Sites keep nothing between rounds. So after any break it is enough to repeat the plan and each
-site's `Describe` and `Prepare` or `Join`, check that it answers as before, and send the open request again.
+site's `Describe` and `Prepare` or `Join`, check that it answers as before, and send the open requests again.
 """
 
 import time
 import uuid
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Literal, Protocol
 
-from fedmerit.core.errors import InputError, RunError, SitesLostError, listed, quoted
+from fedmerit.core.errors import FedmeritError, InputError, RunError, SitesLostError, listed, quoted
 from fedmerit.core.frozen import Frozen
 from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.deploy import messages
 from fedmerit.deploy.plan import Propose, StudyPlan, saying
+from fedmerit.federation.coordinator.lock_step import Outcome, Requests, replies_of
 from fedmerit.federation.messages import Failure, Request
 from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.vertical.queries import Join
@@ -87,9 +88,16 @@ class RemoteEngine:
     def drop(self, sites: Collection[str]) -> None:
         self.present -= set(sites)
 
-    def exchange(
-        self, requests: Mapping[str, Request], announce: Callable[[], None]
-    ) -> dict[str, Frozen]:
+    def exchange(self, requests: Requests, announce: Callable[[], None]) -> dict[str, Frozen]:
+        replies = replies_of(*self.exchange_all([requests], announce))
+        for site, request in requests.items():
+            if type(request) in self._setup:
+                self._setup[type(request)][site] = request
+        return replies
+
+    def exchange_all(
+        self, batch: Sequence[Requests], announce: Callable[[], None] = lambda: None
+    ) -> list[Outcome]:
         deadline = None
         while True:
             try:
@@ -97,16 +105,13 @@ class RemoteEngine:
                     deadline = deadline or time.monotonic() + self._timeout
                     self._reopen(deadline)
                 announce()
-                replies = self._deliver(requests)
+                outcomes = self._deliver(batch)
                 break
             except (LinkError, _SilenceError) as trouble:
                 deadline = deadline or time.monotonic() + self._timeout
                 self._wait_or_give_up(trouble, deadline)
         self._say("")
-        for site, request in requests.items():
-            if type(request) in self._setup:
-                self._setup[type(request)][site] = request
-        return replies
+        return outcomes
 
     def _wait_or_give_up(self, trouble: Exception, deadline: float) -> None:
         self._is_open = False
@@ -132,7 +137,8 @@ class RemoteEngine:
         self._link.open(sorted(self.present))
         self._await_job()
         for earlier in self._setup.values():
-            self._deliver({site: own for site, own in earlier.items() if site in self.present})
+            again = {site: own for site, own in earlier.items() if site in self.present}
+            replies_of(*self._deliver([again]))
         self._is_open = True
 
     def _await_job(self) -> None:
@@ -157,26 +163,57 @@ class RemoteEngine:
                 deadline = 2 * time.monotonic() - started + 10
             waiting -= ready
 
-    def _deliver(self, requests: Mapping[str, Request]) -> dict[str, Frozen]:
-        ticket, deadline = uuid.uuid4().hex, time.monotonic() + self._timeout
-        # Sites often get one and the same request.
-        distinct = {id(request): request for request in requests.values()}
-        encoded = {key: messages.encode(request) for key, request in distinct.items()}
-        pending: dict[str, bytes | None] = {site: encoded[id(r)] for site, r in requests.items()}
-        replies, silences = {}, dict.fromkeys(requests, 0)
+    def _deliver(self, batch: Sequence[Requests]) -> list[Outcome]:
+        places, encoded = dict[str, list[int]](), dict[int, bytes]()
+        for place, requests in enumerate(batch):
+            for site, request in requests.items():
+                places.setdefault(site, []).append(place)
+                # Sites often get one and the same request.
+                if id(request) not in encoded:
+                    encoded[id(request)] = messages.encode(request)
+        payloads = {
+            site: messages.bundled([encoded[id(batch[place][site])] for place in own])
+            for site, own in places.items()
+        }
+        # Each request has as long as it would alone.
+        patience = self._timeout * max(map(len, places.values()), default=1)
+        replies, refusals = dict[tuple[int, str], Frozen](), dict[int, Outcome]()
+        for site, content in self._answers(payloads, patience):
+            # A site that cannot open the bundle at all says so once.
+            if len(parts := messages.unbundled(content)) != len(places[site]):
+                parts = [content] * len(places[site])
+            for place, part in zip(places[site], parts, strict=True):
+                try:
+                    replies[place, site] = self._read(site, batch[place][site], part)
+                except SitesLostError:
+                    raise
+                except FedmeritError as error:
+                    refusals.setdefault(place, error)
+            if len(refusals) == len(batch):
+                break
+        return [
+            refusals.get(place) or {site: replies[place, site] for site in requests}
+            for place, requests in enumerate(batch)
+        ]
+
+    def _answers(
+        self, payloads: Mapping[str, bytes], patience: float
+    ) -> Iterator[tuple[str, bytes]]:
+        """Each site's, as it arrives."""
+        ticket, deadline = uuid.uuid4().hex, time.monotonic() + patience
+        pending, silences = dict[str, bytes | None](payloads), dict.fromkeys(payloads, 0)
         while pending:
             for site, answer in self._link.forward(ticket, pending).items():
                 silences[site] = silences[site] + 1 if answer in ("silent", "idle") else 0
                 if isinstance(answer, bytes):
-                    replies[site] = self._read(site, requests[site], answer)
+                    yield site, answer
                     del pending[site]
                 else:
-                    pending[site] = None if answer == "busy" else encoded[id(requests[site])]
+                    pending[site] = None if answer == "busy" else payloads[site]
             if silent := [site for site in pending if silences[site] >= _SILENCES_BEFORE_REOPENING]:
                 raise _SilenceError(silent)
             if pending and time.monotonic() > deadline:
-                raise SitesLostError(pending, f"was still working after {self._timeout:g} s")
-        return {site: replies[site] for site in requests}
+                raise SitesLostError(pending, f"was still working after {patience:g} s")
 
     def _read(self, site: str, request: Request, content: bytes) -> Frozen:
         who = f"Site {quoted(site)}"

@@ -1,9 +1,11 @@
 """All that a real site can be asked, and those messages as bytes.
 
-A message is one safetensors blob, whose `json` entry holds all but the arrays.
+A message is one safetensors blob, whose `json` entry holds all but the arrays. A bundle holds several
+messages whole, in order.
 """
 
 import json
+from collections.abc import Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any, TypeVar
@@ -34,6 +36,8 @@ _OWN_QUERIES = (
     "fedmerit.models.census.queries",
     "fedmerit.federation.queries.learning",
 )
+# A blob begins with its header's length, which is never this.
+_BUNDLE = b"bundled\xff"
 Message = TypeVar("Message", bound=Frozen)
 
 
@@ -67,6 +71,23 @@ def encode(message: Frozen) -> bytes:
     body = without_arrays(message.model_dump(), [])
     header = json.dumps({"type": type(message).__name__, "body": body, "arrays": paths})
     return safetensors.numpy.save(arrays | {"json": np.frombuffer(header.encode(), np.uint8)})
+
+
+def bundled(contents: Sequence[bytes]) -> bytes:
+    """One message stays as it is."""
+    if len(contents) == 1:
+        return contents[0]
+    return b"".join([_BUNDLE, *(part for own in contents for part in (len(own).to_bytes(8), own))])
+
+
+def unbundled(content: bytes) -> list[bytes]:
+    """What is no whole bundle passes for one message, which `decode` then judges."""
+    found, start = [], len(_BUNDLE)
+    while content.startswith(_BUNDLE) and start < len(content):
+        size, start = int.from_bytes(content[start : start + 8]), start + 8
+        found.append(content[start : start + size])
+        start += size
+    return found if found and start == len(content) else [content]
 
 
 def decode(content: bytes, *expected: type[Message]) -> Message:

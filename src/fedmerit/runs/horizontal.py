@@ -26,11 +26,14 @@ from fedmerit.runs.agreement import private, schema
 from fedmerit.runs.agreement.notices import leak_notices, score_notices
 from fedmerit.runs.base import Run
 from fedmerit.runs.documents import Results
+from fedmerit.runs.head_start import gains_from_head_start, with_head_start
 from fedmerit.runs.ledger.journal import Journal, sha256
 from fedmerit.runs.loop import RoundLoop
 from fedmerit.runs.planning import make_plan
 from fedmerit.runs.registry import analyses
 from fedmerit.runs.study.choices import choices
+
+TrainerOf = Callable[[TrainingContext], Trainer]
 
 
 class HorizontalRun(Run, Session):
@@ -126,12 +129,11 @@ class HorizontalRun(Run, Session):
         self.options, self.family = self._study, self._study.family
         self.loop, self.plan, self.stored, self.model = loop, loop.plan, stored, model
         self.other_models, self.choices, self.is_trial = {}, choices(self._study), self._is_trial
-        for analysis in analyses():
-            analysis.before_training(self)
+        trainer_of = self._before_training(partial(self.make_trainer, stored))
         # Masks and the privacy account follow the order of the requests.
         is_protected = self.federation.budget or self.federation.totals
         at_once = 1 if is_protected else self.federation.engine.at_once
-        self.trainer = self._train(loop, partial(self.make_trainer, stored), at_once)
+        self.trainer = self._train(loop, trainer_of, at_once)
         self.tensors = loop.attempt(partial(self.trainer.tensors, loop.state))
         for analysis in analyses():
             analysis.after_training(self)
@@ -143,6 +145,19 @@ class HorizontalRun(Run, Session):
         for analysis in analyses() if self._inputs.trial is None else ():
             analysis.after_baselines(self)
         return self._seal(loop.journal, self.tensors, self.other_models)
+
+    def _before_training(self, trainer_of: TrainerOf) -> TrainerOf:
+        """A trainer that has begun meanwhile goes on."""
+
+        def analyse() -> None:
+            for analysis in analyses():
+                analysis.before_training(self)
+
+        if self._study.training.repeats > 1 or not gains_from_head_start(self.loop):
+            analyse()
+            return trainer_of
+        trainer = trainer_of(self._context(self.plan))
+        return (lambda _: trainer) if with_head_start(self.loop, analyse, trainer) else trainer_of
 
     def _alone(self) -> Alone:
         """A site's gain is that from the model which is delivered."""

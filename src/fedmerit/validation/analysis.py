@@ -43,14 +43,22 @@ class ValidationAnalysis(Analysis):
 
     def after_baselines(self, run: Session) -> None:
         asked, loop = run.options.topic(ValidationSettings), run.loop
-        if not first_of(loop.records, Calibration):
-            loop.commit(loop.attempt(partial(_calibration, run)))
+        finishes = run.family.finishes(run.options) and not run.is_trial
+
+        def calibrate() -> None:
+            if not first_of(loop.records, Calibration):
+                loop.commit(_calibration(run))
+
+        # Where the last fit comes next, the two share their exchanges.
+        if asked.leave_site_out or run.other_models or not finishes:
+            loop.attempt(calibrate)
         if asked.leave_site_out and not first_of(loop.records, External):
             _leave_sites_out(run)
-        if run.family.finishes(run.options) and not run.is_trial:
+        if finishes:
             for folder, tensors in run.other_models.items():
                 run.other_models[folder] = finished(run, "with-all-sites", tensors, ())
-            run.tensors = finished(run, "refit", run.tensors, run.trainer.context.plan.left_out)
+            left_out = run.trainer.context.plan.left_out
+            run.tensors = finished(run, "refit", run.tensors, left_out, calibrate)
         elif asked.refit:
             run.tensors = _refitted(run)
 
@@ -113,12 +121,19 @@ def _measure(run: Session, models: Mapping[str, np.ndarray]) -> Calibration:
     def sums_at(lines: np.ndarray) -> np.ndarray:
         return total(CalibrationSums, lines=lines, shape=(len(lines), 2, WIDTH))
 
-    bins = total(CalibrationBins, shape=(len(edges(target)) + 1, BIN_WIDTH))
-    record, sites = statistics.calibration(sums_at, bins, target), {}
-    if not (federation.totals or COORDINATOR in models):
-        for site, own in _own_figures(run, queries(SiteValidation)).items():
-            if own["rows"]:
-                sites[site] = {name: own[name] for name in ("rows", *ESTIMATE)}
+    def pooled() -> Calibration:
+        bins = total(CalibrationBins, shape=(len(edges(target)) + 1, BIN_WIDTH))
+        return statistics.calibration(sums_at, bins, target)
+
+    def by_site() -> dict[str, Figures]:
+        if federation.totals or COORDINATOR in models:
+            return {}
+        found = _own_figures(run, queries(SiteValidation)).items()
+        return {
+            s: {name: own[name] for name in ("rows", *ESTIMATE)} for s, own in found if own["rows"]
+        }
+
+    record, sites = federation.together(pooled, by_site)
     return record.model_copy(update={"time": time, "sites": sites})
 
 

@@ -1,6 +1,6 @@
 """Training again after the run's own training, on other rows or sites, in the same loop and ledger."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -84,19 +84,25 @@ def train_again(run: Session, stage: Stage, stored: StoredSchema, **changes: Any
     return rounds
 
 
-def finished(run: Session, stage: Stage, judged: Tensors, left_out: tuple[str, ...]) -> Tensors:
-    """The family's own last fit, as one step of the ledger."""
+def finished(
+    run: Session,
+    stage: Stage,
+    judged: Tensors,
+    left_out: tuple[str, ...],
+    beside: Callable[[], None] = lambda: None,
+) -> Tensors:
+    """The family's own last fit, as one step of the ledger. The work `beside` it is saved first."""
     loop, federation, prefix = run.loop, run.federation, f"{stage}."
     if not any(own.stage == stage for own in of_kind(loop.records, FurtherRound)):
         loop.status("Fitting the model that is delivered.")
         context = replace(
             run.trainer.context, plan=run.plan.model_copy(update={"left_out": left_out})
         )
-        lost = None
+        lost, finish = None, partial(run.family.finish, context, run.model, judged)
         # A secure sum goes on without a site by itself, and all sums must be of the same rows.
         while lost != federation.lost:
             lost = set(federation.lost)
-            tensors, summary = loop.attempt(partial(run.family.finish, context, run.model, judged))
+            _, (tensors, summary) = loop.attempt(partial(federation.together, beside, finish))
         own = {"summary": summary.model_dump(mode="json"), "lost": tuple(sorted(federation.lost))}
         state = loop.state | {
             prefix + name: np.ascontiguousarray(one) for name, one in tensors.items()

@@ -68,8 +68,12 @@ class Measuring:
             values = observed.observe_all(plan.measures, observed.RoundView(plan, trained), is_last)
             return state, {"model": self._total_scores(models.shared[0])[0], "observed": values}
         wanted = [name for name in self._with_intervals if is_last or MEASURES[name].per_round]
-        metrics, (errors, guessing) = self.scoring.shared_model(
-            models[:1], number, is_last or bool(wanted)
+        with_errors = any(MEASURES[name].game == "retraining" for name in wanted)
+        retrained = partial(self._retrained, number, with_errors, updates.start.nbytes)
+        (metrics, (errors, guessing)), of_whole, of_others = federation.together(
+            partial(self.scoring.shared_model, models[:1], number, is_last or bool(wanted)),
+            partial(retrained, None if whole is None else ModelStack(whole)),
+            partial(retrained, models[1:]),
         )
         state["errors.previous"], weights, games = errors, list(plan.scorers.values()), {}
         for game, budget in plan.evaluations.items():
@@ -79,16 +83,15 @@ class Measuring:
             scorer = partial(self.scoring.rows, number=number, with_errors=bool(names))
             empty = _empty(plan, game, past, before, guessing)
             ends = np.array([empty, [*plan.utilities(metrics), *errors]])
-            if whole is not None and game == "retraining":
-                ends[1] = scorer(whole)[0]
             if game in PER_ROUND_GAMES:
                 design, rows = play(updates, game, self._designer, budget, ends, scorer, weights)
+            elif game == "retraining":
+                ends[1] = of_whole[0][0] if of_whole else ends[1]
+                design, rows = plan.designs[game], np.concatenate([ends, *of_others])
             else:
-                design, stack = plan.designs[game], models[1:]
-                if game == "accumulated":
-                    ended = updates.models("round", design.masks[2:], design.players)
-                    state["accumulated"] = state["accumulated"] + (ended - updates.start)
-                    stack = ModelStack(state["accumulated"])
+                design = plan.designs[game]
+                ended = updates.models("round", design.masks[2:], design.players)
+                stack = state["accumulated"] = state["accumulated"] + (ended - updates.start)
                 parts = chunks(len(stack), updates.start.nbytes)
                 rows = np.concatenate([ends, *(scorer(stack[part]) for part in parts)])
             scores, group_errors = np.hsplit(rows, [len(weights)])
@@ -117,6 +120,15 @@ class Measuring:
         unplayed = (name for name in plan.measures if MEASURES[name].game not in plan.evaluations)
         fields["observed"] = observed.observe_all(unplayed, view, is_last)
         return state, fields | (self._final_errors(plan, state) if is_last else {})
+
+    def _retrained(
+        self, number: int, with_errors: bool, bytes_each: int, stack: ModelStack | None
+    ) -> list[np.ndarray]:
+        """The rows of these coalitions' models, in parts, if the study plays that game."""
+        if stack is None or "retraining" not in self._plan.evaluations:
+            return []
+        parts = chunks(len(stack), bytes_each)
+        return [self.scoring.rows(stack[part], number, with_errors) for part in parts]
 
     def measure_total(
         self, start: np.ndarray, step: np.ndarray, shares: Mapping[str, float], is_last: bool

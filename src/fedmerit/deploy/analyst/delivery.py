@@ -9,16 +9,20 @@ from typing import Any
 import numpy as np
 
 from fedmerit.core.errors import FedmeritError, InputError, RunError, SitesLostError, listed, quoted
+from fedmerit.core.frozen import Frozen
 from fedmerit.deploy.analyst.asking import Board, decisions, real_sites
 from fedmerit.deploy.analyst.signatures import Dues, add_signature, read_signatures
 from fedmerit.deploy.engine import RemoteEngine
 from fedmerit.deploy.plan import Decision, Deliver, Signature, StudyPlan, approval_in, saying
+from fedmerit.federation.coordinator.lock_step import replies_of
 from fedmerit.federation.engines import Status
 from fedmerit.runs.commands.verify import check_against_ledger
 from fedmerit.runs.inputs import Inputs
 from fedmerit.runs.ledger.journal import locked
 from fedmerit.runs.ledger.sealed import SealedRun, open_sealed
 from fedmerit.runs.study.build import make_study
+
+_MOST_BYTES_AT_ONCE = 2**26
 
 
 @dataclass(frozen=True)
@@ -120,14 +124,20 @@ class _Courier:
 
     def deliver(self, engine: RemoteEngine, plan: StudyPlan) -> None:
         while sites := self._left(engine):
+            requests = self._next_requests(engine, plan, sites)
             try:
-                self._hand_over(engine, plan, sites[0])
+                outcomes = engine.exchange_all([{site: own} for site, own in requests.items()])
             except SitesLostError as error:
                 self._give_up(engine, error.sites, "did not answer")
+                continue
             except FedmeritError as error:
-                failed = sites if engine.is_cut_off else sites[:1]
-                engine.drop(failed)
-                self.unsigned |= dict.fromkeys(failed, str(error))
+                self._fail(engine, sites if engine.is_cut_off else list(requests), error)
+                continue
+            for site, outcome in zip(requests, outcomes, strict=True):
+                try:
+                    self._take_signature(plan, site, replies_of(outcome)[site])
+                except FedmeritError as error:
+                    self._fail(engine, [site], error)
 
     def _left(self, engine: RemoteEngine) -> list[str]:
         return [site for site in self.unsigned if site in engine.present]
@@ -136,10 +146,28 @@ class _Courier:
         engine.drop(sites)
         self.unsigned |= {s: f"Site {quoted(s)} {why}." for s in sites if s in self.unsigned}
 
-    def _hand_over(self, engine: RemoteEngine, plan: StudyPlan, site: str) -> None:
-        files = {name: np.frombuffer(own, np.uint8) for name, own in self._dues.files(site).items()}
-        request = Deliver(plan=plan.digest, digests=self._run.digests, files=files)
-        reply = engine.exchange({site: request}, lambda: None)[site]
+    def _fail(self, engine: RemoteEngine, sites: list[str], error: FedmeritError) -> None:
+        engine.drop(sites)
+        self.unsigned |= dict.fromkeys(sites, str(error))
+
+    def _next_requests(
+        self, engine: RemoteEngine, plan: StudyPlan, sites: list[str]
+    ) -> dict[str, Deliver]:
+        """For as many of these sites as one exchange can hold."""
+        requests, held = {}, 0
+        for site in sites:
+            try:
+                dues = self._dues.files(site)
+            except FedmeritError as error:
+                self._fail(engine, [site], error)
+                continue
+            files = {name: np.frombuffer(own, np.uint8) for name, own in dues.items()}
+            requests[site] = Deliver(plan=plan.digest, digests=self._run.digests, files=files)
+            if (held := held + sum(map(len, dues.values()))) > _MOST_BYTES_AT_ONCE:
+                break
+        return requests
+
+    def _take_signature(self, plan: StudyPlan, site: str, reply: Frozen) -> None:
         assert isinstance(reply, Signature)
         is_asked = (reply.says.site, reply.says.digest) == (site, self._run.digest)
         if problem := self._dues.problem_with(reply, plan) if is_asked else "is on something else":

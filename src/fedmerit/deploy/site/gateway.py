@@ -61,6 +61,10 @@ class Gateway:
         self._filed_under: tuple[object, ...] = ()
 
     def answer(self, content: bytes) -> bytes:
+        """Requests that came in one bundle are each admitted, answered and logged as if alone."""
+        return messages.bundled([self._answer(own) for own in messages.unbundled(content)])
+
+    def _answer(self, content: bytes) -> bytes:
         request = None
         try:
             request = messages.decode(content, *every_query().values(), Propose, Deliver)

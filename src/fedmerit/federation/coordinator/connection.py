@@ -4,7 +4,7 @@ import io
 import json
 import re
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -15,10 +15,17 @@ import numpy as np
 from fedmerit.core.errors import InputError, Notice, RunError, quoted
 from fedmerit.core.files import csv_bytes, write_atomically
 from fedmerit.core.frozen import Frozen
+from fedmerit.federation.coordinator.lock_step import (
+    DistantEngine,
+    exchanged,
+    is_in_lock_step,
+    replies_of,
+)
 from fedmerit.federation.coordinator.privacy_budget import PrivacyBudget
 from fedmerit.federation.engines import Engine
 from fedmerit.federation.messages import ALL_SITES, COORDINATOR, POOLED
 from fedmerit.federation.queries.masking import Sum
+from fedmerit.federation.queries.reading import Describe
 from fedmerit.federation.query import Query, Statistic
 
 INDEX, ASKED = "index.csv", "asked"
@@ -118,6 +125,9 @@ class Connection:
         self.approval: dict[str, Any] | None = None
         self.absences: list[Notice] = []
         self.budget: PrivacyBudget | None = None
+        self.distant = engine if isinstance(engine, DistantEngine) else None
+        # What polls have said of the rows as the sites now hold them.
+        self._polled: dict[object, np.ndarray] = {}
 
     def go_on_without(self, sites: Collection[str]) -> None:
         """From now on, requests to these sites are dropped and get no reply."""
@@ -130,8 +140,11 @@ class Connection:
         if self.budget is not None:
             for_sites = self.budget.protect(for_sites)
             requests |= for_sites
+        first = next(iter(requests.values()), None)
+        if first and (first.prepares or isinstance(first, Describe)):
+            self._polled.clear()
         announce = partial(self.budget.count, for_sites) if self.budget else lambda: None
-        replies: dict[str, Any] = self.engine.exchange(for_sites, announce) if for_sites else {}
+        replies = self._exchange(for_sites, announce) if for_sites else {}
         if self._kept:
             self._kept.keep(for_sites, {s: own for s, own in replies.items() if s != POOLED})
         if self._validator is not None and COORDINATOR in requests:
@@ -149,6 +162,13 @@ class Connection:
         if self._kept or self.budget or COORDINATOR in queries:
             return None
         return self.engine.total(queries)
+
+    def _exchange(
+        self, requests: Mapping[str, Query], announce: Callable[[], None]
+    ) -> dict[str, Any]:
+        if not (self.distant and is_in_lock_step()):
+            return self.engine.exchange(requests, announce)
+        return replies_of(*exchanged(self.distant, [requests]))
 
     def keep_total(self, query: Statistic, total: np.ndarray) -> None:
         if self._kept:

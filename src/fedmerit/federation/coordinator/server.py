@@ -5,13 +5,14 @@ a site misses cannot be read, and is asked again under new masks. `secure_aggreg
 protocol, which also outlasts a dropout.
 """
 
+import pickle
 import threading
 import uuid
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from fedmerit.core.errors import RunError
 from fedmerit.core.limits import chunks
 from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.federation.coordinator.connection import Connection, KeptReplies
+from fedmerit.federation.coordinator.lock_step import exchanged, in_lock_step, is_in_lock_step
 from fedmerit.federation.coordinator.secure_aggregation import Totals
 from fedmerit.federation.disclosure import Rule
 from fedmerit.federation.engines import Engine
@@ -58,9 +60,7 @@ class MaskedSums:
     def _added(
         self, sites: tuple[str, ...], queries: Mapping[str, Statistic], witness: Witness | None
     ) -> np.ndarray:
-        with self._lock:
-            if sites not in self._rings:
-                self._rings[sites] = self._exchange_keys(sites)
+        self._agree_keys(sites)
         first, total = queries[sites[0]], np.zeros(1, np.uint64)
         fresh = {"nonce": uuid.uuid4().hex} | ({} if isinstance(first, Poll) else {"blind": None})
         for part in chunks(len(sites), 16 * int(np.prod(first.shape))):
@@ -71,6 +71,16 @@ class MaskedSums:
                 if witness:
                     witness(site, rings[site], reply.sums)
         return total
+
+    def _agree_keys(self, sites: tuple[str, ...]) -> None:
+        """Once for each set of sites, before their first total."""
+        distant = self._connection.distant
+        # Whoever holds the lock needs an exchange, which waits for this piece of work too.
+        while distant and is_in_lock_step() and self._lock.locked():
+            exchanged(distant, [])
+        with self._lock:
+            if sites not in self._rings:
+                self._rings[sites] = self._exchange_keys(sites)
 
     def _exchange_keys(self, sites: Sequence[str]) -> dict[str, Ring]:
         """Each site's ring, which still lacks a nonce."""
@@ -160,4 +170,25 @@ class Federation(Connection):
         return self.masked.total(queries)
 
     def poll(self, asked: Poll | Mapping[str, Poll]) -> Verdict:
-        return Verdict(*self.masked.total(self.to_all(asked) if isinstance(asked, Poll) else asked))
+        """The same poll of the same rows is asked only once."""
+        if not isinstance(asked, Poll) or self.matched:
+            queries = self.to_all(asked) if isinstance(asked, Poll) else asked
+            return Verdict(*self.masked.total(queries))
+        key = asked.name, pickle.dumps(asked.model_dump()), self.sites, len(self.lost)
+        if key not in self._polled:
+            self._polled[key] = self.masked.total(self.to_all(asked))
+        return Verdict(*self._polled[key].copy())
+
+    @property
+    def shares_exchanges(self) -> bool:
+        """Secure sums and the privacy account follow the order of the requests, one at a time."""
+        return self.distant is not None and self.budget is None and self.totals is None
+
+    def together(self, *works: Callable[[], Any]) -> list[Any]:
+        """The results of independent pieces of work. At real sites their queries travel together.
+
+        None may read or prepare the sites' rows anew.
+        """
+        if self.distant and self.shares_exchanges and len(works) > 1:
+            return in_lock_step(self.distant, works)
+        return [work() for work in works]

@@ -6,6 +6,7 @@ or is censored inside such a step, and otherwise as close as an actuarial life t
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import compress, pairwise
 
 import numpy as np
@@ -70,7 +71,8 @@ def comparisons(
     assert follow_up is not None
     asked = asked or {"": (Groups(every_row=every_row), [EVERYONE])}
     grid = _grid(federation, follow_up, every_row)
-    return {name: _compared(federation, follow_up, grid, *own) for name, own in asked.items()}
+    each = (partial(_compared, federation, follow_up, grid, *own) for own in asked.values())
+    return dict(zip(asked, federation.together(*each), strict=True))
 
 
 def _groupings(

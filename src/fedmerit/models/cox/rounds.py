@@ -17,6 +17,7 @@ The results have under `survival`:
 """
 
 from collections.abc import Collection, Mapping
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -208,16 +209,17 @@ def survival_of(
     """The delivered fit and its baselines. After imputation, the check is of the first completed rows."""
     fitter, first, follow_up = final.fitter, final.first, model.follow_up
     every_row, fits = fitter.sample["every_row"], final.delivered[None]
-    fits, baselines, pooled, curves = with_baselines(
-        context, model, fits, first.hessian[0], every_row
+    among, by = context.federation.among(fitter.sites), context.options.option("by")
+    (fits, baselines, pooled, curves), (packed,), compared = context.federation.together(
+        partial(with_baselines, context, model, fits, first.hessian[0], every_row),
+        partial(fitter.total, HazardTrends, first.fit[None], TrendSums.length(model.parameters)),
+        partial(comparisons, among, model.design.schema, by, every_row),
     )
-    (packed,) = fitter.total(HazardTrends, first.fit[None], TrendSums.length(model.parameters))
     sums = TrendSums.unpacked(packed, model.parameters)
     pairs = zip(contrasts(model, first.null, first.bases), final.fit.terms, strict=True)
     tested = {own.column: term.name for own, term in pairs if term.status == "estimated"}
     hessian = first.hessian + np.diag(model.penalties(fitter.penalty))
     trends, overall = _trends(model.design, sums, hessian, first.free, tested)
-    among, by = context.federation.among(fitter.sites), context.options.option("by")
     survival = Survival(
         **follow_up.model_dump(include={"horizon", "threshold", "grid"}),
         time=follow_up.name,
@@ -227,7 +229,7 @@ def survival_of(
         sites=curves,
         trends=trends,
         overall_trend=overall,
-        comparisons=comparisons(among, model.design.schema, by, every_row),
+        comparisons=compared,
     )
     return fits[0], baselines, survival
 

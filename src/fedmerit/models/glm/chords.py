@@ -12,9 +12,10 @@ import numpy as np
 from fedmerit.core.limits import chunks
 from fedmerit.core.runtime import vectorised
 from fedmerit.models.likelihood import Likelihood
+from fedmerit.models.regression.descent import DONE
 from fedmerit.models.regression.model import NO_FOLD
 from fedmerit.models.regression.queries import NewtonSums
-from fedmerit.models.regression.solver import DONE, LEAST_PENALTY, NewtonSolver
+from fedmerit.models.regression.solver import LEAST_PENALTY, NewtonSolver
 from fedmerit.models.training.records import State
 
 _MOST_STEPS, _ROWS_A_PARAMETER = 12, 10

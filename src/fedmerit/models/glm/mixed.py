@@ -16,8 +16,9 @@ from fedmerit.federation.query import registered
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.glm.model import Glm
 from fedmerit.models.likelihood import Likelihood, solve
+from fedmerit.models.regression.descent import Optimum, minimise
 from fedmerit.models.regression.estimate import Estimate, by_the_model, inverse_of, is_misdispersed
-from fedmerit.models.regression.final.fitter import Fitter, Optimum, minimise
+from fedmerit.models.regression.final.fitter import Fitter
 from fedmerit.models.regression.final.queries import OnSample
 from fedmerit.models.regression.model import Regression, in_parts
 

@@ -23,12 +23,18 @@ from fedmerit.models.regression.queries import FitAlone, ScoreAlone
 from fedmerit.models.regression.records import Fit
 from fedmerit.models.regression.solver import LEAST_PENALTY, NewtonSolver, Withheld
 from fedmerit.models.summed import SummedRounds
+from fedmerit.models.training.next_round import NextRound
 from fedmerit.models.training.records import Alone, Round, State
 from fedmerit.models.training.trainer import TrainingContext
 
 Fitted = TypeVar("Fitted", bound=Regression)
 # In the state: the columns that a site's own model must lack, to be compared with the shared one.
 _LACKING = "newton.lacking"
+
+
+def _own(state: State) -> State:
+    """The solver's part."""
+    return {n: own for n, own in state.items() if n == "models" or n.startswith("newton.")}
 
 
 class NewtonRounds(SummedRounds[Fitted]):
@@ -38,6 +44,7 @@ class NewtonRounds(SummedRounds[Fitted]):
         super().__init__(context, model)
         self.references = asked_references(model.design, context.options)
         self.penalty = context.settings["penalty"]
+        self._next = NextRound(self.federation, lambda state, *_: self.advance(state))
 
     @cached_property
     def solver(self) -> NewtonSolver:
@@ -60,7 +67,8 @@ class NewtonRounds(SummedRounds[Fitted]):
             # Fits on other columns are no start, as after a resume without a site.
             others = {name: own for name, own in state.items() if not name.startswith("newton.")}
             state = others | solver.start()
-        after, idle, is_last = self.advance(state)
+        after, idle, is_last = self._next.done(_own(state), len(past), ())
+        after = state | after
         lost = len(self.federation.lost)
         ending = self.conclude(after) if is_last or is_limit else None
         if len(self.federation.lost) != lost and solver.is_done(after):
@@ -68,7 +76,8 @@ class NewtonRounds(SummedRounds[Fitted]):
             after = solver.step(after)[0]
             ending = self.conclude(after) if is_limit else None
         after, fit = ending or (after, None)
-        return self.recorded(state["models"][0], after, past, sites, fit, idle)
+        record = partial(self.recorded, state["models"][0], after, past, sites, fit, idle)
+        return record() if ending else self._next.beside(record, _own(after), len(past) + 1, ())
 
     def advance(self, state: State) -> tuple[State, set[str], bool]:
         """The next state, the sites whose sums covered no row, and whether the fitting is over."""

@@ -1,10 +1,11 @@
-"""Damped Newton steps for several coalitions at once: w <- w - H^-1 g, with g and H summed over sites.
+"""Newton steps for several coalitions at once, on gradients and Hessians that are summed over sites.
 
 Sums over rows do not depend on where the rows lie, so each fit equals the fit on pooled rows.
 """
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,18 +14,17 @@ from fedmerit.core.limits import chunks
 from fedmerit.core.special import solve_triangular
 from fedmerit.data.design import Block, DesignMatrix
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.models.likelihood import SETTLED, Likelihood, solve
+from fedmerit.models.likelihood import Likelihood
+from fedmerit.models.regression.descent import DONE, RUNNING, Descent
 from fedmerit.models.regression.estimate import Estimate, by_the_model, inverse_of
-from fedmerit.models.regression.model import NO_FOLD, Regression, has_risen
+from fedmerit.models.regression.model import NO_FOLD, Regression
 from fedmerit.models.regression.queries import NewtonSums
 from fedmerit.models.training.records import State
 
 # A fit on some of the rows often lacks a level, or separates one. This keeps it finite.
 LEAST_PENALTY = 1e-4
-_LONGEST_STEP = 1e3
 # The share of a column's length, squared, that earlier columns may leave unexplained.
 _ALIASED = 1e-10
-_RUNNING, _CLOSING, DONE = range(3)
 
 
 @dataclass(frozen=True)
@@ -125,8 +125,8 @@ class NewtonSolver:
 
     def _afresh(self) -> State:
         """As if no fit had been tried. Under cross-validation, only the run's model needs all rows."""
-        stages = np.full((len(self.coalitions), self.model.fits), _RUNNING)
-        stages[int(self.reports) :, 0] = DONE if self.model.fits > 1 else _RUNNING
+        stages = np.full((len(self.coalitions), self.model.fits), RUNNING)
+        stages[int(self.reports) :, 0] = DONE if self.model.fits > 1 else RUNNING
         return {"newton.stage": stages.ravel(), "newton.losses": np.full(stages.size, np.inf)}
 
     def likelihoods(self, fits: np.ndarray, chosen: np.ndarray, idle: set[str]) -> Likelihood:
@@ -135,21 +135,27 @@ class NewtonSolver:
         # Where the sites give whole sums of their own anyway, masks on the total would hide nothing.
         is_masked = (chosen < self.model.fits) & self.reports & (self.withheld.own != ())
         groups = (is_masked & (chosen == 0), ()), (is_masked & (chosen > 0), self.withheld.folds)
-        for places, withheld in groups if self.withheld.folds else [(is_masked, ())]:
-            if places.any():
-                query = self.query(fits, chosen[places], withheld)
-                total[places] = self.federation.total(dict.fromkeys(self.coalitions[0], query))
         places_of = dict[str, list[int]]()
         for place in np.flatnonzero(~is_masked).tolist():
             for site in self.coalitions[chosen[place] // self.model.fits]:
                 places_of.setdefault(site, []).append(place)
-        sites, own = sorted(places_of.keys() - self.federation.lost), self.withheld.own or ()
-        for part in chunks(len(sites), total.nbytes):
-            asked = {s: self.query(fits, chosen[places_of[s]], own) for s in sites[part]}
-            for site, sums in self.federation.sums(asked).items():
-                total[places_of[site]] += sums
-                if not sums.any():
-                    idle.add(site)
+
+        def add_masked(places: np.ndarray, withheld: tuple[int, ...]) -> None:
+            if places.any():
+                query = self.query(fits, chosen[places], withheld)
+                total[places] = self.federation.total(dict.fromkeys(self.coalitions[0], query))
+
+        def add_own() -> None:
+            sites, own = sorted(places_of.keys() - self.federation.lost), self.withheld.own or ()
+            for part in chunks(len(sites), total.nbytes):
+                asked = {s: self.query(fits, chosen[places_of[s]], own) for s in sites[part]}
+                for site, sums in self.federation.sums(asked).items():
+                    total[places_of[site]] += sums
+                    if not sums.any():
+                        idle.add(site)
+
+        masked = groups if self.withheld.folds else [(is_masked, ())]
+        self.federation.together(*(partial(add_masked, *own) for own in masked), add_own)
         return Likelihood.unpacked(total, self.model.parameters)
 
     def query(self, fits: np.ndarray, chosen: np.ndarray, withheld: tuple[int, ...]) -> NewtonSums:
@@ -165,29 +171,23 @@ class NewtonSolver:
     def _advance(
         self, state: State, fits: np.ndarray, index: int, found: Likelihood, row: int
     ) -> None:
-        fit, reported = fits[index], self.reports and index == 0
+        descent = Descent(
+            fits, *(state[f"newton.{own}"] for own in ("accepted", "losses", "stage"))
+        )
+        reported = bool(self.reports and index == 0)
         penalties = self.model.penalties(self.penalty, 0 if reported else LEAST_PENALTY)
-        loss, gradient, hessian = found.penalised(row, penalties, fit - self.model.null)
-        if has_risen(loss, last := state["newton.losses"][index]):
-            fit[:] = (fit + state["newton.accepted"][index]) / 2
+        sums = found.penalised(row, penalties, fits[index] - self.model.null)
+        if descent.has_overshot(index, sums[0]):
             return
-        free = np.ones(len(fit), bool)
+        free = np.ones(self.model.parameters, bool)
         free[0] = self.model.has_intercept
         if reported:
-            if np.isinf(last):
+            if np.isinf(descent.losses[index]):
                 self._identify(state, found.hessian[row])
             free = np.tile(state["newton.free"], self.model.equations)
-            state["newton.hessian"], state["newton.gradient"] = found.hessian[row].copy(), gradient
+            state["newton.hessian"], state["newton.gradient"] = found.hessian[row].copy(), sums[1]
             state["newton.totals"] = np.array([found.rows[row], found.pearson[row]])
-        step = newton_step(gradient, hessian, free)
-        state["newton.accepted"][index], state["newton.losses"][index] = fit, loss
-        if state["newton.stage"][index] == _CLOSING:
-            state["newton.stage"][index] = DONE
-            return
-        fit -= step
-        if gradient @ step < SETTLED:
-            # Only standard errors need the Hessian at the very end.
-            state["newton.stage"][index] = _CLOSING if reported else DONE
+        descent.advance(index, sums, free, closes=reported)
 
     def _identify(self, state: State, hessian: np.ndarray) -> None:
         state.setdefault("newton.null", hessian.copy())
@@ -196,13 +196,6 @@ class NewtonSolver:
         )
         state["newton.references"] = bases
         state["newton.free"] = free if self.penalty else free & state.get("newton.free", True)
-
-
-def newton_step(gradient: np.ndarray, hessian: np.ndarray, free: np.ndarray) -> np.ndarray:
-    # A separated level's curvature can round to nothing, and its step would then overflow.
-    free, step = free & (hessian.diagonal() > 0), np.zeros(len(gradient))
-    step[free] = solve(hessian if free.all() else hessian[np.ix_(free, free)], gradient[free])
-    return step * min(1, _LONGEST_STEP / max(np.abs(step).max(), 1))
 
 
 def identify(

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import compress
 from threading import Event
 from typing import Any
@@ -21,6 +22,7 @@ from fedmerit.federation.model import Model, SgdModel, StepModifiers, layer_numb
 from fedmerit.federation.queries.learning import Train
 from fedmerit.models.sgd.strategies import ClientUpdates, Job, ServerState
 from fedmerit.models.stored import own_tensors
+from fedmerit.models.training.next_round import NextRound
 from fedmerit.models.training.records import Alone, Plan, Round, State
 from fedmerit.models.training.scoring import ModelStack
 from fedmerit.models.training.trainer import REWARDED, Trainer, TrainingContext
@@ -41,6 +43,7 @@ class StarRounds(Trainer):
         self._like = self._strategy.start(self._initial, 1)
         layers = [tensor.size for tensor in model.tensors(self._initial).values()]
         self._observer = context.observer(context, layers)
+        self._next = NextRound(context.federation, self._trained)
 
     def start(self) -> tuple[State, Round]:
         state, metrics = self._observer.start(self._initial)
@@ -50,7 +53,27 @@ class StarRounds(Trainer):
     def train_round(
         self, state: State, past: Sequence[Round], sites: Sequence[str]
     ) -> tuple[State, Round]:
-        context, number, shared = self.context, len(past), state["models"][0]
+        number, own = len(past), {name: state[name] for name in self._like}
+        trained, updates, losses, counts = self._next.done(own, number, sites)
+        stack, is_last = self._model_stack(trained), number == self.rounds
+        measure = partial(self._observer.measure, state, stack, updates, losses, past, is_last)
+        if is_last or self.context.training.participation < 1:
+            state, measured = measure()
+        else:
+            state, measured = self._next.beside(measure, trained, number + 1, sites)
+        return state | trained, Round(
+            number=number,
+            attended=tuple(updates.local),
+            unchanged=updates.unchanged,
+            models_trained=dict(sorted(counts.items())),
+            **measured,
+        )
+
+    def _trained(
+        self, state: State, number: int, sites: Sequence[str]
+    ) -> tuple[State, LocalModels, dict[str, float], Counter[str]]:
+        """The next state, the sites' updates and losses, and how many models each trained."""
+        context, shared = self.context, state["models"][0]
         step, present, servers = context.step(number), set(sites), self._server_states(state)
         local, losses, counts = {}, {}, Counter[str]()
         size = self._initial.nbytes * max(1, len(present)) * self._entry.jobs
@@ -67,16 +90,7 @@ class StarRounds(Trainer):
         trained = self._joined(servers)
         owners, normalisation = self._plan.owners, context.normalisation(step)
         updates = LocalModels(number, shared, local, context.weights, owners, normalisation)
-        state, measured = self._observer.measure(
-            state, self._model_stack(trained), updates, losses, past, number == self.rounds
-        )
-        return state | trained, Round(
-            number=number,
-            attended=tuple(local),
-            unchanged=updates.unchanged,
-            models_trained=dict(sorted(counts.items())),
-            **measured,
-        )
+        return trained, updates, losses, counts
 
     def alone(self, state: State) -> Alone:
         federation, training, own = self.context.federation, self.context.training, {}

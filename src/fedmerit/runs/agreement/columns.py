@@ -102,9 +102,9 @@ def summarise(federation: Federation, kinds: dict[str, Kind], tames: bool = Fals
     screen = _Screen(federation, measured)
     quiet, coarse = screen.few(numbers.DOMINATED_SITES), screen.few(numbers.AT_SMALL_SITES)
     query = Summarise(kinds=kinds, quiet=quiet, coarse=coarse)
-    own = own_summaries(federation, query)
+    own, moments = federation.together(partial(own_summaries, federation, query), screen.moments)
     named = federation.totals.named if federation.totals else own
-    found = Summaries(own, named, screen.moments(), {*screen.bounds})
+    found = Summaries(own, named, moments, {*screen.bounds})
     if tames and (wild := {key: measured[key] for key in screen.enough(numbers.WILD)}):
         for key, tame in _pooled(federation, PooledMoments.of_columns(wild, of="tame")).items():
             if 0 < 4 * (tame.variance or 0) < (found.moments[key].variance or 0):

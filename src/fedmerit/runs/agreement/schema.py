@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Literal
 
 from fedmerit.core.errors import InputError, Notice, listed, quoted, suggestion
@@ -115,14 +116,22 @@ def agree(federation: Federation, study: Study, described: Profiles) -> Agreemen
     are_seen = study.privacy.epsilon is None
     unseen = filter(None, (data.person, data.site_column, *time_columns(data.time)))
     notices += disagreements.missing_notices(study.reading, described, are_seen, unseen)
-    target, of_label = None, dict[str, Summary]()
-    if data.label is not None:
-        target, of_label = agree_target(federation, study, profiles, notices)
-    notices += selecting.untimed_notices(study, described, target)
-    notices += selecting.time_column_notices(study, profiles)
+
+    def agree_label() -> tuple[Target | None, dict[str, Summary]]:
+        target, own = None, dict[str, Summary]()
+        if data.label is not None:
+            target, own = agree_target(federation, study, profiles, notices)
+        notices.extend(selecting.untimed_notices(study, described, target))
+        notices.extend(selecting.time_column_notices(study, profiles))
+        return target, own
+
     if federation.totals:
+        target, of_label = agree_label()
         kinds = shared_columns(study, kinds, profiles, left_out)
-    found = summarise(federation, kinds, tames=True)
+        found = summarise(federation, kinds, tames=True)
+    else:
+        of_inputs = partial(summarise, federation, kinds, tames=True)
+        (target, of_label), found = federation.together(agree_label, of_inputs)
     sizes = {site: profile.rows for site, profile in profiles.items()}
     rows, noised = sum(sizes.values()), federation.budget is not None
     numbers, categories, unusable = found.features(kinds, names, rows, study.family.clips, noised)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -50,16 +51,22 @@ def agree_target(
                 f"The label {quoted(name)} holds many different numbers, but with --time it must say "
                 "whether the event happened, as 1 and 0 do. Check that --label and --time are not swapped."
             )
-        label = replace(
-            _counted(federation, key, name, numeric), title=column_labels(profiles).get(name, "")
+
+        def events() -> tuple[Label, Target, tuple[str, ...]]:
+            title = column_labels(profiles).get(name, "")
+            label = replace(_counted(federation, key, name, numeric), title=title)
+            return label, *label.as_events(data.positive, data.competing, least)
+
+        of_time: list[Notice] = []
+        (label, target, competing), time = federation.together(
+            events, partial(_agree_time, federation, study, profiles, of_time)
         )
-        target, competing = label.as_events(data.positive, data.competing, least)
         notices += label_notices.eventless_notices(target, label.by_site, least)
         notices += label_notices.unnamed_outcome_notices(target, label.by_site, competing)
-        time = _agree_time(federation, study, profiles, notices).model_copy(
-            update={"competing": competing}
+        notices += of_time
+        target = target.model_copy(
+            update={"time": time.model_copy(update={"competing": competing})}
         )
-        target = target.model_copy(update={"time": time})
     elif federation.budget:
         return _agree_privately(federation, study, key, name)
     elif data.task == "regression" or (undecided and labels.is_regression(columns)):

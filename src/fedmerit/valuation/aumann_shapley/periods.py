@@ -52,7 +52,7 @@ class CellSketch(OfValuedRows):
             places = (hashes % np.uint64(buckets)).astype(int)
             return np.append(len(hashes), np.bincount(places, signs, buckets))
 
-        return site.kept((self.name, self.shape), sketch)
+        return site.learner.remembered((self.name, self.shape), sketch)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         return [reply.sums[0] // (len(reply.sums) - 1)]

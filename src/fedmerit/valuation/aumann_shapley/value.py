@@ -1,6 +1,7 @@
 """The coordinator's steps: weigh the rows, score the label, follow the path and record the values."""
 
 import math
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -13,7 +14,7 @@ from fedmerit.data.design import DesignMatrix
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import COORDINATOR, Sums
 from fedmerit.models.training.records import BasisSize, first_of
-from fedmerit.valuation.aumann_shapley.basis import GROUPS, SKETCH_BUCKETS, PathPoint
+from fedmerit.valuation.aumann_shapley.basis import GROUPS, SKETCH_BUCKETS, BasisShape, PathPoint
 from fedmerit.valuation.aumann_shapley.outlook import best_kinds, draw_probes
 from fedmerit.valuation.aumann_shapley.overlaps import find_overlaps, row_weights
 from fedmerit.valuation.aumann_shapley.own_fit import Fit, OwnFit
@@ -74,20 +75,27 @@ def value_rows_once(run: Session) -> None:
 
 def _value_rows(run: Session, size: BasisSize) -> RowValues:
     federation, schema, target = run.federation, run.stored.table, run.stored.table.target
-    unsafe = run.family.unsafe_columns(federation, run.model)
     sites = [site for site in federation.sites if site not in federation.lost]
-    cells = {} if federation.totals else sketch_cells(federation, run.plan)
     request = RowSketch(shape=(HEAD if federation.totals else HEAD + 1 + SKETCH_BUCKETS,))
-    sketches = {s: r.sums for s, r in federation.ask(dict.fromkeys(sites, request), Sums).items()}
+    # Validation rows have no site. With intercepts by site, nobody could teach their subgroups' rates.
+    is_shared = federation.has_validator and target.time is None
+
+    def choose() -> tuple[int, tuple[int, ...], BasisShape]:
+        unsafe = run.family.unsafe_columns(federation, run.model)
+        if (chosen := choose_folds(federation, schema)) is None:
+            raise InputError(f"aumann-shapley {TOO_FEW}. Start again with another --measure.")
+        return *chosen, choose_inputs(federation, schema, size, chosen[0], is_shared, unsafe)
+
+    # The cells come first, as sites then let go of their tables.
+    cells, replies, (folds, rare_classes, basis) = federation.together(
+        dict if federation.totals else partial(sketch_cells, federation, run.plan),
+        partial(federation.ask, dict.fromkeys(sites, request), Sums),
+        choose,
+    )
+    sketches = {site: reply.sums for site, reply in replies.items()}
     heads = {site: SketchHead(*sketches[site][:HEAD].tolist()) for site in sites}
     units, overlaps = {site: int(heads[site].units) for site in sites}, find_overlaps(sketches)
     weights = {s: own / heads[s].design_effect for s, own in row_weights(units, overlaps).items()}
-    if (chosen := choose_folds(federation, schema)) is None:
-        raise InputError(f"aumann-shapley {TOO_FEW}. Start again with another --measure.")
-    # Validation rows have no site. With intercepts by site, nobody could teach their subgroups' rates.
-    is_shared = federation.has_validator and target.time is None
-    folds, rare_classes = chosen
-    basis = choose_inputs(federation, schema, size, folds, is_shared, unsafe)
     cuts, scores = (np.zeros(0), np.zeros(1)) if target.classes else normal_scores(federation)
     point = PathPoint(
         model=np.zeros((target.outputs, basis.width)),
@@ -111,11 +119,15 @@ def _value_rows(run: Session, size: BasisSize) -> RowValues:
     # A number's normal scores have a variance of one, of which the model explains twice its gain.
     dispersion = 1 if target.classes else min(1, max(0.01, 1 - 2 * values[:, 0].sum()))
     node, key = path.nodes[round(end)], sum(int(own.fingerprint) for own in heads.values())
-    probes, by_judge = draw_probes(node, dispersion, key), {}
-    figures, file = _own_fits(path, node, probes, DesignMatrix(schema))
-    kinds = best_kinds(path, node, probes, schema)
-    if not (federation.totals or federation.has_validator) and len(sites) <= _MOST_IN_MATRIX:
-        by_judge = _by_judge(path, steps[:, 0], values[:, 0])
+    probes = draw_probes(node, dispersion, key)
+    has_judges = (
+        not (federation.totals or federation.has_validator) and len(sites) <= _MOST_IN_MATRIX
+    )
+    (figures, file), kinds, by_judge = federation.together(
+        partial(_own_fits, path, node, probes, DesignMatrix(schema)),
+        partial(best_kinds, path, node, probes, schema),
+        partial(_by_judge, path, steps[:, 0], values[:, 0]) if has_judges else dict,
+    )
     return RowValues(
         number=0,
         lost=tuple(sorted(federation.lost)),

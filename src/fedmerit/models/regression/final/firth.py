@@ -14,8 +14,9 @@ from fedmerit.core.limits import chunks
 from fedmerit.federation.query import registered
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.likelihood import Likelihood
+from fedmerit.models.regression.descent import minimise
 from fedmerit.models.regression.estimate import inverse_of
-from fedmerit.models.regression.final.fitter import Fitter, minimise
+from fedmerit.models.regression.final.fitter import Fitter
 from fedmerit.models.regression.final.queries import InTotal
 from fedmerit.models.regression.model import NO_FOLD, Regression
 from fedmerit.models.regression.solver import NewtonSolver, independent_columns

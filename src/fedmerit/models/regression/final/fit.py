@@ -1,6 +1,7 @@
 """From the judged model to the one that is delivered, with all that a paper would report of it."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -44,17 +45,23 @@ def final_fit(
 ) -> Final:
     """On the sites that the plan does not leave out."""
     asked, fitter = context.options.topic(ModelSettings), _fitter(context, model, kind)
-    baseline, missing = baseline_of(fitter)
     has_competing = bool(model.target.time and model.target.time.competing)
-    columns, start, first = _to_impute(context, fitter, missing), judged, []
+
+    def surveyed() -> tuple[object, dict[str, int], tuple[str, ...]]:
+        baseline, missing = baseline_of(fitter)
+        return baseline, missing, _to_impute(context, fitter, missing)
+
+    (baseline, missing, columns), each = context.federation.together(
+        surveyed, partial(fitter.estimates, judged)
+    )
+    first, merged = [], fitter.sample["merged"]
     if columns:
-        first = [fitter.estimates(judged)[0]]
+        first = [each[0]]
         first += fitter.on(is_competing=True).estimates(model.null) if has_competing else []
         shares = [missing[key] / first[0].rows for key in columns]
         count = asked.impute or imputing.usual_count(sum(shares))
         fitter = imputing.imputed(fitter, first, columns, count, max(shares), context.training.seed)
-        start = first[0].fit
-    each, merged = fitter.estimates(start), fitter.sample["merged"]
+        each = fitter.estimates(first[0].fit)
     if not each[0].has_converged and is_separated(model, each[0], fitter.references, merged):
         # The judged fit was Firth's, and so no start on the long way to infinity.
         each = fitter.estimates(each[0].fit)

@@ -1,13 +1,14 @@
 """Newton's method to the end, on one sample of the rows or on all its imputations at once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.models.likelihood import SETTLED, Likelihood, PersonScores
+from fedmerit.models.likelihood import Likelihood, PersonScores
+from fedmerit.models.regression.descent import minimise
 from fedmerit.models.regression.estimate import (
     Estimate,
     by_sandwich,
@@ -17,45 +18,9 @@ from fedmerit.models.regression.estimate import (
 )
 from fedmerit.models.regression.final.queries import FinalSums, InTotal, PersonSums
 from fedmerit.models.regression.inference import References
-from fedmerit.models.regression.model import Regression, has_risen
+from fedmerit.models.regression.model import Regression
 from fedmerit.models.regression.records import Errors
-from fedmerit.models.regression.solver import identify, newton_step
-
-
-class Optimum(NamedTuple):
-    """`found` is without any penalty."""
-
-    points: np.ndarray
-    found: Likelihood
-    have_converged: np.ndarray
-
-
-def minimise(
-    sums_at: Callable[[np.ndarray], Likelihood],
-    start: np.ndarray,
-    free: np.ndarray,
-    steps: int,
-    penalties: np.ndarray | None = None,
-    origin: np.ndarray | float = 0,
-) -> Optimum:
-    """From each of `[K, parameters]` points. A step that overshoots is halved."""
-    points, accepted, least = start.copy(), start.copy(), np.full(len(start), np.inf)
-    is_closing, is_done = np.zeros((2, len(start)), bool)
-    penalties = np.zeros(len(free)) if penalties is None else penalties
-    for _ in range(steps):
-        found = sums_at(points)
-        for own in np.flatnonzero(~is_done).tolist():
-            loss, gradient, hessian = found.penalised(own, penalties, points[own] - origin)
-            if has_risen(loss, least[own]):
-                points[own] = (points[own] + accepted[own]) / 2
-                continue
-            accepted[own], least[own], is_done[own] = points[own], loss, is_closing[own]
-            step = newton_step(gradient, hessian, free) * (not is_done[own])
-            points[own] -= step
-            is_closing[own] = gradient @ step < SETTLED
-        if is_done.all():
-            break
-    return Optimum(accepted, found, is_done)
+from fedmerit.models.regression.solver import identify
 
 
 @dataclass(frozen=True)
@@ -119,8 +84,8 @@ class Fitter:
         free, bases = identify(model, at_null.hessian[0], self.references.columns, self.penalty)
         is_free = np.tile(free, model.equations)
         start = np.where(is_free, start, null)
-        if not Fitter.likelihood(self, start[None]).loss[0] < at_null.loss[0]:
-            start = null
+        if not (at_start := Fitter.likelihood(self, start[None])).loss[0] < at_null.loss[0]:
+            start, at_start = null, at_null
         penalties, found = model.penalties(self.penalty), []
         fits, sums, have_converged = minimise(
             lambda own: Fitter.likelihood(self, own),
@@ -129,6 +94,7 @@ class Fitter:
             self.steps,
             penalties,
             null,
+            at_start if self.count == 1 else None,
         )
         for place, fit in enumerate(fits):
             _, gradient, hessian = sums.penalised(place, penalties, fit - null)

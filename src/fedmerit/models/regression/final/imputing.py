@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,11 +12,12 @@ from fedmerit.core.randomness import stream
 from fedmerit.core.special import solve_triangular
 from fedmerit.data.design import DesignMatrix
 from fedmerit.models.census.queries import Census
-from fedmerit.models.likelihood import triangle_places
+from fedmerit.models.likelihood import Likelihood, triangle_places
+from fedmerit.models.regression.descent import minimise
 from fedmerit.models.regression.estimate import Estimate
 from fedmerit.models.regression.final.baseline import PlainInputs
 from fedmerit.models.regression.final.chains import Draw, input_blocks
-from fedmerit.models.regression.final.fitter import Fitter, minimise
+from fedmerit.models.regression.final.fitter import Fitter
 from fedmerit.models.regression.final.queries import InputProducts
 from fedmerit.models.regression.model import Regression
 from fedmerit.models.regression.solver import LEAST_PENALTY
@@ -92,13 +94,16 @@ def imputed(
     modes = [np.tile(own.fit * free, (count, 1)) for own, free in zip(first, frees, strict=True)]
     centre = _input_sums(fitter, plain, np.zeros(plain.width), 1)[0][0]
     for cycle in range(_CYCLES[1]):
-        means, products, rows = _input_sums(fitter, plain, centre, count)
+        causes = [fitter.on(is_competing=bool(cause)) for cause in range(len(first))]
+        (means, products, rows), *sums = fitter.federation.together(
+            partial(_input_sums, fitter, plain, centre, count),
+            *(partial(own.likelihood, at) for own, at in zip(causes, modes, strict=True)),
+        )
         inputs = [
             _drawn_inputs(plain, columns, *own, rows, random)
             for own in zip(means, products, strict=True)
         ]
-        causes = (fitter.on(is_competing=bool(cause)) for cause in range(len(first)))
-        drawn = [_drawn_fits(*own, random) for own in zip(causes, modes, frees, strict=True)]
+        drawn = [_drawn_fits(fitter, *own, random) for own in zip(sums, modes, frees, strict=True)]
         draw = Draw(
             cycle=cycle,
             columns=columns,
@@ -130,10 +135,14 @@ class _Drawn(NamedTuple):
 
 
 def _drawn_fits(
-    fitter: Fitter, modes: np.ndarray, free: np.ndarray, random: np.random.Generator
+    fitter: Fitter,
+    found: Likelihood,
+    modes: np.ndarray,
+    free: np.ndarray,
+    random: np.random.Generator,
 ) -> _Drawn:
     """For each imputation, one Newton step from its last mode, and a draw from the normal about that."""
-    model, found = fitter.model, fitter.likelihood(modes)
+    model = fitter.model
     penalties = model.penalties(fitter.penalty, LEAST_PENALTY).reshape(model.shape)
     penalties[:, 1 : model.design.number_columns.start] += _LEVEL_PENALTY
     modes, noise, variances = modes.copy(), np.zeros_like(modes), np.ones(len(modes))
