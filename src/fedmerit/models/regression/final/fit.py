@@ -93,7 +93,9 @@ def final_fit(
         more["held_out"] = sum(context.plan.sites[site].rows_validation for site in fitter.sites)
     # Imputation can hide a separation that new rows meet again, as that of the missing values.
     if any(is_separated(model, own, fitter.references, merged) for own in (found, *first[:1])):
-        delivered, ridge = firth.delivered_fit(fitter.for_new_rows(found), (first or each)[0].free)
+        delivered, ridge = firth.delivered_fit(
+            fitter.for_new_rows(found), (first or each)[0].free, judged
+        )
         more |= {"firth": True, "ridge": ridge}
     else:
         delivered = imputing.with_indicators(fitter, found, columns) if columns else found.fit
