@@ -15,6 +15,7 @@ from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.deploy import messages
 from fedmerit.deploy.plan import Propose, StudyPlan, saying
 from fedmerit.federation.coordinator.lock_step import Outcome, Requests, replies_of
+from fedmerit.federation.engines import Engine
 from fedmerit.federation.messages import Failure, Request
 from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.vertical.queries import Join
@@ -62,7 +63,7 @@ class _SilenceError(Exception):
         self.sites = sites
 
 
-class RemoteEngine:
+class RemoteEngine(Engine):
     can_pool, at_once = False, 1
 
     def __init__(
