@@ -26,6 +26,7 @@ from fedmerit.models.trees.layout import (
     Kept,
     Level,
     Table,
+    plain,
     standardised,
 )
 from fedmerit.models.trees.model import Trees
@@ -73,11 +74,6 @@ def _shared_out(workers: Executor, tasks: Sequence[Callable[[], np.ndarray]]) ->
     return own + [future.result() for _, future in handed if not future.cancelled()]
 
 
-def _plain(array: np.ndarray) -> np.ndarray:
-    """An array that is read-only or in another order would have the kernels compiled again."""
-    return array if array.flags.carray else array.copy()
-
-
 class _Block:
     """Some binned rows, and what is kept of each model for them."""
 
@@ -89,13 +85,13 @@ class _Block:
         """The exact sums, followed by each wanted node's tallies."""
         from fedmerit.models.trees.histograms import add_level
 
-        models, slots = _plain(request.models), self._slots
+        models, slots = plain(request.models), self._slots
         own = np.array([slots.setdefault(name, len(slots)) for name in models[:, 0].tolist()], int)
         if more := len(slots) - len(self._kept.marks):
             self._kept = Kept(*map(np.concatenate, zip(self._kept, self._blank(more), strict=True)))
         sums = np.zeros(request.shape[0] + 3 * len(request.wanted))
-        grown = models, _plain(request.trees), request.is_whole, _plain(request.growing)
-        add_level(sums, self._table, self._kept, own, *grown, request.level, _plain(request.wanted))
+        grown = models, plain(request.trees), request.is_whole, plain(request.growing)
+        add_level(sums, self._table, self._kept, own, *grown, request.level, plain(request.wanted))
         return sums
 
     def _blank(self, count: int) -> Kept:

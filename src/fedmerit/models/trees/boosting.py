@@ -19,22 +19,21 @@ from fedmerit.core.frozen import Frozen
 from fedmerit.core.limits import chunks
 from fedmerit.core.registry import Settings
 from fedmerit.federation.coordinator.server import Federation
-from fedmerit.federation.messages import ALL_SITES, POOLED
+from fedmerit.federation.messages import POOLED
 from fedmerit.models.summed import SummedRounds
 from fedmerit.models.training.records import Alone, Round, State
 from fedmerit.models.trees.layout import (
-    BEHIND,
     COLUMN,
     FITTED_ROWS,
-    HEAD,
     SQUARED_GRADIENTS,
     STOPPING_LOSS,
     STOPPING_ROWS,
     Bins,
     InnerSplit,
 )
+from fedmerit.models.trees.levels import Levels
 from fedmerit.models.trees.model import Trees
-from fedmerit.models.trees.queries import Histograms, agree_cuts
+from fedmerit.models.trees.queries import agree_cuts
 
 # A smaller fall in the mean loss does not count.
 _LEAST_FALL = 1e-5
@@ -159,9 +158,10 @@ class Booster:
 
         model, growth, bins = self.model, self.growth, self.bins
         trees, gains = model.blank(len(chosen)), state["trees.gains"][chosen]
-        units = np.arange(len(chosen) * model.outputs if count < growth.trees else 0)
-        nodes = np.column_stack([*np.divmod(units, model.outputs), 0 * units])
-        head, histograms = self._total(state, chosen, count, trees, 0, nodes, idle)
+        roots = range(len(chosen) * model.outputs if count < growth.trees else 0)
+        nodes = np.array([(*divmod(root, model.outputs), 0) for root in roots], int).reshape(-1, 3)
+        levels = self._levels(state, chosen, count, idle)
+        head, histograms = levels.total(trees, 0, nodes)
         self._judge(state, chosen, count, head)
         going = state["trees.done"][chosen] < 0
         # A useless split gains about the gradients' variance for each unit of the Hessians.
@@ -173,20 +173,23 @@ class Booster:
         gains = np.ascontiguousarray(gains[:, 1])
         rules = costs, model.depth, growth.min_leaf, growth.penalty, growth.shrinkage
         for level in range(1, model.depth + 1):
-            growing = split_level(
+            nodes = split_level(
                 trees, gains, histograms, nodes, bins.starts, bins.lowest, self._fills, *rules
             )
-            if level == model.depth or not growing.any():
+            if level == model.depth or not len(nodes):
                 break
-            parents, sides = np.nonzero(growing)
-            nodes = nodes[parents]
-            nodes[:, 2] = 2 * nodes[:, 2] + 1 + sides
-            _, histograms = self._total(state, chosen, count, trees, level, nodes, idle)
+            _, histograms = levels.total(trees, level, nodes)
         for place in np.flatnonzero(going):
             coalition, hashes = chosen[place], state["trees.hashes"][chosen[place]]
             state["trees.grown"][coalition, count] = trees[place]
             state["trees.gains"][coalition, 1] = gains[place]
             hashes[1:] = hashes[2], _hash(hashes.tobytes() + trees[place].tobytes())
+
+    def _levels(self, state: State, chosen: np.ndarray, count: int, idle: set[str]) -> Levels:
+        members = {site: own[chosen] for site, own in self._members.items()}
+        grown = state["trees.hashes"][chosen], state["trees.grown"][:, :count], chosen
+        binning = self.growth.split, self.cuts, len(self.bins)
+        return Levels(self.federation, members, *binning, *grown, idle)
 
     def _judge(self, state: State, chosen: np.ndarray, count: int, head: np.ndarray) -> None:
         """Keep the `count` trees if they are the best so far, and stop if that was long ago."""
@@ -204,66 +207,6 @@ class Booster:
             since = 0 if is_blind else state["trees.kept"][coalition]
             if count == growth.trees or (growth.split.share and count - since >= growth.patience):
                 state["trees.done"][coalition] = count
-
-    def _total(
-        self,
-        state: State,
-        chosen: np.ndarray,
-        count: int,
-        growing: np.ndarray,
-        level: int,
-        wanted: np.ndarray,
-        idle: set[str],
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Each chosen coalition's head, and the wanted histograms, summed over its sites."""
-        head, cells = np.zeros((len(chosen), HEAD)), np.zeros((len(wanted), len(self.bins), 3))
-        # Each site's coalitions. Sites that have the same ones get the same request.
-        masks = {
-            site: mask
-            for site, members in self._members.items()
-            if site not in self.federation.lost and (mask := members[chosen]).any()
-        }
-        # Asking again under masks would show the part of the site that was behind.
-        is_secure = self.federation.totals is not None
-
-        def request(mask: np.ndarray, is_whole: bool) -> Histograms:
-            own, nodes = chosen[mask], wanted[mask[wanted[:, 0]]]
-            nodes[:, 0] = mask.cumsum()[nodes[:, 0]] - 1
-            return Histograms(
-                split=self.growth.split,
-                cuts=self.cuts,
-                models=state["trees.hashes"][own],
-                trees=state["trees.grown"][own, 0 if is_whole else count - 1 : count],
-                is_whole=is_whole,
-                growing=growing[mask],
-                level=level,
-                wanted=nodes,
-                shape=(HEAD * len(own) + 3 * len(nodes) * len(self.bins),),
-            )
-
-        def ask(sites: Sequence[str], is_whole: bool) -> list[str]:
-            distinct = {masks[site].tobytes(): masks[site] for site in sites}
-            made, behind = {key: request(mask, is_whole) for key, mask in distinct.items()}, []
-            replies = self.federation.sums({site: made[masks[site].tobytes()] for site in sites})
-            for site, sums in replies.items():
-                mask = masks[sites[0] if site == ALL_SITES else site]
-                own = sums[: HEAD * np.count_nonzero(mask)].reshape(-1, HEAD)
-                if not is_whole and own[:, BEHIND].any():
-                    behind.append(site)
-                    continue
-                found = sums[own.size :].reshape(-1, *cells.shape[1:])
-                is_all = len(own) == len(mask)
-                head[slice(None) if is_all else mask] += own
-                cells[slice(None) if is_all else mask[wanted[:, 0]]] += found
-                if site != ALL_SITES and not own[0, FITTED_ROWS] + own[0, STOPPING_ROWS]:
-                    idle.add(site)
-            return behind
-
-        sites = list(masks)
-        for part in [slice(None)] if is_secure else chunks(len(sites), 1 + cells.nbytes):
-            if behind := ask(sites[part], is_secure or count <= 1):
-                ask(behind, True)
-        return head, cells
 
 
 class BoostingRounds(SummedRounds[Trees]):

@@ -202,7 +202,7 @@ def _sum_rows(sums: np.ndarray, table: Table, rows: np.ndarray, slopes: np.ndarr
     """Fill in the exact sums of these rows."""
     words, groups, weights = table.by_row.reshape(-1), table.by_row.shape[1], table.weights
     pairs, tallies = np.empty(2 * _ROWS_AT_ONCE), sums[len(sums) - 4 :]
-    places, two = np.empty(_ROWS_AT_ONCE + _ROWS_AHEAD, np.uint64), _index(2)
+    places, two = np.zeros(_ROWS_AT_ONCE + _ROWS_AHEAD, np.uint64), _index(2)
     for cell in range(len(sums)):
         sums[cell] = 0
     for first in range(0, len(rows), _ROWS_AT_ONCE):

@@ -87,6 +87,11 @@ class Kept(NamedTuple):
     totals: np.ndarray
 
 
+def plain(array: np.ndarray) -> np.ndarray:
+    """For a kernel, which an array that is read-only or in another order would compile again."""
+    return array if array.flags.carray else array.copy()
+
+
 def standardised(
     thresholds: np.ndarray, mean: np.ndarray | float, scale: np.ndarray | float
 ) -> np.ndarray:

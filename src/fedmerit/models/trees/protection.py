@@ -6,7 +6,19 @@ import numpy as np
 
 from fedmerit.core.runtime import compiled
 from fedmerit.models.trees.kernels import GRAIN, rounded
-from fedmerit.models.trees.layout import BELOW, FOURTH_POWERS, ROWS, SQUARES, G, H
+from fedmerit.models.trees.layout import (
+    BELOW,
+    FITTED_ROWS,
+    FOURTH_POWERS,
+    HEAD,
+    ROWS,
+    SQUARED_GRADIENTS,
+    SQUARES,
+    STOPPING_LOSS,
+    STOPPING_ROWS,
+    G,
+    H,
+)
 
 # With fewer people than this sharing a node's squared gradients in effect, one dominates it.
 _SHARERS = 1.5
@@ -15,36 +27,44 @@ _index = _bits = np.uint64
 
 @compiled
 def protect(
-    histograms: np.ndarray,
+    sums: np.ndarray,
     tallies: np.ndarray,
+    models: int,
     starts: np.ndarray,
     numbers: int,
     has_classes: bool,
     least: float,
     secret: np.uint64,
 ) -> None:
-    """Leave `[nodes, bins, 3]` sums with no cell of a few people, and no exact difference of two.
+    """Leave a `Level`'s sums with no cell of a few people, and no exact difference of two.
 
     Merging alone would not do. A node less its child, or two nodes of different trees, can differ by one
     person. So each cell also gets noise as large as the sum of `least` people's gradients. The noise
     follows from the cell's own content and the site's secret, so asking again does not average it out.
     """
+    for model in range(models):
+        head = sums[HEAD * model :]
+        if head[STOPPING_ROWS] < least:
+            head[STOPPING_ROWS] = head[STOPPING_LOSS] = 0
+        if head[FITTED_ROWS] < least:
+            head[SQUARED_GRADIENTS] = 0
+    histograms = sums[HEAD * models :].reshape(len(tallies) // 3, starts[-1], 3)
     places, runs = np.empty(histograms.shape[1], np.uint32), np.empty((histograms.shape[1], 3))
     for node in range(len(histograms)):
-        cells, squares = histograms[node], tallies[node, SQUARES]
+        cells, tally = histograms[node], tallies[3 * node :]
         total_g = total_h = rows = 0.0
         for place in range(_index(starts[0]), _index(starts[1])):
             total_g, total_h = total_g + cells[place, G], total_h + cells[place, H]
             rows += cells[place, ROWS]
-        fewer = min(tallies[node, BELOW], rows - tallies[node, BELOW])
+        fewer = min(tally[BELOW], rows - tally[BELOW])
         # Their gradients would mark their bin in every column.
         is_marked = has_classes and 0 < fewer < least
-        is_marked |= squares**2 < _SHARERS * tallies[node, FOURTH_POWERS]
+        is_marked |= tally[SQUARES] ** 2 < _SHARERS * tally[FOURTH_POWERS]
         kept = _enough(places, runs, cells, starts, numbers, least) if rows >= least else 0
         flat = cells.reshape(-1)
         for place in range(len(flat)):
             flat[place] = 0
-        spread, root = math.sqrt(least * squares / rows), math.sqrt(least)
+        spread, root = math.sqrt(least * tally[SQUARES] / rows), math.sqrt(least)
         of_node = _mixed(secret, spread, 0.0) if kept else secret
         for run in range(_index(kept)):
             place, g, h, count = places[run], runs[run, G], runs[run, H], runs[run, ROWS]

@@ -15,15 +15,12 @@ from fedmerit.federation.query import Statistic, registered
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.trees.binned_rows import binned, is_brief
 from fedmerit.models.trees.layout import (
-    FITTED_ROWS,
     HEAD,
     HISTOGRAM,
     NO_LIMIT,
-    SQUARED_GRADIENTS,
-    STOPPING_LOSS,
-    STOPPING_ROWS,
     InnerSplit,
     Level,
+    plain,
 )
 
 # Gradients and people's weights are multiples of 2**-20.
@@ -84,7 +81,7 @@ class Histograms(Level, Statistic):
         return binned(self.split, site.learner).histograms(self, site.learner)
 
     def compute(self, site: SiteData) -> Sums:
-        found, size = super().compute(site).sums, self.shape[0]
+        found, size = self.sums(site), self.shape[0]
         if site.learner.guard.is_off:
             return Sums(sums=found[:size])
         return _Tallied(sums=found[:size], tallies=found[size:])
@@ -92,39 +89,40 @@ class Histograms(Level, Statistic):
     def suppress(self, reply: Sums, site: SiteData) -> Sums:
         if not isinstance(reply, _Tallied):
             return reply
-        # Imported on use, since most of a site's processes never need the compiler.
+        # Kernels are imported on use, since most of a site's processes never need the compiler.
         from fedmerit.models.trees.protection import protect
 
-        learner, (head, cells) = site.learner, self._parts(reply.sums)
-        is_few = head < site.rule.least
-        head[is_few[:, STOPPING_ROWS], STOPPING_ROWS : STOPPING_LOSS + 1] = 0
-        head[is_few[:, FITTED_ROWS], SQUARED_GRADIENTS] = 0
-        if len(self.wanted):
-            protect(
-                cells.reshape(len(self.wanted), -1, 3),
-                reply.tallies.reshape(-1, 3),
-                binned(self.split, learner).bins.starts,
-                len(learner.schema.numbers),
-                bool(learner.schema.target.classes),
-                float(site.rule.least),
-                np.frombuffer(learner.secret, np.uint64)[0],
-            )
+        learner = site.learner
+        protect(
+            reply.sums,
+            reply.tallies,
+            len(self.models),
+            binned(self.split, learner).bins.starts,
+            len(learner.schema.numbers),
+            bool(learner.schema.target.classes),
+            float(site.rule.least),
+            np.frombuffer(learner.secret, np.uint64)[0],
+        )
         return Sums(sums=reply.sums)
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
-        return self._parts(reply.sums)[1][2::3].copy()
+        from fedmerit.models.trees.replies import fewest_rows
+
+        return float(fewest_rows(plain(reply.sums[HEAD * len(self.models) :])))
+
+    def accepts(self, reply: Sums) -> bool:
+        if self.ring is not None:
+            return super().accepts(reply)
+        sums = reply.sums
+        return (sums.shape, sums.dtype) == (self.shape, np.float64) and self.is_plausible(sums)
 
     def is_plausible(self, sums: np.ndarray) -> bool:
-        negative = sums < 0
-        negative[HEAD * len(self.models) :: 3] = False  # Only a gradient can be.
-        return not negative.any()
+        from fedmerit.models.trees.replies import are_possible
+
+        return bool(are_possible(plain(sums), len(self.models)))
 
     def is_brief(self, site: SiteData) -> bool:
         return site.prepared is not None and is_brief(self, site.prepared)
-
-    def _parts(self, sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        size = HEAD * len(self.models)
-        return sums[:size].reshape(-1, HEAD), sums[size:]
 
 
 def agree_cuts(

@@ -36,13 +36,13 @@ def split_level(
     rate: float,
 ) -> np.ndarray:
     """Write the splits and leaves of `nodes` into `[models, outputs, width]` trees, and add to the
-    `[models, columns]` gains. Returns `[nodes, 2]`: which children can be split in turn.
+    `[models, columns]` gains. Returns the children that can be split in turn.
 
     `fills` holds what stands for a missing value in each numeric column, or NaN if those are kept.
     `costs` holds what one yes-or-no split gains by chance in each model.
     """
     fields = (trees.shape[2] - (2 << depth)) // ((1 << depth) - 1)
-    growing = np.zeros((len(nodes), 2), np.bool_)
+    children, growing = np.empty((2 * len(nodes), 3), np.int64), 0
     ordered, values = np.empty((len(lowest) + 1, 3)), np.empty(len(lowest))
     codes = np.empty(len(lowest), np.int64)
     for place in range(len(nodes)):
@@ -86,8 +86,11 @@ def split_level(
         right = total[G] - left[G], total[H] - left[H], total[ROWS] - left[ROWS]
         _set_leaf(tree, depth, 2 * node + 1, left, penalty, rate)
         _set_leaf(tree, depth, 2 * node + 2, right, penalty, rate)
-        growing[place, 0], growing[place, 1] = left[ROWS] >= 2 * least, right[ROWS] >= 2 * least
-    return growing
+        for side, rows in enumerate((left[ROWS], right[ROWS])):
+            child = children[growing]
+            child[0], child[1], child[2] = model, output, 2 * node + 1 + side
+            growing += rows >= 2 * least
+    return children[:growing]
 
 
 @compiled
