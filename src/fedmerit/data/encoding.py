@@ -19,7 +19,7 @@ from fedmerit.data.words import FLAGS
 
 OTHER_REMEDIES = "; or give the column to --categorical or --drop"
 FARTHEST = 1e6
-_ROWS_A_BLOCK = 5_000
+_ROWS_A_BLOCK, _NO_VALUE = 5_000, np.array([np.nan])
 _UNKNOWN_CLASS = (
     "is none of the model's classes: no training site had it, or too few people to name it. Correct or "
     "remove the row, or give --recode."
@@ -118,10 +118,12 @@ def join_rows(parts: Sequence[Rows]) -> Rows:
     return Rows(**arrays, groups=joined("cells"), examples=examples, kin=kin)
 
 
-def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np.float32) -> Rows:
-    standards, indicators = [], []
+@np.errstate(over="ignore")  # Cells that no row uses were not checked for size.
+def _numbers(table: Table, schema: Schema) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Each input's value at the distinct cells, and each row's cell."""
+    standards, indicators, nowhere = [], [], np.zeros(len(table), np.int8)
     for feature in schema.numbers:
-        values, cells = np.array([np.nan]), np.broadcast_to(0, len(table))
+        values, cells, factor = _NO_VALUE, nowhere, 1
         if not feature.factors and (column := table.columns.get(feature.key)):
             if feature.unit and column.unit not in ("", feature.unit):
                 problem = (
@@ -129,14 +131,17 @@ def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np
                 )
                 table.refuse(column, ~column.blank[column.codes], problem)
             values, cells = table.cell_values(column, feature.is_date, implied=True), column.codes
-            values = values * _percent_factor(column, feature.in_points)
-        with np.errstate(over="ignore"):  # Cells that no row uses were not checked for size.
-            standard = (values - feature.mean) / feature.scale
+            factor = _percent_factor(column, feature.in_points)
+        standard = ((values if factor == 1 else values * factor) - feature.mean) / feature.scale
         limit, standard[np.isnan(standard)] = feature.limit or FARTHEST, 0
         standards.append((np.minimum(np.maximum(standard, -limit), limit), cells))
         if feature.has_missing:
             indicators.append((np.isnan(values), cells))
-    numbers = _by_row(standards + indicators, len(table), dtype)
+    return standards + indicators
+
+
+def encode(table: Table, schema: Schema, labelled: bool = True, dtype: type = np.float32) -> Rows:
+    numbers = _by_row(_numbers(table, schema), len(table), dtype)
     codes = _by_row(
         [_category_codes(table, own) for own in schema.categories], len(table), np.int32
     )

@@ -6,6 +6,7 @@ values outweigh the rest: one person at 10⁶ among others near 50, or the only 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -111,10 +112,12 @@ def dominating(squares: np.ndarray, rest: float, rule: Rule, ratio: float = DOMI
     >>> dominating(np.array([1.0, 900, 1000]), 30, Rule(5)), dominating(np.ones(4), 30, Rule(5))
     (2, 0)
     """
-    largest = np.sort(squares)[::-1]
-    beyond = rest + np.append(largest[:0:-1].cumsum()[::-1], 0)[: len(largest)]
-    (found,) = np.nonzero((largest > ratio**2 * beyond)[: rule.least - 1])
-    return int(found[-1]) + 1 if len(found) else 0
+    smaller, rising = 0.0, sorted(squares.tolist())
+    for count, own in zip(range(len(rising), 0, -1), rising, strict=True):
+        if count < rule.least and own > ratio**2 * (rest + smaller):
+            return count
+        smaller += own
+    return 0
 
 
 def largest(squares: np.ndarray, count: int) -> np.ndarray:
@@ -162,6 +165,10 @@ class Tails:
         return Tails(rule, people, middle, values[far], whose, moments_of(core), span)
 
     def dominating(self) -> int:
+        return self._dominating
+
+    @cached_property
+    def _dominating(self) -> int:
         return dominating(*self._squares(self.middle), self.rule)
 
     def sharing(self, centre: float, reaches: np.ndarray) -> np.ndarray:

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from fedmerit.data.agreeing.summaries import Oddity
 from fedmerit.data.harmonising import name_words
-from fedmerit.data.reading.columns import Column
+from fedmerit.data.reading.columns import Column, distinct_values
 from fedmerit.data.reading.table import Table
 from fedmerit.data.words import MEASUREMENTS, NO_DATES, UNKNOWN_CODES
 
@@ -29,7 +30,7 @@ def outliers(
     """
     repeats = np.ones(len(values), int) if repeats is None else repeats
     used = np.isfinite(values) & (repeats > 0)
-    if repeats[used].sum() < _FEWEST_VALUES:
+    if _are_close(values[used], are_dates) or repeats[used].sum() < _FEWEST_VALUES:
         return
     distinct, which = np.unique(values[used], return_inverse=True)
     counts = np.bincount(which, repeats[used])
@@ -48,6 +49,16 @@ def outliers(
         beyond = max(value - distinct[high - 1], distinct[low] - value)
         kind = "stand-in" if _is_stand_in(value, are_dates) else "wild"
         yield value, kind, bool(beyond > 2 * span)
+
+
+def _are_close(values: np.ndarray, are_dates: bool) -> bool:
+    """A quick proof that none stands apart: no end is a stand-in, or beyond twice the others' span."""
+    if len(distinct := distinct_values(values)) <= _MOST_ODD:
+        return False
+    low, inner_low, inner_high, high = distinct[[0, _MOST_ODD, -1 - _MOST_ODD, -1]].tolist()
+    if high - inner_high > 2 * (inner_high - low) or inner_low - low > 2 * (high - inner_low):
+        return False
+    return not (_is_stand_in(low, are_dates) or _is_stand_in(high, are_dates))
 
 
 def _is_stand_in(value: float, is_date: bool) -> bool:
@@ -95,7 +106,8 @@ def of_numbers(
         return
     for value in _codes_among(column, by_cell) - {own[0] for own in odd}:
         yield _oddity(table, column, values == value, kind="stand-in")
-    if (implied := column.rows_with(np.isnan(column.stored_numbers) & ~column.blank)).any():
+    if not column.is_regular:
+        implied = column.rows_with(np.isnan(column.stored_numbers) & ~column.blank)
         bounds = implied & ~column.cells.str.contains(":").to_numpy()[column.codes]
         if bounds.any():
             yield _oddity(table, column, bounds, kind="bound")
@@ -106,11 +118,15 @@ def of_numbers(
         yield first.model_copy(update={"cell": ""})
 
 
+@lru_cache(maxsize=2**13)
+def _is_measurement(name: str) -> bool:
+    return bool(MEASUREMENTS & {*name_words(name)})
+
+
 def _codes_among(column: Column, by_cell: np.ndarray) -> set[float]:
     """Stand-ins that lie near the rest: a survey's -9 or 8 beside its few answers, and a measurement of 0."""
-    used = np.isfinite(by_cell) & (column.counts > 0)
-    is_measured = bool(MEASUREMENTS & {*name_words(column.name)}) and 0 in by_cell
-    if used.sum() > _FEW_ANSWERS and not is_measured:
+    used, is_measured = np.isfinite(by_cell), _is_measurement(column.name) and 0 in by_cell
+    if np.count_nonzero(used) > _FEW_ANSWERS and not is_measured:
         return set()
     values, which = np.unique(by_cell[used], return_inverse=True)
     rows = dict(zip(values.tolist(), np.bincount(which, column.counts[used]).tolist(), strict=True))

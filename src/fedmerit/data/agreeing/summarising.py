@@ -11,7 +11,7 @@ from fedmerit.core import limits
 from fedmerit.core.errors import InputError, listed, quoted
 from fedmerit.data.agreeing.summaries import Categories, Classes, ColumnProfile, Levels
 from fedmerit.data.harmonising import category_key, tidy
-from fedmerit.data.reading.columns import Column
+from fedmerit.data.reading.columns import Column, distinct_values
 from fedmerit.data.reading.table import Table
 from fedmerit.data.words import DIGITS_AS_WORDS, FLAGS
 
@@ -71,28 +71,38 @@ def read_times(table: Table, name: str, option: str = "--time") -> np.ndarray:
 
 
 def profile_column(column: Column) -> ColumnProfile:
-    filled = (column.counts > 0) & ~column.blank
-    is_number = filled & np.isfinite(column.numbers)
-    numbers = np.unique(column.numbers[is_number])
-    # Only a column without a repeat can count the rows.
-    steps = np.diff(column.numbers[column.codes]) if len(numbers) == len(column.codes) else ()
-    is_rising = len(steps) >= _ENOUGH_TO_JUDGE and np.min(steps) > 0
-    words = (column.cells[int(cell)].removesuffix(".").isalpha() for cell in is_number.nonzero()[0])
+    (filled,) = ((column.counts > 0) & ~column.blank).nonzero()
+    counts, values = column.counts[filled], column.numbers[filled]
+    is_number, is_date = np.isfinite(values), np.isfinite(column.days[filled])
+    numbers, rows = distinct_values(values[is_number]), int(counts.sum())
+    others, is_whole = (
+        len(filled) - np.count_nonzero(is_number),
+        (numbers == np.rint(numbers)).all(),
+    )
+    words = (column.cells[int(cell)].removesuffix(".").isalpha() for cell in filled[is_number])
     return ColumnProfile(
         name=column.name,
-        filled=int(column.counts[filled].sum()),
-        distinct=len(numbers) + int((filled & ~is_number).sum()),
-        numbers=int(column.counts[is_number].sum()),
+        filled=rows,
+        distinct=len(numbers) + others,
+        numbers=int(counts @ is_number) if others else rows,
         distinct_numbers=len(numbers),
-        dates=int(column.counts[filled & np.isfinite(column.days)].sum()),
-        whole=bool((numbers == np.round(numbers)).all()),
-        counts_rows=bool(is_rising and np.median(steps) == 1),
+        dates=int(counts @ is_date),
+        whole=bool(is_whole),
+        # Only a column without a repeat can count the rows.
+        counts_rows=len(numbers) == len(column.codes) and _counts_rows(column),
         unit=column.unit,
         are_codes=column.coding == "codes",
-        repeats_like_id=_repeats_like_id(column),
+        repeats_like_id=_repeats_like_id(column, counts, rows),
         in_words=len(numbers) <= 2 and any(words),
         **declarations(column),
     )
+
+
+def _counts_rows(column: Column) -> bool:
+    values = column.numbers[column.codes]
+    if len(values) <= _ENOUGH_TO_JUDGE or not (values[1:] > values[:-1]).all():
+        return False
+    return bool(np.median(np.diff(values)) == 1)
 
 
 def declarations(column: Column) -> dict[str, Any]:
@@ -122,10 +132,11 @@ def _levels(column: Column, keys: Sequence[str]) -> Levels:
     )
 
 
-def _repeats_like_id(column: Column) -> bool:
+def _repeats_like_id(column: Column, counts: np.ndarray, rows: int) -> bool:
     """Whether its counts alone suggest visits: as many rows for most values, or each one's in a run."""
-    counts = column.counts[(column.counts > 0) & ~column.blank]
-    if len(counts) < MANY_IDS or counts.mean() > MOST_VISITS or (usual := np.median(counts)) < 2:
+    if len(counts) < MANY_IDS or not 1.5 <= rows / len(counts) <= MOST_VISITS:
+        return False
+    if (usual := np.median(counts)) < 2:
         return False
     in_runs = np.count_nonzero(np.diff(column.codes)) + 1 == np.count_nonzero(column.counts)
     return bool((counts == usual).mean() >= 0.8 or (in_runs and len(counts) >= _SORTED_IDS))
@@ -133,20 +144,23 @@ def _repeats_like_id(column: Column) -> bool:
 
 def people_by_key(table: Table, column: Column, keys: Sequence[str]) -> dict[str, int]:
     """Those who have a row with each key, where `keys` has that of each distinct cell."""
-    names, which = np.unique(keys, return_inverse=True)
     if table.persons is None:
-        counts = np.bincount(which, column.counts, len(names))
-    else:
-        owners = np.unique(table.persons, return_inverse=True)[1]
-        pairs = np.unique(which[column.codes] + len(names) * owners)
-        counts = np.bincount(pairs % len(names), minlength=len(names))
-    return dict(zip(names.tolist(), counts.astype(int).tolist(), strict=True))
+        rows = dict.fromkeys(sorted(keys), 0)
+        for key, count in zip(keys, column.counts.tolist(), strict=True):
+            rows[key] += count
+        return rows
+    names, which = np.unique(keys, return_inverse=True)
+    owners = np.unique(table.persons, return_inverse=True)[1]
+    pairs = np.unique(which[column.codes] + len(names) * owners)
+    counts = np.bincount(pairs % len(names), minlength=len(names))
+    return dict(zip(names.tolist(), counts.tolist(), strict=True))
 
 
 def category_counts(column: Column) -> Counter[str]:
     counts: Counter[str] = Counter()
-    for cell in np.flatnonzero((column.counts > 0) & ~column.missing & ~column.missing_word):
-        counts[column.keys[cell]] += int(column.counts[cell])
+    (cells,) = ((column.counts > 0) & ~(column.missing | column.missing_word)).nonzero()
+    for cell, count in zip(cells.tolist(), column.counts[cells].tolist(), strict=True):
+        counts[column.keys[cell]] += count
     return counts
 
 

@@ -51,7 +51,8 @@ def content_hashes(rows: Rows) -> np.ndarray:
     return hashes
 
 
-def find_originals(rows: Rows) -> Originals:
+def find_originals(rows: Rows, rates_all: bool = True) -> Originals:
+    """Unless it `rates_all`, the rows of a table without a repeat are all taken as distinctive."""
     hashes = content_hashes(rows)
     # A stable sort is far slower, and differs only where rows repeat.
     order = np.argsort(hashes)
@@ -60,7 +61,8 @@ def find_originals(rows: Rows) -> Originals:
     counts = np.diff(starts, append=len(rows))
     entered = -(-counts // _times_entered(counts))
     expected = np.zeros(len(counts))
-    if len(counts) < _MANY or entered.mean() > 1 + _NEGLIGIBLE:
+    is_asked = rates_all or len(counts) < len(rows)
+    if is_asked and (len(counts) < _MANY or entered.mean() > 1 + _NEGLIGIBLE):
         expected = _expected_repeats(_columns(rows.take(order[starts])), entered)
     plausible = np.floor(1 + expected + 3 * np.sqrt(expected))
     firsts = np.repeat(starts, counts)

@@ -12,13 +12,13 @@ import numpy as np
 from fedmerit.core.files import csv_bytes
 from fedmerit.data.agreeing.summarising import read_times
 from fedmerit.data.copies.exact import find_originals
-from fedmerit.data.encoding import Rows, encode_labels
+from fedmerit.data.encoding import Rows, bits_of, encode_labels
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Schema
 
 # A few exact repeats flatter no score.
 _NEGLIGIBLE = 0.02
-_FEWEST_ROWS, _MOST_COLUMNS, _MOST_CLASSES = 64, 64, 8
+_FEWEST_ROWS, _FEW_COLUMNS, _MOST_COLUMNS, _MOST_CLASSES = 64, 8, 64, 8
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def written_inputs(table: Table, schema: Schema) -> Rows:
 
 
 def find_copies(table: Table, schema: Schema) -> Copies:
-    if not schema.features:
+    if not schema.features or (len(table) < _FEWEST_ROWS and _all_differ(table, schema)):
         return Copies()
     inputs, time = written_inputs(table, schema), schema.target.time
     labels, times = (
@@ -68,7 +68,7 @@ def find_copies(table: Table, schema: Schema) -> Copies:
     # A standardised label would give another order with every other set of sites.
     written = labels if schema.target.classes else table.values(column)
     rows = Rows(inputs.numbers, inputs.codes, written, times=times)
-    originals, each = find_originals(rows), np.arange(len(rows))
+    originals, each = find_originals(rows, rates_all=False), np.arange(len(rows))
     hashes = np.zeros(len(rows), np.uint64)
     hashes[originals.places] = originals.hashes
     links = [np.array([each, originals.sources])[:, each != originals.sources]]
@@ -97,6 +97,19 @@ def find_copies(table: Table, schema: Schema) -> Copies:
     names = np.zeros(len(rows), np.uint64)
     np.maximum.at(names, sources, hashes)
     return Copies(names[sources], tuple(map(tuple, lines)), near, effect)
+
+
+def _all_differ(table: Table, schema: Schema) -> bool:
+    """A quick proof from the first few numbers, for a table too small to show near-copies."""
+    rows: list[tuple[int, ...]] = [()] * len(table)
+    for own in (own for own in schema.numbers[:_FEW_COLUMNS] if own.key in table.columns):
+        values = table.values(table.columns[own.key], own.is_date, implied=True)
+        bits = bits_of(np.fmin(values, np.inf)).tolist()
+        if len(set(rows := [(*row, bit) for row, bit in zip(rows, bits, strict=True)])) == len(
+            rows
+        ):
+            return True
+    return False
 
 
 def _near_copies(rows: Rows, has_classes: bool) -> tuple[np.ndarray, float]:

@@ -1,13 +1,15 @@
 """A column that has been read: its distinct cells, and what each of them means."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Literal
+from itertools import pairwise
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 
+from fedmerit.core import limits
 from fedmerit.data.harmonising import (
     category_key,
     code_key,
@@ -16,6 +18,7 @@ from fedmerit.data.harmonising import (
 from fedmerit.data.reading.declared import NOTHING, Declared
 
 MANY_CELLS = 1000
+_BY_CELL = "missing", "missing_word", "blank", "numbers", "days"
 # Codes are categories. In a clash, a few cells differ only by leading zeros. The last is a suspicion.
 Coding = Literal["codes", "clash", "suspected"] | None
 
@@ -62,15 +65,23 @@ class Column:
     @cached_property
     def keys(self) -> list[str]:
         key = code_key if self.coding in ("codes", "clash") else category_key
-        return list(map(key, self.cells))
+        return list(map(key, self.cells.to_list()))
 
     @cached_property
     def counts(self) -> np.ndarray:
-        return np.bincount(self.codes, minlength=len(self.cells))
+        return np.bincount(self.codes, minlength=len(self.missing))
 
     def rows_with(self, cells: np.ndarray) -> np.ndarray:
         """A mask of the distinct cells as one of the rows."""
         return cells.take(self.codes) if cells.any() else np.zeros(len(self.codes), bool)
+
+    @cached_property
+    def is_regular(self) -> bool:
+        """Whether each cell is blank or a number of a usable size, and nothing is in doubt."""
+        if self.number_doubt or self.damaged or self.declared.problem or self.declared.codes:
+            return False
+        is_usable = np.abs(self.numbers) <= limits.MAGNITUDE
+        return bool(is_usable.all() or (is_usable | (self.blank & np.isnan(self.numbers))).all())
 
     @property
     def is_numeric(self) -> bool:
@@ -90,14 +101,41 @@ class Column:
         if isinstance(rows, slice) and rows == slice(None):
             return self
         codes = self.codes[rows]
-        names_cells = self.number_doubt or self.date_doubt or self.damaged
-        if names_cells or len(self.cells) < max(MANY_CELLS, 4 * len(codes)):
+        if self._keeps_cells(len(codes)):
             return replace(self, codes=codes)
-        # Each of many small sites would otherwise work through the cells of all.
         used, codes = np.unique(codes, return_inverse=True)
-        by_cell = ("missing", "missing_word", "blank", "numbers", "days")
-        arrays = {name: getattr(self, name)[used] for name in by_cell}
+        arrays = {name: getattr(self, name)[used] for name in _BY_CELL}
         return replace(self, codes=codes, cells=self.cells.gather(used), **arrays)
+
+    def split(self, rows: np.ndarray, sizes: np.ndarray) -> list["Column"]:
+        """As `take` of each run of the `rows`, which have these `sizes`."""
+        codes, count, found = self.codes[rows], len(self.cells), []
+        keeps = [self._keeps_cells(size) for size in sizes.tolist()]
+        pruned = np.repeat(np.logical_not(keeps), sizes)
+        runs = np.repeat(np.arange(len(sizes)), sizes)[pruned]
+        used, places = np.unique(runs * count + codes[pruned], return_inverse=True)
+        firsts = used.searchsorted(np.arange(len(sizes) + 1) * count)
+        codes[pruned] = places - firsts[runs]
+        cells, shared = (
+            self.cells.gather(used % count),
+            {f.name: getattr(self, f.name) for f in fields(self)},
+        )
+        arrays = {name: shared[name][used % count] for name in _BY_CELL}
+        bounds = zip(
+            pairwise([0, *sizes.cumsum().tolist()]), pairwise(firsts.tolist()), strict=True
+        )
+        for (run, (first, last)), keeps_cells in zip(bounds, keeps, strict=True):
+            own: dict[str, Any] = {"codes": codes[slice(*run)]}
+            if not keeps_cells:
+                own |= {name: array[first:last] for name, array in arrays.items()}
+                own["cells"] = cells.slice(first, last - first)
+            found.append(Column(**shared | own))
+        return found
+
+    def _keeps_cells(self, rows: int) -> bool:
+        """Otherwise each of many small sites would work through the cells of all."""
+        names_cells = self.number_doubt or self.date_doubt or self.damaged
+        return bool(names_cells) or len(self.missing) < max(MANY_CELLS, 4 * rows)
 
     def places_among(self, known: Sequence[str]) -> np.ndarray:
         """Each distinct cell's place among these keys, or -1. A code is first looked up as written."""
@@ -108,3 +146,11 @@ class Column:
         loose = loose_places(known)
         places = [exact.get(code_key(c), loose.get(category_key(c), -1)) for c in self.cells]
         return np.array(places, int)
+
+
+def distinct_values(values: np.ndarray) -> np.ndarray:
+    """As `np.unique` without NaN, and quicker on few values."""
+    values = np.sort(values)
+    is_new = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=is_new[1:])
+    return values[is_new]

@@ -77,16 +77,19 @@ def split_by_site(table: Table, site_column: str) -> dict[str, Table]:
         table = table.noting(doubt)
     rest, where = table.without(site_column), table.where[0].lower() + table.where[1:]
     site_of_row = groups[column.codes]
-    bounds = np.cumsum(np.bincount(site_of_row, minlength=len(keys)))[:-1]
-    parts = np.split(np.argsort(site_of_row, stable=True), bounds)
+    sizes, order = (
+        np.bincount(site_of_row, minlength=len(keys)),
+        np.argsort(site_of_row, stable=True),
+    )
+    starts = sizes.cumsum() - sizes
     return {
         names[group]: replace(
-            rest.take(rows),
+            part,
             where=f"Site {quoted(names[group])}, {where}",
             constants={name_key(site_column): names[group]},
         )
-        for group, rows in enumerate(parts)
-        if len(rows) and not nameless[rows[0]]
+        for group, part in enumerate(rest.split(order, sizes))
+        if len(part) and not nameless[order[starts[group]]]
     }
 
 

@@ -75,6 +75,16 @@ class Table:
             later=None if self.later is None else self.later[rows],
         )
 
+    def split(self, rows: np.ndarray, sizes: np.ndarray) -> list["Table"]:
+        """As `take` of each run of the `rows`, which have these `sizes`."""
+        bare, ends = replace(self, columns={}), sizes.cumsum().tolist()
+        each = (column.split(rows, sizes) for column in self.columns.values())
+        runs = zip([0, *ends], ends, *each, strict=False)
+        return [
+            replace(bare.take(rows[start:end]), columns=dict(zip(self.columns, own, strict=True)))
+            for start, end, *own in runs
+        ]
+
     def with_column(self, column: Column) -> "Table":
         return replace(self, columns=self.columns | {name_key(column.name): column})
 
@@ -115,6 +125,8 @@ class Table:
         self, column: Column, as_dates: bool = False, remedy: str = "", implied: bool = False
     ) -> np.ndarray:
         """As `values`, for each distinct cell."""
+        if not as_dates and column.is_regular:
+            return column.numbers
         self.require_sound(column)
         values = column.days if as_dates else column.stored_numbers
         if implied and not as_dates and (np.isnan(values) & ~column.blank).any():

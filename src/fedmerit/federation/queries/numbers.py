@@ -3,9 +3,9 @@
 A site reads each column once, for all the queries that agree a schema.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -18,6 +18,7 @@ from fedmerit.data.agreeing.summaries import Moments, Oddity
 from fedmerit.data.encoding import OTHER_REMEDIES
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import Table
+from fedmerit.federation import small_tails
 from fedmerit.federation.disclosure import (
     Rule,
     Spread,
@@ -42,6 +43,7 @@ FILLED, MISSING_WORDS, WILD, AT_SMALL_SITES, DOMINATED_SITES = FIELDS = range(5)
 class NumberColumn:
     """
     Attributes:
+        whole: The moments of all its values.
         missing: The rows without a value, and the people.
         wild: The people with a cell that is far from all the rest.
         tame: The moments without those cells.
@@ -49,14 +51,11 @@ class NumberColumn:
 
     is_held: bool
     tails: Tails
+    whole: Spread
     missing: tuple[int, int]
     wild: int = 0
     tame: Spread = (0, 0, 0)
     oddities: tuple[Oddity, ...] = ()
-
-    @property
-    def whole(self) -> Spread:
-        return self.tails.within(0, np.inf)
 
     @property
     def is_dominated(self) -> bool:
@@ -77,36 +76,57 @@ class OfNumbers(OfTable):
 
     def numbers(self, site: SiteData, least: int = 1) -> dict[str, NumberColumn]:
         """By the larger of the site's own rule and the study's `least`."""
-        # A table that is kept on disk is loaded once, and only if a column is still unread.
-        rule, table = Rule(max(least, site.rule.least)), cache(lambda: site.table(self.among))
-
-        def read(key: str, kind: Kind) -> NumberColumn:
-            return _of_column(table(), key, kind == "date", key != name_key(site.label or ""), rule)
-
-        return {
-            key: site.kept((key, kind, self.among is None, rule), partial(read, key, kind))
-            for key, kind in self.kinds.items()
-            if kind != "category"
-        }
-
-
-def _of_column(table: Table, key: str, is_date: bool, is_input: bool, rule: Rule) -> NumberColumn:
-    column, owners = table.columns.get(key), owners_of(table.persons)
-    if column is None:
-        tails = Tails.of(np.full(len(table), np.nan), owners, rule)
-        return NumberColumn(
-            False, tails, (len(table), people_in(np.ones(len(table), bool), owners))
+        rule = Rule(max(least, site.rule.least))
+        read = site.kept(
+            ("numbers", self.among is None, rule), dict[tuple[str, Kind], NumberColumn]
         )
+        asked = [own for own in self.kinds.items() if own[1] != "category"]
+        # A table that is kept on disk is loaded once, and only if a column is still unread.
+        if unread := [own for own in asked if own not in read]:
+            found = _read(site.table(self.among), unread, name_key(site.label or ""), rule)
+            read |= zip(unread, found, strict=True)
+        return {own[0]: read[own] for own in asked}
+
+
+def _read(
+    table: Table, asked: list[tuple[str, Kind]], label: str, rule: Rule
+) -> Iterator[NumberColumn]:
+    owners = owners_of(table.persons)
+    is_small = owners is None and len(table) <= small_tails.MOST_ROWS
+    for batch in [asked] if is_small else ([own] for own in asked):
+        columns = [_values(table, key, kind == "date", key != label) for key, kind in batch]
+        if is_small:
+            found = small_tails.tails_of_each([values for _, values in columns], rule)
+        else:
+            found = [(tails := Tails.of(columns[0][1], owners, rule), tails.within(0, np.inf))]
+        for (key, kind), (by_cell, values), (tails, whole) in zip(
+            batch, columns, found, strict=True
+        ):
+            absent = len(values) - whole[0]
+            missing = absent, absent and people_in(np.isnan(values), owners)
+            if (column := table.columns.get(key)) is None:
+                yield NumberColumn(False, tails, whole, missing)
+                continue
+            odd, wild, tame = (
+                tuple(of_numbers(table, column, by_cell, values, kind == "date")),
+                0,
+                whole,
+            )
+            if any(own.far for own in odd):
+                is_wild = are_wild(values, kind == "date")
+                wild, tame = (
+                    people_in(is_wild, owners),
+                    moments_of(values[~is_wild & ~np.isnan(values)]),
+                )
+            yield NumberColumn(True, tails, whole, missing, wild, tame, odd)
+
+
+def _values(table: Table, key: str, is_date: bool, is_input: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Of the distinct cells, and of the rows."""
+    if (column := table.columns.get(key)) is None:
+        return np.zeros(0), np.full(len(table), np.nan)
     by_cell = table.cell_values(column, is_date, OTHER_REMEDIES if is_input else "", is_input)
-    values = by_cell.take(column.codes)
-    empty, tails = np.isnan(values), Tails.of(values, owners, rule)
-    missing = int(np.count_nonzero(empty)), people_in(empty, owners)
-    odd = tuple(of_numbers(table, column, by_cell, values, is_date))
-    if not any(own.far for own in odd):
-        return NumberColumn(True, tails, missing, 0, tails.within(0, np.inf), odd)
-    wild = are_wild(values, is_date)
-    tame = moments_of(values[~wild & ~empty])
-    return NumberColumn(True, tails, missing, people_in(wild, owners), tame, odd)
+    return by_cell, by_cell.take(column.codes)
 
 
 @registered
@@ -183,12 +203,15 @@ class PooledMoments(OfNumbers, Statistic):
         return cls(kinds=kinds, shape=(len(kinds), 1 + 2 * _DIGITS), **fields)
 
     def sums(self, site: SiteData) -> np.ndarray:
-        found = []
-        for key, own in self.numbers(site).items():
-            count, mean, squares = self._spread(key, own, key in self.filled and site.guarded)
-            total, second = count * Fraction(mean), Fraction(squares) + count * Fraction(mean) ** 2
-            found.append([count, *_digits(total), *_digits(second)])
-        return np.array(found, float)
+        spreads = [
+            self._spread(key, own, key in self.filled and site.guarded)
+            for key, own in self.numbers(site).items()
+        ]
+        found = np.empty((len(spreads), 1 + 2 * _DIGITS))
+        found[:, 0] = [own[0] for own in spreads]
+        sums = [total for own in spreads for total in _first_two(*own)]
+        found[:, 1:] = _digits(sums).reshape(-1, 2 * _DIGITS)
+        return found
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
         tails = {key: own.tails for key, own in self.numbers(site).items()}
@@ -219,7 +242,7 @@ class PooledMoments(OfNumbers, Statistic):
         if self.of == "tame":
             found = own.tame
         else:
-            found = own.tails.within(centre, self.bounds.get(key, np.inf))
+            found = own.tails.within(centre, self.bounds[key]) if key in self.bounds else own.whole
             # Counting those left out would show how few they are.
             at_centre += own.whole[0] - found[0]
         return joined(found, (at_centre, centre, 0))
@@ -229,9 +252,22 @@ def _number(digits: list[int]) -> Fraction:
     return Fraction(sum(digit << 32 * place for place, digit in enumerate(digits)), 2**_POINT)
 
 
-def _digits(number: Fraction) -> list[int]:
-    whole = round(number * 2**_POINT)
-    if not whole:
-        return [0] * _DIGITS
-    digits = np.frombuffer(abs(whole).to_bytes(4 * _DIGITS, "little"), "<u4").astype(np.int64)
-    return list((digits if whole > 0 else -digits).tolist())
+def _first_two(count: int, mean: float, squares: float) -> tuple[int, int]:
+    """The sum and the sum of squares, in units of the last digit."""
+    (top, bottom), (upper, lower) = (
+        float(mean).as_integer_ratio(),
+        float(squares).as_integer_ratio(),
+    )
+    total, second = int(count) * top, upper * bottom**2 + int(count) * top**2 * lower
+    return _rounded(total << _POINT, bottom), _rounded(second << _POINT, lower * bottom**2)
+
+
+def _rounded(top: int, bottom: int) -> int:
+    whole, rest = divmod(top, bottom)
+    return round(Fraction(top, bottom)) if rest else whole
+
+
+def _digits(numbers: list[int]) -> np.ndarray:
+    packed = b"".join(abs(own).to_bytes(4 * _DIGITS, "little") for own in numbers)
+    signs = np.array([-1 if own < 0 else 1 for own in numbers], np.int64)
+    return np.frombuffer(packed, "<u4").reshape(-1, _DIGITS) * signs[:, None]
