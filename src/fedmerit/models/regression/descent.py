@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedmerit.core.progress import counted
 from fedmerit.models.likelihood import SETTLED, Likelihood, solve
 from fedmerit.models.regression.model import has_risen
 
@@ -77,7 +78,7 @@ def minimise(
     count = len(start)
     descent = Descent(start.copy(), start.copy(), np.full(count, np.inf), np.full(count, RUNNING))
     penalties = np.zeros(len(free)) if penalties is None else penalties
-    for step in range(steps):
+    for step in counted(range(steps), "Steps of the fit", may_end_early=True):
         found = at_start if at_start and not step else sums_at(descent.points)
         for own in np.flatnonzero(descent.stages != DONE).tolist():
             sums = found.penalised(own, penalties, descent.points[own] - origin)

@@ -54,14 +54,24 @@ def final_fit(
     (baseline, missing, columns), each = context.federation.together(
         surveyed, partial(fitter.estimates, judged)
     )
-    first, merged = [], fitter.sample["merged"]
+    first, merged, by_firth = each[:1] if columns else [], fitter.sample["merged"], None
     if columns:
-        first = [each[0]]
         first += fitter.on(is_competing=True).estimates(model.null) if has_competing else []
         shares = [missing[key] / first[0].rows for key in columns]
         count = asked.impute or imputing.usual_count(sum(shares))
-        fitter = imputing.imputed(fitter, first, columns, count, max(shares), context.training.seed)
-        each = fitter.estimates(first[0].fit)
+        plain, seed = fitter, context.training.seed
+
+        def imputed() -> tuple[Fitter, list[Estimate]]:
+            own = imputing.imputed(plain, first, columns, count, max(shares), seed)
+            return own, own.estimates(first[0].fit)
+
+        def for_new_rows() -> tuple[np.ndarray, float] | None:
+            """Without random intercepts, Firth's fit does not wait for the imputations."""
+            if first[0].intercepts or not is_separated(model, first[0], plain.references, merged):
+                return None
+            return firth.delivered_fit(plain, first[0].free, judged)
+
+        (fitter, each), by_firth = context.federation.together(imputed, for_new_rows)
     if not each[0].has_converged and is_separated(model, each[0], fitter.references, merged):
         # The judged fit was Firth's, and so no start on the long way to infinity.
         each = fitter.estimates(each[0].fit)
@@ -93,7 +103,7 @@ def final_fit(
         more["held_out"] = sum(context.plan.sites[site].rows_validation for site in fitter.sites)
     # Imputation can hide a separation that new rows meet again, as that of the missing values.
     if any(is_separated(model, own, fitter.references, merged) for own in (found, *first[:1])):
-        delivered, ridge = firth.delivered_fit(
+        delivered, ridge = by_firth or firth.delivered_fit(
             fitter.for_new_rows(found), (first or each)[0].free, judged
         )
         more |= {"firth": True, "ridge": ridge}

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedmerit.core.progress import counted
 from fedmerit.core.randomness import stream
 from fedmerit.core.special import solve_triangular
 from fedmerit.data.design import DesignMatrix
@@ -93,7 +94,7 @@ def imputed(
     frees = [np.tile(own.free & is_used, model.equations) for own in first]
     modes = [np.tile(own.fit * free, (count, 1)) for own, free in zip(first, frees, strict=True)]
     centre = _input_sums(fitter, plain, np.zeros(plain.width), 1)[0][0]
-    for cycle in range(_CYCLES[1]):
+    for cycle in counted(range(_CYCLES[1]), "Cycles of imputation", may_end_early=True):
         causes = [fitter.on(is_competing=bool(cause)) for cause in range(len(first))]
         (means, products, rows), *sums = fitter.federation.together(
             partial(_input_sums, fitter, plain, centre, count),
