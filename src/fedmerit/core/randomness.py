@@ -19,7 +19,9 @@ _TURN = threading.RLock()
 def stream(seed: int, *labels: str | int) -> np.random.Generator:
     """The generator for one purpose, such as `stream(seed, "batches", site, round)`."""
     digest = hashlib.sha256(json.dumps([seed, *labels]).encode()).digest()
-    return np.random.default_rng(int.from_bytes(digest))
+    # The words into which NumPy would cut the digest's integer, which takes it longer than the rest.
+    words = np.frombuffer(digest[::-1], "<u4").astype(np.uint32)
+    return np.random.Generator(np.random.PCG64(words if words[-1] else int.from_bytes(digest)))
 
 
 def mixed(hashes: np.ndarray, values: np.ndarray | int) -> np.ndarray:

@@ -76,11 +76,11 @@ def holdings(records: Sequence[Record], **names: str) -> Holdings:
     figures = np.array([worth.relative, worth.errors, np.nan_to_num(worth.slopes, nan=1)]).T.round(
         6
     )
-    order = sorted(record.sites)
+    order = {site: place for place, site in enumerate(sorted(record.sites))}
     sites = {
         site: Held(counted=own.counted, cells=own.cells).model_copy(
             update=dict(
-                zip(("value", "error", "slope"), figures[order.index(site)].tolist(), strict=True)
+                zip(("value", "error", "slope"), figures[order[site]].tolist(), strict=True)
             )
             if valued.is_measurable
             else {}
@@ -249,7 +249,7 @@ def value_new_rows(
         / sum(s.counted for s in rows.now.sites.values())
     )
     places, table = (
-        list(map(list(plan.sites).index, sites)),
+        plan.places(sites),
         np.vstack([merit.values(gain), merit.draws(gain, 0)]),
     )
     values = np.zeros((len(table), len(plan.sites)))

@@ -30,7 +30,6 @@ from fedmerit.federation.queries.numbers import NumberCensus
 from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.federation.queries.summaries import NameClasses, NoisedSummary, Summarise
 from fedmerit.federation.release import Policy, Release
-from fedmerit.federation.site.crowd import Crowd
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import Build, Reader, SiteData
 
@@ -163,7 +162,7 @@ class LocalEngine(Engine):
         crowds = defaultdict[object, Group](list)
         for name, request in requests.items():
             data = self._site(name).data
-            if is_crowd and self._are_honest and (kind := Crowd.kind_of(data)):
+            if is_crowd and self._are_honest and data.prepared and (kind := data.prepared.kind):
                 crowds[id(request), kind].append(name)
             elif (is_crowd and data.is_tiny) or request.is_brief(data):
                 own.append([name])

@@ -58,19 +58,9 @@ class Stacked:
 
 @dataclass(frozen=True)
 class Crowd:
-    """The sites are prepared alike, and each row is a person of its own, with no time."""
+    """Sites of one `Learner.kind`."""
 
     sites: Sequence[SiteData]
-
-    @staticmethod
-    def kind_of(site: SiteData) -> object | None:
-        """Sites of one kind can form a crowd. None if the site can join none."""
-        if (learner := site.prepared) is None or site.is_private or not learner.is_tiny:
-            return None
-        rows = learner.rows("training")
-        if not (rows.persons is None and rows.times is None and rows.examples is None):
-            return None
-        return id(learner.schema), learner.rule.least, site.guarded
 
     @cached_property
     def learners(self) -> tuple[Learner, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from copy import copy
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 import numpy as np
@@ -80,8 +80,17 @@ class Learner:
             guess = best_guess(self._target, self._validation.targets)
         self._guesses = np.tile(guess, (1, len(self._validation), 1))
         self.groups, self.grouping = sampling.deal_groups(
-            self._target.task, self._validation, rule.least, self._stream("groups")
+            self._target.task, self._validation, rule.least, partial(self._stream, "groups")
         )
+
+    @cached_property
+    def kind(self) -> object | None:
+        """Simulated sites of one kind can answer as a crowd: tiny, with a person a row and no times."""
+        rows = self._training
+        is_plain = rows.persons is None and rows.times is None and rows.examples is None
+        if not (is_plain and self.is_tiny) or self._request.protection == "noise":
+            return None
+        return id(self.schema), self.rule.least, self.guard.least
 
     def _split(self, rows: Rows, is_private: bool) -> tuple[Rows, Rows]:
         """Into those for training and those for validation."""
@@ -258,7 +267,7 @@ class Learner:
             len(models),
             _ROWS_A_TASK // order.size,
         )
-        trained, losses = map(np.concatenate, zip(*parts, strict=True))
+        trained, losses = map(np.concatenate, zip(*parts, strict=True)) if parts[1:] else parts[0]
         return Trained(models=trained, losses=losses)
 
     def losses(self, models: np.ndarray) -> np.ndarray:

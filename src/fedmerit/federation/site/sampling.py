@@ -6,6 +6,7 @@ summed within its group: a jackknife that needs no second pass. Only those sums 
 
 import hashlib
 import secrets
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -118,12 +119,14 @@ def count_groups(
 
 
 def deal_groups(
-    task: TaskName, rows: Rows, min_count: int, random: np.random.Generator
+    task: TaskName, rows: Rows, min_count: int, random: Callable[[], np.random.Generator]
 ) -> tuple[int, np.ndarray]:
     """How many groups there are, and each row's. A person's rows share one, and so do copies."""
     rows = rows if rows.kin is None else replace(rows, persons=rows.kin)
     groups = count_groups(task, rows.targets, min_count, rows.persons)
-    dealt = random.permutation(rows.people or len(rows)) % max(1, groups)
+    if not groups:
+        return 0, np.zeros(len(rows), int)
+    dealt = random().permutation(rows.people or len(rows)) % groups
     return groups, dealt if rows.persons is None else dealt[owners_of(rows.persons)]
 
 

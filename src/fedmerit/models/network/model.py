@@ -183,15 +183,16 @@ def _in_order(rows: Rows, size: int) -> sgd_loops.Batches:
     return _batches(rows, order.reshape(-1, size))
 
 
-def _steps(work: LocalRound, modifiers: StepModifiers | None, models: int) -> sgd_loops.Steps:
+def _steps(work: LocalRound, own: StepModifiers | None, models: int) -> sgd_loops.Steps:
     ones, absent = np.ones(models, np.float32), np.zeros((models, 0), np.float32)
-    own = modifiers or StepModifiers.model_construct(rate_scales=ones, proximal_weights=ones)
+    bounds = float(work.clip or 0), float(work.decay)
     with np.errstate(over="ignore"):
-        rates = np.float32(work.learning_rate) * _plain(own.rate_scales)
+        rates = np.float32(work.learning_rate) * (_plain(own.rate_scales) if own else ones)
+    if own is None:
+        return sgd_loops.Steps(rates, *bounds, ones, absent, absent)
     return sgd_loops.Steps(
         rates,
-        float(work.clip or 0),
-        float(work.decay),
+        *bounds,
         _plain(own.proximal_weights),
         absent if own.anchors is None else _plain(own.anchors),
         absent if own.corrections is None else _plain(own.corrections),

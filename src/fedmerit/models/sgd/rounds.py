@@ -237,7 +237,7 @@ def train_jobs(
 ) -> dict[str, Trained]:
     requests = {
         site: Train(
-            models=np.stack([job.start for job in own]),
+            models=np.array([job.start for job in own]),
             step=step,
             modifiers=step_modifiers(own),
             with_start_losses=with_start_losses,

@@ -233,6 +233,11 @@ class Plan(Record):
         defined = sorted({metric for found in self.chance.values() for metric in found})
         return {"utility": self.sign * mean(self.utility)} | {m: mean(m) for m in defined}
 
+    def places(self, sites: Iterable[str]) -> list[int]:
+        """Among all the sites."""
+        every = {site: place for place, site in enumerate(self.sites)}
+        return [every[site] for site in sites]
+
     def scorer_of(self, site: str) -> str:
         return COORDINATOR if COORDINATOR in self.chance else site
 

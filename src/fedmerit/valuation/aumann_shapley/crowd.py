@@ -86,6 +86,11 @@ class ValuedCrowd:
             hessians.append([(own.T @ own)[upper] for own in (scaled[rows] for rows in members)])
         return FoldSums.packed(self.units.sum(), np.stack(sums, 1), np.stack(hessians, 1))
 
+    def gradients(self, point: PathPoint) -> np.ndarray:
+        """`[sites, folds + GROUPS, equations, width]`: by fold, and then the deviations."""
+        shares, each = self._sum_shares(point.folds), self._equations(point)
+        return np.stack([(shares * own[..., None]).mT @ inputs for inputs, own, _ in each], 2)
+
     def marginal_values(
         self, point: PathPoint, shifts: np.ndarray, directions: np.ndarray
     ) -> np.ndarray:

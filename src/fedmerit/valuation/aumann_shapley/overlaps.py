@@ -1,18 +1,18 @@
 """Rows that two sites hold in one study, from the sketches of their hashes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import combinations
 
 import numpy as np
 
-from fedmerit.core.limits import chunks
 from fedmerit.valuation.aumann_shapley.basis import SKETCH_BUCKETS
 from fedmerit.valuation.aumann_shapley.queries import HEAD, SketchHead
 from fedmerit.valuation.aumann_shapley.records import Overlap
 
 # In standard errors, beyond the largest overlap that chance gives among all pairs.
 _SAFETY = 2.5
+_AT_ONCE, _ROUGHNESS = 256, 1e-4
 
 
 def find_overlaps(sketches: Mapping[str, np.ndarray]) -> list[Overlap]:
@@ -26,19 +26,27 @@ def find_overlaps(sketches: Mapping[str, np.ndarray]) -> list[Overlap]:
         directions = table[:, HEAD + 1 :]
         directions = directions / np.linalg.norm(directions, axis=1, keepdims=True)
         least = (2 * math.sqrt(math.log(len(sites))) + _SAFETY) / math.sqrt(SKETCH_BUCKETS)
-        for part in chunks(len(sites), 8 * len(sites)):
-            cosines = directions[part] @ directions.T
-            for row, other in np.argwhere(cosines > least).tolist():
-                if (one := part.start + row) < other:
-                    pair = sizes[[one, other]]
-                    estimate = cosines[row, other] * pair.prod() ** 0.5
-                    found[sites[one], sites[other]] = min(estimate, *pair)
+        for one, other in _near_pairs(directions, least):
+            if (cosine := directions[one] @ directions[other]) > least:
+                pair = sizes[[one, other]]
+                found[sites[one], sites[other]] = min(cosine * pair.prod() ** 0.5, *pair)
     for site, own in sketches.items():
         if fingerprint := SketchHead(*own[:HEAD]).fingerprint:
             holders.setdefault(fingerprint, []).append(site)
     for same in holders.values():
         found |= {(a, b): min(sketches[a][0], sketches[b][0]) for a, b in combinations(same, 2)}
     return [Overlap(sites=pair, rows=round(rows, 6)) for pair, rows in sorted(found.items())]
+
+
+def _near_pairs(directions: np.ndarray, least: float) -> Iterator[tuple[int, int]]:
+    """All whose cosine may exceed that. Every pair is looked at, so the look is a cheap one."""
+    rough = directions.astype(np.float32)
+    for start in range(0, len(rough), _AT_ONCE):
+        cosines = rough[start : start + _AT_ONCE] @ rough[start:].T
+        for place in np.flatnonzero(cosines > least - _ROUGHNESS).tolist():
+            one, other = divmod(place, cosines.shape[1])
+            if one < other:
+                yield start + one, start + other
 
 
 def row_weights(units: Mapping[str, int], overlaps: list[Overlap]) -> dict[str, float]:

@@ -8,8 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
+from fedmerit.federation.messages import Sums
 from fedmerit.federation.query import registered
+from fedmerit.federation.site.crowd import Crowd
 from fedmerit.federation.site.site_data import SiteData
+from fedmerit.valuation.aumann_shapley import crowd_fit
 from fedmerit.valuation.aumann_shapley.basis import FoldSums, PathPoint, marginal_value
 from fedmerit.valuation.aumann_shapley.outlook import leverages
 from fedmerit.valuation.aumann_shapley.queries import AtPoint
@@ -104,6 +107,33 @@ class OwnFit(AtPoint):
             leverages(sample, point, self.probes).sum(),
         )
         return np.append(found, likeness)
+
+    def compute_all(self, crowd: Crowd) -> list[Sums]:
+        rows, point = self.crowd_rows(crowd), self.point
+        shares = rows.units * point.weight / self.counted
+        scatters, likeness = np.zeros((2, len(shares))), np.zeros((2, len(shares)))
+        if point.folds == 1:
+            last = point.model_copy(update={"model": self.last})
+            values = rows.marginal_values(last, self.shifts, self.directions)
+            errors = np.linalg.norm(values - values[:, :1], axis=1)
+            agreement = np.array([values[:, 0], errors, np.ones(len(values))])
+        else:
+            agreement = crowd_fit.agreements(rows, point, self.start, shares)
+        curvatures = rows.derivatives(rows.outputs(point, point.model), point)[1].sum(axis=(1, 2))
+        # Only the largest of these sites have rows enough for a scatter.
+        for place in np.flatnonzero(curvatures > _LEAST_IN_ALL - 1):
+            own = self.rows(crowd.sites[place])
+            scatters[:, place] = _scatter(own, point, shares[place], self.penalty)
+        if self.likeness.any():
+            scores = rows.outputs(point, self.likeness[None]) ** [1, 2]
+            likeness = (rows.weights[:, None] @ scores)[:, 0].T / rows.units
+        slopes = crowd_fit.slopes(rows, point, self.models, _STEEPEST)
+        leverage = rows.leverages(point, self.probes).sum(axis=1)
+        found = np.column_stack(
+            [*slopes, *agreement[:2], *scatters, agreement[2], leverage, *likeness]
+        )
+        found[crowd.first.guard.is_few(rows.units)] = 0
+        return [Sums(sums=own) for own in found]
 
     def _demand(self, rows: ValuedRows) -> tuple[float, ...]:
         sums = _unpacked(rows, self.point.model_copy(update={"model": self.last}))

@@ -68,10 +68,7 @@ class RowResults:
             values = np.array([own.value for own in sites.values()])
             noise = stream(0, "merit").normal(size=draws.shape)
             draws = values + noise * [np.linalg.norm(own.errors) for own in sites.values()]
-        places, table = (
-            list(map(list(plan.sites).index, sites)),
-            np.zeros((1 + len(draws), len(plan.sites))),
-        )
+        places, table = plan.places(sites), np.zeros((1 + len(draws), len(plan.sites)))
         table[:, places] = [values, *draws]
         scorers, by_scorer = list(plan.without(rounds[-1].lost).scorers), None
         if any(own.by_judge.keys() >= {*scorers} for own in sites.values()):
