@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fedmerit.core.runtime import vectorised
-from fedmerit.models.network import embedding_loops
-from fedmerit.models.network.embedding_loops import WIDTH, Seen, load, plus, spliced, store
+from fedmerit.models.network import embedding_loops, narrow_loops
+from fedmerit.models.network.embedding_loops import WIDTH, Seen
+from fedmerit.models.network.narrow_loops import FEW
 
 BINARY, MULTICLASS, REGRESSION = range(3)
 _SCORING_ROWS, _MODELS_IN_CACHE = 128, 8
@@ -214,11 +215,21 @@ def _forward(
     for layer in range(len(layers)):
         start, inputs, outputs, biases = layers[layer]
         out, bias = _matrix(values[layer + 1], 0, count, outputs), model[biases:]
-        if inputs:
+        if outputs == 1:
+            narrow_loops.times_vector(
+                values[layer], model[start:], count, inputs, values[layer + 1]
+            )
+        elif inputs <= FEW:
+            narrow_loops.product(
+                values[layer],
+                (inputs, 1),
+                model[start:],
+                (count, inputs, outputs),
+                values[layer + 1],
+            )
+        else:
             before = _matrix(values[layer], 0, count, inputs)
             np.dot(before, _matrix(model, start, inputs, outputs), out)
-        else:
-            out[:] = 0
         if layer == 0 and len(layers) > 1:
             embedding_loops.add_products(
                 layout.embeddings, model, start + inputs * outputs, seen, count, outputs, values[1]
@@ -295,14 +306,27 @@ def _backward(
         start, inputs, outputs, biases = layers[layer]
         before = _matrix(values[layer], 0, count, inputs)
         after = _matrix(slopes[side], 0, count, outputs)
-        if inputs:
+        if outputs == 1:
+            narrow_loops.product(
+                slopes[side], (0, 1), values[layer], (1, count, inputs), gradient[start:]
+            )
+        elif inputs <= FEW:
+            narrow_loops.product(
+                values[layer], (1, inputs), slopes[side], (inputs, count, outputs), gradient[start:]
+            )
+        else:
             np.dot(before.T, after, _matrix(gradient, start, inputs, outputs))
-        _add_rows(slopes[side], count, outputs, gradient[biases:])
+        narrow_loops.add_rows(slopes[side], count, outputs, gradient[biases:])
         if layer == 0:
             break
         side = 1 - side
         earlier = _matrix(slopes[side], 0, count, inputs)
-        np.dot(after, _matrix(model, start, inputs, outputs).T, earlier)
+        if outputs == 1:
+            narrow_loops.product(
+                slopes[1 - side], (1, 0), model[start:], (count, 1, inputs), slopes[side]
+            )
+        else:
+            np.dot(after, _matrix(model, start, inputs, outputs).T, earlier)
         if layout.is_relu:
             scale = _single(1) / retained
             for place in range(count * inputs):
@@ -326,15 +350,6 @@ def _backward(
             slope = first[row * _at(outputs) + output]
             for column in range(seen.slots.shape[1]):
                 gradient[seen.slots[row, column] + output] += slope
-
-
-@vectorised
-def _add_rows(flat: np.ndarray, rows: int, columns: int, sums: np.ndarray) -> None:
-    for start in range(0, columns, WIDTH):
-        total = embedding_loops.zeros()
-        for row in range(rows):
-            total = plus(total, load(flat, row * columns + start))
-        store(sums, start, spliced(total, columns - start, load(sums, start)))
 
 
 @vectorised
