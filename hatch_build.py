@@ -14,12 +14,16 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-# Each list runs in a process of its own. They share few loops.
+# The number of sites, and options. Each list runs in a process of its own, as they share few loops.
 STUDIES = (
-    ("--model trees --pool 100", "--model trees --label age", "--model glm --measure shapley"),
-    ("--model mlp --rounds 2 --pool 100",),
+    (
+        "4 --model trees --pool 100",
+        "4 --model trees --label age",
+        "4 --model glm --measure shapley",
+    ),
+    ("4 --model mlp --rounds 2 --pool 100", "40 --model mlp --rounds 2"),
 )
-_ROWS = 400
+_ROWS = 1600
 
 
 class CompiledLoops(BuildHookInterface):
@@ -50,17 +54,20 @@ class CompiledLoops(BuildHookInterface):
 
 
 def _run(studies: list[str]) -> None:
-    from fedmerit.cli import main
-    from fedmerit.demo import site_tables
+    import polars as pl
 
-    for study in studies:
+    from fedmerit.cli import main
+    from fedmerit.data.reading.scanning import scanned
+    from fedmerit.demo import adult
+
+    # Only large files are read in this way.
+    scanned(b"a,b\n", ",", 1, 2)
+    for sites, *options in map(str.split, studies):
         with tempfile.TemporaryDirectory() as folder:
-            files = []
-            for site, table in site_tables().items():
-                files.append(f"{folder}/{site}.csv")
-                table.head(_ROWS).write_csv(files[-1])
-            options = ["--label", "income", "--accept", "all", "--out", f"{folder}/run"]
-            sys.argv = ["fedmerit", "run", *files, *options, *study.split()]
+            site = pl.format("s{}", pl.int_range(_ROWS) % int(sites))
+            adult().head(_ROWS).with_columns(site=site).write_csv(file := f"{folder}/all.csv")
+            common = ["--site-column", "site", "--label", "income", "--accept", "all"]
+            sys.argv = ["fedmerit", "run", file, "--out", f"{folder}/run", *common, *options]
             try:
                 main()
             except SystemExit as end:

@@ -1,4 +1,4 @@
-"""Timing a command in a process of its own, and the first release to compare with."""
+"""Timing a command in a process of its own, and earlier releases to compare with."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 FEDMERIT = [sys.executable, "-m", "fedmerit"]
-FIRST_RELEASE = "87ea3ab"
+LAST_RELEASE = "ba4158c"
 
 
 class Measured(NamedTuple):
@@ -22,14 +22,14 @@ class Measured(NamedTuple):
         return f"{self.seconds:.1f} s, {self.gigabytes:.2f} GB"
 
 
-def measured(line, source=None):
+def measured(line, source=None, **variables):
     """It runs in an empty folder. `source` is put first on its path."""
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as output:
         paths = os.pathsep.join(filter(None, (source, os.environ.get("PYTHONPATH"))))
         start = time.perf_counter()
         process = subprocess.Popen(
             list(map(str, line)), cwd=folder, stdout=output, stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": paths},
+            env=os.environ | {"PYTHONPATH": paths} | variables,
         )  # fmt: skip
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
@@ -39,12 +39,13 @@ def measured(line, source=None):
 
 
 @contextmanager
-def first_release():
-    """Its source, from git, with the two libraries that only it uses."""
+def installed(commit):
+    """`pip install .` of that commit, in a new environment: its command, and the seconds taken."""
     with tempfile.TemporaryDirectory() as folder:
-        root, source = Path(__file__).parent.parent, f"{folder}/src"
-        packed = subprocess.check_output(["git", "archive", FIRST_RELEASE, "src"], cwd=root)
+        packed = subprocess.check_output(
+            ["git", "archive", commit], cwd=Path(__file__).parent.parent
+        )
         subprocess.run(["tar", "-x", "-C", folder], input=packed, check=True)
-        install = [sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--target", source]
-        subprocess.run([*install, "fastexcel", "charset-normalizer"], check=True)
-        yield source
+        subprocess.run([sys.executable, "-m", "venv", f"{folder}/env"], check=True)
+        install = measured([f"{folder}/env/bin/pip", "install", folder], PYTHONPATH="")
+        yield f"{folder}/env/bin/fedmerit", install.seconds

@@ -1,14 +1,14 @@
-"""An unpenalised logistic regression on pooled files, with Polars and scikit-learn."""
+"""An unpenalised logistic regression on pooled files, with pandas and scikit-learn."""
 
 import sys
 
 import numpy as np
-import polars as pl
+import pandas as pd
 from sklearn.linear_model import LogisticRegression
 
 if __name__ == "__main__":
     solver, *files = sys.argv[1:]
-    rows = pl.concat(map(pl.read_csv, files))
-    inputs = rows.drop("y").to_dummies(pl.selectors.string(), drop_first=True)
+    rows = pd.concat(map(pd.read_csv, files), ignore_index=True)
+    labels, inputs = rows.pop("y").to_numpy(), pd.get_dummies(rows, drop_first=True)
     model = LogisticRegression(C=np.inf, solver=solver, tol=1e-8, max_iter=1000)
-    model.fit(inputs.to_numpy().astype(float, copy=False), rows["y"].to_numpy())
+    model.fit(inputs.to_numpy(float), labels)

@@ -81,6 +81,7 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "installed")
     options = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "installed")}}
+    options["env"].pop("NUMBA_CACHE_DIR", None)
     where = subprocess.check_output(
         [sys.executable, "-c", "import fedmerit; print(fedmerit)"], **options
     )
@@ -88,7 +89,13 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     web = ROOT / "src" / "fedmerit" / "web"
     for path in (*web.glob("static/*"), *web.rglob("*.html")):
         assert (tmp_path / "installed" / path.relative_to(ROOT / "src")).is_file()
+    built = sorted((tmp_path / "installed").rglob("*.nbc"))
     output = command("demo", **options)
+    command("demo", "--files", "census", **options)
+    files = sorted((tmp_path / "census").glob("*.csv"))
+    command("run", *files, "--label", "income", "--pool", "10", "--out", "run", **options)
+    # The wheel holds every loop that the README's commands need.
+    assert built and sorted((tmp_path / "installed").rglob("*.nbc")) == built
     assert "on purpose" in output
     assert output.splitlines()[-1] == f"Report: {tmp_path / 'fedmerit-demo' / 'report.html'}"
     shares = fedmerit.load(tmp_path / "fedmerit-demo").contributions.filter(measure="shapley")
