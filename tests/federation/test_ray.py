@@ -4,7 +4,9 @@ import os
 import signal
 import sys
 import tempfile
+from dataclasses import replace
 
+import polars as pl
 import psutil
 import pytest
 from deployment import wait_until
@@ -12,7 +14,7 @@ from helpers import COMMAND, run_network, sites, write
 
 import fedmerit
 from fedmerit.data.settings import Dialect
-from fedmerit.federation.engines.local import Simulation
+from fedmerit.federation.engines.local import Simulation, SourceReader
 from fedmerit.federation.engines.ray import Worker, _File
 from fedmerit.federation.queries.reading import Describe
 from fedmerit.models.registry import build_model
@@ -218,3 +220,53 @@ def test_a_worker_reads_its_own_file_only_if_it_is_the_drivers(tmp_path):
     assert worker.answer([job]) == [False]
     path.unlink()
     assert worker.answer([job]) == [False]
+
+
+DRIVER = """
+import sys
+import fedmerit
+from fedmerit.data.reading import table
+
+def refuse(*_):
+    raise AssertionError("The driver read a file.")
+
+table._read_bytes, (whole, *parts) = refuse, sys.argv[1:]
+given = {"label": "outcome", "model": "linear", "rounds": 1, "engine": "ray", "address": "%s"}
+fedmerit.run([whole], site_column="site", **given, workers=2, out="split")
+fedmerit.run(parts, **given, measure="none", epsilon=8, workers=1, out="private")
+try:
+    fedmerit.run([whole], site_column="town", **given, workers=1)
+except fedmerit.InputError as error:
+    print(error)
+"""
+
+
+def test_the_driver_reads_no_file_even_with_a_site_column(sandbox, cluster, tmp_path):
+    tables, log = sites((120, 100, 80)), tmp_path / "run.log"
+    whole = pl.concat(own.with_columns(site=pl.lit(name)) for name, own in tables.items())
+    files = write(tmp_path, {"all": whole} | tables)
+    run = sandbox.start([sys.executable, "-c", DRIVER % ADDRESS, *files], log, cwd=tmp_path)
+    assert run.wait(300) == 0 and "no column 'town'" in log.read_text(), log.read_text()
+    options = {"label": "outcome", "model": "linear", "rounds": 1, "skip_pooled": True}
+    local, found = (
+        fedmerit.run(files[:1], site_column="site", **options),
+        fedmerit.load(tmp_path / "split"),
+    )
+    assert all(found[key] == local[key] for key in ("model", "sites", "contributions"))
+
+
+def test_a_worker_splits_one_file_once_and_keeps_only_its_own_sites(tmp_path):
+    (path,), splits = write(tmp_path, {"all": sites()["a"]}), []
+
+    def split(source):
+        splits.append(source)
+        return {name: SourceReader(source, name) for name in "abc"}
+
+    file, worker = replace(_File.of(path), split=split), Worker(Simulation(build_model))
+    request = Describe(label="outcome", dialect=Dialect(), min_count=5)
+    assert worker.sites_in(file) == [*"abc"]
+    replies = worker.answer([(name, 0, request, (file, [])) for name in "ac"])
+    assert [own.rows for own in replies] == [200, 200] and splits == [path]
+    path.unlink()
+    assert worker.answer([("b", 0, request, (file, []))]) == [False]
+    assert worker.sites_in(file) is False

@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
 import csv
+import hashlib
 import io
 import json
 import os
@@ -80,6 +81,17 @@ def _write(path: Path, mode: str, content: bytes) -> None:
         file.write(content)
         file.flush()
         os.fsync(file.fileno())
+
+
+def file_hash(source: Any) -> str | None:
+    """The SHA-256 of a file's bytes. None for anything but the path of a file that can be read."""
+    if not isinstance(source, str | os.PathLike):
+        return None
+    try:
+        with Path(source).open("rb") as content:
+            return hashlib.file_digest(content, "sha256").hexdigest()
+    except OSError:
+        return None
 
 
 def json_bytes(document: Any) -> bytes:

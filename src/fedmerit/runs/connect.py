@@ -29,7 +29,7 @@ from fedmerit.federation.coordinator.secure_aggregation import SecureSum, Totals
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.engines import Engine, Status
 from fedmerit.federation.engines.local import Simulation, SourceReader, local_engine
-from fedmerit.federation.engines.ray import ray_engine
+from fedmerit.federation.engines.ray import OneFile, Sources, ray_engine
 from fedmerit.federation.masks import FEWEST_SITES, MOST_SITES
 from fedmerit.federation.messages import COORDINATOR
 from fedmerit.federation.site.site_data import Reader
@@ -113,7 +113,9 @@ def _simulating(
         require_extra("ray", "--engine ray")
         return ray_engine(_simulated_sites(inputs), settings, simulation, status)
     simulation = replace(simulation, tables_on_disk=_is_large(inputs))
-    return local_engine(_simulated_sites(inputs), settings.workers, simulation)
+    sources = _simulated_sites(inputs)
+    readers = sources.split(sources.source) if isinstance(sources, OneFile) else sources
+    return local_engine(readers, settings.workers, simulation)
 
 
 def _is_large(inputs: Inputs) -> bool:
@@ -143,7 +145,9 @@ def _protect(federation: Federation, study: Study, status: Status) -> None:
 
 
 def already_read(inputs: Inputs) -> Inputs:
-    """The same inputs, for several simulations, with each file read just once."""
+    """For several simulations, each file is read just once. But Ray's workers read their own."""
+    if inputs.study.engine.name == "ray":
+        return inputs
     study, data, tables = inputs.study, inputs.study.data, {}
     expected = [column for column in (data.site_column, data.label) if column]
     for name, source in (inputs.files | inputs.tables).items():
@@ -154,13 +158,12 @@ def already_read(inputs: Inputs) -> Inputs:
 
 def with_tables(inputs: Inputs) -> Inputs:
     """For several runs, the files are read once, unless workers read them or they would fill memory."""
-    is_here = inputs.study.engine.name == "local" or inputs.study.data.site_column is not None
-    if not is_here or _is_large(inputs):
+    if inputs.study.engine.name != "local" or _is_large(inputs):
         return inputs
     return replace(inputs, tables=already_read(inputs).files)
 
 
-def _simulated_sites(inputs: Inputs) -> dict[str, Reader]:
+def _simulated_sites(inputs: Inputs) -> Sources:
     study = inputs.study
     if not inputs.files:
         raise InputError(
@@ -173,7 +176,6 @@ def _simulated_sites(inputs: Inputs) -> dict[str, Reader]:
         raise InputError("--site-column splits one file. Give one file, or leave the option out.")
     if name_key(study.data.site_column) == name_key(study.data.label or ""):
         raise InputError("--site-column and --label name the same column. Change one of them.")
-    (table,) = already_read(inputs).files.values()
     references = () if study.model.site_effects == "fixed" else study.model.references
     for option, named in (("--keep", study.data.keep), ("--reference", references)):
         if name_key(study.data.site_column) in map(name_key, named):
@@ -181,7 +183,14 @@ def _simulated_sites(inputs: Inputs) -> dict[str, Reader]:
                 f"{option} names the site column, {quoted(study.data.site_column)}, which is no input. "
                 f"Remove it from {option}. In a glm, --site-effects fixed gives each site an intercept."
             )
-    every = split_by_site(table, study.data.site_column)
+    ((name, source),) = (inputs.files | inputs.tables).items()
+    return OneFile(source, partial(_split, study, study.data.site_column, name))
+
+
+def _split(study: Study, column: str, name: str, source: Any) -> dict[str, Reader]:
+    expected = [own for own in (column, study.data.label) if own]
+    table = read_table(source, study.reading.dialect(None, [name]), None, expected)
+    every = split_by_site(table, column)
     parts = _with_eligible_rows(study, with_labels(every, study.data.label))
     gone = [len(part) for site, part in every.items() if site not in parts]
     elsewhere = len(gone), sum(gone)

@@ -3,7 +3,6 @@
 A worker holds nothing that it cannot build again, so Ray may restart it anywhere and repeat its task.
 """
 
-import hashlib
 import os
 import socket
 import subprocess
@@ -12,18 +11,21 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from site import getuserbase
 from typing import Any
 
 from fedmerit.core.errors import DivergedError, FedmeritError, InputError, RunError, quoted
+from fedmerit.core.files import file_hash
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.progress import Work, working
 from fedmerit.core.runtime import available_cores
-from fedmerit.federation.engines import Engine, Status
+from fedmerit.federation.engines import ANSWERED, Engine, Status
 from fedmerit.federation.engines.local import Simulation, SourceReader
 from fedmerit.federation.queries.reading import Describe
 from fedmerit.federation.query import Query
@@ -40,36 +42,69 @@ Job = tuple[str, int, Query, tuple[Any, list[Query]] | None]
 
 
 @dataclass(frozen=True)
+class OneFile:
+    """It has the rows of all sites. `split` reads such a source, and gives each site's part."""
+
+    source: Any
+    split: Callable[[Any], Mapping[str, Reader]]
+
+
+Sources = Mapping[str, Reader] | OneFile
+
+
+@dataclass(frozen=True)
 class _File:
     """A file that the worker reads itself, if it finds the very same one at that path."""
 
     path: Path
     sha256: str
+    split: Callable[[Any], Mapping[str, Reader]] | None = field(default=None, compare=False)
 
     @classmethod
-    def of(cls, path: Path) -> "_File | None":
-        try:
-            with path.open("rb") as content:
-                return cls(path, hashlib.file_digest(content, "sha256").hexdigest())
-        except OSError:
-            return None
+    def of(cls, source: Any) -> "_File | None":
+        sha256 = file_hash(source)
+        return cls(Path(source).absolute(), sha256) if sha256 else None
 
 
 def _sets_up(request: Query) -> bool:
     return request.prepares or isinstance(request, Describe)
 
 
+def _as_data(error: FedmeritError) -> tuple[type[FedmeritError], str]:
+    kind = next(k for k in (InputError, DivergedError, RunError) if isinstance(error, k))
+    return kind, str(error)
+
+
 class Worker:
     def __init__(self, simulation: Simulation) -> None:
         self._simulation, self._thread = simulation, ThreadPoolExecutor(1)
         self._sites: dict[str, tuple[int, Release]] = {}
+        self._parts: Mapping[str, Reader] | None = None
 
     def pulse(self) -> None:
         """Called on a thread of its own, so that a long task differs from a worker that is gone."""
 
     def answer(self, jobs: list[Job]) -> list[Any]:
         """For each: a reply, an error's type and text, None if it lacks the site, or False the file."""
-        return list(map(self._answer, jobs))
+        replies = list(map(self._answer, jobs))
+        if any(source for *_, source in jobs):
+            self._parts = None  # It has its own sites now, and drops the others' rows.
+        return replies
+
+    def sites_in(self, file: _File) -> Any:
+        """Their names, an error as in `answer`, or False if it lacks the file."""
+        try:
+            return list(self._readers(file, "")) or False
+        except FedmeritError as error:
+            return _as_data(error)
+
+    def _readers(self, file: _File, name: str) -> Mapping[str, Reader]:
+        """Those of the sites in the file. None at all, unless it is the driver's."""
+        if file.split is None:
+            return {name: SourceReader(file.path, name)} if _File.of(file.path) == file else {}
+        if self._parts is None:
+            self._parts = file.split(file.path) if _File.of(file.path) == file else {}
+        return self._parts
 
     def _answer(self, job: Job) -> Any:
         import ray
@@ -78,11 +113,11 @@ class Worker:
         try:
             if source is not None:
                 origin, earlier = source
-                if not isinstance(origin, _File):
-                    read = SourceReader(ray.get(origin), name)
-                elif _File.of(origin.path) == origin:
-                    read = SourceReader(origin.path, name)
+                if isinstance(origin, _File):
+                    read = self._readers(origin, name).get(name)
                 else:
+                    read = SourceReader(ray.get(origin), name)
+                if read is None:
                     return False
                 site = self._simulation.site(name, read, self._thread)
                 for step in earlier:
@@ -93,8 +128,7 @@ class Worker:
             site = self._sites[name][1]
             reply = site.answer(request)
         except FedmeritError as error:
-            kind = next(k for k in (InputError, DivergedError, RunError) if isinstance(error, k))
-            return kind, str(error)
+            return _as_data(error)
         self._sites[name] = stage + _sets_up(request), site
         return reply
 
@@ -103,13 +137,14 @@ class RayEngine(Engine):
     can_pool = False
 
     def __init__(
-        self, readers: Mapping[str, Reader], workers: list[Any], timeout: float, status: Status
+        self, sources: Sources, workers: list[Any], timeout: float, status: Status
     ) -> None:
         import ray
 
-        self._ray, self._readers, self._workers = ray, readers, workers
+        self._ray, self._sources, self._workers = ray, sources, workers
         self._timeout, self._status = timeout, status
-        self.sites, self.at_once = tuple(sorted(readers)), len(workers)
+        self._whole: _File | None = None
+        self.sites, self.at_once = tuple(sorted(self._names())), len(workers)
         self._callers: dict[int, int] = {}
         self._homes = {site: place % len(workers) for place, site in enumerate(self.sites)}
         self._tables: dict[str, Any] = {}
@@ -147,9 +182,26 @@ class RayEngine(Engine):
                 self._setup[site].append(request)
         return {s: requests[s].joined(own) if own[1:] else own[0] for s, own in by_site.items()}
 
+    def _names(self) -> Iterable[str]:
+        """If they are in one file, a worker finds them."""
+        if isinstance(self._sources, OneFile) and (file := _File.of(self._sources.source)):
+            file, worker = replace(file, split=self._sources.split), self._workers[0]
+            with self._failing():
+                names = self._result(worker.sites_in.remote(file), worker)
+            if isinstance(names, tuple):
+                raise names[0](names[1])
+            if names:
+                self._whole = file
+                return list(names)
+        return self._readers
+
+    @cached_property
+    def _readers(self) -> Mapping[str, Reader]:
+        given = self._sources
+        return given.split(given.source) if isinstance(given, OneFile) else given
+
     def _file(self, site: str) -> _File | None:
-        source = getattr(self._readers[site], "source", None)
-        return _File.of(Path(source).absolute()) if isinstance(source, str | Path) else None
+        return self._whole or _File.of(getattr(self._readers[site], "source", None))
 
     def _placed(self, site: str) -> Any:
         first = self._first[site]
@@ -160,16 +212,23 @@ class RayEngine(Engine):
         for worker, site, request in parts:
             source = (self._tables[site], self._setup[site]) if with_sources else None
             jobs[worker].append((site, len(self._setup[site]), request, source))
-        try:
+        with self._failing(), working(Work(ANSWERED, len({site for _, site, _ in parts}))) as work:
             tasks = {w: self._workers[w].answer.remote(own) for w, own in jobs.items()}
-            done = [self._result(task, self._workers[worker]) for worker, task in tasks.items()]
+            answers, last = {}, {site: w for w, own in jobs.items() for site, *_ in own}
+            for worker, task in tasks.items():
+                answers[worker] = iter(self._result(task, self._workers[worker]))
+                work.advance(sum(own == worker for own in last.values()))
+        return [next(answers[worker]) for worker, _, _ in parts]
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        try:
+            yield
         except self._ray.exceptions.RayError as error:
             raise RunError(
                 f"A Ray worker failed for good ({str(error).strip().splitlines()[-1]}). Check "
                 f"that every node has this fedmerit and enough memory. {_RESUME}"
             ) from None
-        answers = dict(zip(jobs, map(iter, done), strict=True))
-        return [next(answers[worker]) for worker, _, _ in parts]
 
     def _result(self, task: Any, worker: Any) -> Any:
         """Ray would wait for ever for a worker that is frozen, or that it has no room to start."""
@@ -197,7 +256,7 @@ class RayEngine(Engine):
 
 @contextmanager
 def ray_engine(
-    readers: Mapping[str, Reader], settings: EngineSettings, simulation: Simulation, status: Status
+    sources: Sources, settings: EngineSettings, simulation: Simulation, status: Status
 ) -> Iterator[RayEngine]:
     with ExitStack() as stack:
         ray = _connected(stack, settings.address, settings.workers)
@@ -218,7 +277,7 @@ def ray_engine(
         kind = remote(Worker)
         actors = [kind.remote(simulation) for _ in range(min(settings.workers or cores, cores))]
         stack.callback(lambda: [ray.kill(actor) for actor in actors])
-        yield RayEngine(readers, actors, settings.timeout, status)
+        yield RayEngine(sources, actors, settings.timeout, status)
 
 
 def _connected(stack: ExitStack, address: str | None, workers: int | None) -> Any:

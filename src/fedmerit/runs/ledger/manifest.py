@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedmerit.core.errors import InputError, RunError, listed, quoted
+from fedmerit.core.files import file_hash
 from fedmerit.core.frozen import Frozen
 from fedmerit.core.options import flag
 from fedmerit.core.version import __version__
@@ -128,7 +129,10 @@ def own_hashes(study: Study, files: Mapping[str, Any]) -> dict[str, str]:
     dialects = {
         n: study.reading.dialect(n, files).model_copy(update={"by_cell": True}) for n in files
     }
-    return {name: read_table(source, dialects[name], name).sha256 for name, source in files.items()}
+    return {
+        name: file_hash(source) or read_table(source, dialects[name], name).sha256
+        for name, source in files.items()
+    }
 
 
 def require_same_hashes(stored: Manifest, folder: Path, current: Mapping[str, str]) -> None:
