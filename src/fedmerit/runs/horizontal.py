@@ -129,7 +129,7 @@ class HorizontalRun(Run, Session):
         self.options, self.family = self._study, self._study.family
         self.loop, self.plan, self.stored, self.model = loop, loop.plan, stored, model
         self.other_models, self.choices, self.is_trial = {}, choices(self._study), self._is_trial
-        trainer_of = self._before_training(partial(self.make_trainer, stored))
+        trainer_of = self._before_training(loop, partial(self.make_trainer, stored))
         # Masks and the privacy account follow the order of the requests.
         is_protected = self.federation.budget or self.federation.totals
         at_once = 1 if is_protected else self.federation.engine.at_once
@@ -146,18 +146,18 @@ class HorizontalRun(Run, Session):
             analysis.after_baselines(self)
         return self._seal(loop.journal, self.tensors, self.other_models)
 
-    def _before_training(self, trainer_of: TrainerOf) -> TrainerOf:
+    def _before_training(self, loop: RoundLoop, trainer_of: TrainerOf) -> TrainerOf:
         """A trainer that has begun meanwhile goes on."""
 
         def analyse() -> None:
             for analysis in analyses():
                 analysis.before_training(self)
 
-        if self._study.training.repeats > 1 or not gains_from_head_start(self.loop):
+        if self._study.training.repeats > 1 or not gains_from_head_start(loop):
             analyse()
             return trainer_of
         trainer = trainer_of(self._context(self.plan))
-        return (lambda _: trainer) if with_head_start(self.loop, analyse, trainer) else trainer_of
+        return (lambda _: trainer) if with_head_start(loop, analyse, trainer) else trainer_of
 
     def _alone(self) -> Alone:
         """A site's gain is that from the model which is delivered."""

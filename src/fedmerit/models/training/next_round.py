@@ -9,7 +9,8 @@ from fedmerit.core.errors import FedmeritError, SitesLostError
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.models.training.records import State
 
-Done, Scored = TypeVar("Done"), TypeVar("Scored")
+Done = TypeVar("Done")
+Scored = TypeVar("Scored")
 
 
 class NextRound(Generic[Done]):

@@ -23,7 +23,14 @@ from fedmerit.data.agreeing.summarising import class_keys
 from fedmerit.data.agreeing.units import unit_notices, unseen_unit_notices
 from fedmerit.data.harmonising import name_key
 from fedmerit.data.reading.table import read_table
-from fedmerit.data.schema import WILD_LIMIT, FollowUp, NumberFeature, Target, is_in_points
+from fedmerit.data.schema import (
+    WILD_LIMIT,
+    FollowUp,
+    LabelClass,
+    NumberFeature,
+    Target,
+    is_in_points,
+)
 from fedmerit.data.settings import Dialect
 from fedmerit.federation.coordinator.secure_aggregation import named_once
 from fedmerit.federation.coordinator.server import Federation
@@ -52,7 +59,7 @@ def agree_target(
                 "whether the event happened, as 1 and 0 do. Check that --label and --time are not swapped."
             )
 
-        def events() -> tuple[Label, Target, tuple[str, ...]]:
+        def events() -> tuple[Label, Target, LabelClass | None]:
             title = column_labels(profiles).get(name, "")
             label = replace(_counted(federation, key, name, numeric), title=title)
             return label, *label.as_events(data.positive, data.competing, least)
