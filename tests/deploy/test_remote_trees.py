@@ -60,10 +60,11 @@ def test_sites_that_restart_within_a_tree_rebuild_their_margins(masks, link):
 @pytest.mark.parametrize("masks", [False, True])
 def test_trees_go_on_without_a_site_that_leaves_within_a_tree(masks, link):
     link.save(sites((200, 150, 100, 300)))
-    seen = []
+    seen = set()
 
     def meddle(site, request, reply):
-        seen.extend([1] * (site == "d" and bool(histograms_of(request))))
+        # The sites' own models are asked for in the same exchanges.
+        seen.update([link.exchanges] * (site == "d" and bool(histograms_of(request))))
         return "silent" if site == "d" and len(seen) >= 18 else reply
 
     link.meddle, out = meddle, link.folder / "run"
@@ -97,3 +98,15 @@ def test_a_site_refuses_histograms_that_do_not_fit_its_model(link):
     link.meddle = meddle
     link.run(**OPTIONS)
     assert len(refusals) == 7 and all("do not fit its model" in text for text in refusals)
+
+
+def test_the_sites_own_models_grow_in_the_exchanges_of_the_shared_one(link):
+    exchanges = set()
+
+    def meddle(site, request, reply):
+        exchanges.update([link.exchanges] * isinstance(request, Histograms))
+        return reply
+
+    link.meddle = meddle
+    assert link.run(**OPTIONS)["sites"] == run_network(link.files, **OPTIONS)["sites"]
+    assert len(exchanges) <= 12 * 4 + 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from threading import Event
 
@@ -145,6 +146,10 @@ class HorizontalRun(Run, Session):
         for analysis in analyses() if self._inputs.trial is None else ():
             analysis.after_baselines(self)
         return self._seal(loop.journal, self.tensors, self.other_models)
+
+    def _context(self, plan: Plan, repeat: int = 0) -> TrainingContext:
+        with_alone = self._inputs.with_baselines and not repeat
+        return replace(super()._context(plan, repeat), with_alone=with_alone)
 
     def _before_training(self, loop: RoundLoop, trainer_of: TrainerOf) -> TrainerOf:
         """A trainer that has begun meanwhile goes on."""

@@ -32,6 +32,7 @@ class TrainingContext:
     Attributes:
         settings: What `--set` and the defaults give the chosen methods.
         observer: Makes one, given the sizes of the model's layers.
+        with_alone: Whether `alone` will follow the rounds, if the study's protection allows it.
     """
 
     federation: Federation
@@ -41,6 +42,7 @@ class TrainingContext:
     settings: Settings
     observer: Callable[["TrainingContext", list[int]], "Observer"]
     repeat: int = 0
+    with_alone: bool = False
 
     @cached_property
     def weights(self) -> dict[str, float]:

@@ -5,9 +5,9 @@ asked for, since sites merge and noise their cells and one cannot be had from th
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from threading import Event
 from typing import Literal
 
@@ -108,15 +108,11 @@ class Booster:
             "trees.gains": np.zeros((count, 2, len(self.model.schema.features))),
         }
 
-    def fit(self) -> np.ndarray:
-        """Each coalition's model, from start to end."""
-        return _models(self.model, self.grow(self.start(), self.growth.trees)[0])
-
     def grow(self, state: State, until: int) -> tuple[State, set[str]]:
         """The state with up to that many trees, and the sites whose sums covered no row."""
         own = {name: state[name].copy() for name in state if name.startswith("trees.")}
         before, idle = own["trees.grown"], set[str]()
-        count, until = before.shape[1], min(until, self.growth.trees)
+        count, until = before.shape[1], min(max(until, before.shape[1]), self.growth.trees)
         own["trees.grown"] = np.zeros((len(before), until, *before.shape[2:]))
         own["trees.grown"][:, :count] = before
         # The last tree is judged by a further exchange, which grows nothing.
@@ -212,6 +208,9 @@ class Booster:
 class BoostingRounds(SummedRounds[Trees]):
     """Round 0 also agrees the bins, and fixes the largest of the study's and the sites' --min-count."""
 
+    # Some sites, and the state of their models alone so far. Without it, `alone` grows the same.
+    _head_start: tuple[list[str], State] | None = None
+
     def first_state(self) -> State:
         least, columns = self.federation.rule.least, len(self.model.schema.numbers)
         growth = self._growth(least)
@@ -226,7 +225,12 @@ class BoostingRounds(SummedRounds[Trees]):
         self, state: State, past: Sequence[Round], sites: Sequence[str]
     ) -> tuple[State, Round]:
         booster = self._booster(state)
-        state, idle = booster.grow(state, len(past) * -(-booster.growth.trees // self.rounds))
+        until = len(past) * -(-booster.growth.trees // self.rounds)
+        works: list[Callable[[], object]] = [partial(booster.grow, state, until)]
+        # At real sites, the models that `alone` needs then take few exchanges of their own.
+        if self.context.with_alone and self.federation.shares_exchanges:
+            works += [partial(self._grow_alone, state, until)]
+        state, idle = self.federation.together(*works)[0]
         grown = self._described(booster.growth, state) if _is_done(state) else None
         return self.recorded(self.model.packed(_kept(state)), state, past, sites, grown, idle)
 
@@ -234,15 +238,28 @@ class BoostingRounds(SummedRounds[Trees]):
         models, wanted = self.models(state), self.scored_sites()
         pairs = zip(self.coalitions, models, strict=True)
         own = {members[0]: model for members, model in pairs if len(members) == 1}
-        if rest := [site for site in wanted if site not in own]:
-            own |= dict(zip(rest, self._booster(state, [[s] for s in rest]).fit(), strict=True))
+        if wanted - own.keys():
+            sites, grown = self._grow_alone(state, self._booster(state).growth.trees)
+            own |= dict(zip(sites, _models(self.model, grown), strict=True))
+            self._head_start = None
         return self.observer.scoring.alone({site: own[site] for site in wanted}, models[0], {})
 
     def refit_settings(self, state: State) -> Settings:
         return {"trees": len(_kept(state)), "stop-share": 0}
 
     def pooled(self, state: State, abandoned: Event) -> np.ndarray:
-        return self._booster(state, [[POOLED]]).fit()
+        booster = self._booster(state, [[POOLED]])
+        return _models(self.model, booster.grow(booster.start(), booster.growth.trees)[0])
+
+    def _grow_alone(self, state: State, until: int) -> tuple[list[str], State]:
+        """The scored sites that are no coalition by themselves, and the state of their own models."""
+        single = {members[0] for members in self.coalitions if len(members) == 1}
+        sites, own = self._head_start or ([s for s in self.scored_sites() if s not in single], {})
+        if sites:
+            booster = self._booster(state, [[site] for site in sites])
+            own = booster.grow(own or booster.start(), until)[0]
+        self._head_start = sites, own
+        return sites, own
 
     def _growth(self, min_count: int) -> Growth:
         given = self.context.settings
