@@ -7,10 +7,15 @@ from helpers import table
 
 import fedmerit
 from fedmerit.federation.coordinator.server import MaskedSums
+from fedmerit.federation.disclosure import Rule, Tails
 from fedmerit.federation.engines import local
 from fedmerit.federation.engines.local import LocalEngine
+from fedmerit.federation.many_tails import ManyTails
 from fedmerit.federation.query import POLL_GRAIN, QUERIES, Poll, Query, Statistic
 from fedmerit.runs.registry import analyses
+from fedmerit.valuation.aumann_shapley.basis import SKETCH_BUCKETS
+from fedmerit.valuation.aumann_shapley.overlaps import find_overlaps
+from fedmerit.valuation.aumann_shapley.queries import HEAD
 
 # Some are too small to hold rows out, or for any figure of their own. The last joins no crowd.
 SIZES = 3, 7, 11, 24, 40, 41, 66, 68, 130, 130, 300
@@ -124,3 +129,28 @@ def test_kept_replies_are_still_each_site_s_and_masked(monkeypatch, tmp_path):
     assert set(index.filter(form="masked")["site"]) == tables.keys()
     words = np.load(tmp_path / "kept" / index["file"][0])["sums"]
     assert np.median(np.abs(words.view(np.int64))) > 2**55
+
+
+@pytest.mark.parametrize("least", [1, 2, 5])
+def test_the_tails_of_many_columns_are_those_of_each(least):
+    random, reaches = np.random.default_rng(least), np.array([0.1, 1, 30])
+    for people in (1, 2, 4, 5, 6, 14, 15, 40):
+        wild = random.standard_cauchy((30, people)) ** 3
+        values = np.vstack([wild, random.poisson(0.3, wild.shape), np.full((1, people), 0.1)])
+        many, each = ManyTails.of(values, least), [Tails.of(v, None, Rule(least)) for v in values]
+        centres = np.full(len(values), 0.25)
+        assert many.dominating().tolist() == [own.dominating() for own in each]
+        assert many.beyond(centres, centres).tolist() == [own.beyond(0.25, 0.25) for own in each]
+        wanted = [own.sharing(0.25, reaches) for own in each]
+        np.testing.assert_allclose(many.sharing(centres, reaches), wanted, 1e-9)
+
+
+def test_overlaps_are_found_across_the_blocks_in_which_sketches_are_compared():
+    sketches = np.random.default_rng(0).normal(size=(600, HEAD + 1 + SKETCH_BUCKETS))
+    sketches[:, : HEAD + 1] = 100, 0, 0, 1, 0, 100
+    sketches[[300, 599]] = sketches[[7, 598]]
+    found = find_overlaps({f"{place:03}": own for place, own in enumerate(sketches)})
+    assert [(own.sites, own.rows) for own in found] == [
+        (("007", "300"), 100),
+        (("598", "599"), 100),
+    ]

@@ -33,6 +33,8 @@ class Rule:
         return self.least == 1
 
     def is_few(self, people: ArrayLike) -> np.ndarray:
+        if isinstance(people, int):
+            return np.array(0 < people < self.least)
         people = np.asarray(people)
         return (people > 0) & (people < self.least)
 

@@ -39,6 +39,7 @@ class Query(Request):
         is_total: Whether the analyst usually gets it only within a masked total.
         is_exact_in_totals: Whether nothing is suppressed in it there.
         prepares: Whether it encodes the rows that later queries work on.
+        is_dense: Whether its form for a crowd is mostly arithmetic, which threads can share.
     """
 
     name: ClassVar[str]
@@ -48,6 +49,7 @@ class Query(Request):
     is_total: ClassVar[bool] = False
     is_exact_in_totals: ClassVar[bool] = False
     prepares: ClassVar[bool] = False
+    is_dense: ClassVar[bool] = False
 
     @abstractmethod
     def compute(self, site: SiteData) -> Any:

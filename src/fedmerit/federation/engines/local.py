@@ -168,10 +168,12 @@ class LocalEngine(Engine):
                 own.append([name])
             else:
                 sizes[name] = len(data.prepared.rows("training")) if data.prepared else 0
-        for names in crowds.values():
-            own += (names[start : start + _AT_ONCE] for start in range(0, len(names), _AT_ONCE))
         # The largest start first, so that none is left working alone at the end.
-        return own, [[name] for name in sorted(sizes, key=lambda name: -sizes[name])]
+        shared = [[name] for name in sorted(sizes, key=lambda name: -sizes[name])]
+        for names in crowds.values():
+            parts = (names[start : start + _AT_ONCE] for start in range(0, len(names), _AT_ONCE))
+            (shared if requests[names[0]].is_dense else own).extend(parts)
+        return own, shared
 
     def _site(self, name: str) -> Release:
         return self._pooled if name == POOLED else self._sites[name]

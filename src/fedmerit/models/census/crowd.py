@@ -72,7 +72,7 @@ class CrowdParts:
             far, rest = tails.squares(centres)
             whole, each = (
                 far.sum(axis=-1) + rest,
-                np.append(far, rest / max(1, tails.core.shape[-1])),
+                np.append(far, rest / max(1, tails.others)),
             )
             anyone += parts @ whole
             if not whole.any():

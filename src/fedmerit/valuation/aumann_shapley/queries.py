@@ -111,6 +111,7 @@ class LabelCounts(OfValuedRows):
 
 
 class AtPoint(OfValuedRows):
+    is_dense = True
     point: PathPoint
 
     def rows(self, site: SiteData) -> ValuedRows:

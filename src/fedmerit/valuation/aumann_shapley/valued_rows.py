@@ -42,7 +42,7 @@ class ValuedRows:
             firsts = np.unique(mixed(content_hashes(rows), rows.kin), return_index=True)[1]
             rows = rows.take(np.argsort(~np.isin(np.arange(len(rows)), firsts), stable=True))
         originals, self._schema, self._rule = find_originals(rows), schema, rule
-        common = int(stream(seed, "valuation").integers(2**62))
+        common = _common_key(seed)
         own = int(stream(seed, name, "valuation").integers(2**62))
         # Hashes of a few rows would help to guess them, and could agree by chance.
         enough, hashes = max(_FEWEST_HASHED, rule.least), originals.hashes
@@ -232,6 +232,11 @@ class ValuedRows:
         else:
             chances = shared_chances(outputs, self._schema.target)
         return weights[:, None] * (chances - labels), weights[:, None] * chances * (1 - chances)
+
+
+@cache
+def _common_key(seed: int) -> int:
+    return int(stream(seed, "valuation").integers(2**62))
 
 
 def folds_of(hashes: np.ndarray, count: int) -> np.ndarray:
