@@ -94,6 +94,7 @@ def test_messy_files_read_alike_on_every_path(tmp_path, monkeypatch):
         with monkeypatch.context() as large:
             large.setattr(delimited, "_SCANNED_BYTES", range(2**31))
             large.setattr(delimited, "_PIECE", 7)
+            large.setattr(cells, "FEW_CELLS", 1)
             np.testing.assert_equal(outcome(*given), expected, str(seed))
 
 

@@ -50,19 +50,29 @@ class Candidates:
         # Most cells of most files are plain numbers, which need none of the tests on the others.
         self.others = ~matches(written, PLAIN_NUMBER)
         self._written, (self.cells, self.damaged) = written, _tidied(written, self.others)
-        self.lower = lower = self.cells.str.to_lowercase()
+        self._lower_others = only(self.cells, self.others)
+        if len(self._lower_others):
+            self._lower_others = self._lower_others.str.to_lowercase()
         real = {tidy(word).lower() for word in dialect.of_column("not_missing", name)} - {""}
-        self.missing = self.are_words(MISSING - real) | among(lower, {*self.stated.values()} - real)
+        self.missing = self.are_words(MISSING - real)
+        if self.stated:
+            self.missing |= among(self.lower, {*self.stated.values()} - real)
         self.blank = self.missing | self.are_words(MAYBE_MISSING - real)
         self.rows = self.counts * ~self.blank
         self.is_plain = not (self.others & ~self.blank).any()
         self.numbers, self.unit = self._numbers(dialect.by_cell)
         years = [int(year) for year in dialect.of_column("century", name) if year.isdecimal()]
-        self.dates, self.short_years = read_dates(lower, years[-1] if years else None, self.others)
+        self.dates, self.short_years = read_dates(
+            self._lower_others, years[-1] if years else None, self.others
+        )
+
+    @cached_property
+    def lower(self) -> pl.Series:
+        return self._lower_others if self.others.all() else self.cells.str.to_lowercase()
 
     def _numbers(self, each_alone: bool) -> tuple[Readings[Decimal], str]:
         if self.is_plain:
-            return read_plain_numbers(self.lower, ~self.blank), ""
+            return read_plain_numbers(self.cells, ~self.blank), ""
         values = self.lower
         if self.blank.any():
             values = values.clone().scatter(np.flatnonzero(self.blank), "")
@@ -70,14 +80,18 @@ class Candidates:
 
     def are_words(self, words: Collection[str]) -> np.ndarray:
         """Which cells are among these words, of which none is a number."""
-        found = self.others & bool(words)
-        found[found] = among(only(self.lower, found), words)
+        found = self.others.copy()
+        found[self.others] = among(self._lower_others, words)
         return found
 
     @cached_property
     def is_numeric(self) -> bool:
         readable = np.isfinite(self.numbers.either)
         return bool(readable.any() and (readable | self.blank).all())
+
+    @property
+    def may_be_codes(self) -> bool:
+        return not self.is_plain or _names_codes(self.name)
 
     @property
     def flags(self) -> np.ndarray:
@@ -125,8 +139,8 @@ class Candidates:
         self, mark: Decimal | None, elsewhere: Decimal | None, point_is_usual: bool
     ) -> tuple[np.ndarray, Doubt | None]:
         """By the `mark` if there is one, and else by what its cells and the rest of the file allow."""
-        values = only(self.lower, ~self.blank)
-        if _are_flags(values[row].removesuffix(".") for row in range(len(values))):
+        cells = self.cells if self.is_plain else self.lower
+        if _are_flags(cells[int(cell)].removesuffix(".") for cell in np.flatnonzero(~self.blank)):
             return self.flags, None
         if mark or np.array_equal(self.numbers["point"], self.numbers["comma"], equal_nan=True):
             return self.numbers[mark or "point"], None
@@ -137,6 +151,7 @@ class Candidates:
             )
             return np.fmin(*self.numbers.values()), self._doubt(self.telling, problem)
         # As decimals, cells such as 1.234 would be an odd mix with 950.
+        values = only(cells, ~self.blank)
         may_group = all(matches(values, own).any() for own in (r"^-?[1-9]\d\d$", r"\.\d{3}$"))
         if elsewhere == "comma" or (elsewhere and not may_group):
             return self.numbers[elsewhere], None
@@ -234,7 +249,7 @@ def interpret(grid: Grid, dialect: Dialect) -> tuple[list[Column], Grid]:
             number_doubt=number_doubt or own.dash_doubt,
             date_doubt=date_doubt,
             damaged=own.damaged,
-            coding=_coding(own.name, own.lower, own.rows, own.is_plain),
+            coding=_coding(own.name, own.lower, own.rows) if own.may_be_codes else None,
             may_be_ticks=decimal != "comma" and own.are_ticks,
         )
         columns.append(column)
@@ -260,7 +275,9 @@ def _words_for_missing(columns: Sequence[Candidates]) -> list[str]:
     counts: Counter[str] = Counter()
     for column in (column for column in columns if column.is_numeric):
         for cell in np.flatnonzero(column.blank).tolist():
-            counts["" if column.missing[cell] else column.lower[cell]] += column.counts[cell]
+            counts["" if column.missing[cell] else column.cells[cell].lower()] += column.counts[
+                cell
+            ]
     return [] if "" in counts else sorted(word for word, count in counts.items() if count >= 3)
 
 
@@ -281,16 +298,15 @@ def _tidied(cells: pl.Series, others: np.ndarray) -> tuple[pl.Series, tuple[int,
     return cells.clone().scatter(untidy, tidied), tuple(damaged.tolist())
 
 
-def _coding(name: str, cells: pl.Series, rows: np.ndarray, is_plain: bool = False) -> Coding:
+def _coding(name: str, cells: pl.Series, rows: np.ndarray) -> Coding:
     """Whether cells that look like numbers are codes, such as diagnoses, among which 042 is not 42.
 
     >>> [_coding("x", pl.Series(own), np.ones(2)) for own in (["042", "42"], ["01", "12"], ["0.5", "1"])]
     ['codes', None, None]
     """
-    words = set(name_words(name))
-    is_named = bool(words & CODES) and not words & QUANTITIES
+    is_named = _names_codes(name)
     cells, rows = only(cells, rows > 0), rows[rows > 0]
-    if not is_named and (is_plain or not matches(cells, "^(0|[a-z]{1,2})[0-9]").any()):
+    if not is_named and not matches(cells, "^(0|[a-z]{1,2})[0-9]").any():
         return None
     digits, lettered = (cells.str.contains(pattern).to_numpy() for pattern in (_DIGITS, _LETTERED))
     padded = digits & cells.str.contains("^0[0-9]").to_numpy()
@@ -307,6 +323,11 @@ def _coding(name: str, cells: pl.Series, rows: np.ndarray, is_plain: bool = Fals
     if clashes:
         return "clash"
     return "suspected" if longest > 3 or (is_named and digits.sum() > 10) else None
+
+
+def _names_codes(name: str) -> bool:
+    words = set(name_words(name))
+    return bool(words & CODES) and not words & QUANTITIES
 
 
 def _unanimous(evidence: Iterable[Convention | None], otherwise: Any) -> Convention | None:

@@ -14,7 +14,7 @@ from fedmerit.data.words import CURRENCIES, CURRENCY_SIGNS, any_of
 _MONEY = rf"(?:[{CURRENCY_SIGNS}]|{any_of(CURRENCIES)})"
 # As programs write numbers. No such cell is untidy, a date, a word for missing or a padded code.
 PLAIN_NUMBER = r"^-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?$"
-_WHOLE_OR_GROUPED = r"^-?(?:[0-9]+|[1-9][0-9]{0,2}\.[0-9]{3})(?:e.*)?$"
+_WHOLE_OR_GROUPED = r"^-?(?:[0-9]+|[1-9][0-9]{0,2}\.[0-9]{3})(?:[eE].*)?$"
 _CURRENCY = rf"^[-+(]?([{CURRENCY_SIGNS}] ?|{any_of(CURRENCIES)} )[-(\d.,]"
 _UNIT = (
     rf"^[-+(]?[\d.,' ]*\d\)?( ?[%{CURRENCY_SIGNS}]| ?°[a-z]?| [\p{{L}}/]{{1,8}}\d?|[a-z/]{{2,6}})$"
@@ -163,20 +163,20 @@ def read_implied(cells: pl.Series) -> np.ndarray:
 
 
 def read_dates(
-    cells: pl.Series, century: int | None, tried: np.ndarray | None = None
+    cells: pl.Series, century: int | None, among: np.ndarray | None = None
 ) -> tuple[Readings[DateOrder], np.ndarray]:
     """Tidy, lower-case cells as days since 1970, and those whose two-digit year lacks a `century`.
 
-    Any but the `tried` cells are known to be no dates.
+    With a mask, they lie `among` other cells, which are no dates.
 
     >>> read_dates(pl.Series(["1970-01-02t12:00", "3 jan 1970", "01/02/70"]), 1900)[0].either.tolist()
     [1.5, 2.0, 31.0]
     """
-    days, short = np.full((2, len(cells)), np.nan), np.zeros(len(cells), bool)
-    dated = np.ones(len(cells), bool) if tried is None else tried.copy()
-    dated[dated] = matches(only(cells, dated), _PATTERN)
+    dated = np.ones(len(cells), bool) if among is None else among.copy()
+    days, short = np.full((2, len(dated)), np.nan), np.zeros(len(dated), bool)
+    dated[dated.copy()] = are_dates = matches(cells, _PATTERN)
     if dated.any():
-        parts = cells.filter(dated).str.extract_groups(_PATTERN)
+        parts = cells.filter(are_dates).str.extract_groups(_PATTERN)
         day, clock, seconds, half, zone = parts.struct.unnest()
         day = day.str.replace("([a-z]{3})[a-z]*", " $1 ").str.extract_all(r"\w+").list.join(" ")
         is_short, first = ~day.str.contains(r"\d{4}"), century or 2000

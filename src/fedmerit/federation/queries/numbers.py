@@ -83,7 +83,8 @@ class OfNumbers(OfTable):
         asked = [own for own in self.kinds.items() if own[1] != "category"]
         # A table that is kept on disk is loaded once, and only if a column is still unread.
         if unread := [own for own in asked if own not in read]:
-            found = _read(site.table(self.among), unread, name_key(site.label or ""), rule)
+            table = site.table(self.among, {key for key, _ in unread})
+            found = _read(table, unread, name_key(site.label or ""), rule)
             read |= zip(unread, found, strict=True)
         return {own[0]: read[own] for own in asked}
 

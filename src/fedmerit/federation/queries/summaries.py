@@ -56,7 +56,7 @@ class Summarise(OfNumbers):
         numbers, categories = self._held(site), {}
         odd = {key: own.oddities for key, own in numbers.items()}
         if words := [key for key, kind in self.kinds.items() if kind == "category"]:
-            table = site.table(self.among)
+            table = site.table(self.among, words)
             for key in (key for key in words if key in table.columns):
                 table.require_sound(column := table.columns[key])
                 odd[key] = tuple(oddities.of_categories(table, column))
@@ -134,8 +134,8 @@ class Summarise(OfNumbers):
 
     def _sides(self, site: SiteData) -> tuple[int, dict[str, tuple[int, int]]]:
         """The rows and, with --person, the people with and without a value in each column."""
-        table, found = site.table(self.among), {}
-        for key, column in table.columns.items() if table.persons is not None else ():
+        table, found = site.table(self.among, ()), {}
+        for key, column in () if table.persons is None else site.table(self.among).columns.items():
             empty = (column.missing | column.missing_word)[column.codes]
             found[key] = people_in(~empty, table.persons), people_in(empty, table.persons)
         return len(table), found
@@ -227,7 +227,7 @@ def classes_of(
     """With the people in each."""
 
     def count() -> tuple[Classes, dict[str, int]]:
-        table = site.table(among)
+        table = site.table(among, [name_key(site.label or "")])
         column = table.require(site.label or "", "--label")
         found = summarising.classes(table, column, numeric)
         keys = summarising.class_keys(column, numeric)
@@ -292,7 +292,7 @@ class CategoryCounts(Statistic):
         return tuple(self.names)
 
     def sums(self, site: SiteData) -> np.ndarray:
-        table, found = site.table(), list[int]()
+        table, found = site.table(needed=self.names), list[int]()
         for key, names in self.names.items():
             own = Categories(counts={}, rare=0, merges_case=False)
             if key in table.columns:

@@ -3,9 +3,9 @@
 import pickle
 import tempfile
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -75,6 +75,8 @@ class SiteData:
     copies: Copies = field(default_factory=Copies, init=False)
     _compared: tuple[str, ...] | None = field(default=None, init=False)
     _store: Table | IO[bytes] | None = field(default=None, init=False)
+    # Where each column lies in a table that is kept on disk.
+    _starts: dict[str, int] = field(default_factory=dict, init=False)
     # What it is in a study without a server of the usual kind, such as a party or a peer.
     _role: Any = field(default=None, init=False)
     _kept: dict[object, Any] = field(default_factory=dict, init=False)
@@ -85,17 +87,28 @@ class SiteData:
         if self.tables_on_disk:
             self._store = file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, file.close)
-            pickle.dump(table, file, pickle.HIGHEST_PROTOCOL)
+            pickle.dump(replace(table, columns={}), file, pickle.HIGHEST_PROTOCOL)
+            self._starts = {}
+            for key, column in table.columns.items():
+                self._starts[key] = file.tell()
+                pickle.dump(column, file, pickle.HIGHEST_PROTOCOL)
 
-    def table(self, among: Among | None = None) -> Table:
-        table = self._in_turn(self._store)
-        if not isinstance(table, Table):
-            table.seek(0)
-            table = pickle.load(table)
+    def table(self, among: Among | None = None, needed: Collection[str] | None = None) -> Table:
+        """It may lack the columns whose keys are not `needed`."""
+        if not isinstance(table := self._in_turn(self._store), Table):
+            table = self._loaded(table, None if among else needed)
         if among is None:
             return table
         matched = partial(load(_MATCHED_ROWS), self.name, self.post, table, among)
         return self.kept(among.envelope.tobytes(), matched)
+
+    def _loaded(self, file: IO[bytes], needed: Collection[str] | None) -> Table:
+        def at(start: int) -> Any:
+            file.seek(start)
+            return pickle.load(file)
+
+        keys = (key for key in self._starts if needed is None or key in needed)
+        return replace(at(0), columns={key: at(self._starts[key]) for key in keys})
 
     def find_copies(self, table: Table, schema: Schema) -> Copies:
         """Once for each set of columns. A real site's officer finds them listed in its kit."""

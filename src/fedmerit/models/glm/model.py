@@ -189,6 +189,10 @@ class Binomial(Glm):
         losses = (np.maximum(logits, 0) + np.log1p(odds))[:, 0]
         return losses, signs * wrong, (wrong * (1 - wrong))[..., None]
 
+    def row_losses(self, predictor: np.ndarray, rows: Rows) -> np.ndarray:
+        logits = (1 - 2 * rows.targets) * predictor[:, 0]
+        return np.asarray(np.maximum(logits, 0) + np.log1p(np.exp(-np.abs(logits))))
+
     def slopes(self, predictors: np.ndarray, targets: np.ndarray) -> np.ndarray:
         # NumPy vectorises tanh, which makes this several times faster than expit.
         return np.tanh(predictors / 2) / 2 + (0.5 - targets[:, None])

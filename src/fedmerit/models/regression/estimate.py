@@ -63,10 +63,10 @@ class Estimate:
         Those are by Barnard and Rubin (1999).
         """
         assert self.sampling is not None
-        within = max(0.0, float(weights @ self.sampling @ weights))
+        within = max(0.0, quadratic(weights, self.sampling))
         if self.between is None or not within:
             return within, self.freedom, None
-        added = (1 + 1 / self.imputations) * max(0.0, float(weights @ self.between @ weights))
+        added = (1 + 1 / self.imputations) * max(0.0, quadratic(weights, self.between))
         lost = added / (within + added)
         return within + added, self._capped(lost**2 / (self.imputations - 1), lost), lost
 
@@ -99,6 +99,12 @@ class Estimate:
         covariance, freedom = self.joint_covariance(weights)
         values = weights @ self.fit
         return joint_test(float(values @ solve(covariance, values)), len(weights), freedom)
+
+
+def quadratic(weights: np.ndarray, matrix: np.ndarray) -> float:
+    """`weights @ matrix @ weights`, where most weights are zero, as in a contrast of two levels."""
+    (used,) = weights.nonzero()
+    return float(weights[used] @ matrix[used[:, None], used] @ weights[used])
 
 
 def joint_test(chi_square: float, freedom: int, denominator: float | None = None) -> JointTest:

@@ -12,7 +12,7 @@ from fedmerit.core.options import Options
 from fedmerit.data.design import SITE, SITE_IF_TAKEN, Block, DesignMatrix
 from fedmerit.data.harmonising import category_key, name_key
 from fedmerit.data.schema import MISSING, Target
-from fedmerit.models.regression.estimate import Estimate, inverse_of
+from fedmerit.models.regression.estimate import Estimate, inverse_of, quadratic
 from fedmerit.models.regression.model import Regression
 from fedmerit.models.regression.records import Fit, Term
 from fedmerit.models.regression.solver import level_blocks
@@ -126,8 +126,9 @@ def contrasts(model: Regression, gram: np.ndarray, bases: np.ndarray) -> Iterato
             mean = gram[0, numbers[block.key]] / known if known > 1e-9 * gram[0, 0] else 0
             yield Contrast(block, block.start, each[block.start] - mean * each[numbers[block.key]])
         else:
-            for column in (column for column in block.columns if column != base_of[block]):
-                yield Contrast(block, column, each[column] - each[base_of[block]])
+            base = base_of[block]
+            for column in (column for column in block.columns if column != base):
+                yield Contrast(block, column, each[column] - each[base])
 
 
 Judge = Callable[[Contrast, np.ndarray], dict[str, Any]]
@@ -161,7 +162,7 @@ def named_terms(
                 "outcome": outcome,
                 "group": group,
             }
-            yield own, contrast, np.kron(equation, contrast.weights)
+            yield own, contrast, np.outer(equation, contrast.weights).ravel()
 
 
 def unit_of(model: Regression) -> float:
@@ -201,9 +202,9 @@ def describe_fit(
 ) -> Fit:
     """The columns that are `merged` were taken for their commonest level, or for zero."""
     gram, covariance = found.null[: model.design.width, : model.design.width], found.covariance
-    penalties = np.diag(model.penalties(found.penalty))
-    null = inverse_of(found.null + penalties, np.tile(found.free, model.equations))
-    next_step, shrinkage = covariance @ found.gradient, covariance @ penalties
+    penalties, is_finite = model.penalties(found.penalty), np.isfinite(covariance).all()
+    null = inverse_of(found.null + np.diag(penalties), np.tile(found.free, model.equations))
+    next_step, pull = covariance @ found.gradient, covariance @ (penalties * found.fit)
 
     def judge(contrast: Contrast, weights: np.ndarray) -> dict[str, Any]:
         column, kind = contrast.column, contrast.block.kind
@@ -216,12 +217,13 @@ def describe_fit(
             return {"status": "aliased", "partners": partners}
         if not found.has_converged:
             return {"status": "not-converged"}
-        spread, usual = weights @ covariance @ weights, weights @ null @ weights
+        spread, usual = quadratic(weights, covariance), quadratic(weights, null)
         moving = abs(weights @ next_step) > _STILL_MOVING * np.sqrt(usual)
-        if moving or not 0 < spread < _VARIANCE_LOST * usual:
+        if moving or not (is_finite and 0 < spread < _VARIANCE_LOST * usual):
             return {"status": "separated"}
-        share = weights @ shrinkage @ covariance @ weights / spread
-        shift = np.log(2) * abs(weights @ shrinkage @ found.fit) / np.sqrt(usual)
+        (used,) = weights.nonzero()
+        share = penalties @ np.square(weights[used] @ covariance[used]) / spread
+        shift = np.log(2) * abs(weights @ pull) / np.sqrt(usual)
         rests = share > PENALTY_SHARE or shift > _PENALTY_SHIFT
         known: dict[str, Any] = {
             "status": "penalty-dependent" if rests else "estimated",

@@ -11,7 +11,6 @@ import numpy as np
 
 from fedmerit.core.errors import RunError
 from fedmerit.core.limits import chunks
-from fedmerit.core.special import solve_triangular
 from fedmerit.data.design import Block, DesignMatrix
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.models.likelihood import Likelihood
@@ -238,10 +237,9 @@ def independent_columns(gram: np.ndarray, candidates: np.ndarray) -> np.ndarray:
     kept: list[int] = []
     factor = np.zeros_like(gram)
     for column in np.flatnonzero(candidates):
-        count, along = len(kept), gram[kept, column]
-        if kept:
-            along = solve_triangular(factor[:count, :count], along, lower=True)
-        if (left := gram[column, column] - along @ along) > _ALIASED * gram[column, column]:
-            factor[count, : count + 1] = *along, np.sqrt(left)
+        earlier = factor[: len(kept), column:]
+        left = gram[column, column:] - earlier[:, 0] @ earlier
+        if left[0] > _ALIASED * gram[column, column]:
+            factor[len(kept), column:] = left / np.sqrt(left[0])
             kept.append(int(column))
     return np.isin(np.arange(len(gram)), kept)
