@@ -79,15 +79,19 @@ class Chains:
                 self._stack.codes[missing, place] = self._schema.categories[place].commonest
         fill_products(self._schema, self._stack.numbers, self._stack.codes)
 
+    def complete_rows(self) -> Rows:
+        return self._rows.take(np.delete(np.arange(len(self._rows)), self._incomplete))
+
+    def imputed_rows(self, imputation: int) -> Rows:
+        size = len(self._incomplete)
+        return self._stack.take(slice(imputation * size, (imputation + 1) * size))
+
     def completed(self, imputation: int) -> Rows:
-        if not (size := len(self._incomplete)):
+        if not len(self._incomplete):
             return self._rows
-        own = slice(imputation * size, (imputation + 1) * size)
+        own = self.imputed_rows(imputation)
         numbers, codes = self._rows.numbers.copy(), self._rows.codes.copy()
-        numbers[self._incomplete], codes[self._incomplete] = (
-            self._stack.numbers[own],
-            self._stack.codes[own],
-        )
+        numbers[self._incomplete], codes[self._incomplete] = own.numbers, own.codes
         return replace(self._rows, numbers=numbers, codes=codes)
 
     def advance(self, draw: Draw) -> None:

@@ -137,7 +137,28 @@ class InputProducts(OnSample):
     centre: np.ndarray
     within_site: bool
 
+    def sums(self, site: SiteData) -> np.ndarray:
+        """The complete rows are the same in every imputation and cycle, so they are summed once."""
+        model, whole = self.model(site, self.fits), site.learner.fitted_rows(self.every_row)
+        if self.draw is None or self.subgroup or not len(whole):
+            return super().sums(site)
+        chains, found = self._chains(self.draw, model, whole, site), np.zeros(self.shape)
+
+        def products(rows: Rows) -> np.ndarray:
+            rows = model.design.merged(rows, self.merged) if self.merged else rows
+            return self._products(model, rows, site)
+
+        key = "complete products", self.draw.columns, self.every_row, self.merged
+        fixed = site.learner.remembered(key, lambda: products(chains.complete_rows()))
+        for place, (line, _) in enumerate(zip(found, self.fits, strict=True)):
+            own = products(chains.imputed_rows(place % len(self.draw.fits)))
+            line[:] = self._centred(fixed + own, whole, site)
+        return found
+
     def of(self, model: Regression, rows: Rows, fit: np.ndarray, site: SiteData) -> np.ndarray:
+        return self._centred(self._products(model, rows, site), rows, site)
+
+    def _products(self, model: Regression, rows: Rows, site: SiteData) -> np.ndarray:
         plain = site.learner.remembered("plain design", lambda: DesignMatrix(model.design.schema))
         if self.centre.shape != (plain.width,):
             raise site.learner.mismatch()
@@ -145,9 +166,12 @@ class InputProducts(OnSample):
         plain.as_sparse(rows).add_products(
             products, np.ones(len(rows)), np.zeros(len(rows), int), plain.width
         )
-        sums, (one, other) = products[0, : plain.width], upper_triangle(plain.width)
+        return products[0]
+
+    def _centred(self, products: np.ndarray, rows: Rows, site: SiteData) -> np.ndarray:
+        sums, (one, other) = products[: len(self.centre)], upper_triangle(len(self.centre))
         centre = (
             sums / len(rows) if self.within_site and not self.is_few(rows, site) else self.centre
         )
         about = centre[one] * (sums[other] - len(rows) * centre[other]) + sums[one] * centre[other]
-        return np.concatenate([sums, products[0] - about])
+        return np.concatenate([sums, products - about])
