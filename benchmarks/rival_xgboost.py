@@ -32,4 +32,4 @@ if __name__ == "__main__":
     booster, judged, _ = fit(read(sys.argv[2:]), *json.loads(sys.argv[1]))
     booster.save_model("model.json")
     booster.set_param("eval_metric", "auc")
-    print(booster.eval(xgboost.DMatrix(*judged, enable_categorical=True)).split(":")[1])
+    print(booster.eval(xgboost.DMatrix(*judged, enable_categorical=True)).split(":")[-1])

@@ -98,7 +98,8 @@ class _Block:
         model, table = self._model, self._table
         each, rows, bins = (count, model.outputs), len(table.targets), len(table.lowest) + GROUP
         # A small site's histograms would outweigh its rows.
-        levels = min(model.depth - 1, (table.by_column.size // (3 * bins)).bit_length())
+        affordable = table.by_column.size // (3 * bins * model.outputs)
+        levels = min(model.depth - 1, affordable.bit_length())
         stored, width = (1 << levels) - 1, 2 * bins * (1 + (len(table.weights) > 0)) + 4
         return Kept(
             margins=np.zeros((*each, rows)),
@@ -194,7 +195,7 @@ class BinnedRows:
         size = min(BLOCK_ROWS - 1, max(_LEAST_BLOCK, _CELLS_A_BLOCK // columns))
         is_wide = np.diff(starts) > 2**8
         narrow, wide = np.flatnonzero(~is_wide), np.flatnonzero(is_wide)
-        firsts = np.append(starts[narrow], starts[-1] + np.arange(-len(narrow) % GROUP))
+        firsts = 2 * np.append(starts[narrow], starts[-1] + np.arange(-len(narrow) % GROUP))
         common = starts, self.bins.lowest, model.base, len(cuts), model.depth
         for part in np.array_split(np.arange(len(rows)), max(1, -(-len(rows) // size))):
             fitted = part[~self._stopping[part]]

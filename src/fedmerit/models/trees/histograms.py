@@ -84,9 +84,8 @@ def add_level(
                     left, right = spans[2 * parent + 1, 0], spans[2 * parent + 2, 0]
                     held = parent
                     summed = 2 * parent + 1 + (right[1] - right[0] < left[1] - left[0])
-                rows = kept.order[
-                    slot, output, level % 2, spans[summed, 0, 0] : spans[summed, 0, 1]
-                ]
+                start, end = spans[summed, 0, 0], spans[summed, 0, 1]
+                rows = kept.order[slot, output, level % 2, start:end]
                 part, rest = pair[(summed + 1) % 2], pair[summed % 2]
                 _sum_rows(part, table, rows, kept.slopes[slot, output])
                 if held >= 0:
@@ -237,7 +236,7 @@ def _sum_rows(sums: np.ndarray, table: Table, rows: np.ndarray, slopes: np.ndarr
                     )
                     for byte in range(GROUP):
                         code = word >> _index(8 * byte) & _index(255)
-                        add_pair(cells, two * (_index(firsts[byte]) + code), one, other)
+                        add_pair(cells, _index(firsts[byte]) + two * code, one, other)
             for column in table.wide:
                 codes, start = table.by_column[column], _index(table.starts[column])
                 for place in range(count):

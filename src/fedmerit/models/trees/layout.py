@@ -41,7 +41,7 @@ class Table(NamedTuple):
     Attributes:
         by_column: `[columns, rows]`: each row's bin.
         by_row: `[fitted, groups]`: the same as words, for the columns whose bins a byte can number.
-        firsts: The first bin of each of these columns. Those that only fill up a word get spare bins.
+        firsts: Twice the first bin of each of these columns. Those that fill up a word get spare bins.
         wide: The other columns.
         weights: Of the fitted rows, or none if each weighs one.
         starts, lowest: As in `Bins`.

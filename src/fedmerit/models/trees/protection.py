@@ -113,7 +113,7 @@ def _enough(
             g, h, rows = cells[place, G], cells[place, H], cells[place, ROWS]
             places[count], runs[count, G], runs[count, H], runs[count, ROWS] = place, g, h, rows
             count += _index(rows >= least)
-    return np.int64(count)
+    return int(np.int64(count))
 
 
 @compiled

@@ -124,7 +124,7 @@ def _best_cut(
                 continue
             score = g * g / (h + penalty) + (total[G] - g) ** 2 / (total[H] - h + penalty)
             if score > best:
-                best, cut, with_missing = score, np.int64(place) + 1, joined
+                best, cut, with_missing = score, int(np.int64(place)) + 1, joined
     return best, cut, with_missing
 
 
