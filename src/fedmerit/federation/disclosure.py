@@ -41,7 +41,7 @@ class Rule:
     def has_few(self, people: ArrayLike) -> bool:
         """Whether any count `is_few`."""
         counts = people if isinstance(people, list) else [people]
-        if all(isinstance(count, int) for count in counts):
+        if all(isinstance(count, int | float) for count in counts):
             return any(0 < count < self.least for count in counts)
         return bool(self.is_few(people).any())
 
