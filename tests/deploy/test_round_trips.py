@@ -4,14 +4,19 @@ import json
 from collections import Counter
 
 import pytest
-from helpers import patients, people
+from helpers import patients, people, sites, values
 
 import fedmerit
+from fedmerit.data.settings import Dialect
 from fedmerit.deploy import messages as wire
 from fedmerit.deploy.site.policy import TEMPLATE
 from fedmerit.federation.coordinator.server import Federation
 from fedmerit.federation.messages import Failure
+from fedmerit.federation.queries.learning import Train
 from fedmerit.federation.queries.reading import Describe
+from fedmerit.federation.queries.summaries import ClassSizes
+from fedmerit.runs.connect import connect
+from fedmerit.runs.inputs import gather
 from fedmerit.valuation.aumann_shapley.queries import PathSums
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -67,6 +72,29 @@ def test_a_site_lost_while_training_runs_ahead_is_in_no_round(link, answer, tmp_
     found = link.run(**options, absent="continue", out=tmp_path / "run")
     assert found.sites["rounds_attended"].to_list() == [4, 0, 4]
     assert fedmerit.verify(tmp_path / "run")
+
+
+def test_a_site_lost_after_the_valuation_keeps_its_value_and_its_rounds(link, tmp_path):
+    def meddle(site, request, reply):
+        is_lost = site == "b" and isinstance(request, Train) and request.step.round == 28
+        return "silent" if is_lost else reply
+
+    hold_tables(link, "mlp")
+    link.meddle, options = meddle, STUDIES["mlp"] | {"rounds": 28, "timeout": 1}
+    found = link.run(**options, absent="continue", out=tmp_path / "run")
+    assert found.sites["rounds_attended"].to_list() == [28, 26, 28]
+    assert values(found, "aumann-shapley")["b"] > 0 and fedmerit.verify(tmp_path / "run")
+
+
+def test_a_poll_is_asked_once_until_the_rows_are_read_again(tmp_path):
+    poll = ClassSizes(numeric=False, classes=("yes",), shape=(1,), needed=5)
+    with connect(gather(sites(), {"label": "outcome", "keep_replies": tmp_path})) as federation:
+        for label, has_any in (("outcome", True), ("ward", False)):
+            describe = Describe(dialect=Dialect(), label=label, min_count=5)
+            federation.described(federation.to_all(describe))
+            federation.poll(poll).anyone[:] = not has_any
+            assert federation.poll(poll).anyone == [has_any]
+    assert (tmp_path / "index.csv").read_text().count("class-sizes,total") == 2
 
 
 def test_a_study_stopped_while_training_runs_ahead_resumes_to_the_same_result(link, tmp_path):

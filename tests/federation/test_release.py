@@ -87,7 +87,9 @@ def test_a_poll_tells_nobody_from_too_few_and_enough_and_a_total_is_exact(cases,
     with connect(gather(tables, {"label": "outcome", "keep_replies": tmp_path})) as federation:
         federation.described(federation.to_all(DESCRIBE))
         asked = {"numeric": False, "classes": ("yes",), "shape": (1,)}
-        verdicts = [federation.poll(ClassSizes(**asked, needed=5)) for _ in range(20)]
+        # Given site by site, a poll is asked anew each time.
+        polls = federation.to_all(ClassSizes(**asked, needed=5))
+        verdicts = [federation.poll(polls) for _ in range(20)]
         assert federation.total(ClassCounts(**asked)).tolist() == [sum(cases)]
     assert {(*one.anyone, *one.enough) for one in verdicts} == {(sum(cases) > 0, sum(cases) >= 5)}
     words = [sums_in(tmp_path, line) for line in kept(tmp_path) if line["form"] == "masked"]

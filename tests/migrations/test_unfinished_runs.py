@@ -145,7 +145,8 @@ def test_real_sites_approve_a_new_start_but_one_that_left_is_not_needed(
     loses_a_site, link, tmp_path
 ):
     def silent_from_round_2(site, request, reply):
-        is_gone = site == "b" and isinstance(request, Train) and request.step.round >= 2
+        # The exchange that scores round 2 also trains round 3.
+        is_gone = site == "b" and isinstance(request, Train) and request.step.round >= 3
         return "silent" if is_gone and loses_a_site else reply
 
     link.meddle, folder = silent_from_round_2, tmp_path / "run"

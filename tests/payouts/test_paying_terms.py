@@ -207,12 +207,16 @@ def test_values_that_do_not_add_up_are_not_paid_on(tmp_path, monkeypatch):
     assert "merit is not shown" in text(tmp_path / "statements" / "1-a.html")
 
 
-def test_a_site_that_left_is_paid_for_the_rounds_that_it_attended(link, tmp_path):
-    def silent_from_round_3(site, request, reply):
-        is_gone = site == "b" and isinstance(request, Train) and request.step.round >= 3
+def test_a_site_that_left_is_paid_for_the_rounds_that_it_attended(link, tmp_path, monkeypatch):
+    # So few rounds would otherwise be over before the rows are valued.
+    monkeypatch.setattr("fedmerit.runs.head_start._MOST_ROWS", 0)
+
+    def silent_after_round_2(site, request, reply):
+        # The exchange that scores round 3 also trains round 4.
+        is_gone = site == "b" and isinstance(request, Train) and request.step.round >= 4
         return "silent" if is_gone else reply
 
-    link.meddle, out = silent_from_round_3, tmp_path / "run"
+    link.meddle, out = silent_after_round_2, tmp_path / "run"
     terms = {"pool": 10**6, "split": SPLIT, "measure": "aumann-shapley"}
     results = link.run(timeout=0.5, absent="continue", **terms, out=out)
     assert results.sites["rounds_attended"].to_list() == [6, 2, 6]

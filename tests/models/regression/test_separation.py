@@ -77,6 +77,18 @@ def test_on_a_two_by_two_table_it_adds_a_half_to_each_cell(cases, tmp_path):
     assert "Firth's penalty" in methods(results) and "FLIC" in methods(results)
 
 
+def test_a_term_that_one_row_holds_up_settles_without_a_ridge(tmp_path):
+    """That row doubles the term's curvature, so that plain steps would swing for ever."""
+    sick = [0] + [1] * 20 + [0] * 150
+    rows = pl.DataFrame({"arm": ["new"] + ["control"] * 170, "sick": sick})
+    tables = {"a": rows[::2], "b": rows[1::2]}
+    results = fitted(tables, "logistic", "arm", min_count=1, out=tmp_path)
+    scores = fedmerit.predict(tmp_path, rows)["score"]
+    ratio = 0.5 / 1.5 / (20.5 / 150.5)
+    assert logit(scores[0]) - logit(scores[-1]) == pytest.approx(np.log(ratio), abs=1e-4)
+    assert not results["fit"].get("ridge")
+
+
 def test_a_class_that_a_level_lacks(tmp_path):
     rows = pooled(tables := marked(pl.col("stage") != "II"))
     fitted(tables, "logistic", "age + mark", label="stage", out=tmp_path)
