@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 from fedmerit.core.errors import InputError
-from fedmerit.data.reading import cells, delimited, interpreting
+from fedmerit.data.reading import cells, delimited, interpreting, stored
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.settings import Dialect
 
@@ -96,6 +96,27 @@ def test_messy_files_read_alike_on_every_path(tmp_path, monkeypatch):
             large.setattr(delimited, "_PIECE", 7)
             large.setattr(cells, "FEW_CELLS", 1)
             np.testing.assert_equal(outcome(*given), expected, str(seed))
+
+
+def test_stored_numbers_that_are_written_out_once_read_alike(monkeypatch):
+    floats = [0.0, -0.0, None, np.nan, np.inf, 99.9, 1e-7, 123456792.0]
+    frame = pl.DataFrame(
+        {
+            "wide": floats,
+            "narrow": pl.Series(floats, dtype=pl.Float32),
+            "id": [2**60 + own for own in range(8)],
+            "gaps": [None, *(2**60 + own for own in range(7))],
+            "words": [None, "", "b", "a\rz", "a", "B", "long enough", "a"],
+        }
+    ).sample(30, with_replacement=True, seed=0)
+
+    def read():
+        return outcome(frame, Dialect(), True), read_table(frame, Dialect()).sha256
+
+    expected = read()
+    monkeypatch.setattr(stored, "_MANY_ROWS", 1)
+    monkeypatch.setattr(cells, "FEW_CELLS", 1)
+    np.testing.assert_equal(read(), expected)
 
 
 @pytest.mark.parametrize("scanned", [range(0), range(2**31)])

@@ -43,7 +43,7 @@ def distinct_cells(column: pl.Series) -> Distinct:
 
 
 def distinct_among(places: np.ndarray, texts: pl.Series) -> Distinct:
-    """For a column that is given as `places` among different `texts` without a carriage return."""
+    """For a column that is given as `places` among different `texts`."""
     places = places.astype(np.intp)
     used = np.flatnonzero(counts := np.bincount(places, minlength=len(texts)))
     if len(used) <= max(_ALWAYS_SORTED, 0.8 * len(places)):
@@ -61,7 +61,7 @@ def _order(texts: pl.Series) -> np.ndarray:
         starts = np.append(0, ends[:-1] + 1)
         words: np.ndarray = np.ndarray(len(joined) - 7, ">u8", joined, strides=(1,))
         heads = words[starts] & _FIRST_BYTES[np.minimum(ends - starts, 8)]
-        if np.diff(heads[order := heads.argsort()]).all():
+        if np.diff(heads[order := heads.argsort()]).all() and len(ends) == len(texts):
             return order
     return texts.arg_sort().to_numpy()
 

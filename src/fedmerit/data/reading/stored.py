@@ -10,12 +10,14 @@ import polars as pl
 
 from fedmerit.core.errors import InputError
 from fedmerit.data.harmonising import tidy
+from fedmerit.data.reading.cells import distinct_cells
 from fedmerit.data.reading.declared import Declared
 from fedmerit.data.reading.layout import Grid
 from fedmerit.data.settings import Dialect
 
 FIRST_DAY, LAST_DAY = -719_162, 2_932_896  # Of the years 1 and 9999, since 1970.
 _IN_A_DAY = {"ms": 86_400 * 10**3, "us": 86_400 * 10**6, "ns": 86_400 * 10**9}
+_MANY_ROWS = 10_000
 _NESTED = "holds lists or objects. Spread it over plain columns, or leave it out with --drop."
 _NO_DATE = (
     'holds a date outside the years 1 to 9999, such as "infinity". Empty those cells, correct the '
@@ -40,10 +42,16 @@ def unusable(name: str, rows: int, problem: str) -> Stored:
 
 
 def as_grid(columns: Sequence[Stored], format_name: str, dialect: Dialect, where: str) -> Grid:
-    cells, typed, declared = {}, set(), {}
+    cells: dict[str, pl.Series] = {}
+    texts, typed, declared = [], set(), {}
     for place, column in enumerate(columns):
         values, problem = _plain(column.values.alias(""), dialect, where)
-        cells[str(place)] = as_text(values).fill_null("")
+        if len(values) < _MANY_ROWS:
+            cells[str(place)] = as_text(values).fill_null("")
+        else:
+            codes, distinct = _distinct_texts(values)
+            cells[str(place)] = pl.Series(codes)
+            texts.append(distinct)
         if values.dtype.is_numeric():
             typed.add(place)
         own = replace(column.declared, problem=column.declared.problem or problem)
@@ -51,7 +59,19 @@ def as_grid(columns: Sequence[Stored], format_name: str, dialect: Dialect, where
             declared[place] = own
     frame, names = pl.DataFrame(cells), tuple(column.name for column in columns)
     lines, reading = np.arange(len(frame)) + 1, {"format": format_name}
-    return Grid(frame, lines, names, frozenset(typed), reading, declared=declared)
+    return Grid(
+        frame, lines, names, frozenset(typed), reading, declared=declared, texts=tuple(texts)
+    )
+
+
+def _distinct_texts(values: pl.Series) -> tuple[np.ndarray, pl.Series]:
+    """Each row's place among them, and those. A number is written out once, however often it occurs."""
+    is_whole = values.dtype in (pl.Int8, pl.Int16, pl.Int32, pl.Int64) and not values.has_nulls()
+    if not (is_whole or values.dtype in (pl.Float32, pl.Float64)):
+        return distinct_cells(as_text(values).fill_null(""))[:2]
+    numbers, places = np.unique(values.to_numpy(), return_inverse=True)
+    found = distinct_cells(as_text(pl.Series(numbers)).fill_null(""))
+    return found.codes.take(places), found.cells
 
 
 def as_text(values: pl.Series) -> pl.Series:

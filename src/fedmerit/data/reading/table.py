@@ -185,7 +185,7 @@ def read_table(
     where = f"Site {quoted(site)}, {where}" if site else where[0].upper() + where[1:]
     if is_frame:
         grid = frames.read_frame(source, where, dialect)
-        content = repr(grid.names).encode() + grid.cells.write_csv().encode()
+        content = repr(grid.names).encode() + grid.written().write_csv().encode()
     else:
         content = _read_bytes(Path(source), where)
         plain = _unpacked(content, where)
