@@ -78,8 +78,8 @@ def test_help_loads_nothing_heavy(words):
 def test_check_loads_only_what_it_uses(tmp_path):
     paths = write(tmp_path, sites())
     assert not loaded_by("check", *paths) & HEAVY
-    # With a label it seeks near-copies, by a compiled loop and a Poisson tail.
-    needed = {"numba", "llvmlite", "scipy"}
+    # With a label it seeks near-copies, by a Poisson tail.
+    needed = {"scipy"}
     assert not loaded_by("check", *paths, "--label", "outcome") & (HEAVY - needed)
 
 

@@ -8,7 +8,11 @@ import polars as pl
 import pytest
 
 from fedmerit.data.agreeing import oddities
+from fedmerit.data.copies.distance_loop import keys_by_loop
+from fedmerit.data.copies.distances import keys_by_arrays
 from fedmerit.data.reading.table import read_table
+from fedmerit.data.scoring.rank_loops import pairs_won
+from fedmerit.data.scoring.ranking import _pairs_won
 from fedmerit.data.settings import Dialect
 from fedmerit.federation.disclosure import Rule, Tails
 from fedmerit.federation.queries.numbers import _first_two
@@ -57,3 +61,12 @@ def test_a_table_splits_as_if_each_part_were_taken():
 def test_sums_in_whole_numbers_equal_those_in_fractions(mean):
     exact = 7 * Fraction(mean), Fraction(0.3) + 7 * Fraction(mean) ** 2
     assert _first_two(7, mean, 0.3) == tuple(round(own * 2**256) for own in exact)
+
+
+def test_what_a_check_finds_without_the_compiler_keeps_every_bit():
+    random = np.random.default_rng(0)
+    values, jumps = random.exponential(size=(2, 20, 700)).round(1).astype(np.float32)
+    given = values, jumps, random.exponential(4, 20).astype(np.float32), 100, 650, 500
+    assert np.array_equal(keys_by_arrays(*given), keys_by_loop(*given))
+    sides = np.sort(values.astype(float)), np.sort(jumps[:, :99].astype(float))
+    assert np.array_equal(_pairs_won(*sides), pairs_won(*sides))

@@ -3,7 +3,9 @@
 import atexit
 import gc
 import os
+import sys
 from collections.abc import Callable
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -32,6 +34,21 @@ def collect_rarely() -> None:
     gc.set_threshold(200_000)
     # The last scan, of every loaded library, would delay the exit by over half a second.
     atexit.register(gc.freeze)
+
+
+class OnUse:
+    """Stands for a module of compiled loops, which loads only once one of its names is used."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(import_module(self._module), name)
+
+
+def has_compiler() -> bool:
+    """Whether Numba is loaded already, so that a compiled loop costs little to start."""
+    return "numba" in sys.modules
 
 
 def compiled(loop: Callable[..., Any], **options: Any) -> Any:

@@ -12,6 +12,7 @@ import numpy as np
 from fedmerit.core.files import csv_bytes
 from fedmerit.data.agreeing.summarising import read_times
 from fedmerit.data.copies.exact import find_originals
+from fedmerit.data.copies.near import NearCopies, first_linked
 from fedmerit.data.encoding import Rows, bits_of, encode_labels
 from fedmerit.data.reading.table import Table
 from fedmerit.data.schema import Schema
@@ -85,8 +86,6 @@ def find_copies(table: Table, schema: Schema) -> Copies:
     links.append(np.array([compared, compared[firsts]])[:, compared != compared[firsts]])
     if not (near := links[1].shape[1]) and links[0].shape[1] <= _NEGLIGIBLE * len(rows):
         return Copies(None, tuple(map(tuple, table.lines[links[0]].T.tolist())), 0, effect)
-    from fedmerit.data.copies.near import first_linked
-
     sources = first_linked(np.hstack(links), len(rows))
     lines = table.lines[np.array([each, sources])[:, each != sources]].T.tolist()
     if table.persons is not None:
@@ -116,9 +115,6 @@ def _near_copies(rows: Rows, has_classes: bool) -> tuple[np.ndarray, float]:
     columns = [*rows.codes.T, *map(_finite, rows.numbers.T)]
     if len(rows) < _FEWEST_ROWS or not columns:
         return np.arange(len(rows)), 1.0
-    # Imported on use, since it loads the compiler.
-    from fedmerit.data.copies.near import NearCopies
-
     varied = np.argsort([-len(np.unique(own[:1000])) for own in columns], stable=True)
     chosen, labels = np.sort(varied[:_MOST_COLUMNS]), rows.targets[:, None]
     if has_classes:

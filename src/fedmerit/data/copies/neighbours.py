@@ -4,11 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedmerit.core.runtime import vectorised
+from fedmerit.data.copies import distances
 
-# Distances are in nats. No difference between two numbers adds more than this, so that one column
-# which was measured anew does not hide a copy.
-_FAR, _STEPS_A_NAT = 5.0, 32
 _FIRST_SLOPE, _FIRST_JUMP, _STEEPEST, _LONGEST_JUMP = 4.0, 1.8, 30.0, 7.0
 
 
@@ -60,12 +57,14 @@ class Block:
         among, slopes = max(self.size // metric.part, rank + 1), metric.slopes.astype(np.float32)
         found = []
         for start in range(0, probes, step := 2**18 // among):
-            keys = _keys(self._values, jumps, slopes, start, min(start + step, probes), among)
+            keys = distances.keys(
+                self._values, jumps, slopes, start, min(start + step, probes), among
+            )
             keys.partition(rank)
             found.append(np.sort(keys[:, :rank]))
-        distances, others = np.divmod(np.concatenate(found).astype(np.int64), 2**16)
-        last = distances[:, -1:]
-        return others, (1000 * (last - distances) // (last + 1)).astype(np.int16)
+        apart, others = np.divmod(np.concatenate(found).astype(np.int64), 2**16)
+        last = apart[:, -1:]
+        return others, (1000 * (last - apart) // (last + 1)).astype(np.int16)
 
     def differences(self, ones: np.ndarray, others: np.ndarray) -> np.ndarray:
         return np.abs(self._values[:, ones] - self._values[:, others])
@@ -84,27 +83,3 @@ class Block:
                 own -= (np.bincount(places, own) / sizes)[places]
             left.append([standard, own])
         return np.ascontiguousarray(np.moveaxis(np.array(left), 0, 2), np.float32)
-
-
-@vectorised
-def _keys(
-    values: np.ndarray, jumps: np.ndarray, slopes: np.ndarray, start: int, end: int, size: int
-) -> np.ndarray:
-    """A distance in the upper 16 bits and the row in the lower, so that ties sort alike everywhere."""
-    far = np.float32(_FAR)
-    keys, total = np.empty((end - start, size), np.uint32), np.empty(size, np.float32)
-    for row in range(start, end):
-        for other in range(size):
-            total[other] = 0
-        for column in range(len(values)):
-            own, jump, slope = values[column, row], jumps[column, row], slopes[column]
-            for other in range(size):
-                apart = abs(values[column, other] - own)
-                total[other] += min(apart * slope, far) + (jump if apart > 0 else np.float32(0))
-        for other in range(size):
-            keys[row - start, other] = (
-                np.int32(total[other] * np.float32(_STEPS_A_NAT)) << 16 | other
-            )
-        if row < size:
-            keys[row - start, row] = 2**32 - 1
-    return keys

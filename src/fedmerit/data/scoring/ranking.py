@@ -6,8 +6,11 @@ followed longer, or censored at that very time. The first should score higher; a
 
 import numpy as np
 
+from fedmerit.core.runtime import has_compiler
+
 # The false-positive rates at which a ROC curve is read. The whole curve would list every row.
 ROC_GRID = np.linspace(0, 1, 21)
+_FEW_SCORES = 3
 
 
 def auroc(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
@@ -16,13 +19,22 @@ def auroc(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
     >>> auroc(np.array([[0.1, 0.4, 0.4, 0.8]]), np.array([False, False, True, True]))
     array([0.875])
     """
-    # Imported on use, since the command's help imports this module.
-    from fedmerit.data.scoring import rank_loops
-
-    sides = _sides(scores, positive)
+    ones, zeros = sides = _sides(scores, positive)
     for side in sides:
         side.sort()
-    return rank_loops.pairs_won(*sides) / (sides[0].shape[1] * sides[1].shape[1])
+    # A check asks for a few, which are not worth loading the compiler for.
+    if len(scores) <= _FEW_SCORES and not (has_compiler() or np.isnan(scores).any()):
+        won = _pairs_won(ones, zeros)
+    else:
+        from fedmerit.data.scoring import rank_loops
+
+        won = rank_loops.pairs_won(ones, zeros)
+    return won / (ones.shape[1] * zeros.shape[1])
+
+
+def _pairs_won(ones: np.ndarray, zeros: np.ndarray) -> np.ndarray:
+    pairs = zip(ones, zeros, strict=True)
+    return np.array([(b.searchsorted(a) + b.searchsorted(a, "right")).sum() / 2 for a, b in pairs])
 
 
 def roc_curve(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:

@@ -64,9 +64,10 @@ def _of_the_label(rows: Rows, schema: Schema, rule: Rule) -> dict[str, float]:
     if not goals:
         return {}
     power, indicator = {}, len(schema.numbers)
-    cuts = np.quantile(rows.numbers, np.arange(1, _BINS) / _BINS, axis=0)
-    for index, feature in enumerate(schema.numbers):
-        numbers = rows.numbers[:, index]
+    columns = np.ascontiguousarray(rows.numbers.T)
+    # Sorting is vectorised, and leaves the search for so many quantiles nothing to do.
+    cuts = np.quantile(np.sort(columns), np.arange(1, _BINS) / _BINS, axis=1)
+    for index, (feature, numbers) in enumerate(zip(schema.numbers, columns, strict=False)):
         groups = np.searchsorted(cuts[:, index], numbers)
         if feature.has_missing:
             groups = np.where(rows.numbers[:, indicator] > 0, _BINS, groups)

@@ -6,18 +6,25 @@ instead adds one weight a category straight to each output, which keeps it conve
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from itertools import chain, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from fedmerit.core.randomness import stream
+from fedmerit.core.runtime import OnUse
 from fedmerit.data.encoding import Rows
 from fedmerit.data.schema import Schema
 from fedmerit.data.scoring.tasks import TASKS
 from fedmerit.federation.model import LocalRound, LocalTrainer, ModelSpec, SgdModel, StepModifiers
 from fedmerit.models.export.portable import Affine, Layers
-from fedmerit.models.network import sgd_loops
+
+if TYPE_CHECKING:
+    from fedmerit.models.network import sgd_loops
+else:
+    # A check builds a network, and runs none.
+    sgd_loops = OnUse("fedmerit.models.network.sgd_loops")
 
 _WIDEST_EMBEDDING = 32
 _PRODUCTS_A_STEP = 4_000 * 32
@@ -44,13 +51,17 @@ class Network(SgdModel):
             self._shapes |= {f"layer.{index}.weight": shape, f"layer.{index}.bias": shape[1:]}
         self._starts = np.cumsum([0, *map(math.prod, self._shapes.values())])
         self.size = int(self._starts[-1])
+
+    @cached_property
+    def _layout(self) -> "sgd_loops.Layout":
+        schema, hidden, outputs = self._schema, self._hidden, self._schema.target.outputs
         weights, biases = self._starts[len(self._embedded) : -1].reshape(-1, 2).T
         layers = weights, (schema.numeric_inputs, *hidden), (*hidden, outputs), biases
-        self._layout = sgd_loops.Layout(
+        return sgd_loops.Layout(
             np.array([self._starts[: len(self._embedded)], self._embedded], np.int64).T.copy(),
             np.array(layers, np.int64).T.copy(),
             ("binary", "multiclass", "regression").index(schema.target.task),
-            spec.activation == "relu",
+            self._spec.activation == "relu",
         )
 
     def step_cost(self, batch_size: int) -> float:
@@ -171,19 +182,19 @@ def _inputs(rows: Rows) -> tuple[np.ndarray, np.ndarray]:
     return _plain(rows.numbers), _plain(rows.codes, np.int32)
 
 
-def _batches(rows: Rows, order: np.ndarray) -> sgd_loops.Batches:
+def _batches(rows: Rows, order: np.ndarray) -> "sgd_loops.Batches":
     terms = np.zeros((0, 3), np.float32) if rows.terms is None else _plain(rows.terms)
     arrays = *_inputs(rows), _plain(rows.targets), terms, _plain(order, np.int64)
     return sgd_loops.Batches(*arrays, np.zeros((1, 0, 0), bool), 0.0)
 
 
-def _in_order(rows: Rows, size: int) -> sgd_loops.Batches:
+def _in_order(rows: Rows, size: int) -> "sgd_loops.Batches":
     size = max(1, min(size, len(rows)))
     order = np.append(np.arange(len(rows)), np.full(-len(rows) % size, -1))
     return _batches(rows, order.reshape(-1, size))
 
 
-def _steps(work: LocalRound, own: StepModifiers | None, models: int) -> sgd_loops.Steps:
+def _steps(work: LocalRound, own: StepModifiers | None, models: int) -> "sgd_loops.Steps":
     ones, absent = np.ones(models, np.float32), np.zeros((models, 0), np.float32)
     bounds = float(work.clip or 0), float(work.decay)
     with np.errstate(over="ignore"):
