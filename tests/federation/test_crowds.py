@@ -6,12 +6,17 @@ import pytest
 from helpers import table
 
 import fedmerit
+from fedmerit.data.settings import Dialect
 from fedmerit.federation.coordinator.server import MaskedSums
 from fedmerit.federation.disclosure import Rule, Tails
 from fedmerit.federation.engines import local
 from fedmerit.federation.engines.local import LocalEngine
 from fedmerit.federation.many_tails import ManyTails
+from fedmerit.federation.queries.reading import Describe
+from fedmerit.federation.queries.summaries import ClassSizes
 from fedmerit.federation.query import POLL_GRAIN, QUERIES, Poll, Query, Statistic
+from fedmerit.runs.connect import connect
+from fedmerit.runs.inputs import gather
 from fedmerit.runs.registry import analyses
 from fedmerit.valuation.aumann_shapley.basis import SKETCH_BUCKETS
 from fedmerit.valuation.aumann_shapley.overlaps import find_overlaps
@@ -84,6 +89,7 @@ def compared(monkeypatch):
         for form in {"compute_all", "total_of"} & vars(kind).keys():
             monkeypatch.setattr(kind, form, noting(getattr(kind, form)))
     monkeypatch.setattr(local, "_CROWD", CROWD)
+    monkeypatch.setattr("fedmerit.federation.site.crowd._MOST_SITES", 8)
     monkeypatch.setattr(LocalEngine, "exchange", both_exchanges)
     monkeypatch.setattr(MaskedSums, "total", both_totals)
     return used
@@ -154,3 +160,16 @@ def test_overlaps_are_found_across_the_blocks_in_which_sketches_are_compared():
         (("007", "300"), 100),
         (("598", "599"), 100),
     ]
+
+
+def test_a_crowd_s_poll_is_blinded_and_planted_sites_are_asked_one_by_one(monkeypatch):
+    monkeypatch.setattr(local, "_CROWD", CROWD)
+    tables = {f"s{place}": table(30, place) for place in range(CROWD + 1)}
+    describe = Describe(label="outcome", dialect=Dialect(), min_count=5)
+    poll = ClassSizes(numeric=False, classes=("yes",), shape=(1,), needed=5)
+    with connect(gather(tables, {"label": "outcome"})) as federation:
+        federation.described(federation.to_all(describe))
+        totals = [federation.summed(federation.to_all(poll)).view(np.int64)[1] for _ in range(30)]
+    assert min(totals) > 0 and max(totals) > 1000 * min(totals)
+    with connect(gather(tables, {"label": "outcome", "plant": "s0=label-noise:0.2"})) as federation:
+        assert federation.summed(federation.to_all(poll)) is None

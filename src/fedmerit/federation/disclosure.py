@@ -7,6 +7,7 @@ values outweigh the rest: one person at 10⁶ among others near 50, or the only 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -40,7 +41,7 @@ class Rule:
 
     def has_few(self, people: ArrayLike) -> bool:
         """Whether any count `is_few`."""
-        counts = people if isinstance(people, list) else [people]
+        counts: list[Any] = people if isinstance(people, list) else [people]
         if all(isinstance(count, int | float) for count in counts):
             return any(0 < count < self.least for count in counts)
         return bool(self.is_few(people).any())
@@ -289,7 +290,7 @@ def merged(rows: Rows, schema: Schema, rule: Rule) -> Rows:
     doubted = np.ones(len(measured))
     if owners is None and 0 < len(rows) <= _FEW_ROWS:
         doubted = ManyTails.of(measured, rule.least).dominating()
-    for place in np.flatnonzero(doubted):
+    for place in np.flatnonzero(doubted).tolist():
         measured[place] = _capped(measured[place], owners, rule)
     return replace(rows, numbers=numbers, codes=codes)
 

@@ -112,9 +112,11 @@ def _add_contributions(
             site: [other for j, other in enumerate(sites) if other != site and not apart[i, j]]
             for i, site in enumerate(sites)
         }
-    for owner in sorted(set(plan.owners.values())):
-        own = [site for site in sites if plan.owners.get(site, site) == owner]
-        places = [sites.index(site) for site in own]
+    held: dict[str, list[int]] = {owner: [] for owner in sorted(set(plan.owners.values()))}
+    for place, site in enumerate(sites):
+        held.get(plan.owners.get(site, site), []).append(place)
+    for owner, places in held.items():
+        own = [sites[place] for place in places]
         value, share = math.fsum(paid.values[places]), math.fsum(paid.shares[places])
         totals = {"sites": own, "value": value, "share": None if math.isnan(share) else share}
         results.setdefault("owners", {})[owner] = totals

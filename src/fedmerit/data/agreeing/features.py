@@ -1,7 +1,7 @@
 """Agreeing the inputs: which columns to use, how to read each, and their pooled summaries."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Literal
 
@@ -26,10 +26,10 @@ _CONSTANT = "it has the same value in every row"
 
 def column_names(profiles: Profiles) -> dict[str, str]:
     """Each column's commonest spelling, by key."""
-    spellings: dict[str, Counter[str]] = {}
+    spellings = defaultdict[str, Counter[str]](Counter)
     for profile in profiles.values():
         for key, column in profile.columns.items():
-            spellings.setdefault(key, Counter())[column.name] += 1
+            spellings[key][column.name] += 1
     return {key: spellings[key].most_common(1)[0][0] for key in sorted(spellings)}
 
 

@@ -30,12 +30,11 @@ from fedmerit.federation.queries.numbers import NumberCensus
 from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.federation.queries.summaries import NameClasses, NoisedSummary, Summarise
 from fedmerit.federation.release import Policy, Release
+from fedmerit.federation.site.crowd import Crowd
 from fedmerit.federation.site.learner import Learner
 from fedmerit.federation.site.site_data import Build, Reader, SiteData
 
 _CROWD, _ROOM_FOR_TWO = 30, 8
-# The most sites in one crowd. Their rows then stay in the processor's cache.
-_AT_ONCE = 200
 # The names of one site, or of a crowd that gets one request.
 Group = list[str]
 _ON_TABLES = Describe, NameClasses, NumberCensus, Summarise, NoisedSummary, Prepare
@@ -171,7 +170,8 @@ class LocalEngine(Engine):
         # The largest start first, so that none is left working alone at the end.
         shared = [[name] for name in sorted(sizes, key=lambda name: -sizes[name])]
         for names in crowds.values():
-            parts = (names[start : start + _AT_ONCE] for start in range(0, len(names), _AT_ONCE))
+            most = Crowd.most_sites(self._site(names[0]).data.learner.schema)
+            parts = (names[start : start + most] for start in range(0, len(names), most))
             (shared if requests[names[0]].is_dense else own).extend(parts)
         return own, shared
 

@@ -8,10 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from fedmerit.data.encoding import Rows, join_rows
-from fedmerit.federation.site.learner import Learner, Side
+from fedmerit.data.schema import Schema
+from fedmerit.federation.site.learner import TINY, Learner, Side
 from fedmerit.federation.site.site_data import SiteData
 
 Held = TypeVar("Held")
+# The rows of so many stay in the processor's cache.
+_MOST_SITES, _MOST_CELLS = 200, 2**23
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,13 @@ class Crowd:
     """Sites of one `Learner.kind`."""
 
     sites: Sequence[SiteData]
+
+    @staticmethod
+    def most_sites(schema: Schema) -> int:
+        """So that their rows fit in memory with a column for every level, and five for every output."""
+        levels = sum(feature.codes for feature in schema.categories)
+        width = schema.numeric_inputs + levels + 5 * schema.target.outputs
+        return min(_MOST_SITES, max(1, _MOST_CELLS // (TINY * width)))
 
     @cached_property
     def learners(self) -> tuple[Learner, ...]:

@@ -32,7 +32,7 @@ from fedmerit.federation.site.sampling import group_errors, secret_of
 Result = TypeVar("Result")
 Predictor = Callable[[np.ndarray], np.ndarray]
 Side = Literal["training", "validation"]
-_ROWS_A_TASK, _TINY = 32_768, 256
+_ROWS_A_TASK, TINY = 32_768, 256
 _OUTPUTS_A_TASK = 2**20
 
 
@@ -228,7 +228,7 @@ class Learner:
 
     @property
     def is_tiny(self) -> bool:
-        return len(self._training) + len(self._validation) <= _TINY
+        return len(self._training) + len(self._validation) <= TINY
 
     @property
     def chance(self) -> dict[Metric, float]:
@@ -318,7 +318,7 @@ class Learner:
         parts = self._in_parts(
             lambda part: self._sgd_model.gradients(rows, models[part], direction),
             len(models),
-            len(models) if len(rows) <= _TINY else 1,
+            len(models) if len(rows) <= TINY else 1,
         )
         return np.concatenate(parts, dtype=np.float32)
 

@@ -51,7 +51,7 @@ class CrowdParts:
     def fewest(self) -> np.ndarray:
         found = np.minimum(self.holders, self.stacked.sizes[:, None] - self.holders)
         for sets, tails in self._tails(np.arange(len(self.measured))):
-            found[np.ix_(sets, self.measured)] = tails.dominating()
+            found[sets[:, None], self.measured] = tails.dominating()
         return found
 
     def beyond(self, numbers: tuple[int, ...], within_site: bool, bounds: np.ndarray) -> np.ndarray:

@@ -203,7 +203,8 @@ class FolderJournal(Journal):
 def fingerprint(tensors: Mapping[str, np.ndarray], preamble: bytes = b"") -> bytes:
     digest = hashlib.sha256(preamble)
     for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode() + tensor.tobytes())
+        digest.update(f"{name} {tensor.dtype} {tensor.shape}".encode())
+        digest.update(np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data)
     return digest.digest()
 
 

@@ -104,8 +104,8 @@ class ValuedCrowd:
         for place, (inputs, residuals, curvatures) in enumerate(self._equations(point)):
             sums = (shares * residuals[..., None]).mT @ inputs
             found += sums.reshape(len(sums), -1) @ _flat(worth[:, place])
-            moves = _times(inputs, np.hstack(shifts[:, place]))
-            moves *= _times(inputs, np.hstack(directions[:, place]))
+            moves = _times(inputs, np.hstack([*shifts[:, place]]))
+            moves *= _times(inputs, np.hstack([*directions[:, place]]))
             weights = (curvatures[..., None] * outside).reshape(len(sums), 1, -1)
             found += (weights @ moves.reshape(len(sums), -1, 1 + GROUPS))[:, 0]
         return np.asarray(found)

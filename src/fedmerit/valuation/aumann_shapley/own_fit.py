@@ -121,7 +121,7 @@ class OwnFit(AtPoint):
             agreement = crowd_fit.agreements(rows, point, self.start, shares)
         curvatures = rows.derivatives(rows.outputs(point, point.model), point)[1].sum(axis=(1, 2))
         # Only the largest of these sites have rows enough for a scatter.
-        for place in np.flatnonzero(curvatures > _LEAST_IN_ALL - 1):
+        for place in np.flatnonzero(curvatures > _LEAST_IN_ALL - 1).tolist():
             own = self.rows(crowd.sites[place])
             scatters[:, place] = _scatter(own, point, shares[place], self.penalty)
         if self.likeness.any():

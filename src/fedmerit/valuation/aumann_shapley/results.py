@@ -71,7 +71,7 @@ class RowResults:
         places, table = plan.places(sites), np.zeros((1 + len(draws), len(plan.sites)))
         table[:, places] = [values, *draws]
         scorers, by_scorer = list(plan.without(rounds[-1].lost).scorers), None
-        if any(own.by_judge.keys() >= {*scorers} for own in sites.values()):
+        if any(all(s in own.by_judge for s in scorers) for own in sites.values()):
             by_scorer = np.zeros((len(plan.sites), len(scorers)))
             by_scorer[places] = [
                 [own.by_judge.get(s, 0) for s in scorers] for own in sites.values()
