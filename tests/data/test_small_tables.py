@@ -9,7 +9,7 @@ import pytest
 
 from fedmerit.data.agreeing import oddities
 from fedmerit.data.copies.distance_loop import keys_by_loop
-from fedmerit.data.copies.distances import keys_by_arrays
+from fedmerit.data.copies.distances import FAR, STEPS_A_NAT, keys_by_arrays
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.scoring.rank_loops import pairs_won
 from fedmerit.data.scoring.ranking import _pairs_won
@@ -67,6 +67,6 @@ def test_what_a_check_finds_without_the_compiler_keeps_every_bit():
     random = np.random.default_rng(0)
     values, jumps = random.exponential(size=(2, 20, 700)).round(1).astype(np.float32)
     given = values, jumps, random.exponential(4, 20).astype(np.float32), 100, 650, 500
-    assert np.array_equal(keys_by_arrays(*given), keys_by_loop(*given))
+    assert np.array_equal(keys_by_arrays(*given), keys_by_loop(*given, FAR, STEPS_A_NAT))
     sides = np.sort(values.astype(float)), np.sort(jumps[:, :99].astype(float))
     assert np.array_equal(_pairs_won(*sides), pairs_won(*sides))

@@ -6,7 +6,7 @@ from fedmerit.core.runtime import has_compiler
 
 # Distances are in nats. No difference between two numbers adds more than this, so that one column
 # which was measured anew does not hide a copy.
-FAR, STEPS_A_NAT = 5.0, 32
+FAR, STEPS_A_NAT = np.float32(5), np.float32(32)
 # NumPy compares about so many cells in the time that the compiled loop takes to load.
 _WORTH_LOADING = 10**8
 _compared = 0
@@ -22,7 +22,7 @@ def keys(
         return keys_by_arrays(values, jumps, slopes, start, end, size)
     from fedmerit.data.copies.distance_loop import keys_by_loop
 
-    return np.asarray(keys_by_loop(values, jumps, slopes, start, end, size))
+    return np.asarray(keys_by_loop(values, jumps, slopes, start, end, size, FAR, STEPS_A_NAT))
 
 
 def keys_by_arrays(

@@ -81,7 +81,7 @@ def find_copies(table: Table, schema: Schema) -> Copies:
     # The trials of `auto` would each search the same rows.
     key = hashlib.sha256(hashes[compared].tobytes() + bytes([has_classes])).digest()
     if key not in table.searches:
-        table.searches[key] = _near_copies(rows.take(compared), has_classes)
+        table.searches[key] = _near_copies(rows, compared, has_classes)
     firsts, effect = table.searches[key]
     links.append(np.array([compared, compared[firsts]])[:, compared != compared[firsts]])
     if not (near := links[1].shape[1]) and links[0].shape[1] <= _NEGLIGIBLE * len(rows):
@@ -111,24 +111,26 @@ def _all_differ(table: Table, schema: Schema) -> bool:
     return False
 
 
-def _near_copies(rows: Rows, has_classes: bool) -> tuple[np.ndarray, float]:
-    columns = [*rows.codes.T, *map(_finite, rows.numbers.T)]
-    if len(rows) < _FEWEST_ROWS or not columns:
-        return np.arange(len(rows)), 1.0
-    varied = np.argsort([-len(np.unique(own[:1000])) for own in columns], stable=True)
-    chosen, labels = np.sort(varied[:_MOST_COLUMNS]), rows.targets[:, None]
+def _near_copies(rows: Rows, order: np.ndarray, has_classes: bool) -> tuple[np.ndarray, float]:
+    """Among the rows in that `order`."""
+    columns, targets = [*rows.codes.T, *rows.numbers.T], rows.targets[order]
+    if len(order) < _FEWEST_ROWS or not columns:
+        return np.arange(len(order)), 1.0
+    varied = np.argsort([-len(np.unique(own[order[:1000]])) for own in columns], stable=True)
+    chosen, labels = np.sort(varied[:_MOST_COLUMNS]), targets[:, None]
     if has_classes:
-        classes = np.argsort(-np.bincount(rows.targets.astype(int), minlength=2), stable=True)
+        classes = np.argsort(-np.bincount(targets.astype(int), minlength=2), stable=True)
         labels = labels == classes[1:_MOST_CLASSES]
-    labels = labels if rows.times is None else np.column_stack([labels, rows.times])
-    is_number, same = chosen >= rows.codes.shape[1], rows.targets if has_classes else None
-    return NearCopies([columns[place] for place in chosen], is_number, labels, same).find()
+    labels = labels if rows.times is None else np.column_stack([labels, rows.times[order]])
+    is_number, same = chosen >= rows.codes.shape[1], targets if has_classes else None
+    finite = [_finite(columns[place], order) for place in chosen]
+    return NearCopies(finite, order, is_number, labels, same).find()
 
 
-def _finite(values: np.ndarray) -> np.ndarray:
-    """With the missing ones well below the rest."""
+def _finite(values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    """With the missing ones well below those of the rows in that `order`."""
     if (is_known := np.isfinite(values)).all():
         return values
-    if not is_known.any():
+    if not len(known := values[order[is_known[order]]]):
         return np.zeros(len(values))
-    return np.where(is_known, values, values[is_known].min() - 2 * values[is_known].std() - 1e-9)
+    return np.where(is_known, values, known.min() - 2 * known.std() - 1e-9)

@@ -53,11 +53,13 @@ class NearCopies:
     """Among distinct rows in a random order.
 
     Attributes:
+        order: Where those rows lie in the `columns`, of which a large table uses only a part.
         labels: `[rows, K]`, with any time to the event.
         classes: If given, only rows of one class are copies of each other.
     """
 
     columns: list[np.ndarray]
+    order: np.ndarray
     is_number: np.ndarray
     labels: np.ndarray
     classes: np.ndarray | None
@@ -82,16 +84,14 @@ class NearCopies:
         if len(rows) <= _BLOCK:
             yield rows
             return
-        samples = [own[rows[:1000]] for own in self.columns]
-        distinct = [min(100, len(np.unique(own))) for own in samples]
+        samples = self._values(rows[:1000])
+        distinct = np.count_nonzero(np.diff(np.sort(samples)), axis=1).clip(max=99)
         # Among columns of many values each takes its turn, so that another pass cuts elsewhere.
-        for place in np.lexsort(
-            [np.roll(np.arange(len(samples)), turn), np.array(distinct)]
-        ).tolist():
+        for place in np.lexsort([np.roll(np.arange(len(samples)), turn), distinct]).tolist():
             middle = np.quantile(samples[place], 0.4 + 0.1 * (turn % 3), method="lower")
             for side in (np.less, np.less_equal):
                 if 0.1 < side(samples[place], middle).mean() < 0.9:
-                    is_low = side(self.columns[place][rows], middle)
+                    is_low = side(self.columns[place][self.order[rows]], middle)
                     yield from self._blocks(rows[is_low], turn + 1)
                     yield from self._blocks(rows[~is_low], turn + 1)
                     return
@@ -99,7 +99,11 @@ class NearCopies:
             yield from self._blocks(half, turn)
 
     def _block(self, rows: np.ndarray) -> Block:
-        return Block([own[rows] for own in self.columns], self.is_number)
+        return Block(self._values(rows), self.is_number)
+
+    def _values(self, rows: np.ndarray) -> list[np.ndarray]:
+        places = self.order[rows]
+        return [own.take(places) for own in self.columns]
 
     def _probed(self, places: list[np.ndarray], has_some: bool) -> tuple[Finding, Metric]:
         """Noise may have spared some numbers, or none. Once some copies are found, they show which."""
