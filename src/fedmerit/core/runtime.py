@@ -3,14 +3,19 @@
 import atexit
 import gc
 import os
+import re
 import sys
+import zlib
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from fedmerit.core.errors import InputError
 
+_IMPORT = re.compile(r"(?m)^from (fedmerit\S*) import (.*)")
 _MODULES = {
     "torch": "torch",
     "flare": "nvflare",
@@ -55,7 +60,22 @@ def compiled(loop: Callable[..., Any], **options: Any) -> Any:
     """The loop releases the interpreter's lock, and its code is cached on disk."""
     from numba import njit
 
+    # Numba checks only the loop's own file, and would keep stale code and constants from others.
+    loop.__qualname__ += f"_{_imports_digest(Path(loop.__code__.co_filename)):08x}"
     return njit(loop, nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, **options)
+
+
+@cache
+def _imports_digest(file: Path) -> int:
+    """Of our modules that a file imports, and of what those beside it import in turn."""
+    digest, root = 0, Path(__file__).parents[2]
+    for module, names in _IMPORT.findall(file.read_text("utf-8")):
+        place = root.joinpath(*module.split("."))
+        for own in [place / name for name in names.split(", ")] if place.is_dir() else [place]:
+            if (source := own.with_suffix(".py")).exists():
+                further = _imports_digest(source) if source.parent == file.parent else 0
+                digest = zlib.crc32(source.read_bytes(), digest ^ further)
+    return digest
 
 
 def vectorised(loop: Callable[..., Any]) -> Any:
