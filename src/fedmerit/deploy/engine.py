@@ -11,6 +11,7 @@ from typing import Literal, Protocol
 
 from fedmerit.core.errors import FedmeritError, InputError, RunError, SitesLostError, listed, quoted
 from fedmerit.core.frozen import Frozen
+from fedmerit.core.progress import counted
 from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.deploy import messages
 from fedmerit.deploy.plan import Propose, StudyPlan, saying
@@ -179,7 +180,9 @@ class RemoteEngine(Engine):
         # Each request has as long as it would alone.
         patience = self._timeout * max(map(len, places.values()), default=1)
         replies, refusals = dict[tuple[int, str], Frozen](), dict[int, Outcome]()
-        for site, content in self._answers(payloads, patience):
+        answers = self._answers(payloads, patience)
+        for _ in counted(payloads, "Sites that have answered"):
+            site, content = next(answers)
             # A site that cannot open the bundle at all says so once.
             if len(parts := messages.unbundled(content)) != len(places[site]):
                 parts = [content] * len(places[site])
