@@ -214,5 +214,5 @@ def point_chart(
         if mark:
             shared.append(mark)
     for index, marks in labels.items():
-        chart.text(*places[index], ", ".join(marks))
+        chart.text(*points[index][2:], ", ".join(marks))
     return chart.svg()
