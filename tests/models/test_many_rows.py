@@ -1,9 +1,13 @@
 """What only large sites use, against the plain way."""
 
+import json
+
 import numpy as np
 import polars as pl
 import pytest
+from helpers import table
 
+import fedmerit
 from fedmerit.data.encoding import encode
 from fedmerit.data.reading.table import read_table
 from fedmerit.data.schema import CategoryFeature, LabelClass, NumberFeature, Schema, Target
@@ -13,13 +17,14 @@ from fedmerit.federation.disclosure import Rule, Tails
 from fedmerit.federation.model import ModelSpec
 from fedmerit.models.census.columns import Part
 from fedmerit.models.glm.model import Multinomial
+from fedmerit.models.regression import kept_sums
 
 
 def test_encoding_in_blocks_and_sparse_predictions():
     random, count = np.random.default_rng(0), 50_001
     x, c, y = random.normal(size=count).round(2), *random.integers(3, size=(2, count))
     x[::7] = np.nan
-    table = read_table(pl.DataFrame({"x": x, "c": np.array([*"abc"])[c], "y": y}), Dialect())
+    read = read_table(pl.DataFrame({"x": x, "c": np.array([*"abc"])[c], "y": y}), Dialect())
     classes = tuple(LabelClass(name=own, keys=(own,), rows=1) for own in "012")
     schema = Schema(
         numbers=[
@@ -35,7 +40,7 @@ def test_encoding_in_blocks_and_sparse_predictions():
     model = Multinomial(ModelSpec(name="glm"), schema)
     dense = np.c_[np.ones(count), np.eye(3)[c], np.nan_to_num((x - 1) / 2), np.isnan(x)]
     fits = random.normal(size=(3, 2, 6))
-    found = model.predictor(encode(table, schema, dtype=float))(fits.reshape(3, -1))
+    found = model.predictor(encode(read, schema, dtype=float))(fits.reshape(3, -1))
     np.testing.assert_allclose(found[..., 1:], dense @ fits.mT, atol=1e-12)
 
 
@@ -53,3 +58,18 @@ def test_no_dominated_number_passes_the_quick_bound(visits):
         assert part.fewest[1:].tolist() == expected
         found += expected[0] > 0
     assert 5 < found < 35
+
+
+def test_kept_sums_give_the_same_fits(tmp_path, monkeypatch):
+    def fitted(folder):
+        sites = {name: table(900, seed) for seed, name in enumerate("ab")}
+        fedmerit.run(sites, label="outcome", model="glm", measure="none", out=tmp_path / folder)
+        return json.loads((tmp_path / folder / "results.json").read_text())
+
+    plain = fitted("plain")
+    monkeypatch.setattr(kept_sums, "_MANY_ROWS", 0)
+    monkeypatch.setattr(kept_sums, "_ROWS_A_PARAMETER", 0)
+    kept = fitted("kept")
+    assert kept["performance"]["gains"] == pytest.approx(plain["performance"]["gains"])
+    for name, term in plain["coefficients"].items():
+        assert kept["coefficients"][name] == pytest.approx(term, rel=1e-7)

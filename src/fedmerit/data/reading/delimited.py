@@ -198,23 +198,20 @@ class Records:
         """The first line of each row, its number of cells, and its bytes."""
         found, lines, cells, is_inside = [], 0, 0, False
         for start, piece in _pieces(content):
-            is_end = piece == _NEWLINE
-            ends, marks = (
-                np.flatnonzero(is_end),
-                np.flatnonzero(is_end | (piece == ord(self._mark))),
-            )
+            ends, is_mark = np.flatnonzero(piece == _NEWLINE), piece == ord(self._mark)
             last_lines, lines = lines + 1 + np.arange(len(ends)), lines + len(ends)
-            if len(quotes := np.flatnonzero(piece == _QUOTE)) or is_inside:
-                ends_row = quotes.searchsorted(ends) % 2 == is_inside
-                ends, last_lines = ends[ends_row], last_lines[ends_row]
-                marks = marks[quotes.searchsorted(marks) % 2 == is_inside]
-                is_inside ^= len(quotes) % 2 == 1
-            found.append([last_lines, cells + 1 + marks.searchsorted(ends), start + 1 + ends])
-            cells += len(marks)
+            if (is_quote := piece == _QUOTE).any() or is_inside:
+                outside = np.logical_xor.accumulate(is_quote) == is_inside
+                ends, last_lines = ends[outside[ends]], last_lines[outside[ends]]
+                is_mark, is_inside = is_mark & outside, not outside[-1]
+            marks = np.add.reduceat(is_mark.view(np.uint8), np.append(0, ends), dtype=np.uint32)
+            marks = cells + marks.cumsum(dtype=int)
+            found.append([last_lines, marks[:-1], start + 1 + ends])
+            cells = marks[-1]
         last_lines, lengths, sizes = np.hstack(found)
         return (
             np.append(0, last_lines[:-1]) + 1,
-            np.diff(lengths, prepend=0),
+            np.diff(lengths, prepend=0) + 1,
             np.diff(sizes, prepend=0),
         )
 

@@ -214,7 +214,9 @@ class Candidates:
         missing, blank, no_word = self.missing | coded, self.blank | coded, np.zeros_like(coded)
         numbers, days = np.where(blank, np.nan, numbers), np.where(blank, np.nan, days)
         found = Column(self.name, self.codes, self.cells, missing, no_word, blank, numbers, days)
-        return replace(found, declared=self.declared, matched=frozenset(matched), **more)
+        found = replace(found, declared=self.declared, matched=frozenset(matched), **more)
+        vars(found)["counts"] = self.counts  # Its cached property need not count again.
+        return found
 
 
 def interpret(grid: Grid, dialect: Dialect) -> tuple[list[Column], Grid]:

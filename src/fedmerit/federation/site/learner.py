@@ -334,6 +334,10 @@ class Learner:
             return self._both
         return replace(join_rows([training, validation]), site=self.name)
 
+    def are_both_sides(self, rows: Rows) -> bool:
+        """Whether these are just its training rows and its held-out ones."""
+        return rows is self._both
+
     def predict(self, side: Side, models: np.ndarray) -> np.ndarray:
         return self._predictor(side)(models)
 

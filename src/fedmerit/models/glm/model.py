@@ -26,6 +26,7 @@ class Glm(Regression):
 
     title: str
     baseline = ""
+    adds_over_rows = True
 
     @abstractmethod
     def derivatives(self, predictor: np.ndarray, targets: np.ndarray) -> Derivatives: ...

@@ -32,6 +32,7 @@ class Regression(DesignedModel):
         ratio: What the exponential of a coefficient is, if anything.
         is_linear: Whether it fits the standardised label, whose variance it must estimate.
         shows_dispersion: Whether Pearson's statistic checks the variance that it assumes.
+        adds_over_rows: Whether the likelihood's sums over two sets of rows add up to those over both.
         corrects_clusters: Whether its robust errors take a factor for small samples.
     """
 
@@ -39,7 +40,7 @@ class Regression(DesignedModel):
     ratio = ""
     dtype = np.float64
     has_intercept = corrects_clusters = True
-    is_linear = shows_dispersion = False
+    is_linear = shows_dispersion = adds_over_rows = False
 
     def __init__(self, spec: ModelSpec, schema: Schema) -> None:
         self.design, self.target = DesignMatrix(schema, spec.sites, terms_only=True), schema.target
@@ -183,9 +184,17 @@ class Regression(DesignedModel):
         return np.concatenate([tensors[name].ravel() for name in self.tensors(np.zeros(self.size))])
 
     def fitted_alone(
-        self, rows: Rows, penalties: np.ndarray, kept: np.ndarray, near: np.ndarray | None = None
+        self,
+        rows: Rows,
+        penalties: np.ndarray,
+        kept: np.ndarray,
+        near: np.ndarray | None = None,
+        likelihood: Callable[[Rows, np.ndarray, np.ndarray], np.ndarray] | None = None,
     ) -> np.ndarray:
-        """The vector, with only the `kept` columns fitted. `near` is a start for many rows."""
+        """The vector, with only the `kept` columns fitted. `near` is a start for many rows.
+
+        `likelihood` stands in for the model's own.
+        """
         free = np.tile(kept, self.equations)
         free[0] = self.has_intercept
         if near is None or len(rows) < _ROWS_A_PARAMETER * self.parameters:
@@ -195,7 +204,7 @@ class Regression(DesignedModel):
         for place in range(self.fits > 1, self.fits):
             fit, accepted, least = fits[place], fits[place].copy(), np.inf
             for _ in range(_MOST_STEPS):
-                sums = self.likelihood(rows, fit[None], np.array([place + NO_FOLD]))
+                sums = (likelihood or self.likelihood)(rows, fit[None], np.array([place + NO_FOLD]))
                 found = Likelihood.unpacked(sums, len(fit))
                 loss, gradient, hessian = found.penalised(0, penalties, fit - self.null)
                 if has_risen(loss, least):

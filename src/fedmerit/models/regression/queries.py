@@ -1,5 +1,6 @@
 """The sums from which a regression is fitted, and the fit that a site's rows give alone."""
 
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.census.columns import own_withheld
 from fedmerit.models.census.queries import Summed, design_of, parts_of, sizes_of
 from fedmerit.models.likelihood import Likelihood
+from fedmerit.models.regression import kept_sums
 from fedmerit.models.regression.model import NO_FOLD, Regression
 
 IN_TOTALS = (
@@ -108,7 +110,7 @@ class NewtonSums(AtFit):
         fits, left_out = self.fits * kept, np.array(self.left_out)
         if self.is_first_order:
             return model.gradient_sums(rows, fits, left_out) * np.append(1, kept)
-        sums = model.likelihood(rows, fits, left_out)
+        sums = kept_sums.likelihood(site.learner, model, rows, fits, left_out, keeps=True)
         return sums * Likelihood.mask(kept) if self.withheld else sums
 
     def people(self, reply: Sums, site: SiteData) -> ArrayLike:
@@ -175,7 +177,10 @@ class ScoreAlone(Query):
         model = _model(site, self.penalties)
         own, kept = model.initial(), ~np.isin(np.arange(model.design.width), self.withheld)
         if learner.uses_rows:
-            own = model.fitted_alone(learner.rows("training"), self.penalties, kept, self.shared)
+            sums = partial(kept_sums.likelihood, learner, model)
+            own = model.fitted_alone(
+                learner.rows("training"), self.penalties, kept, self.shared, sums
+            )
         stack = np.stack([own, self.shared])
         return learner.score(stack, (self.metric,), self.metric if self.groups else None)
 

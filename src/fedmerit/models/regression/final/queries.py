@@ -15,6 +15,7 @@ from fedmerit.federation.messages import Sums
 from fedmerit.federation.query import are_counts, registered
 from fedmerit.federation.site.site_data import SiteData
 from fedmerit.models.likelihood import upper_triangle
+from fedmerit.models.regression import kept_sums
 from fedmerit.models.regression.final.chains import Chains, Draw
 from fedmerit.models.regression.model import NO_FOLD, Regression
 from fedmerit.models.regression.queries import IN_TOTALS, AtFit
@@ -98,7 +99,7 @@ class FinalSums(OnSample):
     behind = f"{IN_TOTALS} The same holds within any subgroup."
 
     def of(self, model: Regression, rows: Rows, fit: np.ndarray, site: SiteData) -> np.ndarray:
-        return model.likelihood(rows, fit[None], np.array([NO_FOLD]))[0]
+        return kept_sums.likelihood(site.learner, model, rows, fit[None], np.array([NO_FOLD]))[0]
 
 
 @registered
