@@ -18,7 +18,7 @@ def tails_of_each(columns: Sequence[np.ndarray], rule: Rule) -> list[tuple[Tails
     known, by_count = [own[np.isfinite(own)] for own in columns], defaultdict(list)
     for place, own in enumerate(known):
         by_count[len(own)].append(place)
-    found = {}
+    found: dict[int, tuple[Tails, Spread]] = {}
     for count, places in by_count.items():
         if count >= 3 * rule.least:
             found |= dict(zip(places, _of_lines([known[at] for at in places], rule), strict=True))

@@ -51,9 +51,9 @@ def written_inputs(table: Table, schema: Schema) -> Rows:
         found = table.cell_values(column := table.columns[own.key], own.is_date, implied=True)
         # A missing number is a value like any other, and NaN has many forms.
         line[:] = np.where(np.isnan(found), np.inf, found).take(column.codes)
-    for line, column in zip(codes, categories, strict=True):
+    for hashed, column in zip(codes, categories, strict=True):
         hashes = np.array([zlib.crc32(key.encode(errors="replace")) for key in column.keys])
-        line[:] = np.where(column.missing, 0, hashes).astype(np.uint32).take(column.codes)
+        hashed[:] = np.where(column.missing, 0, hashes).astype(np.uint32).take(column.codes)
     return Rows(values.T, codes.T, np.zeros(len(table)))
 
 

@@ -134,7 +134,9 @@ class Records:
             )
             text = text.encode()
         self._content, self._mark, self._where = text, separator, where
-        require_size(sum(np.count_nonzero(own == _NEWLINE) for _, own in _pieces(text)), 0, where)
+        require_size(
+            sum(int(np.count_nonzero(own == _NEWLINE)) for _, own in _pieces(text)), 0, where
+        )
         lines, lengths, sizes = self._shape(text)
         self._kept = sizes > 1
         self.lines, self.lengths = lines[self._kept], lengths[self._kept]

@@ -3,6 +3,8 @@
 Most cells repeat, so no string is made until it is known to be new.
 """
 
+from typing import Any
+
 import numpy as np
 import polars as pl
 
@@ -35,6 +37,7 @@ def scanned(
 @compiled
 def _cut(text: np.ndarray, mark: int, keys: np.ndarray) -> None:
     """Into `[columns, rows]`, without blank lines and without the marks around a quoted cell."""
+    key: Any
     at, row, column = 0, 0, 0
     while at < len(text) and row < keys.shape[1]:
         start, key, byte = at, 0, np.int64(text[np.uint64(at)])
