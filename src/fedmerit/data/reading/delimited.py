@@ -5,8 +5,10 @@ quotation mark out of place, so the text is first made regular (RFC 4180) and me
 """
 
 import re
+from codecs import BOM_UTF8
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -69,8 +71,11 @@ def _records(content: bytes, encoding: str, dialect: Dialect, where: str) -> tup
 
 def _detected(content: bytes, where: str) -> str:
     is_text = not (b"\0" in content or _CONTROL.search(content, 0, _SAMPLE_CHARACTERS))
-    if content and is_text and content.isascii():
-        return "utf-8"
+    if content and is_text and not content.startswith(BOM_UTF8):
+        with suppress(UnicodeError):
+            if content.isascii() or content.decode():
+                return "utf-8"
+    # Imported on use, since it is slow to load.
     import chardet
 
     known = (*_UNICODE, *_WESTERN, *_SCRIPTS)
@@ -202,8 +207,9 @@ class Records:
         for start, piece in _pieces(content):
             ends, is_mark = np.flatnonzero(piece == _NEWLINE), piece == ord(self._mark)
             last_lines, lines = lines + 1 + np.arange(len(ends)), lines + len(ends)
-            if (is_quote := piece == _QUOTE).any() or is_inside:
-                outside = np.logical_xor.accumulate(is_quote) == is_inside
+            if len(quotes := np.flatnonzero(piece == _QUOTE)) or is_inside:
+                runs = np.diff(quotes, prepend=0, append=len(piece))
+                outside = np.repeat(np.arange(len(runs)) & 1 == is_inside, runs)
                 ends, last_lines = ends[outside[ends]], last_lines[outside[ends]]
                 is_mark, is_inside = is_mark & outside, not outside[-1]
             marks = np.add.reduceat(is_mark.view(np.uint8), np.append(0, ends), dtype=np.uint32)
