@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from fedmerit.core.charts import Chart, line_chart, pen, point_chart, ticks
+from fedmerit.validation.report import charts
 
 
 def number(label):
@@ -22,7 +23,7 @@ def read_back(svg):
         scales.append(np.polynomial.Polynomial.fit(places, values, 1))
 
     def values_of(run):
-        xs, ys = np.array([point.split(",") for point in run.split("L")], float).T
+        xs, ys = np.array([point.split(",") for point in run.split("m")[0].split("L")], float).T
         return np.column_stack([scales[0](xs), scales[1](ys)])
 
     return [list(map(values_of, path.get("d").split("M")[1:])) for path in root.find("g")]
@@ -59,3 +60,17 @@ def test_rounds_are_whole():
 def test_labels_stay_text():
     svg = point_chart("a", [("<b>", pen(0), 1, 2)], "<i>", "&")
     assert {"<b>", "<i>", "&"} <= {own.text for own in ElementTree.fromstring(svg).iter("text")}
+
+
+def test_no_line_crosses_thresholds_that_are_left_out_and_acting_on_all_is_exact():
+    lines = [
+        {"threshold": t, "net_benefit": 0.3 - 0.3 * t, "net_benefit_all": 0.3 - 0.7 * t / (1 - t)}
+        | {"sensitivity": 1 - t, "specificity": t}
+        for t in (0.02, 0.03, 0.05, 0.85, 0.9)
+    ]
+    results = {"task": "binary", "model": {}, "thresholds": lines}
+    benefits, rates = (read_back(own["svg"]) for own in charts(results, {})["thresholds"])
+    for runs in (benefits[0], rates[0], rates[2]):
+        assert [own[:, 0].round(2).tolist() for own in runs] == [[0.02, 0.03, 0.05], [0.85, 0.9]]
+    ((xs, ys),) = (own.T for own in benefits[2])
+    assert np.interp(0, ys[::-1], xs[::-1]) == pytest.approx(0.3, abs=0.005)

@@ -158,7 +158,7 @@ def hook(event, details):
     if event == "import" and details[0] == {module!r}:
         os.kill(os.getpid(), signal.SIGINT)
 sys.addaudithook(hook)
-sys.argv = ["fedmerit", "run", "--help"]
+sys.argv = ["fedmerit", "run", "--help-all"]
 from fedmerit.cli import main
 main()
 """

@@ -108,7 +108,7 @@ def test_a_run_outlives_the_tab_and_the_app_and_stops_and_resumes(browser, folde
     with running_app(folder) as (_, address), tab(browser, address) as page:
         assert "Running" in page.inner_text("#studies")
         press(page, "Predicting hired", "link")
-        page.get_by_text(re.compile(r"[1-9]\d* of at most 9,000 rounds")).wait_for()
+        page.get_by_text(re.compile(r"[1-9]\d* of at most 9,000, up to about .* left")).wait_for()
         press(page, "Stop the run")
         page.get_by_role("heading", name="The run is stopped").wait_for()
         saved, before = (study / "run" / "ledger.jsonl").read_bytes(), rounds()

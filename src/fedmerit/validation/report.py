@@ -14,7 +14,7 @@ from fedmerit.core.text import Data, number, percent
 from fedmerit.models import wording
 from fedmerit.models.regression.coefficients import figure
 from fedmerit.validation.results import predicted
-from fedmerit.validation.statistics import Z
+from fedmerit.validation.statistics import RISKS, Z
 
 _MARKERS: dict[str, Marker] = {"solid": "circle", "dashed": "square", "dotted": "triangle"}
 _MOST_POINTS = 500
@@ -197,10 +197,12 @@ def _by_site(sites: Data, pens: Mapping[str, Pen], x_label: str, y_label: str) -
 
 
 def _benefits(results: Data) -> Markup:
-    lines = results["thresholds"]
-    xs, model, everyone = _columns(lines, "threshold", "net_benefit", "net_benefit_all")
-    top = max(model.max(), everyone.max(), 0.01)
-    span = max(min(model.min(), 0), -top) - 0.12 * top, 1.1 * top
+    (xs, model), first = _by_threshold(results, "net_benefit"), results["thresholds"][0]
+    # Acting on all needs only the share of cases, so it is known at every threshold.
+    free = (1 - first["net_benefit_all"]) * (1 - first["threshold"])
+    everyone = 1 - free / (1 - xs)
+    top = max(np.nanmax(model), everyone.max(), 0.01)
+    span = max(min(np.nanmin(model), 0), -top) - 0.12 * top, 1.1 * top
     chart = Chart("decision-curve", "Threshold", "Net benefit", y_span=span)
     chart.line(xs, model, pen(0), "By the model")
     chart.points(xs, model, pen(0), "dot")
@@ -213,11 +215,18 @@ def _benefits(results: Data) -> Markup:
 def _rates(results: Data) -> Markup:
     chart = Chart("threshold-rates", "Threshold", "Share")
     for index, name in enumerate(("sensitivity", "specificity"), 2):
-        xs, ys = _columns(results["thresholds"], "threshold", name)
+        xs, ys = _by_threshold(results, name)
         chart.line(xs, ys, pen(index), name.title())
         chart.points(xs, ys, pen(index), "dot")
     chart.upright(threshold(results), GUIDE)
     return chart.svg()
+
+
+def _by_threshold(results: Data, name: str) -> np.ndarray:
+    """`[2, thresholds]`, with NaN at those left out, so that no line claims a value there."""
+    known = {line["threshold"]: line[name] for line in results["thresholds"]}
+    every = sorted({*known, *(own for own in RISKS if min(known) < own < max(known))})
+    return np.array([every, list(map(known.get, every))], float)
 
 
 def _columns(rows: list[Data], *names: str) -> list[np.ndarray]:

@@ -30,7 +30,7 @@ ESTIMATE = ("mean_predicted", "mean_observed", "intercept", "intercept_se", "slo
 # many rows are counted on the wrong side of the bin's upper edge.
 BIN_WIDTH = 5
 
-_RISKS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, *np.arange(2, 20) / 20, 0.98, 0.99)
+RISKS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.03, 0.05, 0.075, *np.arange(2, 20) / 20, 0.98, 0.99)
 _MOST_STEPS, _LONGEST_STEP = 25, 4
 # Newton's method squares its error, so the point after such a step is right to about 1e-10.
 _SETTLED = 1e-5
@@ -145,7 +145,7 @@ def edges(target: Target) -> np.ndarray:
     """Between the bins: risks, or standard deviations of a numeric label."""
     if not target.classes:
         return np.arange(-12, 13) / 4
-    return np.array(sorted({*_RISKS, target.threshold or 0.5}))
+    return np.array(sorted({*RISKS, target.threshold or 0.5}))
 
 
 def bins_of(predictions: np.ndarray, target: Target) -> np.ndarray:

@@ -287,10 +287,12 @@ def _sentence(kind: str, feature: Input, found: list[tuple[str, Oddity]], distor
     more = f"; {len(places) - _MOST_SHOWN:,} more" if len(places) > _MOST_SHOWN else ""
     held = f"holds {listed(cells, 4) or 'a value'} (at {'; '.join(places[:_MOST_SHOWN])}{more})"
     missing = " ".join(typed("--missing", feature.name, cell) for cell in cells[:4] or ["VALUE"])
-    effect = "It is used as it is."
+    effect = "Otherwise it is used as it is."
     if isinstance(feature, NumberFeature) and feature.limit:
         effect = f"Until then it is cut off at {feature.limit:g} standard deviations of the others"
         effect += ", except in a regression." if distorts else "."
+    if any(cell[0] == "0" and cell[1:].isdigit() for cell in cells):
+        effect += " If the column holds codes, give it to --categorical instead."
     return {
         "stand-in": f"{held}, apart from the rest. If that stands for 'unknown', give {missing}. {effect}",
         "wild": f"{held}, far from the rest. Correct or recode the cell, or give {missing}. {effect}",

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 from fedmerit.core.errors import DivergedError, InputError
+from fedmerit.core.progress import counted
 from fedmerit.core.registry import load
 from fedmerit.data.agreeing.outcome import OutcomeError
 from fedmerit.data.stops import StoppedError
@@ -154,8 +155,9 @@ class _Trials:
             inputs, out=None, validation=None, candidates=None, trial=trial, with_baselines=False
         )
         while len(self._found) > 1 and self._splits < MOST_SPLITS and judged < _ENOUGH_ROWS:
-            for name in list(self._found):
-                progress.status(f"Trying {name} on the training rows.")
+            again = f", with split {self._splits + 1}" * bool(self._splits)
+            for name in counted(list(self._found), "Models tried"):
+                progress.status(f"Trying {name} on the training rows{again}.")
                 try:
                     study = trial_of(self._studies[name], self._splits)
                     results = _run(replace(base, study=study), ProgressListener())

@@ -37,8 +37,10 @@ class ProgressBar(ProgressListener):
         if done:
             say(f"Resuming after round {done}.")
         if not self._bar.tasks:
-            self._bar.add_task(title)
-        self._bar.reset(TaskID(0), description=title, total=rounds, completed=done)
+            self._bar.add_task(title, time="")
+        self._bar.reset(
+            TaskID(0), description=title, total=rounds, completed=done, time="left at most"
+        )
         self._bar.start()
 
     def status(self, message: str) -> None:
@@ -49,7 +51,7 @@ class ProgressBar(ProgressListener):
 
     def finished(self) -> None:
         # An algorithm that has converged stops short of its limit.
-        self._bar.update(TaskID(0), total=self._bar.tasks[0].completed)
+        self._bar.update(TaskID(0), total=self._bar.tasks[0].completed, time="taken")
 
 
 @contextmanager
@@ -59,6 +61,7 @@ def show_progress() -> Iterator[ProgressBar]:
         BarColumn(),
         MofNCompleteColumn(),
         TimeRemainingColumn(elapsed_when_finished=True),
+        "{task.fields[time]}",
     )
     bar = Progress(*columns, console=console(stderr=True), refresh_per_second=4)
     try:

@@ -212,8 +212,8 @@ def _vague_merit(results: Data) -> Iterator[str]:
         remedy = f"That bears only on the {merit:g}% that is paid for merit."
     if vague > len(sites) / 4:
         yield (
-            f"The merit of {vague:,} of the {len(sites):,} sites cannot be told from zero, so their shares "
-            f"are largely chance. {remedy}"
+            f"The merit of {vague:,} of the {len(sites):,} sites cannot be told from zero, so the study "
+            f"says little on whether their shares are right. {remedy}"
         )
     elif widest > _WIDE_RANGE:
         yield (
