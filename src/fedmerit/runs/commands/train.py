@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from statistics import fmean
 
@@ -46,6 +47,8 @@ def run_study(inputs: Inputs, progress: ProgressListener) -> Results:
         # A wrong folder should not wait for the sites.
         earlier_run(study.rewards.since)
         revised_payment(study.rewards.revises)
+    # Training will load it anyway, and until then the sites would take their slower way without it.
+    import_module("numba")
     if inputs.candidates is None:
         return _run(inputs, progress)
     inputs = approved(inputs, progress.status, scope_of(inputs))
