@@ -16,7 +16,7 @@ from fedmerit.data.agreeing.summaries import Profile
 from fedmerit.deploy import messages
 from fedmerit.deploy.plan import Propose, StudyPlan, saying
 from fedmerit.federation.coordinator.lock_step import Outcome, Requests, replies_of
-from fedmerit.federation.engines import Engine
+from fedmerit.federation.engines import ANSWERED, Engine
 from fedmerit.federation.messages import Failure, Request
 from fedmerit.federation.queries.reading import Describe, Prepare
 from fedmerit.vertical.queries import Join
@@ -181,7 +181,7 @@ class RemoteEngine(Engine):
         patience = self._timeout * max(map(len, places.values()), default=1)
         replies, refusals = dict[tuple[int, str], Frozen](), dict[int, Outcome]()
         answers = self._answers(payloads, patience)
-        for _ in counted(payloads, "Sites that have answered"):
+        for _ in counted(payloads, ANSWERED):
             site, content = next(answers)
             # A site that cannot open the bundle at all says so once.
             if len(parts := messages.unbundled(content)) != len(places[site]):

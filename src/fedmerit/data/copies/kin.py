@@ -104,9 +104,8 @@ def _all_differ(table: Table, schema: Schema) -> bool:
     for own in (own for own in schema.numbers[:_FEW_COLUMNS] if own.key in table.columns):
         values = table.values(table.columns[own.key], own.is_date, implied=True)
         bits = bits_of(np.fmin(values, np.inf)).tolist()
-        if len(set(rows := [(*row, bit) for row, bit in zip(rows, bits, strict=True)])) == len(
-            rows
-        ):
+        rows = [(*row, bit) for row, bit in zip(rows, bits, strict=True)]
+        if len(set(rows)) == len(rows):
             return True
     return False
 
